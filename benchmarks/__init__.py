@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and accuracy. Tests never time anything."""

@@ -1,0 +1,540 @@
+"""Every config key with its default, and the loading and checking of config files.
+
+Values are read as text and converted by their key's own type, not by YAML's guess: that is why `1e-3` is a number
+and `TAG: 007` keeps its zeros.
+"""
+
+import ast
+import difflib
+import logging
+import math
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from yacs.config import CfgNode
+
+SHIPPED = Path(__file__).resolve().parent / "configs"
+MAX_FILE_BYTES = 1 << 20
+MAX_NESTING = 16
+MAX_VALUES = 100_000
+MAX_FILES = 64
+
+log = logging.getLogger("vitkiln")
+
+
+class ConfigError(ValueError):
+    """A mistake in a config file or on the command line."""
+
+
+# Types of keys. Each takes text, or a list of texts, and raises ValueError with what it expected.
+
+Kind = Callable[[Any], Any]
+
+
+def _is_none(raw: Any) -> bool:
+    return isinstance(raw, str) and raw.strip().lower() in ("", "none", "null", "~")
+
+
+def _text(raw: Any) -> str:
+    if not isinstance(raw, str):
+        raise ValueError("one piece of text")
+    return raw
+
+
+def _path(raw: Any) -> str:
+    return "" if _is_none(raw) else str(Path(_text(raw)).expanduser())
+
+
+def _switch(raw: Any) -> bool:
+    word = str(raw).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _number(low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False) -> Kind:
+    expected = f"a number {'above' if above else 'of at least'} {low:g}"
+    if high < math.inf:
+        expected += f" and {'below' if below else 'at most'} {high:g}"
+
+    def parse(raw: Any) -> float:
+        try:
+            value = float(raw)
+        except (TypeError, ValueError):
+            raise ValueError(expected) from None
+        if not (math.isfinite(value) and low <= value <= high) or (above and value == low) or (below and value == high):
+            raise ValueError(expected)
+        return value
+
+    return parse
+
+
+def _whole(low: int = 1, high: int = 10**9) -> Kind:
+    def parse(raw: Any) -> int:
+        try:
+            value = _number(low, high)(raw)
+        except ValueError:
+            value = math.nan
+        if not value.is_integer():
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(value)
+
+    return parse
+
+
+def _choice(*choices: Any) -> Kind:
+    def parse(raw: Any) -> Any:
+        for choice in choices:
+            if str(raw).strip().lower() == str(choice):
+                return choice
+        raise ValueError("one of " + ", ".join(map(str, choices)))
+
+    return parse
+
+
+def _optional(kind: Kind) -> Kind:
+    return lambda raw: None if _is_none(raw) else kind(raw)
+
+
+def _several(kind: Kind, count: int | None = None) -> Kind:
+    def parse(raw: Any) -> list[Any]:
+        if isinstance(raw, str):
+            raw = [] if _is_none(raw) else re.findall(r"[^\s,;()\[\]]+", raw)
+        if not isinstance(raw, list) or count not in (None, len(raw)):
+            raise ValueError(f"a list of {count} values" if count else "a list")
+        try:
+            return [kind(item) for item in raw]
+        except ValueError as expected:
+            raise ValueError(f"a list in which each value is {expected}") from None
+
+    return parse
+
+
+def _interval(kind: Kind) -> Kind:
+    def parse(raw: Any) -> list[Any]:
+        low, high = _several(kind, 2)(raw)
+        if low > high:
+            raise ValueError("[low, high], the smaller first")
+        return [low, high]
+
+    return parse
+
+
+def _policy(raw: Any) -> str:
+    policy = "none" if _is_none(raw) else _text(raw).strip().lower()
+    option = r"m\d+|n\d\d?|p(0(\.\d+)?|1(\.0+)?)|mstd\d+(\.\d+)?|mmax\d+|inc[01]|t(weights|3aw?)"
+    if not re.fullmatch(rf"none|rand(-({option}))*|(v0r?|originalr?|3a)(-mstd\d+(\.\d+)?)?", policy):
+        raise ValueError("none, v0, original or a RandAugment string such as rand-m9-mstd0.5-inc1")
+    return policy
+
+
+def _optimizer(raw: Any) -> str:
+    from timm.optim import list_optimizers
+
+    # Second-order methods need a second backward pass, which the loop does not make.
+    return str(_choice(*(name for name in list_optimizers() if name != "adahessian"))(raw))
+
+
+def _literal(raw: Any) -> Any:
+    """An argument for someone else's function, whose type only its spelling can tell."""
+    if isinstance(raw, dict):
+        return {name: _literal(item) for name, item in raw.items()}
+    if isinstance(raw, list):
+        return [_literal(item) for item in raw]
+    words = {"true": True, "false": False, "none": None, "null": None, "~": None}
+    if raw.lower() in words:
+        return words[raw.lower()]
+    try:
+        value = ast.literal_eval(raw)
+    except (ValueError, SyntaxError):
+        return raw
+    return list(value) if isinstance(value, tuple | list) else value if isinstance(value, int | float | str) else raw
+
+
+def _arguments(raw: Any) -> dict[str, Any]:
+    if isinstance(raw, str):
+        raw = {} if _is_none(raw) else _parse_yaml(raw, "--opts")
+    if not isinstance(raw, dict):
+        raise ValueError("a mapping such as {depth: 6}")
+    return dict(_literal(raw))
+
+
+class Key(NamedTuple):
+    default: Any
+    kind: Kind
+    meaning: str
+
+
+_share = _number(0, 1)
+_rate = _number(0, 1, below=True)
+_positive = _number(0, above=True)
+_seed = _whole(0, 2**53)
+
+# fmt: off
+KEYS: dict[str, Key] = {
+    "DEMO": Key("", _path, "An overlay, relative to this file, that is merged when no data path is given."),
+    "OUTPUT": Key("output", _path, "A run writes to `<OUTPUT>/<MODEL.NAME>/<TAG>/`."),
+    "TAG": Key("default", _text, "Tells runs of one model apart."),
+    "SEED": Key(0, _seed, "Seeds the model: initial weights, dropout and drop path."),
+    "AMP_ENABLE": Key(True, _switch, "Mixed precision."),
+    "AMP_DTYPE": Key("auto", _choice("auto", "bfloat16", "float16"), "`auto`: bfloat16 if the GPU has it, else float16 with a loss scaler; float32 on CPU."),
+    "COMPILE": Key(False, _switch, "Train through `torch.compile`."),
+    "ONLY_CPU": Key(False, _switch, "Stay on the CPU even if there is an accelerator."),
+    "SAVE_FREQ": Key(1, _whole(), "Epochs between checkpoints. The last epoch is always saved."),
+    "PRINT_FREQ": Key(10, _whole(), "Steps between log lines."),
+    "EVAL_MODE": Key(False, _switch, "Only evaluate."),
+    "THROUGHPUT_MODE": Key(False, _switch, "Only measure the model's inference speed."),
+    "LOCAL_RANK": Key(0, _whole(0), "Does nothing: the rank comes from torchrun's environment."),
+
+    "DATA.DATA_PATH": Key("", _path, "The data set's folder."),
+    "DATA.DATASET": Key("imagenet", _choice("imagenet", "folder", "synthetic"), "`imagenet`: standard indices if all classes are ImageNet-1k wnids. `folder`: always the classes found. `synthetic`: the demo's set."),
+    "DATA.BATCH_SIZE": Key(128, _whole(1, 10**6), "Images a process in one forward pass; for NaFlex, at the longest length."),
+    "DATA.SEED": Key(0, _seed, "Seeds the order of images and their augmentation."),
+    "DATA.IMG_SIZE": Key(224, _whole(1, 8192), "Side of a fixed-size input. At 32 or less, training pads by 4 and crops, and evaluation does not crop."),
+    "DATA.IN_CHANS": Key(3, _choice(1, 3), "3 for colour, 1 for grey."),
+    "DATA.IMG_DTYPE": Key("float32", _choice("float32", "bfloat16", "float16"), "Type of the normalised batch."),
+    "DATA.INTERPOLATION": Key("bicubic", _choice("bicubic", "bilinear", "lanczos", "hamming", "random"), "Resize filter. `random` draws bilinear or bicubic, and evaluates with bilinear."),
+    "DATA.MEAN_AND_STD_TYPE": Key("default", _choice("default", "inception", "clip"), "Normalisation; `default` is ImageNet's."),
+    "DATA.NUM_WORKERS": Key(8, _whole(0, 1024), "Loader processes a rank, at most one a core. 0 loads in the main process."),
+    "DATA.START_METHOD": Key("default", _choice("default", "fork", "spawn", "forkserver"), "How loader processes start."),
+    "DATA.PIN_MEMORY": Key(True, _switch, "Page-lock batches for an asynchronous copy to the accelerator."),
+    "DATA.NAFLEX.ENABLED": Key(False, _switch, "Batches of patches that keep each image's aspect."),
+    "DATA.NAFLEX.TRAIN_SEQ_LENS": Key([128, 256, 576, 784, 1024], _several(_whole(1, 65536)), "Each step draws one of these lengths."),
+    "DATA.NAFLEX.EVAL_SEQ_LEN": Key(576, _whole(1, 65536), "Length in evaluation."),
+    "DATA.NAFLEX.PATCH_SIZE": Key(16, _whole(1, 256), "Patch side in pixels. Must equal the model's."),
+    "DATA.NAFLEX.PATCH_SIZE_CHOICES": Key([], _several(_whole(1, 256)), "If given, each training step draws its patch size from these."),
+    "DATA.NAFLEX.PATCH_SIZE_PROBS": Key([], _several(_number()), "Weights of those choices; equal if empty."),
+
+    "AUG.NO_AUG": Key(False, _switch, "Turns off all of `AUG`: train on the centre square, or for NaFlex the whole image."),
+    "AUG.SCALE": Key([0.08, 1.0], _interval(_number(0, 1, above=True)), "Range of the crop's share of the image's area."),
+    "AUG.RATIO": Key([3 / 4, 4 / 3], _interval(_positive), "Range of the crop's width over height."),
+    "AUG.CROP_FOLLOWS_ASPECT": Key(False, _switch, "`RATIO` multiplies the image's own aspect: for documents and panoramas."),
+    "AUG.HFLIP": Key(0.5, _share, "Probability of a horizontal flip."),
+    "AUG.VFLIP": Key(0.0, _share, "Probability of a vertical flip."),
+    "AUG.AUTO_AUGMENT": Key("rand-m9-mstd0.5-inc1", _policy, "timm's RandAugment string, an AutoAugment policy (`v0`, `original`, `3a`) or `none`."),
+    "AUG.COLOR_JITTER": Key(0.4, _number(), "Jitter of brightness, contrast and saturation. As in timm, skipped under `AUTO_AUGMENT` other than `3a`."),
+    "AUG.COLOR_JITTER_PROB": Key(1.0, _share, "Probability of that jitter."),
+    "AUG.GRAYSCALE_PROB": Key(0.0, _share, "Probability of turning an image grey."),
+    "AUG.GAUSSIAN_BLUR_PROB": Key(0.0, _share, "Probability of a blur of 0.1 to 2 pixels at `IMG_SIZE`."),
+    "AUG.REPROB": Key(0.25, _share, "Probability of random erasing."),
+    "AUG.REMODE": Key("pixel", _choice("pixel", "const", "rand"), "Erase with noise, the mean colour or one random colour."),
+    "AUG.RECOUNT": Key(1, _whole(1, 100), "Most boxes erased in an image."),
+    "AUG.REUNIT": Key("region", _choice("region", "patch"), "Erase boxes, or single NaFlex patches."),
+    "AUG.MIXUP": Key(0.8, _number(), "Mixup's alpha; 0 turns it off."),
+    "AUG.CUTMIX": Key(1.0, _number(), "CutMix's alpha; 0 turns it off."),
+    "AUG.CUTMIX_MINMAX": Key(None, _optional(_interval(_share)), "Range of the CutMix box's sides, in place of alpha. Turns CutMix on."),
+    "AUG.MIXUP_PROB": Key(1.0, _share, "Probability of mixing."),
+    "AUG.MIXUP_SWITCH_PROB": Key(0.5, _share, "Probability of CutMix when both are on."),
+    "AUG.MIXUP_MODE": Key("batch", _choice("batch", "pair", "pair2", "elem"), "One draw a step, a pair or an image. `pair2` equals `pair`."),
+
+    "MODEL.TYPE": Key("tiny_vit", _choice("naflexvit", "tiny_vit", "timm"), "Which builder makes the model."),
+    "MODEL.NAME": Key("", _text, "Names the output folder; the model's type or timm name if empty."),
+    "MODEL.RESUME": Key("", _path, "A checkpoint to go on from, or to evaluate."),
+    "MODEL.NUM_CLASSES": Key(1000, _whole(), "Width of the head. `build_loader` sets it to the data's."),
+    "MODEL.DROP_RATE": Key(0.0, _rate, "Dropout, as timm's model applies it."),
+    "MODEL.DROP_PATH_RATE": Key(0.1, _rate, "Stochastic depth."),
+    "MODEL.LABEL_SMOOTHING": Key(0.1, _rate, "Label smoothing."),
+    "MODEL.NAFLEXVIT.PATCH_SIZE": Key(16, _whole(1, 256), "Patch side in pixels."),
+    "MODEL.NAFLEXVIT.EMBED_DIM": Key(384, _whole(), "Width."),
+    "MODEL.NAFLEXVIT.DEPTH": Key(12, _whole(1, 1000), "Blocks."),
+    "MODEL.NAFLEXVIT.NUM_HEADS": Key(6, _whole(), "Attention heads."),
+    "MODEL.NAFLEXVIT.MLP_RATIO": Key(4.0, _positive, "Hidden width of the MLP over the width."),
+    "MODEL.NAFLEXVIT.LAYER_SCALE": Key(None, _optional(_positive), "Initial layer scale, or none."),
+    "MODEL.NAFLEXVIT.REG_TOKENS": Key(0, _whole(0, 1000), "Register tokens."),
+    "MODEL.NAFLEXVIT.GLOBAL_POOL": Key("avg", _choice("avg", "map", "token"), "Average, attention pooling or a class token."),
+    "MODEL.NAFLEXVIT.POS_GRID": Key([16, 16], _several(_whole(1, 1024), 2), "Size of the learned position table, which is resampled to each grid."),
+    "MODEL.TINY_VIT.IN_CHANS": Key(3, _choice(1, 3), "Another name for `DATA.IN_CHANS`."),
+    "MODEL.TINY_VIT.EMBED_DIMS": Key([96, 192, 384, 576], _several(_whole()), "Width of each stage."),
+    "MODEL.TINY_VIT.DEPTHS": Key([2, 2, 6, 2], _several(_whole(1, 1000)), "Blocks in each stage."),
+    "MODEL.TINY_VIT.NUM_HEADS": Key([3, 6, 12, 18], _several(_whole()), "Heads in each stage; the first stage is convolutional and has none."),
+    "MODEL.TINY_VIT.WINDOW_SIZES": Key([7, 7, 14, 7], _several(_whole(1, 128)), "Attention window of each stage."),
+    "MODEL.TINY_VIT.MLP_RATIO": Key(4.0, _positive, "Hidden width of the MLP over the width."),
+    "MODEL.TINY_VIT.MBCONV_EXPAND_RATIO": Key(4.0, _positive, "Expansion in the first stage."),
+    "MODEL.TINY_VIT.LOCAL_CONV_SIZE": Key(3, _whole(1, 31), "Kernel of the convolution in each block."),
+    "MODEL.TIMM.NAME": Key("", _text, "Any name that `timm.create_model` takes."),
+    "MODEL.TIMM.PRETRAINED": Key(False, _switch, "Load that model's pretrained weights."),
+    "MODEL.TIMM.ARGS": Key({}, _arguments, "Further arguments for `timm.create_model`."),
+
+    "TRAIN.START_EPOCH": Key(0, _whole(0), "First epoch of a run that does not resume."),
+    "TRAIN.EPOCHS": Key(300, _whole(), "The run ends before this epoch."),
+    "TRAIN.WARMUP_EPOCHS": Key(20.0, _number(), "Epochs of linear warm-up; may be a fraction."),
+    "TRAIN.BASE_LR": Key(5e-4, _number(), "Peak rate at a global batch of 512. All three rates scale with the global batch."),
+    "TRAIN.WARMUP_LR": Key(5e-7, _number(), "Rate at the start of the warm-up."),
+    "TRAIN.MIN_LR": Key(5e-6, _number(), "Rate at the end of a cosine or linear schedule."),
+    "TRAIN.WEIGHT_DECAY": Key(0.05, _number(), "Not applied to biases, 1-D parameters and what the model exempts."),
+    "TRAIN.CLIP_GRAD": Key(5.0, _optional(_number()), "Largest gradient norm; 0 or none turns clipping off."),
+    "TRAIN.ACCUMULATION_STEPS": Key(1, _whole(0, 10**4), "Forward passes a step; 0 means 1."),
+    "TRAIN.USE_CHECKPOINT": Key(False, _switch, "Recompute activations to save memory."),
+    "TRAIN.EMA_DECAY": Key(0.0, _rate, "Decay of a moving average of the weights; 0 keeps none."),
+    "TRAIN.AUTO_RESUME": Key(True, _switch, "Go on from the newest checkpoint in the output folder."),
+    "TRAIN.SAVE_STEPS": Key(0, _whole(0), "Also checkpoint every so many steps; 0 never."),
+    "TRAIN.KEEP_CHECKPOINTS": Key(3, _whole(0), "Epoch checkpoints kept, besides the best; 0 keeps all."),
+    "TRAIN.LR_SCHEDULER.NAME": Key("cosine", _choice("cosine", "linear", "step", "multistep"), "The schedule after the warm-up."),
+    "TRAIN.LR_SCHEDULER.DECAY_EPOCHS": Key(30.0, _positive, "`step`: epochs between decays."),
+    "TRAIN.LR_SCHEDULER.DECAY_RATE": Key(0.1, _share, "`step`: factor of each decay."),
+    "TRAIN.LR_SCHEDULER.MULTISTEPS": Key([], _several(_number()), "`multistep`: epochs of the decays."),
+    "TRAIN.LR_SCHEDULER.GAMMA": Key(0.1, _share, "`multistep`: factor of each decay."),
+    "TRAIN.LR_SCHEDULER.WARMUP_PREFIX": Key(False, _switch, "`cosine`: start the curve after the warm-up, not at step 0."),
+    "TRAIN.OPTIMIZER.NAME": Key("adamw", _optimizer, "Any first-order optimiser of timm. `sgd` is Nesterov."),
+    "TRAIN.OPTIMIZER.EPS": Key(1e-8, _positive, "Epsilon, where the optimiser has one."),
+    "TRAIN.OPTIMIZER.BETAS": Key([0.9, 0.999], _several(_rate), "Betas, where the optimiser has them."),
+    "TRAIN.OPTIMIZER.MOMENTUM": Key(0.9, _rate, "Momentum, where the optimiser has it."),
+
+    "TEST.CROP": Key(True, _switch, "Evaluate on the central 87.5%. If false, on the whole image, squashed for a fixed-size model."),
+    "TEST.SEQUENTIAL": Key(False, _switch, "Does nothing: evaluation counts each image once on any number of ranks."),
+    "TEST.SHUFFLE": Key(False, _switch, "Does nothing, for the same reason."),
+}
+# fmt: on
+
+_GROUPS = {name.rsplit(".", cut)[0] for name in KEYS for cut in range(1, name.count(".") + 1)}
+
+# Attributes of parsed flags: those that give a key its value, and those that, if set, give it a fixed one.
+_VALUE_FLAGS = {
+    "batch_size": "DATA.BATCH_SIZE",
+    "data_path": "DATA.DATA_PATH",
+    "resume": "MODEL.RESUME",
+    "accumulation_steps": "TRAIN.ACCUMULATION_STEPS",
+    "output": "OUTPUT",
+    "tag": "TAG",
+    "optim": "TRAIN.OPTIMIZER.NAME",
+}
+_SWITCH_FLAGS = {
+    "use_checkpoint": ("TRAIN.USE_CHECKPOINT", True),
+    "disable_amp": ("AMP_ENABLE", False),
+    "eval": ("EVAL_MODE", True),
+    "throughput": ("THROUGHPUT_MODE", True),
+    "only_cpu": ("ONLY_CPU", True),
+}
+
+
+class _Setting(NamedTuple):
+    key: str
+    value: Any
+    origin: str
+
+
+def load_config(path: str | Path, opts: Sequence[Any] | None = None) -> CfgNode:
+    """The frozen config of a file, with `opts` (KEY, VALUE, KEY, VALUE, ...) on top."""
+    return _resolve(path, _read_opts(opts or []))
+
+
+def get_config(args: Namespace) -> CfgNode:
+    """The frozen config of parsed flags. Flags win over `--opts`, which win over the file."""
+    settings = _read_opts(getattr(args, "opts", None) or [])
+    flags = [(flag, key, getattr(args, flag, None)) for flag, key in _VALUE_FLAGS.items()]
+    flags += [(flag, key, value) for flag, (key, value) in _SWITCH_FLAGS.items() if getattr(args, flag, False)]
+    for flag, key, value in flags:
+        if value not in (None, ""):
+            settings += _convert(key, str(value), "--" + flag.replace("_", "-"))
+    return _resolve(args.cfg, settings)
+
+
+def output_folder(config: CfgNode) -> Path:
+    """Where a run of this config writes."""
+    return Path(config.OUTPUT, config.MODEL.NAME, config.TAG)
+
+
+def _resolve(path: str | Path, overrides: list[_Setting]) -> CfgNode:
+    file = _find(Path(path).expanduser())
+    settings = _read_file(file, (), [])
+    given = {setting.key: setting.value for setting in settings + overrides}
+    if given.get("DEMO") and not given.get("DATA.DATA_PATH"):
+        log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
+        settings += _read_file(Path(given["DEMO"]), (), [])
+    values = {name: key.default for name, key in KEYS.items()}
+    origins: dict[str, str] = {}
+    for key, value, origin in settings + overrides:
+        values[key] = {**values[key], **value} if isinstance(value, dict) else value
+        origins[key] = origin
+    values["DEMO"] = ""  # Spent: the resolved config must load as itself.
+    _derive(values, origins)
+    for keys, problem in _conflicts(values):
+        shown = " and ".join(f"{key} = {values[key]} ({origins.get(key, 'the default')})" for key in keys)
+        raise ConfigError(f"{file}: {shown}: {problem}")
+
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *groups, leaf = key.split(".")
+        node = tree
+        for group in groups:
+            node = node.setdefault(group, {})
+        node[leaf] = value
+    config = CfgNode(tree)
+    config.freeze()
+    return config
+
+
+def _derive(values: dict[str, Any], origins: dict[str, str]) -> None:
+    """Fills in the keys whose default depends on others."""
+    kind = values["MODEL.TYPE"]
+    timm_name = re.sub(r"[^\w.-]+", "_", values["MODEL.TIMM.NAME"]) if kind == "timm" else ""
+    values["MODEL.NAME"] = values["MODEL.NAME"] or timm_name or kind
+    values["TRAIN.ACCUMULATION_STEPS"] = max(1, values["TRAIN.ACCUMULATION_STEPS"])
+    channels = f"MODEL.{kind.upper()}.IN_CHANS"
+    if channels in values:
+        for follower, leader in ((channels, "DATA.IN_CHANS"), ("DATA.IN_CHANS", channels)):
+            if follower not in origins and leader in origins:
+                values[follower] = values[leader]
+
+
+def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
+    """Keys that are fine alone and wrong together, with the reason."""
+    kind, naflex = values["MODEL.TYPE"], values["DATA.NAFLEX.ENABLED"]
+    patch, choices, weights = (f"DATA.NAFLEX.PATCH_SIZE{suffix}" for suffix in ("", "_CHOICES", "_PROBS"))
+    if kind == "timm" and not values["MODEL.TIMM.NAME"]:
+        yield ["MODEL.TYPE"], "set MODEL.TIMM.NAME to the model's name in timm"
+    if naflex and kind not in ("naflexvit", "timm"):
+        yield ["DATA.NAFLEX.ENABLED", "MODEL.TYPE"], "this model takes no patches; use naflexvit, or turn NaFlex off"
+    if naflex and not values["DATA.NAFLEX.TRAIN_SEQ_LENS"]:
+        yield ["DATA.NAFLEX.TRAIN_SEQ_LENS"], "give at least one length"
+    if values[weights] and (len(values[weights]) != len(values[choices]) or not sum(values[weights])):
+        yield [weights, choices], "give one weight for each patch size, not all zero"
+    if values["AUG.REUNIT"] == "patch" and not naflex:
+        yield ["AUG.REUNIT", "DATA.NAFLEX.ENABLED"], "only NaFlex batches have patches to erase"
+    if kind == "naflexvit":
+        own_patch, width, heads = (f"MODEL.NAFLEXVIT.{name}" for name in ("PATCH_SIZE", "EMBED_DIM", "NUM_HEADS"))
+        if naflex and values[patch] != values[own_patch]:
+            yield [patch, own_patch], "loader and model must have the same patch size"
+        if not naflex and values["DATA.IMG_SIZE"] % values[own_patch]:
+            yield ["DATA.IMG_SIZE", own_patch], "the image must be a whole number of patches"
+        if values[width] % values[heads]:
+            yield [width, heads], "the width must be a multiple of the heads"
+    if kind == "timm" and naflex:
+        named = re.search(r"_patch(\d+)", values["MODEL.TIMM.NAME"])
+        size = values["MODEL.TIMM.ARGS"].get("patch_size", named and int(named[1]))
+        if isinstance(size, int) and size != values[patch]:
+            yield [patch, "MODEL.TIMM.NAME"], f"loader and model must have the same patch size; the model's is {size}"
+    if kind == "tiny_vit":
+        stages = [f"MODEL.TINY_VIT.{name}" for name in ("EMBED_DIMS", "DEPTHS", "NUM_HEADS", "WINDOW_SIZES")]
+        widths, _, head_counts, _ = lists = [values[key] for key in stages]
+        if len(set(map(len, lists))) > 1 or not widths:
+            yield stages, "give one value for each stage in all four"
+        if any(width % heads for width, heads in zip(widths[1:], head_counts[1:], strict=True)):
+            yield stages[::2], "each width must be a multiple of its heads"
+    channels = f"MODEL.{kind.upper()}.IN_CHANS"
+    if values.get(channels, values["DATA.IN_CHANS"]) != values["DATA.IN_CHANS"]:
+        yield [channels, "DATA.IN_CHANS"], "loader and model must have the same channels"
+    if values["TRAIN.START_EPOCH"] >= values["TRAIN.EPOCHS"]:
+        yield ["TRAIN.START_EPOCH", "TRAIN.EPOCHS"], "no epoch is left to run"
+
+
+def _find(path: Path) -> Path:
+    for candidate in (path, SHIPPED / path, SHIPPED.parent / path):
+        if candidate.is_file():
+            return candidate
+    shipped = ", ".join(sorted(str(file.relative_to(SHIPPED)) for file in SHIPPED.rglob("*.yaml")))
+    raise ConfigError(f"{path}: no such config file. Shipped configs: {shipped}")
+
+
+def _read_file(path: Path, children: tuple[Path, ...], opened: list[Path]) -> list[_Setting]:
+    """The settings of a file's parents, then its own."""
+    if path.resolve() in [child.resolve() for child in children]:
+        raise ConfigError(f"{children[-1]}: BASE forms a cycle: {' -> '.join(map(str, (*children, path)))}")
+    opened.append(path)
+    if len(opened) > MAX_FILES:
+        raise ConfigError(f"{opened[0]}: BASE draws in more than {MAX_FILES} files")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path}: a config file may hold at most {MAX_FILE_BYTES} bytes")
+        tree = _parse_yaml(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        where = f"{children[-1]}: BASE: " if children else ""
+        raise ConfigError(f"{where}cannot read {path}: {error.strerror}") from None
+    if not isinstance(tree, dict):
+        raise ConfigError(f"{path}: expected lines of `KEY: value`")
+
+    inherited: list[_Setting] = []
+    own: dict[str, _Setting] = {}
+    for name, raw in tree.items():
+        if name.upper() == "BASE":
+            for parent in raw if isinstance(raw, list) else [raw]:
+                if not isinstance(parent, str):
+                    raise ConfigError(f"{path}: BASE must be a file name or a list of file names")
+                if not _is_none(parent):
+                    inherited += _read_file(_beside(path, parent), (*children, path), opened)
+            continue
+        for key, value, origin in _convert(name, raw, str(path)):
+            if key in own and not (isinstance(value, dict) and not value.keys() & own[key].value.keys()):
+                raise ConfigError(f"{path}: duplicate key {key}")
+            if key in own:
+                value = own[key].value | value
+            if key in ("DEMO",) and value:
+                value = str(_beside(path, value))
+            own[key] = _Setting(key, value, origin)
+    return inherited + list(own.values())
+
+
+def _beside(file: Path, name: str) -> Path:
+    """A file that a config names: relative to that config, or else a shipped one."""
+    path = file.parent / Path(name).expanduser()
+    return SHIPPED / name if not path.exists() and (SHIPPED / name).is_file() else path
+
+
+def _parse_yaml(source: str | bytes, origin: str) -> Any:
+    """YAML as dicts, lists and untouched text. Unlike PyYAML's loaders, this refuses a repeated key."""
+    budget = iter(range(MAX_VALUES))  # Aliases can make a short file expand without bound.
+
+    def build(node: yaml.Node, trail: tuple[str, ...]) -> Any:
+        if len(trail) > MAX_NESTING or next(budget, None) is None:
+            raise RecursionError
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, (*trail, "[]")) for item in node.value]
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            name = str(key.value)
+            if name in mapping:
+                raise ConfigError(f"{origin}, line {key.start_mark.line + 1}: duplicate key {'.'.join((*trail, name))}")
+            mapping[name] = build(value, (*trail, name))
+        return mapping
+
+    try:
+        root = yaml.compose(source, yaml.SafeLoader)
+        return root and build(root, ())
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{origin}: not valid YAML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{origin}: more than {MAX_NESTING} levels of nesting or {MAX_VALUES} values") from None
+
+
+def _read_opts(opts: Sequence[Any]) -> list[_Setting]:
+    def as_text(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: as_text(item) for name, item in value.items()}
+        return [as_text(item) for item in value] if isinstance(value, list | tuple) else str(value)
+
+    settings: list[_Setting] = []
+    words = iter(opts)
+    for word in words:
+        name, equals, raw = str(word).partition("=")
+        try:
+            settings += _convert(name, raw if equals else as_text(next(words)), "--opts")
+        except StopIteration:
+            raise ConfigError(f"--opts: {name} has no value. Give KEY VALUE pairs, and quote a list") from None
+    return settings
+
+
+def _convert(name: str, raw: Any, origin: str) -> list[_Setting]:
+    """The typed settings in one entry, which may be a whole group."""
+    key = name.strip().upper()
+    if key.startswith("MODEL.TIMM.ARGS."):
+        key, raw = "MODEL.TIMM.ARGS", {name.strip().split(".", 3)[3]: raw}
+    if key in _GROUPS:
+        if not isinstance(raw, dict) and not _is_none(raw):
+            raise ConfigError(f"{origin}: {key} is a group of keys, not a value")
+        entries = raw.items() if isinstance(raw, dict) else ()
+        return [setting for leaf, item in entries for setting in _convert(f"{key}.{leaf}", item, origin)]
+    if key not in KEYS:
+        known = [*KEYS, *sorted(_GROUPS)]
+        misplaced = [other for other in known if other.rpartition(".")[2] == key.rpartition(".")[2]]
+        nearest = difflib.get_close_matches(key, misplaced or known, n=1, cutoff=0)[0]
+        raise ConfigError(f"{origin}: unknown key {key}. Did you mean {nearest}?")
+    try:
+        return [_Setting(key, KEYS[key].kind(raw), origin)]
+    except ValueError as expected:
+        raise ConfigError(f"{origin}: {key} is {raw!r}, but must be {expected}") from None

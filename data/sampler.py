@@ -1,0 +1,121 @@
+"""Samplers: each rank's part of the plan."""
+
+from collections.abc import Iterator, Sequence, Sized
+from typing import NamedTuple
+
+import numpy as np
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch.utils.data import Sampler
+
+from .errors import DataError
+from .plan import Option, Shape, Step, content_length, epoch_content, epoch_schedule, share
+
+
+def rank_and_world() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+class DistributedSampler(Sampler[int]):
+    """Indices for any `DataLoader`, in the order that `build_loader` uses for the same seed.
+
+    With `pair`, each two neighbours are a pair that is the same on any number of ranks. When the images (or pairs)
+    do not divide among the ranks, `drop_last` drops the remainder; else `padding` repeats the first ones; with
+    neither, each is seen exactly once and the first ranks get one more.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized,
+        num_replicas: int | None = None,
+        rank: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        padding: bool = True,
+        pair: bool = False,
+    ) -> None:
+        own_rank, world = rank_and_world()
+        self.num_replicas = world if num_replicas is None else num_replicas
+        self.rank = own_rank if rank is None else rank
+        if not 0 <= self.rank < self.num_replicas:
+            raise DataError(f"rank {self.rank} is not among {self.num_replicas} replicas")
+        self.shuffle, self.seed, self.pair, self.epoch = shuffle, seed, pair, 0
+        self._count = len(dataset)
+        self._unit = 2 if pair else 1
+        self._units = content_length(self._count, pair) // self._unit
+        if drop_last:
+            self._units -= self._units % self.num_replicas
+        elif padding:
+            self._units += -self._units % self.num_replicas
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return len(range(self.rank, self._units, self.num_replicas)) * self._unit
+
+    def __iter__(self) -> Iterator[int]:
+        content = epoch_content(self._count, self.seed, self.epoch, shuffle=self.shuffle, pair=self.pair)
+        units = np.resize(content, (self._units, self._unit))
+        return map(int, units[self.rank :: self.num_replicas].ravel())
+
+
+class Work(NamedTuple):
+    """All that a worker needs for one batch, so that workers hold no state."""
+
+    epoch: int
+    step: Step
+    positions: range
+    ids: NDArray[np.int64]
+    ends_step: bool = True
+
+
+class StepSampler(Sampler[Work]):
+    """Training: this rank's batches, `accumulation` of them for each step of the schedule."""
+
+    def __init__(self, count: int, options: Sequence[Option], seed: int, *, pair: bool, accumulation: int = 1) -> None:
+        self.count, self.options, self.seed, self.pair = count, tuple(options), seed, pair
+        self.accumulation = accumulation
+        self.rank, self.world = rank_and_world()
+        self.epoch_length = content_length(count, pair)
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch: int, position: int = 0) -> None:
+        """Selects the epoch, leaving out the steps that start before `position`."""
+        self.epoch = epoch
+        schedule = epoch_schedule(self.epoch_length, self.options, self.seed, epoch)
+        self.steps = [step for step in schedule if step.start >= position]
+
+    def __len__(self) -> int:
+        return len(self.steps) * self.accumulation
+
+    def __iter__(self) -> Iterator[Work]:
+        epoch = self.epoch
+        content = epoch_content(self.count, self.seed, epoch, pair=self.pair)
+        for step in self.steps:
+            for turn in range(self.accumulation):
+                part, parts = turn * self.world + self.rank, self.accumulation * self.world
+                positions = share(step.start, step.size, part, parts, pair=self.pair)
+                ids = content[positions.start : positions.stop]
+                yield Work(epoch, step, positions, ids, ends_step=turn == self.accumulation - 1)
+
+
+class EvalSampler(Sampler[Work]):
+    """Evaluation: each image once over all ranks. Ranks may differ in their number of batches."""
+
+    def __init__(self, count: int, shape: Shape, batch_size: int) -> None:
+        self._own = share(0, count, *rank_and_world())
+        self._shape, self._batch_size = shape, batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Evaluation is the same in every epoch; loops call this on both loaders."""
+
+    def __len__(self) -> int:
+        return -(-len(self._own) // self._batch_size)
+
+    def __iter__(self) -> Iterator[Work]:
+        for first in range(0, len(self._own), self._batch_size):
+            positions = self._own[first : first + self._batch_size]
+            step = Step(positions.start, len(positions), self._shape)
+            yield Work(0, step, positions, np.arange(positions.start, positions.stop))

@@ -1,0 +1,148 @@
+"""Views: all random choices for one position of an epoch, as numbers that know no resolution."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .draws import Draws
+from .policy import Op, draw_ops
+from .recipe import Mixing, Recipe
+
+PADDING = 4
+ERASE_AREA = (0.02, 1 / 3)
+ERASE_RATIO = (0.3, 1 / 0.3)
+_ATTEMPTS = 10
+
+
+class Box(NamedTuple):
+    """A rectangle in fractions of a frame."""
+
+    left: float = 0.0
+    top: float = 0.0
+    width: float = 1.0
+    height: float = 1.0
+
+    def pixels(self, height: int, width: int, least: int = 0) -> tuple[slice, slice]:
+        """Its rows and columns in a frame of this size, at least `least` of each."""
+
+        def span(start: float, extent: float, size: int) -> slice:
+            first = min(round(start * size), size - least)
+            return slice(first, min(size, max(first + least, round((start + extent) * size))))
+
+        return span(self.top, self.height, height), span(self.left, self.width, width)
+
+
+class Mix(NamedTuple):
+    """Take `box` from the partner (CutMix) or, without a box, keep `weight` of one's own pixels (Mixup)."""
+
+    weight: float
+    box: Box | None = None
+
+
+class Erase(NamedTuple):
+    """Boxes to erase, or a share of single patches. `key` selects the noise and the patches."""
+
+    key: int
+    boxes: tuple[Box, ...] = ()
+    patch_share: float = 0.0
+
+
+@dataclass(frozen=True)
+class View:
+    crop: Box
+    shift: tuple[float, float] = (0.0, 0.0)
+    hflip: bool = False
+    vflip: bool = False
+    ops: tuple[Op, ...] = ()
+    mix: Mix | None = None
+    erase: Erase | None = None
+    prefers_bilinear: bool = False  # Only read under `INTERPOLATION: random`.
+
+
+def draw_view(recipe: Recipe, epoch: int, position: int, aspect: float, step_start: int = 0) -> View:
+    """The view at a position, of an image whose width over height is `aspect`.
+
+    `step_start` keys the one draw of `MIXUP_MODE: batch`; no other setting depends on the schedule.
+    """
+    place = (recipe.seed, epoch, position)
+    frame = Draws("frame", *place)
+    hflip, vflip, bilinear = frame.chance(recipe.hflip), frame.chance(recipe.vflip), frame.chance(0.5)
+    shift = (0.0, 0.0)
+    if recipe.crop == "shift":
+        across, down = ((frame.below(2 * PADDING + 1) - PADDING) / recipe.reference_size for _ in range(2))
+        shift = (across, down)
+    mix = None
+    if recipe.mixing:
+        owner = {"batch": step_start, "pair": position // 2, "elem": position}[recipe.mixing.mode]
+        mix = _draw_mix(recipe.mixing, Draws("mix", recipe.seed, epoch, owner))
+    crop = _draw_crop(recipe, aspect, Draws("crop", *place))
+    return View(crop, shift, hflip, vflip, _draw_ops(recipe, place), mix, _draw_erase(recipe, place), bilinear)
+
+
+def _draw_crop(recipe: Recipe, aspect: float, draws: Draws) -> Box:
+    if recipe.crop in ("whole", "shift"):
+        return Box()
+    target = 1.0
+    if recipe.crop == "random":
+        if recipe.follow_aspect:
+            aspect = 1.0
+        for _ in range(_ATTEMPTS):
+            if box := _place(draws.uniform(*recipe.scale), draws.log_uniform(*recipe.ratio) / aspect, draws):
+                return box
+        target = min(max(aspect, recipe.ratio[0]), recipe.ratio[1])
+    width, height = min(1.0, target / aspect), min(1.0, aspect / target)
+    return Box((1 - width) / 2, (1 - height) / 2, width, height)
+
+
+def _place(area: float, ratio: float, draws: Draws) -> Box | None:
+    """A box of this area and width over height at a random place in the unit square, if it fits."""
+    width, height = math.sqrt(area * ratio), math.sqrt(area / ratio)
+    if width > 1 or height > 1:
+        return None
+    return Box(draws.uniform(0, 1 - width), draws.uniform(0, 1 - height), width, height)
+
+
+def _draw_ops(recipe: Recipe, place: tuple[int, ...]) -> tuple[Op, ...]:
+    ops = draw_ops(recipe.policy, Draws("policy", *place)) if recipe.policy else []
+    if recipe.jitter and (draws := Draws("jitter", *place)).chance(recipe.jitter_probability):
+        names = ["brightness", "contrast", "color"]
+        while names:
+            name = names.pop(draws.below(len(names)))
+            ops.append(Op(name, draws.uniform(max(0, 1 - recipe.jitter), 1 + recipe.jitter)))
+    if recipe.grayscale_probability and Draws("grayscale", *place).chance(recipe.grayscale_probability):
+        ops.append(Op("color", 0.0))
+    if recipe.blur_probability and (draws := Draws("blur", *place)).chance(recipe.blur_probability):
+        ops.append(Op("blur", draws.uniform(0.1, 2.0)))
+    return tuple(Op("blur", op.value / recipe.reference_size) if op.name == "blur" else op for op in ops)
+
+
+def _draw_mix(mixing: Mixing, draws: Draws) -> Mix | None:
+    if not draws.chance(mixing.probability):
+        return None
+    switch = draws.chance(mixing.switch_probability)
+    if not mixing.cutmix or (mixing.mixup and not switch):
+        return Mix(draws.beta(mixing.mixup))
+    if mixing.cutmix_minmax:
+        width, height = draws.uniform(*mixing.cutmix_minmax), draws.uniform(*mixing.cutmix_minmax)
+        box = Box(draws.uniform(0, 1 - width), draws.uniform(0, 1 - height), width, height)
+    else:
+        reach, x, y = math.sqrt(1 - draws.beta(mixing.cutmix)) / 2, draws.uniform(), draws.uniform()
+        left, top = max(0.0, x - reach), max(0.0, y - reach)
+        box = Box(left, top, min(1.0, x + reach) - left, min(1.0, y + reach) - top)
+    return Mix(1 - box.width * box.height, box)
+
+
+def _draw_erase(recipe: Recipe, place: tuple[int, ...]) -> Erase | None:
+    erasing = recipe.erasing
+    if not erasing or not (draws := Draws("erase", *place)).chance(erasing.probability):
+        return None
+    key, count = draws.below(1 << 62), 1 + draws.below(erasing.max_count)
+    if erasing.by_patch:
+        return Erase(key, patch_share=min(1.0, count * draws.uniform(*ERASE_AREA)))
+    boxes = []
+    for _ in range(count):
+        for _ in range(_ATTEMPTS):
+            if box := _place(draws.uniform(*ERASE_AREA) / count, draws.log_uniform(*ERASE_RATIO), draws):
+                boxes.append(box)
+                break
+    return Erase(key, tuple(boxes))

@@ -1,0 +1,1 @@
+"""The training loop, evaluation, tasks, the optimiser and checkpoints."""

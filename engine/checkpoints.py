@@ -1,0 +1,78 @@
+"""Checkpoint files: their names, atomic writing, safe reading and pruning."""
+
+import itertools
+import math
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from utils.errors import RunError
+from utils.files import atomic_write
+from utils.log import log
+
+FORMAT_VERSION = 1
+BEST = "ckpt_best.pth"
+_KEPT_STEP_CHECKPOINTS = 2
+_NAME = re.compile(r"ckpt_(?:step_(\d+)_)?epoch_(\d+)\.pth")
+
+
+def checkpoint_name(epoch: int, step: int | None = None) -> str:
+    """Of the end of `epoch`, or of a step inside it."""
+    return f"ckpt_epoch_{epoch}.pth" if step is None else f"ckpt_step_{step}_epoch_{epoch}.pth"
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first, by their place in the run: file times do not survive a copy."""
+    found = [(match, path) for path in folder.glob("ckpt_*.pth") if (match := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(found, key=lambda each: (int(each[0][2]), float(each[0][1] or math.inf)))]
+
+
+def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    with atomic_write(path) as file:
+        torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise RunError(f"{path}: no such checkpoint file.")
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError):
+        raise RunError(f"{path} is damaged, or is not a checkpoint of plain tensors.") from None
+    if not isinstance(contents, dict) or "format_version" not in contents:
+        raise RunError(f"{path} is not a vitkiln checkpoint.")
+    if contents["format_version"] > FORMAT_VERSION:
+        raise RunError(
+            f"{path} has format {contents['format_version']}; this vitkiln reads {FORMAT_VERSION}. Upgrade it."
+        )
+    return contents
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Keeps the last `keep` epochs (all if 0), and the last step checkpoints after them."""
+    paths = list_checkpoints(folder)
+    epochs = [path for path in paths if "_step_" not in path.name]
+    steps = paths[paths.index(epochs[-1]) + 1 :] if epochs else paths
+    for path in set(paths) - set(epochs[-keep:]) - set(steps[-_KEPT_STEP_CHECKPOINTS:]):
+        path.unlink()
+
+
+def set_aside(folder: Path, resumed: Path | None) -> None:
+    """Moves away what an earlier run saved beyond our start, or the next auto-resume would take it for ours."""
+    paths = [path.resolve() for path in list_checkpoints(folder)]
+    ours = resumed is not None and resumed.resolve() in paths
+    stale = paths[paths.index(resumed.resolve()) + 1 :] if resumed and ours else paths
+    if not stale:
+        return
+    aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())
+    aside.mkdir()
+    for path in [*stale, folder / BEST]:
+        if path.exists():
+            path.rename(aside / path.name)
+    for path in (folder / "metrics.jsonl", folder / "config.yaml"):
+        if path.exists():
+            (aside / path.name).write_bytes(path.read_bytes())
+    log.warning("Moved an earlier run's checkpoints to %s", aside)

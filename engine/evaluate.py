@@ -1,0 +1,39 @@
+"""Evaluation: each validation image once, on any number of ranks."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from data import Loader
+from engine.precision import Precision
+from engine.tasks import hits
+from utils.distributed import share_buffers
+from utils.log import log, progress
+from utils.meters import Sums
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, loader: Loader, precision: Precision, ema: nn.Module | None = None) -> dict[str, float]:
+    """`samples`, `loss`, `acc1` and `acc5`, and the last three with `ema_` before them if there is an `ema`.
+
+    Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
+    """
+    models = {"": model} | ({"ema_": ema} if ema else {})
+    for each in models.values():
+        share_buffers(each)
+        each.train().eval()  # Only train() clears TinyViT's cached attention biases.
+    sums = Sums(loader.device, [prefix + name for prefix in models for name in ("loss", "acc1", "acc5")])
+    for batch in progress(loader, "val"):
+        values = {}
+        for prefix, each in models.items():
+            with precision.autocast():
+                logits = each(batch.samples).float()
+            values[f"{prefix}loss"] = F.cross_entropy(logits, batch.labels, reduction="sum")
+            values |= {f"{prefix}acc{k}": hits(logits, batch.labels, k) for k in (1, 5)}
+        sums.add(len(batch.ids), values)
+    result = sums.means()
+    for prefix in models:
+        loss, top1, top5 = (result[prefix + name] for name in ("loss", "acc1", "acc5"))
+        correct = f"{round(top1 * result['samples'] / 100)}/{result['samples']}"
+        log.info(f"val{' (EMA)' if prefix else ''}  top-1 {top1:.2f}% ({correct})  top-5 {top5:.2f}%  loss {loss:.4f}")
+    return result

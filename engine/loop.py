@@ -1,0 +1,112 @@
+"""The one training loop."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from timm.scheduler.scheduler import Scheduler
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from data import Batch, Loader
+from data.draws import Draws
+from engine.precision import Precision
+from engine.state import TrainState
+from engine.tasks import Task
+from utils.distributed import mean_in_rank_order, rank, world_size
+from utils.errors import RunError
+from utils.log import log, progress
+from utils.meters import Stopwatch, Sums
+from utils.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class LoopSettings:
+    seed: int
+    clip_grad: float | None
+    print_freq: int
+    compile: bool = False
+
+
+class Loop:
+    def __init__(
+        self, state: TrainState, task: Task, scheduler: Scheduler, precision: Precision, settings: LoopSettings
+    ) -> None:
+        self.state, self.task, self.scheduler, self.precision, self.settings = (
+            state,
+            task,
+            scheduler,
+            precision,
+            settings,
+        )
+        self._ddp = DistributedDataParallel(state.model, gradient_as_bucket_view=True) if world_size() > 1 else None
+        if self._ddp and precision.device.type == "cpu":
+            self._ddp.register_comm_hook(None, mean_in_rank_order)
+        self._forward: Any = self._ddp or state.model
+        if settings.compile:
+            self._forward = torch.compile(self._forward)
+
+    def train_epoch(self, loader: Loader, metrics: Metrics, after_step: Callable[[], None]) -> None:
+        """Runs what is left of the state's epoch. Only a log line waits for the device."""
+        at, sampler = self.state.progress, loader.sampler
+        sampler.set_epoch(at.epoch, at.position)
+        self._forward.train()
+        sums, stopwatch, starts_step = Sums(loader.device), Stopwatch(), True
+        for batch in stopwatch.timing(progress(loader, f"epoch {at.epoch}")):
+            if starts_step:
+                self._seed_step()
+                self.scheduler.step_update(at.epoch * sampler.epoch_length + batch.step.start)
+            sums.add(len(batch.ids), self._accumulate(batch))
+            starts_step = batch.ends_step
+            if not batch.ends_step:
+                continue
+            self._update()
+            at.step += 1
+            at.position = batch.step.start + batch.step.size
+            at.epoch_done = batch.step == sampler.steps[-1]
+            if at.step % self.settings.print_freq == 0 or at.epoch_done:
+                self._report(sums, stopwatch, metrics, at.position / sampler.epoch_length)
+            after_step()
+
+    def _seed_step(self) -> None:
+        """Dropout depends on the step alone, so a resumed run repeats it."""
+        seed = Draws("model", self.settings.seed, self.state.progress.step, rank()).below(1 << 62)
+        torch.default_generator.manual_seed(seed)
+        if self.precision.device.type != "cpu":
+            torch.get_device_module(self.precision.device).manual_seed(seed)
+
+    def _accumulate(self, batch: Batch) -> dict[str, torch.Tensor]:
+        with self._ddp.no_sync() if self._ddp and not batch.ends_step else nullcontext():
+            with self.precision.autocast():
+                sums = self.task(self._forward, batch)
+            # DDP averages over ranks. This makes it the mean over the step's samples, however they were split.
+            torch.autograd.backward(self.state.scaler.scale(sums["loss"] * (world_size() / batch.step.size)))
+        return sums
+
+    def _update(self) -> None:
+        state = self.state
+        if self.settings.clip_grad:
+            state.scaler.unscale_(state.optimizer)
+            nn.utils.clip_grad_norm_(state.model.parameters(), self.settings.clip_grad)
+        state.scaler.step(state.optimizer)
+        state.scaler.update()
+        state.optimizer.zero_grad()
+        if state.ema:
+            state.ema.update(state.model, state.progress.step + 1)
+
+    def _report(self, sums: Sums, stopwatch: Stopwatch, metrics: Metrics, done: float) -> None:
+        at, means = self.state.progress, sums.means()
+        samples = means.pop("samples")
+        seconds, wait = stopwatch.lap()
+        rate = max(group["lr"] for group in self.state.optimizer.param_groups)
+        metrics.write(
+            "train", at.epoch, at.step, {**means, "lr": rate, "images_per_s": samples / seconds, "data_wait": wait}
+        )
+        shown = "  ".join(f"{name} {value:.4g}" for name, value in means.items())
+        speed = f"{samples / seconds:.0f} images/s  data wait {wait:.0%}"
+        log.info(f"epoch {at.epoch} {done:4.0%}  step {at.step}  {shown}  lr {rate:.3g}  {speed}")
+        if not math.isfinite(means["loss"]):
+            raise RunError(f"The loss is {means['loss']} by step {at.step}. Lower TRAIN.BASE_LR, or try --disable_amp.")

@@ -1,0 +1,62 @@
+"""The optimiser and the learning-rate schedule, both timm's."""
+
+import inspect
+from typing import Any
+
+import torch
+from timm import scheduler
+from timm.optim import create_optimizer_v2, get_optimizer_class, param_groups_weight_decay
+from timm.scheduler.scheduler import Scheduler
+from torch import nn
+from yacs.config import CfgNode
+
+from config import KEYS
+from data.build import global_batch
+from utils.errors import RunError
+
+REFERENCE_BATCH = 512
+
+
+def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+    own = config.TRAIN.OPTIMIZER
+    exempt = set(getattr(model, "no_weight_decay", set)())
+    exempt |= {f"*{word}*" for word in getattr(model, "no_weight_decay_keywords", set)()}
+    groups = param_groups_weight_decay(model, config.TRAIN.WEIGHT_DECAY, no_weight_decay_list=exempt)
+    try:
+        takes = inspect.signature(get_optimizer_class(own.NAME, bind_defaults=False)).parameters
+        extra: dict[str, Any] = {"eps": own.EPS}
+        usual = takes["betas"].default if "betas" in takes else None
+        if not isinstance(usual, tuple) or len(usual) == len(own.BETAS):
+            extra["betas"] = tuple(own.BETAS)
+        elif KEYS["TRAIN.OPTIMIZER.BETAS"].default != own.BETAS:
+            raise RunError(f"TRAIN.OPTIMIZER.BETAS is {own.BETAS}, but {own.NAME} takes {len(usual)} values.")
+        if own.NAME in ("adam", "adamw", "sgd") and next(model.parameters()).device.type in ("cpu", "cuda"):
+            extra["fused"] = True  # Also lets float16 skip a step without waiting for the device.
+        rate = config.TRAIN.BASE_LR * global_batch(config) / REFERENCE_BATCH
+        return create_optimizer_v2(groups, own.NAME, lr=rate, momentum=own.MOMENTUM, **extra)
+    except (ImportError, ValueError) as error:
+        raise RunError(f"TRAIN.OPTIMIZER.NAME: cannot build {own.NAME}: {error}") from None
+
+
+def build_scheduler(config: CfgNode, optimizer: torch.optim.Optimizer, epoch_length: int) -> Scheduler:
+    """A schedule over samples seen, `epoch * epoch_length + position`: NaFlex steps differ in size."""
+    train, own = config.TRAIN, config.TRAIN.LR_SCHEDULER
+    scale = global_batch(config) / REFERENCE_BATCH
+    total, warmup = train.EPOCHS * epoch_length, round(train.WARMUP_EPOCHS * epoch_length)
+    prefix = own.NAME == "linear" or (own.NAME == "cosine" and own.WARMUP_PREFIX)
+    common = {
+        "warmup_t": warmup,
+        "warmup_lr_init": train.WARMUP_LR * scale,
+        "warmup_prefix": prefix,
+        "t_in_epochs": False,
+    }
+    if own.NAME == "step":
+        return scheduler.StepLRScheduler(optimizer, own.DECAY_EPOCHS * epoch_length, own.DECAY_RATE, **common)
+    if own.NAME == "multistep":
+        # timm decays one tick before each milestone.
+        milestones = [round(epoch * epoch_length) + 1 for epoch in sorted(own.MULTISTEPS)]
+        return scheduler.MultiStepLRScheduler(optimizer, milestones, own.GAMMA, **common)
+    span = max(2, total - warmup if prefix else total)
+    if own.NAME == "linear":
+        return scheduler.PolyLRScheduler(optimizer, span, power=1.0, lr_min=train.MIN_LR * scale, **common)
+    return scheduler.CosineLRScheduler(optimizer, span, lr_min=train.MIN_LR * scale, **common)

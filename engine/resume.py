@@ -1,0 +1,56 @@
+"""Which checkpoint a run starts from, and whether it may."""
+
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from config import output_folder
+from data import Loader
+from engine.checkpoints import list_checkpoints
+from utils.distributed import from_first_rank
+from utils.errors import RunError
+from utils.log import log
+
+
+def find_checkpoint(config: CfgNode) -> Path | None:
+    """In training the output folder's newest wins over `--resume`, so that a requeued command goes on."""
+    asked = Path(config.MODEL.RESUME) if config.MODEL.RESUME else None
+    if not config.TRAIN.AUTO_RESUME or (asked and config.EVAL_MODE):
+        return asked
+    own = from_first_rank(list_checkpoints(output_folder(config)))
+    if own and asked and asked.resolve() != own[-1].resolve():
+        log.warning("Going on from %s, not %s. Set TRAIN.AUTO_RESUME to false to prevent that.", own[-1], asked)
+    return own[-1] if own else asked
+
+
+def describe_plan(loader: Loader) -> dict[str, Any]:
+    """What a position inside an epoch depends on."""
+    sampler = loader.sampler
+    return {
+        "training images": f"{len(loader.dataset)} with fingerprint {loader.dataset.source.fingerprint}",
+        "DATA.SEED": sampler.seed,
+        "mixing": sampler.pair,
+        "global batch (size, weight)": [[option.size, option.weight] for option in sampler.options],
+    }
+
+
+def check_resumable(checkpoint: dict[str, Any], path: Path, loader: Loader) -> None:
+    there, here = checkpoint["classes"], loader.dataset.classes
+    if there != here:
+        odd = ", ".join(sorted(set(there) ^ set(here))[:5])
+        raise RunError(
+            f"{path} was trained on other classes: {len(there)} there, {len(here)} here; only one side has {odd}. "
+            "Use another --tag for a new run."
+        )
+    plan = describe_plan(loader)
+    changes = [
+        f"{name}: {was} there, {plan[name]} here" for name, was in checkpoint["plan"].items() if was != plan[name]
+    ]
+    if changes and not checkpoint["epoch_done"]:
+        raise RunError(
+            f"{path} stopped inside an epoch that this run would lay out differently ({'; '.join(changes)}). "
+            "Restore these, or use another --tag for a new run."
+        )
+    for change in changes:
+        log.warning("Changed since %s: %s", path, change)

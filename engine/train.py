@@ -1,0 +1,108 @@
+"""The `train` command: set-up, epochs, evaluation and checkpoints."""
+
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from timm.utils import ModelEmaV3
+from torch import nn
+from yacs.config import CfgNode
+
+from config import output_folder
+from data import Loader, build_loader
+from data.build import global_batch
+from engine import checkpoints
+from engine.evaluate import evaluate
+from engine.loop import Loop, LoopSettings
+from engine.optimizer import build_optimizer, build_scheduler
+from engine.precision import Precision, build_precision
+from engine.resume import check_resumable, describe_plan, find_checkpoint
+from engine.state import Progress, TrainState
+from engine.tasks import Classification
+from models import build_model
+from utils.distributed import rank, world_size
+from utils.errors import RunError
+from utils.files import atomic_write
+from utils.log import log
+from utils.metrics import Metrics
+
+
+def place_model(config: CfgNode, precision: Precision) -> nn.Module:
+    torch.manual_seed(config.SEED)
+    model = build_model(config).to(precision.device)
+    size = sum(parameter.numel() for parameter in model.parameters())
+    where = f"{world_size()} x {precision.device.type}, {str(precision.dtype).removeprefix('torch.')}"
+    log.info(f"Model: {config.MODEL.NAME}, {size:,} parameters, on {where}")
+    return model
+
+
+def save_config(config: CfgNode) -> None:
+    if rank() == 0:
+        with atomic_write(output_folder(config) / "config.yaml") as file:
+            file.write(config.dump().encode())
+
+
+def train(config: CfgNode, device: torch.device) -> None:
+    folder, precision = output_folder(config), build_precision(config, device)
+    _, _, loader, val_loader, _ = build_loader(config)
+    assert loader is not None
+    if not len(loader):
+        raise RunError(
+            f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch(config)}. "
+            "Lower --batch-size."
+        )
+    if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
+        log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
+    model = place_model(config, precision)
+    ema = ModelEmaV3(model, config.TRAIN.EMA_DECAY, use_warmup=True) if config.TRAIN.EMA_DECAY else None
+    optimizer = build_optimizer(config, model)
+    scheduler = build_scheduler(config, optimizer, loader.sampler.epoch_length)
+    state = TrainState(model, ema, optimizer, precision.scaler(), Progress(config.TRAIN.START_EPOCH))
+    _resume(config, state, loader)
+    settings = LoopSettings(config.SEED, config.TRAIN.CLIP_GRAD, config.PRINT_FREQ, config.COMPILE)
+    loop = Loop(state, Classification(config.MODEL.LABEL_SMOOTHING), scheduler, precision, settings)
+    save_config(config)
+
+    at = state.progress
+    facts = {"config": config.dump(), "classes": loader.dataset.classes, "plan": describe_plan(loader)}
+
+    def save(name: str) -> None:
+        if rank() == 0:
+            checkpoints.write_checkpoint(folder / name, state.state_dict() | facts)
+            checkpoints.prune(folder, config.TRAIN.KEEP_CHECKPOINTS)
+
+    def after_step() -> None:
+        if at.epoch_done and ((at.epoch + 1) % config.SAVE_FREQ == 0 or at.epoch + 1 == config.TRAIN.EPOCHS):
+            save(checkpoints.checkpoint_name(at.epoch))
+        elif config.TRAIN.SAVE_STEPS and at.step % config.TRAIN.SAVE_STEPS == 0:
+            save(checkpoints.checkpoint_name(at.epoch, at.step))
+
+    with closing(Metrics(folder, at.step, redo_val=at.epoch_done)) as metrics:
+        while True:
+            if not at.epoch_done:
+                loop.train_epoch(loader, metrics, after_step)
+            # The checkpoint came first, so a failure here loses no training.
+            result = evaluate(model, val_loader, precision, ema.module if ema else None)
+            metrics.write("val", at.epoch, at.step, result)
+            if (accuracy := max(result["acc1"], result.get("ema_acc1", 0))) > at.best_acc1:
+                at.best_acc1 = accuracy
+                save(checkpoints.BEST)
+            if at.epoch + 1 >= config.TRAIN.EPOCHS:
+                break
+            at.epoch, at.position, at.epoch_done = at.epoch + 1, 0, False
+    data = " on synthetic data" if config.DATA.DATASET == "synthetic" and not config.DATA.DATA_PATH else ""
+    log.info(f"Done. Best top-1 {at.best_acc1:.2f}%{data}. Checkpoints and metrics are in {folder}")
+
+
+def _resume(config: CfgNode, state: TrainState, loader: Loader) -> None:
+    path: Path | None = find_checkpoint(config)
+    if path:
+        checkpoint = checkpoints.read_checkpoint(path)
+        check_resumable(checkpoint, path, loader)
+        state.load(checkpoint, path)
+        at = state.progress
+        log.info(f"Resuming from {path}: epoch {at.epoch}, step {at.step}")
+        if at.epoch + at.epoch_done >= config.TRAIN.EPOCHS:
+            log.warning("This run has already finished. Raise TRAIN.EPOCHS to go on, or use another --tag.")
+    if rank() == 0:
+        checkpoints.set_aside(output_folder(config), path)

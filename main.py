@@ -1,0 +1,60 @@
+"""Train and evaluate vision models: `torchrun main.py --cfg configs/vit_naflex.yaml`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from config import ConfigError, get_config, output_folder
+
+
+def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("vitkiln", description=__doc__)
+    add = parser.add_argument
+    add("command", nargs="?", default="train", choices=["train"])
+    add("--cfg", required=True, metavar="FILE", help="a config file, or a shipped one by its path under configs/")
+    add("--opts", nargs="+", action="extend", metavar="KEY VALUE", help="config keys; they win over the file")
+    add("--data-path", help="the folder that holds train and val")
+    add("--batch-size", help="images a process in one forward pass")
+    add("--accumulation-steps", help="forward passes a step")
+    add("--resume", metavar="FILE", help="a checkpoint to go on from, or to evaluate")
+    add("--output", help="a run writes to <output>/<MODEL.NAME>/<tag>")
+    add("--tag", help="tells runs of one model apart")
+    add("--optim", help="the optimiser's name in timm")
+    add("--eval", action="store_true", help="only evaluate")
+    add("--throughput", action="store_true", help="only measure the model's inference speed")
+    add("--use-checkpoint", action="store_true", help="recompute activations to save memory")
+    add("--disable_amp", "--disable-amp", action="store_true", help="compute in float32")
+    add("--only-cpu", action="store_true", help="use no accelerator")
+    add("--local_rank", "--local-rank", help="does nothing: the rank comes from torchrun's environment")
+    return parser.parse_args(argv)
+
+
+def run(args: argparse.Namespace) -> None:
+    from engine.inference import run_evaluation, run_throughput
+    from engine.train import train
+    from utils.distributed import process_group
+    from utils.log import log_to_console, log_to_file
+
+    log_to_console()
+    config = get_config(args)
+    command = run_throughput if config.THROUGHPUT_MODE else run_evaluation if config.EVAL_MODE else train
+    with process_group(config.ONLY_CPU) as device:
+        log_to_file(output_folder(config))
+        command(config, device)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    # Imported late: --help need not wait for torch, and spawned workers import this file again.
+    from data import DataError
+    from models import ModelError
+    from utils.errors import RunError
+
+    try:
+        run(args)
+    except (ConfigError, DataError, ModelError, RunError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+"""Models: thin builders over timm."""
+
+from .build import build_model
+from .errors import ModelError
+
+__all__ = ["ModelError", "build_model"]

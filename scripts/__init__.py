@@ -1,0 +1,1 @@
+"""A file for each command other than train, and for preparing example data."""

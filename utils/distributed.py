@@ -1,0 +1,83 @@
+"""The process group. Every helper also works without one."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from utils.errors import RunError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextmanager
+def process_group(only_cpu: bool) -> Iterator[torch.device]:
+    """Joins torchrun's group, if there is one, and gives this process's device."""
+    accelerator = None if only_cpu else torch.accelerator.current_accelerator(check_available=True)
+    device = torch.device("cpu")
+    if accelerator is not None:
+        device = torch.device(accelerator.type, int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (count := torch.accelerator.device_count()):
+            raise RunError(f"More processes than this machine's {count} accelerators: lower --nproc_per_node.")
+        torch.accelerator.set_device_index(device.index)
+    joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if joins:
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, device_id=None if accelerator is None else device)
+    yield device
+    if joins:  # Not after an error: the others may be inside a collective, and this would wait for them.
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    if world_size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def from_first_rank(value: T) -> T:
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Gives all ranks the first one's batch-norm statistics, which are the ones that a checkpoint holds."""
+    if world_size() > 1:
+        for buffer in model.buffers():
+            shared = buffer.contiguous()
+            dist.broadcast(shared, 0)
+            buffer.copy_(shared)
+
+
+def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """A DDP hook for bit-exact resuming on a CPU.
+
+    DDP regroups its buckets after the first step, and a ring all-reduce adds in an order that depends on the
+    grouping. From three ranks on, a resumed run's first step would round differently.
+    """
+    gradients = bucket.buffer()
+    gathered = [torch.empty_like(gradients) for _ in range(world_size())]
+
+    def mean(done: torch.futures.Future[object]) -> torch.Tensor:
+        done.wait()
+        return gradients.copy_(sum(gathered[1:], gathered[0]) / len(gathered))
+
+    result: torch.futures.Future[torch.Tensor] = (
+        dist.all_gather(gathered, gradients, async_op=True).get_future().then(mean)
+    )
+    return result

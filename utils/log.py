@@ -1,0 +1,44 @@
+"""Coloured logs and progress bars on the first rank's console, and a log file for each rank."""
+
+import logging
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from termcolor import colored
+from tqdm import tqdm
+
+from utils.distributed import rank
+
+T = TypeVar("T")
+
+log = logging.getLogger("vitkiln")
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stamp = colored(logging.Formatter().formatTime(record, "%H:%M:%S"), "green")
+        message = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            message = colored(f"Warning: {message}", "yellow", attrs=["bold"])
+        tqdm.write(f"{stamp} {message}")  # Keeps a progress bar whole.
+        sys.stdout.flush()
+
+
+def log_to_console() -> None:
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    log.handlers = [_Console() if rank() == 0 else logging.NullHandler()]
+
+
+def log_to_file(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(folder / f"log_rank{rank()}.txt", encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+
+
+def progress(items: Iterable[T], label: str) -> Iterable[T]:
+    """A bar, on the first rank and only on a terminal."""
+    return tqdm(items, label, leave=False, dynamic_ncols=True, disable=None if rank() == 0 else True)

@@ -1,0 +1,1 @@
+"""vitkiln, installed. The wheel also holds `vitkiln.config`, `vitkiln.data` and `vitkiln.models`."""
