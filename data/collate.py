@@ -66,7 +66,7 @@ class TrainBatches(Batches):
             images = [self.dataset.image(index) for index in work.ids[slot : slot + unit]]
             views = [
                 draw_view(self.recipe, work.epoch, position, image.shape[1] / image.shape[0], work.step.start)
-                for position, image in zip(work.positions[slot : slot + unit], images, strict=True)
+                for position, image in zip(work.positions[slot : slot + unit].tolist(), images, strict=True)
             ]
             weights += paint(canvas, slot, images, views, self.look.interpolation, self.recipe)
         fields: dict[str, Any] = {"samples": canvas.finish()}

@@ -24,7 +24,7 @@ class Batch:
     targets: torch.Tensor  # With mixing on, `[B, classes]` with label smoothing; else the labels.
     labels: torch.Tensor
     ids: torch.Tensor  # Indices into the data set.
-    positions: range  # In the epoch's content.
+    positions: torch.Tensor  # In the epoch's content.
     step: Step  # The global step that this batch is a part of.
     ends_step: bool  # False while gradients are still to be accumulated.
 

@@ -52,7 +52,7 @@ def empty_uint8(*shape: int) -> torch.Tensor:
     """In a worker it lies in shared memory from the start, as `default_collate` arranges, to save a copy."""
     if get_worker_info() is None:
         return torch.empty(shape, dtype=torch.uint8)
-    storage = torch.UntypedStorage._new_shared(math.prod(shape))  # type: ignore[no-untyped-call]
+    storage = torch.UntypedStorage._new_shared(math.prod(shape))
     return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
 
 

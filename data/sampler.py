@@ -66,7 +66,7 @@ class Work(NamedTuple):
 
     epoch: int
     step: Step
-    positions: range
+    positions: NDArray[np.int64]
     ids: NDArray[np.int64]
     ends_step: bool = True
 
@@ -96,9 +96,8 @@ class StepSampler(Sampler[Work]):
         for step in self.steps:
             for turn in range(self.accumulation):
                 part, parts = turn * self.world + self.rank, self.accumulation * self.world
-                positions = share(step.start, step.size, part, parts, pair=self.pair)
-                ids = content[positions.start : positions.stop]
-                yield Work(epoch, step, positions, ids, ends_step=turn == self.accumulation - 1)
+                positions = np.array(share(step.start, step.size, part, parts, pair=self.pair))
+                yield Work(epoch, step, positions, content[positions], ends_step=turn == self.accumulation - 1)
 
 
 class EvalSampler(Sampler[Work]):
@@ -116,6 +115,5 @@ class EvalSampler(Sampler[Work]):
 
     def __iter__(self) -> Iterator[Work]:
         for first in range(0, len(self._own), self._batch_size):
-            positions = self._own[first : first + self._batch_size]
-            step = Step(positions.start, len(positions), self._shape)
-            yield Work(0, step, positions, np.arange(positions.start, positions.stop))
+            ids = np.array(self._own[first : first + self._batch_size])
+            yield Work(0, Step(self._own[first], len(ids), self._shape), ids, ids)

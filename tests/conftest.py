@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support import write_folders
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["VITKILN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    if "VITKILN_TEST_DATA" not in os.environ:
+        pytest.skip("VITKILN_TEST_DATA is not set to a folder with photos/ and exif/")
+    return Path(os.environ["VITKILN_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def photos(outside_data):
+    return outside_data / "photos"
+
+
+@pytest.fixture(scope="session")
+def small_set(tmp_path_factory):
+    """51 training and 10 validation images in three classes. Tests must not change it."""
+    return write_folders(tmp_path_factory.mktemp("small"), train=17, val=(4, 3, 3))
+
+
+def pytest_runtest_setup(item):
+    if "gpu" in item.keywords and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")

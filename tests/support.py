@@ -1,0 +1,99 @@
+"""Small data sets, configs and real processes for the tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from config import load_config
+
+ROOT = Path(__file__).resolve().parents[1]
+TINY = str(ROOT / "tests" / "tiny.yaml")
+NAFLEX = {"DATA.NAFLEX.ENABLED": True}
+PLAIN = {"AUG.MIXUP": 0, "AUG.CUTMIX": 0, "AUG.REPROB": 0}
+
+
+def picture(seed, height=None, width=None):
+    """Smooth colour blobs with a little grain."""
+    rng = np.random.default_rng(seed)
+    height, width = height or int(rng.integers(48, 120)), width or int(rng.integers(48, 120))
+    blobs = Image.fromarray(rng.integers(20, 236, (5, 5, 3), dtype=np.uint8)).resize((width, height), Image.BICUBIC)
+    return (np.array(blobs) + rng.integers(-4, 5, (height, width, 3))).clip(0, 255).astype(np.uint8)
+
+
+def write_folders(root, train=4, val=2, classes=("ant", "bee", "cat"), suffix=".jpg"):
+    for part, (split, counts) in enumerate((("train", train), ("val", val))):
+        for label, name in enumerate(classes):
+            for number in range(counts if isinstance(counts, int) else counts[label]):
+                (root / split / name).mkdir(parents=True, exist_ok=True)
+                image = Image.fromarray(picture([part, label, number]))
+                image.save(root / split / name / f"{name}_{part}{number:02}{suffix}", quality=90)
+    return root
+
+
+def words(*settings):
+    return [str(word) for group in settings for pair in group.items() for word in pair]
+
+
+def tiny_config(root, *settings):
+    return load_config(TINY, words({"DATA.DATA_PATH": root}, *settings))
+
+
+def command(*args, ranks=1, script="main.py"):
+    if ranks == 1:
+        return [sys.executable, str(ROOT / script), *map(str, args)]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
+    return [sys.executable, *launcher, f"--master_port={port}", str(ROOT / script), *map(str, args)]
+
+
+def environment():
+    return {
+        **os.environ,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(ROOT),
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    }
+
+
+def launch(*args, ranks=1, script="main.py", fails=False):
+    """Runs real processes and returns what they printed."""
+    done = subprocess.run(
+        command(*args, ranks=ranks, script=script), env=environment(), capture_output=True, text=True, timeout=240
+    )
+    assert (done.returncode != 0) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def run_args(root, output, *settings):
+    return ["--cfg", TINY, "--data-path", str(root), "--output", str(output), "--opts", *words({"SEED": 0}, *settings)]
+
+
+def metrics(output, split):
+    (path,) = Path(output).glob("*/*/metrics.jsonl")
+    return [line for line in map(json.loads, path.read_text().splitlines()) if line["split"] == split]
+
+
+def checkpoint(output, name):
+    (path,) = Path(output).glob(f"*/*/{name}")
+    return torch.load(path, weights_only=True)
+
+
+def unpatch(samples, index, size):
+    """One NaFlex sample as `[H, W, C]`, put together from its coordinates."""
+    valid = samples["patch_valid"][index]
+    coords, patches = samples["patch_coord"][index][valid], samples["patches"][index][valid]
+    rows, columns = (coords.amax(0) + 1).tolist()
+    patches = patches.reshape(len(coords), size, size, -1)
+    image = torch.full((rows * size, columns * size, patches.shape[-1]), torch.nan)
+    for (row, column), patch in zip(coords.tolist(), patches, strict=True):
+        image[row * size : (row + 1) * size, column * size : (column + 1) * size] = patch
+    return image

@@ -1,0 +1,148 @@
+from argparse import Namespace
+
+import pytest
+from support import ROOT
+
+from config import KEYS, ConfigError, get_config, load_config
+from main import parse_args
+
+
+def load(tmp_path, text, opts=None):
+    (tmp_path / "run.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_config(tmp_path / "run.yaml", opts)
+
+
+def test_defaults_are_swins(tmp_path):
+    config = load(tmp_path, "")
+    assert (config.DATA.BATCH_SIZE, config.DATA.IMG_SIZE, config.TRAIN.EPOCHS) == (128, 224, 300)
+    assert (config.TRAIN.BASE_LR, config.AUG.MIXUP, config.AUG.AUTO_AUGMENT) == (5e-4, 0.8, "rand-m9-mstd0.5-inc1")
+    assert config.is_frozen()
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("AUG.MIXUP", "0", 0.0),
+        ("TRAIN.BASE_LR", "1e-3", 0.001),
+        ("TRAIN.EPOCHS", "3e1", 30),
+        ("TEST.CROP", "false", False),
+        ("TEST.CROP", "No", False),
+        ("TAG", "123", "123"),
+        ("TAG", "007", "007"),
+        ("TAG", "1.10", "1.10"),
+        ("DATA.INTERPOLATION", "BILINEAR", "bilinear"),
+        ("TRAIN.OPTIMIZER.BETAS", "(0.9, 0.95)", [0.9, 0.95]),
+        ("DATA.NAFLEX.TRAIN_SEQ_LENS", "[64, 128]", [64, 128]),
+        ("DATA.NAFLEX.TRAIN_SEQ_LENS", "64", [64]),
+        ("AUG.CUTMIX_MINMAX", "None", None),
+        ("AUG.AUTO_AUGMENT", "None", "none"),
+        (
+            "MODEL.TIMM.ARGS",
+            "{init_values: 1e-5, qk_norm: true, pool: avg}",
+            {"init_values": 1e-5, "qk_norm": True, "pool": "avg"},
+        ),
+    ],
+)
+def test_harmless_spellings(tmp_path, key, text, value):
+    nested = "".join(f"\n{'  ' * depth}{name}:" for depth, name in enumerate(key.split("."))) + f" {text}"
+    for config in (
+        load(tmp_path, nested),
+        load(tmp_path, "", [key, text]),
+        load(tmp_path, "", [f"{key.lower()}={text}"]),
+    ):
+        for name in key.split("."):
+            config = config[name]
+        assert config == value
+        assert isinstance(config, type(value))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(tmp_path, encoding):
+    config = load(tmp_path, "TAG: é\r\n\r\nDATA:\r\n  BATCH_SIZE: 4\r\n".encode(encoding))
+    assert (config.TAG, config.DATA.BATCH_SIZE) == ("é", 4)
+
+
+def test_flags_win_over_opts_over_file_over_bases(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/a.yaml").write_text("BASE: b.yaml\nSEED: 1\nPRINT_FREQ: 1\nSAVE_FREQ: 1\nTAG: a")
+    (tmp_path / "sub/b.yaml").write_text("BASE: ['']\nSEED: 9\nDATA: {SEED: 9}")
+    (tmp_path / "run.yaml").write_text("PRINT_FREQ: 2\nSAVE_FREQ: 2\nTAG: file\nBASE: [sub/a.yaml]")
+    flags = [
+        "--cfg",
+        str(tmp_path / "run.yaml"),
+        "--tag",
+        "flag",
+        "--disable_amp",
+        "--opts",
+        "SAVE_FREQ",
+        "3",
+        "TAG",
+        "opts",
+    ]
+    config = get_config(parse_args(flags))
+    assert (config.DATA.SEED, config.SEED, config.PRINT_FREQ, config.SAVE_FREQ, config.TAG) == (9, 1, 2, 3, "flag")
+    assert not config.AMP_ENABLE
+    assert get_config(Namespace(cfg=flags[1], batch_size=3)).DATA.BATCH_SIZE == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("DATA: {BATCHSIZE: 4}", "unknown key DATA.BATCHSIZE. Did you mean DATA.BATCH_SIZE"),
+        ("TRAIN: {BATCH_SIZE: 4}", "Did you mean DATA.BATCH_SIZE"),
+        ("DATA: {SEED: 1}\nDATA: {IMG_SIZE: 2}", "line 2: duplicate key DATA"),
+        ("DATA: {SEED: 1, seed: 2}", "duplicate key DATA.SEED"),
+        ("BASE: run.yaml", "BASE forms a cycle"),
+        ("BASE: gone.yaml", "BASE: cannot read .*gone.yaml"),
+        ("AUG: {REPROB: 1.5}", "AUG.REPROB is '1.5', but must be a number of at least 0 and at most 1"),
+        ("TRAIN: {BASE_LR: nan}", "TRAIN.BASE_LR"),
+        ("DATA: {BATCH_SIZE: 2.5}", "DATA.BATCH_SIZE .* whole number"),
+        ("AUG: {REMODE: noise}", "AUG.REMODE .* one of pixel, const, rand"),
+        ("AUG: {SCALE: [1, 0.5]}", "AUG.SCALE .* smaller first"),
+        ("AUG: {AUTO_AUGMENT: rand-m9-std1}", "AUG.AUTO_AUGMENT"),
+        ("TRAIN: {OPTIMIZER: {NAME: adamx}}", "TRAIN.OPTIMIZER.NAME"),
+        ("DATA: 3", "DATA is a group"),
+        (
+            "MODEL: {TYPE: naflexvit}\nDATA: {NAFLEX: {ENABLED: true, PATCH_SIZE: 8}}",
+            "NAFLEX.PATCH_SIZE = 8 .*NAFLEXVIT.PATCH_SIZE = 16",
+        ),
+        (
+            "MODEL: {TYPE: timm, TIMM: {NAME: vit_base_patch32_224}}\nDATA: {NAFLEX: {ENABLED: true}}",
+            "the model's is 32",
+        ),
+        ("DATA: {NAFLEX: {ENABLED: true}}", "takes no patches"),
+        ("DATA: {NAFLEX: {PATCH_SIZE_CHOICES: [8, 16], PATCH_SIZE_PROBS: [1]}}", "one weight for each"),
+        ("DATA:\n\tSEED: 1", "not valid YAML"),
+        ("TAG: &a [*a]", "nesting"),
+        ("TAG: " + "[" * 3000, "nesting"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_mistakes_name_the_file_and_key(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=f"run.yaml.*{message}"):
+        load(tmp_path, text)
+
+
+def test_an_option_without_value_is_refused(tmp_path):
+    with pytest.raises(ConfigError, match="SEED has no value"):
+        load(tmp_path, "", ["TAG", "x", "SEED"])
+
+
+def test_demo_is_merged_only_without_data_and_loses_to_options(caplog):
+    real = load_config("vit_naflex.yaml", ["DATA.DATA_PATH", "/data"])
+    assert (real.TAG, real.MODEL.NAFLEXVIT.DEPTH, real.DATA.DATASET) == ("default", 12, "imagenet")
+    demo = load_config("vit_naflex.yaml", ["TRAIN.EPOCHS", 1])
+    assert (demo.TAG, demo.DATA.DATASET, demo.TRAIN.EPOCHS) == ("demo", "synthetic", 1)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").rglob("*.yaml")), ids=lambda path: path.name)
+def test_a_resolved_config_loads_as_itself(tmp_path, path):
+    config = load_config(path, ["MODEL.TIMM.ARGS.depth", "3"])
+    assert load(tmp_path, config.dump()) == config
+
+
+def test_the_manual_lists_every_key():
+    manual = (ROOT / "docs/configuration.md").read_text()
+    rows = [f"| `{name}` | `{key.default!r}` | {key.meaning} |" for name, key in KEYS.items()]
+    listed = [line for line in manual.splitlines() if line.startswith("| `") and line[3].isupper()]
+    assert listed == rows, "docs/configuration.md should hold:\n" + "\n".join(rows)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from support import NAFLEX, tiny_config
+
+from data import build_loader
+from models import ModelError, build_model
+
+
+def by_name(name):
+    return {"MODEL.TYPE": "timm", "MODEL.TIMM.NAME": name}
+
+
+def test_default_tiny_vit_is_the_21m():
+    model = build_model(tiny_config("unused", {"MODEL.TYPE": "tiny_vit"}))
+    assert sum(parameter.numel() for parameter in model.parameters()) == 21_198_568
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {**NAFLEX, "DATA.NAFLEX.PATCH_SIZE_CHOICES": [4, 12], "MODEL.NAFLEXVIT.GLOBAL_POOL": "map"},
+        {**NAFLEX, "MODEL.NAFLEXVIT.GLOBAL_POOL": "token", "DATA.IN_CHANS": 1, "TRAIN.USE_CHECKPOINT": True},
+        {"MODEL.TYPE": "tiny_vit", "MODEL.TINY_VIT.IN_CHANS": 1, "MODEL.TINY_VIT.DEPTHS": [1, 1, 1, 1]},
+        by_name("test_resnet"),
+        by_name("test_vit"),
+        {**by_name("dla34"), "DATA.IMG_SIZE": 64},
+        {**NAFLEX, **by_name("vit_tiny_patch16_224"), "DATA.NAFLEX.PATCH_SIZE": 16, "MODEL.TIMM.ARGS.depth": 1},
+    ],
+)
+def test_models_take_the_loaders_batches(small_set, settings):
+    config = tiny_config(small_set, settings)
+    loaders = build_loader(config)[2:4]
+    model = build_model(config)
+    for loader in loaders:
+        samples, targets = next(iter(loader))
+        logits = model(samples)
+        assert logits.shape == (len(targets), 3)
+        logits.sum().backward()
+    assert all(parameter.grad is not None for parameter in model.get_classifier().parameters())
+
+
+def test_both_ways_to_resample_positions_agree_and_padding_is_ignored(small_set):
+    config = tiny_config(small_set, NAFLEX)
+    samples, _ = next(iter(build_loader(config)[3]))
+    model = build_model(config).eval()
+    model.embeds.pos_embed.data.normal_()
+    expected = model(samples)
+    model.embeds.pos_embed_use_grid_sample = True
+    samples["patches"][~samples["patch_valid"]] = 9
+    torch.testing.assert_close(model(samples), expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (by_name("resnet1"), "Did you mean resnet1"),
+        ({**NAFLEX, **by_name("test_resnet")}, "takes no patches"),
+        ({**by_name("test_resnet"), "MODEL.TIMM.ARGS.wings": 2}, "wings"),
+        ({**by_name("test_resnet"), "MODEL.TIMM.ARGS.num_classes": 2}, "num_classes must be 1000"),
+    ],
+)
+def test_mistakes(settings, message):
+    with pytest.raises(ModelError, match=message):
+        build_model(tiny_config("unused", settings))

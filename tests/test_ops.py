@@ -1,0 +1,114 @@
+"""Each pixel operation against the one that timm uses. Tolerances are in levels of 255."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import picture
+from timm.data import auto_augment
+from torchvision.transforms import functional as reference
+
+from data.ops import FILL, apply_op
+from data.policy import op_at_level
+from data.render import render_centre, render_view, resize
+from data.views import Box, View
+
+IMAGE = picture(0, 224, 224)
+
+# Name: the largest difference anywhere, and the mean difference. Warps differ at the edge of the filled area, and
+# our translation is by whole pixels.
+EXACT, ROUNDING, RESAMPLED = (0, 0), (1, 0.8), (255, 1.0)
+TOLERANCES = {
+    **dict.fromkeys(["Equalize", "Invert", "SolarizeAdd", "Solarize", "SolarizeIncreasing"], EXACT),
+    **dict.fromkeys(["Posterize", "PosterizeIncreasing", "PosterizeOriginal"], EXACT),
+    **dict.fromkeys(["AutoContrast", "Brightness", "BrightnessIncreasing", "Contrast", "ContrastIncreasing"], ROUNDING),
+    **dict.fromkeys(["Color", "ColorIncreasing", "Desaturate", "Sharpness", "SharpnessIncreasing"], (2, 0.8)),
+    **dict.fromkeys(["Rotate", "ShearX", "ShearY"], RESAMPLED),
+    **dict.fromkeys(["TranslateXRel", "TranslateYRel"], (255, 1.5)),
+    "GaussianBlur": (8, 1.0),
+}
+
+
+class Coin:
+    def __init__(self, heads):
+        self.chance = lambda _: heads
+
+
+def difference(ours, theirs):
+    return np.abs(ours.astype(int) - np.array(theirs))
+
+
+@pytest.mark.parametrize("name", TOLERANCES)
+def test_operation_matches_timm(name, monkeypatch):
+    for magnitude in (0, 3, 9, 10):
+        for positive in (True, False):
+            monkeypatch.setattr(
+                auto_augment, "_randomly_negate", lambda value, keep=positive: value if keep else -value
+            )
+            theirs = auto_augment.AugmentOp(name, 1.0, magnitude, {"img_mean": FILL, "interpolation": Image.BICUBIC})
+            op, value = op_at_level(name, magnitude / 10, Coin(positive))
+            source = IMAGE.copy()
+            gap = difference(
+                apply_op(source, op, value / 224 if op == "blur" else value), theirs(Image.fromarray(IMAGE))
+            )
+            assert gap.max() <= TOLERANCES[name][0]
+            assert gap.mean() <= TOLERANCES[name][1]
+            assert (source == IMAGE).all()
+
+
+@pytest.mark.parametrize("name", ["autocontrast", "equalize"])
+def test_histogram_operations_on_flat_and_tiny_images(name):
+    for image in (np.full((30, 30, 3), 9, np.uint8), picture(1, 4, 4), picture(1, 1, 1)):
+        theirs = {"autocontrast": auto_augment.auto_contrast, "equalize": auto_augment.equalize}[name]
+        assert difference(apply_op(image, name, 0), theirs(Image.fromarray(image))).max() <= 1
+
+
+def test_blur_and_greyscale_match_torchvision():
+    pil = Image.fromarray(IMAGE)
+    for sigma in (0.1, 0.9, 2.0):
+        assert difference(apply_op(IMAGE, "blur", sigma / 224), reference.gaussian_blur(pil, 23, sigma)).max() <= 1
+    assert difference(apply_op(IMAGE, "color", 0), reference.rgb_to_grayscale(pil, 3)).max() <= 1
+
+
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear", "lanczos", "hamming"])
+def test_resize_antialiases_as_pillow_does(interpolation):
+    noise = np.random.default_rng(0).integers(0, 256, (300, 410, 3), dtype=np.uint8)
+    for height, width in ((64, 48), (224, 224), (500, 410)):
+        theirs = Image.fromarray(noise).resize((width, height), Image.Resampling[interpolation.upper()])
+        assert difference(resize(noise, height, width, interpolation), theirs).max() <= 2
+
+
+@pytest.mark.parametrize(("hflip", "vflip"), [(False, False), (True, False), (False, True), (True, True)])
+def test_crop_and_flips_match_torchvision(hflip, vflip):
+    image = picture(2, 100, 200)
+    theirs = reference.resized_crop(
+        Image.fromarray(image), 20, 50, 60, 100, [64, 64], reference.InterpolationMode.BICUBIC
+    )
+    theirs = reference.hflip(theirs) if hflip else theirs
+    theirs = reference.vflip(theirs) if vflip else theirs
+    view = View(Box(0.25, 0.2, 0.5, 0.6), hflip=hflip, vflip=vflip)
+    assert difference(render_view(image, view, 64, 64, "bicubic"), theirs).max() <= 1
+
+
+def test_small_image_shift_is_pad_and_crop():
+    image = picture(3, 32, 32)
+    theirs = reference.crop(reference.pad(torch.from_numpy(image).permute(2, 0, 1), 4), 1, 8, 32, 32).permute(1, 2, 0)
+    assert (render_view(image, View(Box(), shift=(4 / 32, -3 / 32)), 32, 32, "bicubic") == theirs.numpy()).all()
+
+
+@pytest.mark.parametrize("shape", [(375, 500), (500, 333), (100, 257)])
+def test_evaluation_crop_matches_torchvision(shape):
+    image = picture(4, *shape)
+    theirs = reference.center_crop(
+        reference.resize(Image.fromarray(image), 256, reference.InterpolationMode.BICUBIC), 224
+    )
+    assert difference(render_centre(image, 224, "bicubic"), theirs).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "op", [("rotate", 27), ("shear_x", 0.3), ("shear_y", -0.3), ("translate_y", 0.4), ("blur", 0.02)]
+)
+def test_a_view_shows_the_same_content_at_any_size(op):
+    view = View(Box(0.1, 0.1, 0.8, 0.7), ops=(op,))
+    square, wide = render_view(IMAGE, view, 160, 160, "bicubic"), render_view(IMAGE, view, 80, 240, "bicubic")
+    assert difference(resize(square, 40, 40, "bilinear"), resize(wide, 40, 40, "bilinear")).mean() < 1

@@ -1,0 +1,66 @@
+import math
+
+import pytest
+import torch
+from support import tiny_config
+from timm.optim import list_optimizers
+
+from engine.optimizer import build_optimizer, build_scheduler
+from models import build_model
+
+COSINE = 0.1 + 0.9 * (1 + math.cos(math.pi * 0.6)) / 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"NAME": "cosine"}, {0: 0.2, 100: 0.6, 600: COSINE, 1000: 0.1}),
+        ({"NAME": "cosine", "WARMUP_PREFIX": True}, {200: 1, 600: 0.55, 1000: 0.1}),
+        ({"NAME": "linear"}, {100: 0.6, 400: 0.775, 1000: 0.1}),
+        ({"NAME": "step", "DECAY_EPOCHS": 3, "DECAY_RATE": 0.5}, {299: 1, 300: 0.5, 600: 0.25}),
+        ({"NAME": "multistep", "MULTISTEPS": [4, 9]}, {399: 1, 400: 0.1, 900: 0.01}),
+    ],
+)
+def test_schedules_by_hand(settings, rates):
+    """Ten epochs of 100 samples, at twice the reference batch."""
+    train = {
+        "EPOCHS": 10,
+        "WARMUP_EPOCHS": 2,
+        "BASE_LR": 0.5,
+        "WARMUP_LR": 0.1,
+        "MIN_LR": 0.05,
+        "ACCUMULATION_STEPS": 128,
+    }
+    train |= {f"LR_SCHEDULER.{key}": value for key, value in settings.items()}
+    config = tiny_config("unused", {f"TRAIN.{key}": value for key, value in train.items()})
+    optimizer = build_optimizer(config, torch.nn.Linear(2, 2))
+    scheduler = build_scheduler(config, optimizer, 100)
+    for samples, rate in rates.items():
+        scheduler.step_update(samples)
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([rate] * 2)
+
+
+def test_what_is_not_decayed():
+    config = tiny_config("unused", {"MODEL.TYPE": "tiny_vit", "MODEL.TINY_VIT.DEPTHS": [1, 1, 1, 1]})
+    model = build_model(config)
+    decay = {
+        id(each): group["weight_decay"]
+        for group in build_optimizer(config, model).param_groups
+        for each in group["params"]
+    }
+    for name, parameter in model.named_parameters():
+        assert decay[id(parameter)] == (0 if parameter.ndim == 1 or "attention_biases" in name else 0.05)
+
+
+def test_timms_optimisers_take_a_step_and_their_state_loads_safely(tmp_path):
+    needs_extras = ("bnb", "fused", "adahessian", "kron")  # Other packages, a second pass or a compiler.
+    for name in (name for name in list_optimizers() if not name.startswith(needs_extras)):
+        model = torch.nn.Linear(4, 4)
+        before = model.weight.detach().clone()
+        optimizer = build_optimizer(tiny_config("unused", {"TRAIN.OPTIMIZER.NAME": name, "TRAIN.BASE_LR": 10}), model)
+        for _ in range(2):
+            model(torch.ones(2, 4)).square().sum().backward()
+            optimizer.step()
+        assert not torch.equal(model.weight, before), name
+        torch.save(optimizer.state_dict(), tmp_path / "state")
+        optimizer.load_state_dict(torch.load(tmp_path / "state", weights_only=True))

@@ -1,0 +1,38 @@
+import ast
+import subprocess
+import sys
+import zipfile
+
+from support import ROOT, environment, metrics, run_args
+
+PROJECT = {"config", "data", "models", "engine", "utils", "scripts", "main", "vitkiln", "benchmarks"}
+
+
+def test_leaves_import_nothing_from_the_project():
+    for path in [ROOT / "config.py", *ROOT.glob("data/**/*.py"), *ROOT.glob("models/**/*.py")]:
+        depth = len(path.relative_to(ROOT).parts) - 1
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                assert not {alias.name.split(".")[0] for alias in node.names} & PROJECT, path
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level <= depth if node.level else node.module.split(".")[0] not in PROJECT, path
+
+
+def test_the_wheel_works_outside_the_checkout(small_set, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name.split("/")[0].split("-")[0] for name in wheel.namelist()} == {"vitkiln"}
+        wheel.extractall(tmp_path / "site")
+    options = {"cwd": tmp_path, "env": environment() | {"PYTHONPATH": str(tmp_path / "site")}, "check": True}
+    spawned = {"DATA.NUM_WORKERS": 1, "DATA.START_METHOD": "spawn", "TRAIN.EPOCHS": 1}
+    subprocess.run([sys.executable, "-m", "vitkiln", *run_args(small_set, tmp_path / "out", spawned)], **options)
+    assert metrics(tmp_path / "out", "val")[0]["samples"] == 10
+    program = f"""
+import sys
+from vitkiln.config import load_config
+from vitkiln.data import build_loader
+config = load_config("vit_naflex.yaml", ["DATA.DATA_PATH", {str(small_set)!r}, "DATA.BATCH_SIZE", 2])
+samples, targets = next(iter(build_loader(config)[2]))
+assert "patches" in samples and not {{"data", "config", "utils"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], **options)

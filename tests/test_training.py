@@ -1,0 +1,242 @@
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    NAFLEX,
+    PLAIN,
+    TINY,
+    checkpoint,
+    command,
+    environment,
+    launch,
+    metrics,
+    run_args,
+    tiny_config,
+    write_folders,
+)
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from data import build_loader
+from engine.loop import Loop
+from main import main
+from models import build_model
+
+SGD = {"TRAIN.OPTIMIZER.NAME": "sgd", "TRAIN.BASE_LR": 3, "MODEL.DROP_PATH_RATE": 0, "TRAIN.EPOCHS": 1}
+RESNET = {"MODEL.TYPE": "timm", "MODEL.TIMM.NAME": "test_resnet"}
+
+
+def train(root, output, *settings, flags=()):
+    main([*flags, *run_args(root, output, *settings)])
+
+
+def assert_same(first, second, **tolerance):
+    torch.testing.assert_close(first, second, **(tolerance or {"rtol": 0, "atol": 0}))
+
+
+@pytest.mark.parametrize("mixing", [{}, PLAIN])
+def test_the_loop_equals_a_plain_one(small_set, tmp_path, mixing):
+    settings = [SGD, mixing, {"TRAIN.WARMUP_EPOCHS": 0, "TRAIN.LR_SCHEDULER.NAME": "step", "TRAIN.WEIGHT_DECAY": 0}]
+    train(small_set, tmp_path, *settings, {"TRAIN.CLIP_GRAD": 0.5, "TRAIN.EMA_DECAY": 0.3})
+    config = tiny_config(small_set, *settings)
+    loader, val_loader = build_loader(config)[2:4]
+    torch.manual_seed(0)
+    model, losses, average = build_model(config), [], None
+    optimizer = torch.optim.SGD(model.parameters(), 3 * 8 / 512, momentum=0.9, nesterov=True)
+    for samples, targets in loader:
+        losses.append(F.cross_entropy(model(samples), targets, label_smoothing=0.1 if mixing else 0))
+        optimizer.zero_grad()
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        head = model.head.weight.detach().clone()
+        average = head if average is None else 0.3 * average + 0.7 * head
+    saved = checkpoint(tmp_path, "ckpt_epoch_0.pth")
+    assert_same(saved["model"], model.state_dict(), rtol=1e-4, atol=1e-5)
+    assert_same(saved["model_ema"]["head.weight"], average, rtol=1e-4, atol=1e-5)
+    assert [line["loss"] for line in metrics(tmp_path, "train")] == pytest.approx(
+        [loss.item() for loss in losses], rel=1e-4
+    )
+    logits, labels = map(torch.cat, zip(*((model(samples), labels) for samples, labels in val_loader), strict=True))
+    (line,) = metrics(tmp_path, "val")
+    assert line["loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-4)
+    assert (line["samples"], line["acc1"], line["acc5"]) == (10, 10 * (logits.argmax(1) == labels).sum(), 100)
+
+
+def test_gradients_do_not_depend_on_the_split(small_set, tmp_path):
+    """Steps of 18 images split unevenly into four."""
+    train(small_set, tmp_path / "whole", SGD, NAFLEX)
+    split = {"DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 2, "TRAIN.USE_CHECKPOINT": True}
+    launch(*run_args(small_set, tmp_path / "split", SGD, NAFLEX, split), ranks=2)
+    weights = [checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("whole", "split")]
+    assert_same(*weights, rtol=1e-4, atol=1e-5)
+    assert metrics(tmp_path / "split", "val") == [pytest.approx(metrics(tmp_path / "whole", "val")[0], abs=1e-4)]
+
+
+def test_a_killed_run_ends_with_the_same_weights(small_set, tmp_path):
+    settings = (
+        NAFLEX,
+        {
+            "TRAIN.SAVE_STEPS": 1,
+            "DATA.BATCH_SIZE": 2,
+            "TRAIN.EMA_DECAY": 0.9,
+            "MODEL.DROP_RATE": 0.2,
+            "DATA.NUM_WORKERS": 2,
+        },
+    )
+    train(small_set, tmp_path / "whole", *settings)
+    args = run_args(small_set, tmp_path / "killed", *settings)
+    with subprocess.Popen(command(*args), env=environment(), start_new_session=True) as process:
+        while not list(tmp_path.glob("killed/*/*/ckpt_step_*")) and process.poll() is None:
+            time.sleep(0.005)
+        os.killpg(process.pid, signal.SIGKILL)
+    assert not list(tmp_path.glob("killed/*/*/ckpt_epoch_0.pth"))
+    main(args)
+    whole, killed = (checkpoint(tmp_path / name, "ckpt_epoch_1.pth") for name in ("whole", "killed"))
+    assert_same((whole["model"], whole["model_ema"]), (killed["model"], killed["model_ema"]))
+    curves = [
+        [(line["step"], line["loss"]) for line in metrics(tmp_path / name, "train")] for name in ("whole", "killed")
+    ]
+    assert curves[0] == curves[1]
+
+
+def test_three_ranks_with_batch_norm_resume_exactly(small_set, tmp_path):
+    settings = RESNET, {"DATA.BATCH_SIZE": 4}
+    launch(*run_args(small_set, tmp_path / "whole", *settings), ranks=3)
+    shutil.copytree(tmp_path / "whole", tmp_path / "resumed")
+    next(tmp_path.glob("resumed/*/*/ckpt_epoch_1.pth")).unlink()
+    launch(*run_args(small_set, tmp_path / "resumed", *settings), ranks=3)
+    assert_same(*(checkpoint(tmp_path / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "resumed")))
+    lines = metrics(tmp_path / "whole", "val")
+    assert metrics(tmp_path / "resumed", "val") == lines
+    train(small_set, tmp_path / "whole", *settings, flags=["--eval"])
+    assert metrics(tmp_path / "whole", "val")[-1] == pytest.approx(lines[-1], abs=1e-5)
+
+
+def test_what_a_run_writes(small_set, tmp_path):
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 4, "TRAIN.KEEP_CHECKPOINTS": 2, "TRAIN.SAVE_STEPS": 2})
+    folder = tmp_path / "naflexvit/default"
+    kept = {path.name for path in folder.iterdir() if not path.name.startswith("events")}
+    assert kept == {
+        "ckpt_epoch_2.pth",
+        "ckpt_epoch_3.pth",
+        "ckpt_best.pth",
+        "config.yaml",
+        "log_rank0.txt",
+        "metrics.jsonl",
+    }
+    assert metrics(tmp_path, "train")[0].keys() == {"split", "epoch", "step", "loss", "lr", "images_per_s", "data_wait"}
+    best = max(metrics(tmp_path, "val"), key=lambda line: line["acc1"])
+    assert checkpoint(tmp_path, "ckpt_best.pth")["epoch"] == best["epoch"]
+    assert [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("val/acc1")] == [6, 12, 18, 24]
+
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False})
+    assert (folder / "previous_1/ckpt_epoch_3.pth").exists()
+    assert [path.name for path in folder.glob("ckpt_epoch*")] == ["ckpt_epoch_0.pth"]
+    assert len(metrics(tmp_path, "val")) == 1
+
+
+def test_evaluation_takes_its_classes_from_the_checkpoint(tmp_path):
+    root = write_folders(tmp_path / "data", val=(0, 2, 2))
+    train(root, tmp_path / "out", {"TRAIN.EPOCHS": 1})
+    shutil.rmtree(root / "train")
+    train(root, tmp_path / "out", flags=["--eval"])
+    trained, evaluated = metrics(tmp_path / "out", "val")
+    assert evaluated == trained
+
+
+def test_resuming_on_other_data_is_refused(small_set, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Loop, "_report", lambda *_: signal.raise_signal(signal.SIGINT))
+        train(small_set, tmp_path / "out", {"TRAIN.SAVE_STEPS": 1, "PRINT_FREQ": 3})
+    with pytest.raises(SystemExit, match=r"DATA\.SEED: 0 there, 1 here"):
+        train(small_set, tmp_path / "out", {"DATA.SEED": 1})
+    with pytest.raises(SystemExit, match="other classes"):
+        train(write_folders(tmp_path / "data", classes=("ant", "bee", "dog")), tmp_path / "out")
+    with pytest.raises(SystemExit, match="holds another model"):
+        train(small_set, tmp_path / "out", {"MODEL.NAFLEXVIT.DEPTH": 3})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=pytest.mark.gpu)])
+def test_mixed_precision_follows_float32(small_set, tmp_path, dtype, cpu):
+    train(small_set, tmp_path / "full", SGD, NAFLEX)
+    train(small_set, tmp_path / "half", SGD, NAFLEX, {"AMP_DTYPE": dtype, "ONLY_CPU": cpu})
+    full, half = ([line["loss"] for line in metrics(tmp_path / name, "train")] for name in ("full", "half"))
+    assert half != full
+    assert half == pytest.approx(full, abs=0.05)
+    assert bool(checkpoint(tmp_path / "half", "ckpt_epoch_0.pth")["scaler"]) == (dtype == "float16")
+
+
+def test_compiled_training_follows_eager(small_set, tmp_path, monkeypatch):
+    graphs, compile = [], torch.compile
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=backend, **options))
+    for compiled in (False, True):
+        train(small_set, tmp_path / str(compiled), SGD, {"COMPILE": compiled})
+    assert graphs
+    assert_same(
+        *(checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("False", "True")), rtol=1e-4, atol=1e-5
+    )
+
+
+def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatch):
+    reads, train_epoch = [], Loop.train_epoch
+
+    class CountReads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default):
+                reads.append(func)
+            return func(*args, **kwargs or {})
+
+    def watched(self, *args):
+        with CountReads():
+            train_epoch(self, *args)
+            torch.zeros(()).item()
+
+    monkeypatch.setattr(Loop, "train_epoch", watched)
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "TRAIN.EMA_DECAY": 0.9, "PRINT_FREQ": 100})
+    assert len(reads) == 2  # The one above, and the DataLoader's seed, which is on the host.
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--eval"], "has no weights"),
+        (["--batch-size", "64"], "51 training images do not fill one global batch of 64"),
+        (["--resume", TINY], "tiny.yaml is damaged"),
+        (["--opts", "TRAIN.BASE_LR", "1e30"], "The loss is nan"),
+    ],
+)
+def test_mistakes_end_in_a_message(small_set, tmp_path, flags, message):
+    with pytest.raises(SystemExit, match=message):
+        train(small_set, tmp_path, flags=flags)
+
+
+def test_throughput(small_set, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("engine.throughput.MEASURE_SECONDS", 0.05)
+    train(small_set, tmp_path, NAFLEX, flags=["--throughput"])
+    assert "images/s a process, at batch size 8" in capsys.readouterr().out
+
+
+def test_the_demo_learns(tmp_path, capsys):
+    main(
+        ["--cfg", "vit_naflex.yaml", "--output", str(tmp_path), "--opts", "TRAIN.EPOCHS", "2", "DATA.NUM_WORKERS", "0"]
+    )
+    assert metrics(tmp_path, "val")[-1]["acc1"] >= 80
+    assert "SYNTHETIC" in capsys.readouterr().out
+
+
+def test_resnet18_reaches_its_reference_figures_on_three_ranks(photos, tmp_path):
+    launch("--cfg", "timm/resnet18.yaml", "--eval", "--only-cpu", "--data-path", photos, "--output", tmp_path,
+           "--batch-size", 16, "--opts", "DATA.NUM_WORKERS", 0, ranks=3)  # fmt: skip
+    (line,) = metrics(tmp_path, "val")
+    assert line["samples"] == 300
+    assert (line["acc1"] * 3, line["acc5"] * 3) == pytest.approx((245, 282), abs=2)
+    assert line["loss"] == pytest.approx(0.811, abs=0.005)

@@ -1,0 +1,12 @@
+# The default recipe around a model small enough for tests.
+PRINT_FREQ: 1
+ONLY_CPU: true
+MODEL:
+  TYPE: naflexvit
+  NAFLEXVIT: {PATCH_SIZE: 8, EMBED_DIM: 16, DEPTH: 2, NUM_HEADS: 2, POS_GRID: [4, 4]}
+DATA:
+  IMG_SIZE: 48
+  BATCH_SIZE: 8
+  NUM_WORKERS: 0
+  NAFLEX: {PATCH_SIZE: 8, TRAIN_SEQ_LENS: [16, 36], EVAL_SEQ_LEN: 36}
+TRAIN: {EPOCHS: 2, WARMUP_EPOCHS: 0.5, BASE_LR: 0.1}
