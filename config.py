@@ -284,6 +284,19 @@ KEYS: dict[str, Key] = {
     "TRAIN.OPTIMIZER.BETAS": Key([0.9, 0.999], _several(_rate), "Betas, where the optimiser has them."),
     "TRAIN.OPTIMIZER.MOMENTUM": Key(0.9, _rate, "Momentum, where the optimiser has it."),
 
+    "DISTILL.ENABLED": Key(False, _switch, "Follows from the next two keys: either turns distillation on."),
+    "DISTILL.TEACHER": Key("", _path, "The teacher's config, relative to this file: its model, weights, input size and normalisation."),
+    "DISTILL.TEACHER_LOGITS_PATH": Key("", _path, "The logit store's folder. Without it the teacher runs online."),
+    "DISTILL.TEACHER_WEIGHTS": Key("", _path, "A checkpoint, in place of the weights that the teacher's config gives."),
+    "DISTILL.SAVE_TEACHER_LOGITS": Key(False, _switch, "Turns `train` into `save-logits`."),
+    "DISTILL.SKIP_EVAL": Key(False, _switch, "Do not first measure the teacher's validation accuracy."),
+    "DISTILL.LOGITS_TOPK": Key(100, _whole(), "Classes saved for each view. A student uses the store's number."),
+    "DISTILL.TEMPERATURE": Key(1.0, _positive, "Softens both distributions."),
+    "DISTILL.HARD_LABEL_WEIGHT": Key(0.0, _share, "The labels' share of the loss."),
+    "DISTILL.REUSE_EPOCHS": Key(False, _switch, "For an epoch that the store lacks, replay a stored one in a fresh order."),
+    "DISTILL.CHECK_SAMPLES": Key(0, _whole(0), "Views an epoch that `check-logits` runs again; 0 for all."),
+    "DISTILL.CHECK_TOLERANCE": Key(0.01, _positive, "The largest mean KL that `check-logits` accepts; 25 times as much for one view."),
+
     "TEST.CROP": Key(True, _switch, "Evaluate on the central 87.5%. If false, on the whole image, squashed for a fixed-size model."),
     "TEST.SEQUENTIAL": Key(False, _switch, "Does nothing: evaluation counts each image once on any number of ranks."),
     "TEST.SHUFFLE": Key(False, _switch, "Does nothing, for the same reason."),
@@ -301,6 +314,7 @@ _VALUE_FLAGS = {
     "output": "OUTPUT",
     "tag": "TAG",
     "optim": "TRAIN.OPTIMIZER.NAME",
+    "samples": "DISTILL.CHECK_SAMPLES",
 }
 _SWITCH_FLAGS = {
     "use_checkpoint": ("TRAIN.USE_CHECKPOINT", True),
@@ -308,6 +322,7 @@ _SWITCH_FLAGS = {
     "eval": ("EVAL_MODE", True),
     "throughput": ("THROUGHPUT_MODE", True),
     "only_cpu": ("ONLY_CPU", True),
+    "skip_eval": ("DISTILL.SKIP_EVAL", True),
 }
 
 
@@ -374,6 +389,7 @@ def _derive(values: dict[str, Any], origins: dict[str, str]) -> None:
     timm_name = re.sub(r"[^\w.-]+", "_", values["MODEL.TIMM.NAME"]) if kind == "timm" else ""
     values["MODEL.NAME"] = values["MODEL.NAME"] or timm_name or kind
     values["TRAIN.ACCUMULATION_STEPS"] = max(1, values["TRAIN.ACCUMULATION_STEPS"])
+    values["DISTILL.ENABLED"] |= bool(values["DISTILL.TEACHER"] or values["DISTILL.TEACHER_LOGITS_PATH"])
     channels = f"MODEL.{kind.upper()}.IN_CHANS"
     if channels in values:
         for follower, leader in ((channels, "DATA.IN_CHANS"), ("DATA.IN_CHANS", channels)):
@@ -395,6 +411,8 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
         yield [weights, choices], "give one weight for each patch size, not all zero"
     if values["AUG.REUNIT"] == "patch" and not naflex:
         yield ["AUG.REUNIT", "DATA.NAFLEX.ENABLED"], "only NaFlex batches have patches to erase"
+    if values["AUG.REUNIT"] == "patch" and values["DISTILL.ENABLED"]:
+        yield ["AUG.REUNIT", "DISTILL.ENABLED"], "a teacher cannot see the student's patches erased; use region"
     if kind == "naflexvit":
         own_patch, width, heads = (f"MODEL.NAFLEXVIT.{name}" for name in ("PATCH_SIZE", "EMBED_DIM", "NUM_HEADS"))
         if naflex and values[patch] != values[own_patch]:
@@ -462,8 +480,8 @@ def _read_file(path: Path, children: tuple[Path, ...], opened: list[Path]) -> li
                 raise ConfigError(f"{path}: duplicate key {key}")
             if key in own:
                 value = own[key].value | value
-            if key in ("DEMO",) and value:
-                value = str(_beside(path, value))
+            if key in ("DEMO", "DISTILL.TEACHER") and value:
+                value = str(_beside(path, value).resolve())
             own[key] = _Setting(key, value, origin)
     return inherited + list(own.values())
 

@@ -1,16 +1,26 @@
 """Train and evaluate vision models: `torchrun main.py --cfg configs/vit_naflex.yaml`."""
 
 import argparse
+import pkgutil
 import sys
 from collections.abc import Sequence
 
+from yacs.config import CfgNode
+
 from config import ConfigError, get_config, output_folder
+
+# Each command's module and function, which takes the config and the device.
+COMMANDS = {
+    "train": "engine.train:train",
+    "save-logits": "scripts.save_logits:save_logits",
+    "check-logits": "scripts.check_logits:check_logits",
+}
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("vitkiln", description=__doc__)
     add = parser.add_argument
-    add("command", nargs="?", default="train", choices=["train"])
+    add("command", nargs="?", default="train", choices=COMMANDS)
     add("--cfg", required=True, metavar="FILE", help="a config file, or a shipped one by its path under configs/")
     add("--opts", nargs="+", action="extend", metavar="KEY VALUE", help="config keys; they win over the file")
     add("--data-path", help="the folder that holds train and val")
@@ -25,19 +35,32 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--use-checkpoint", action="store_true", help="recompute activations to save memory")
     add("--disable_amp", "--disable-amp", action="store_true", help="compute in float32")
     add("--only-cpu", action="store_true", help="use no accelerator")
+    add("--skip-eval", action="store_true", help="do not first measure the teacher's validation accuracy")
+    add("--check-saved-logits", action="store_true", help="the same as the command check-logits")
+    add("--samples", help="check-logits: views an epoch to check (default: all)")
     add("--local_rank", "--local-rank", help="does nothing: the rank comes from torchrun's environment")
     return parser.parse_args(argv)
 
 
+def choose_command(args: argparse.Namespace, config: CfgNode) -> str:
+    if args.command != "train":
+        return COMMANDS[args.command]
+    if args.check_saved_logits:
+        return COMMANDS["check-logits"]
+    if config.THROUGHPUT_MODE:
+        return "engine.inference:run_throughput"
+    if config.EVAL_MODE:
+        return "engine.inference:run_evaluation"
+    return COMMANDS["save-logits" if config.DISTILL.SAVE_TEACHER_LOGITS else "train"]
+
+
 def run(args: argparse.Namespace) -> None:
-    from engine.inference import run_evaluation, run_throughput
-    from engine.train import train
     from utils.distributed import process_group
     from utils.log import log_to_console, log_to_file
 
     log_to_console()
     config = get_config(args)
-    command = run_throughput if config.THROUGHPUT_MODE else run_evaluation if config.EVAL_MODE else train
+    command = pkgutil.resolve_name(choose_command(args, config))
     with process_group(config.ONLY_CPU) as device:
         log_to_file(output_folder(config))
         command(config, device)

@@ -11,40 +11,75 @@ from .collate import EvalBatches, Look, TrainBatches
 from .dataset import ImageDataset
 from .errors import DataError
 from .loader import Loader, Transport
+from .logits.batches import StoreBatches
+from .logits.store import LogitStore
 from .pixels import Normalisation
 from .plan import Option, Patches, Shape, Square, naflex_options
 from .prefetch import default_device
 from .recipe import SMALL_IMAGE, build_recipe
-from .sampler import EvalSampler, StepSampler, rank_and_world
+from .sampler import EvalSampler, StepSampler, SweepSampler, rank_and_world
 from .splits import open_datasets
 
 log = logging.getLogger("vitkiln")
 
 
 def build_loader(
-    config: CfgNode, *, classes: Sequence[str] | None = None
+    config: CfgNode, *, classes: Sequence[str] | None = None, teacher: CfgNode | None = None
 ) -> tuple[ImageDataset | None, ImageDataset, Loader | None, Loader, None]:
     """Returns `dataset_train, dataset_val, loader_train, loader_val, mixup_fn`, and sets `MODEL.NUM_CLASSES`.
 
     The loader mixes, so `mixup_fn` is None. Under `EVAL_MODE` or `THROUGHPUT_MODE` so are the two training values.
-    `classes` fixes the class list, for a model that already has one.
+    `classes` fixes the class list, for a model that already has one. With a logit store, training batches have
+    `teacher_logits`; otherwise, given a `teacher`'s config, they have `teacher_samples`.
     """
-    train, val = open_datasets(config, classes)
+    train, val = open_datasets(config, classes, trains=not (config.EVAL_MODE or config.THROUGHPUT_MODE))
     config.MODEL["NUM_CLASSES"] = len(val.classes)
-    counts = f"{len(train)} training and " if train else ""
-    log.info("Data: %s%d validation images, %d classes", counts, len(val), len(val.classes))
-    return train, val, build_train_loader(config, train) if train else None, build_eval_loader(config, val), None
+    loader = build_train_loader(config, train, teacher) if train else None
+    return train, val, loader, build_eval_loader(config, val), None
 
 
-def build_train_loader(config: CfgNode, dataset: ImageDataset) -> Loader:
-    recipe = build_recipe(config)
-    pair = recipe.mixing is not None
-    options = step_options(config, global_batch(config), pair)
+def build_train_loader(config: CfgNode, dataset: ImageDataset, teacher: CfgNode | None = None) -> Loader:
+    batches: TrainBatches
+    reusable: list[int] = []
+    if config.DISTILL.TEACHER_LOGITS_PATH:
+        store = open_store(dataset, config)
+        batches, reusable = StoreBatches(store, build_look(config)), reusable_epochs(store, config)
+    else:
+        second = (eval_shape(teacher), build_look(teacher)) if teacher else None
+        batches = TrainBatches(dataset, build_look(config), build_recipe(config), second)
+    pair = batches.recipe.mixing is not None
     if pair and (global_batch(config) % 2 or config.DATA.BATCH_SIZE < 2):
         raise DataError(f"DATA.BATCH_SIZE is {config.DATA.BATCH_SIZE}, but Mixup and CutMix need pairs: make it even.")
-    sampler = StepSampler(len(dataset), options, recipe.seed, pair=pair, accumulation=config.TRAIN.ACCUMULATION_STEPS)
-    batches = TrainBatches(dataset, build_look(config), recipe)
+    options, turns = step_options(config, global_batch(config), pair), config.TRAIN.ACCUMULATION_STEPS
+    sampler = StepSampler(len(dataset), options, config.DATA.SEED, pair=pair, accumulation=turns, reusable=reusable)
     return Loader(batches, sampler, build_transport(config), config.MODEL.LABEL_SMOOTHING)
+
+
+def open_store(dataset: ImageDataset, config: CfgNode) -> LogitStore:
+    """The config's logit store, if it can serve every epoch of the run."""
+    store = LogitStore(dataset, config)
+    missing = [epoch for epoch in range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS) if epoch not in store.epochs]
+    if missing and not (config.DISTILL.REUSE_EPOCHS and store.epochs):
+        raise DataError(
+            f"{store.folder} has {len(store.epochs)} complete epochs and lacks {len(missing)} that this run needs, the "
+            f"first being epoch {missing[0]}. Save them, or set DISTILL.REUSE_EPOCHS to replay the stored ones."
+        )
+    if missing:
+        log.info(
+            "Reusing the store's %d epochs, in a fresh order, for the %d it lacks", len(store.epochs), len(missing)
+        )
+    return store
+
+
+def reusable_epochs(store: LogitStore, config: CfgNode) -> list[int]:
+    return store.epochs if config.DISTILL.REUSE_EPOCHS else []
+
+
+def build_sweep_loader(store: LogitStore, teacher: CfgNode, saving: bool = False) -> Loader:
+    """A store's views as the teacher wants them, with nothing dropped."""
+    recipe, shape = store.recipe, eval_shape(teacher)
+    sampler = SweepSampler(len(store.dataset), shape, teacher.DATA.BATCH_SIZE, recipe.seed, pair=bool(recipe.mixing))
+    return Loader(StoreBatches(store, build_look(teacher), saving), sampler, build_transport(teacher))
 
 
 def build_eval_loader(config: CfgNode, dataset: ImageDataset) -> Loader:

@@ -15,7 +15,7 @@ from .errors import DataError
 from .ops import Image
 from .patches import frame_size
 from .pixels import Canvas, Normalisation
-from .plan import Square
+from .plan import Shape, Square
 from .recipe import Recipe
 from .render import EVAL_CROP, cut, mix_frames, render_centre, render_view, resize
 from .sampler import Work
@@ -54,35 +54,48 @@ class Batches(Dataset[Any]):
 
 
 class TrainBatches(Batches):
-    def __init__(self, dataset: ImageDataset, look: Look, recipe: Recipe) -> None:
+    """With an online `teacher`, each view is decoded once and rendered a second time in its shape and look."""
+
+    def __init__(
+        self, dataset: ImageDataset, look: Look, recipe: Recipe, teacher: tuple[Shape, Look] | None = None
+    ) -> None:
         super().__init__(dataset, look)
-        self.recipe = recipe
+        self.recipe, self.teacher = recipe, teacher
 
     def render(self, work: Work) -> dict[str, Any]:
+        return self.render_encoded(work, [self.dataset.read(index) for index in work.ids])
+
+    def render_encoded(self, work: Work, encoded: Sequence[bytes]) -> dict[str, Any]:
         count, unit = len(work.ids), 2 if self.recipe.mixing else 1
-        canvas = Canvas(count, work.step.shape, self.look.normalisation)
-        weights: list[float] = []
-        for slot in range(0, count, unit):
-            images = [self.dataset.image(index) for index in work.ids[slot : slot + unit]]
+        outputs = {"samples": (work.step.shape, self.look)} | (
+            {"teacher_samples": self.teacher} if self.teacher else {}
+        )
+        canvases = {name: Canvas(count, shape, look.normalisation) for name, (shape, look) in outputs.items()}
+        weights: dict[str, list[float]] = {name: [] for name in outputs}
+        for first in range(0, count, unit):
+            slots = range(first, first + unit)
+            images = [self.dataset.image(work.ids[slot], encoded[slot]) for slot in slots]
             views = [
-                draw_view(self.recipe, work.epoch, position, image.shape[1] / image.shape[0], work.step.start)
-                for position, image in zip(work.positions[slot : slot + unit].tolist(), images, strict=True)
+                draw_view(self.recipe, work.epoch, int(work.positions[slot]), _aspect(image), work.step.start)
+                for slot, image in zip(slots, images, strict=True)
             ]
-            weights += paint(canvas, slot, images, views, self.look.interpolation, self.recipe)
-        fields: dict[str, Any] = {"samples": canvas.finish()}
+            for name, (_, look) in outputs.items():
+                weights[name] += paint(canvases[name], first, images, views, look.interpolation, self.recipe)
+        fields: dict[str, Any] = {name: canvas.finish() for name, canvas in canvases.items()}
         if self.recipe.mixing:
-            fields["mix_weights"] = np.array(weights, np.float32)
+            fields["mix_weights"] = np.array(weights["samples"], np.float32)
         return fields
+
+
+def _aspect(image: Image) -> float:
+    return float(image.shape[1] / image.shape[0])
 
 
 def paint(
     canvas: Canvas, slot: int, images: Sequence[Image], views: Sequence[View], interpolation: str, recipe: Recipe
 ) -> list[float]:
     """Renders one image or a pair from `slot` on. Returns the share of each frame that is its own image."""
-    aspects = [
-        view.crop.width * image.shape[1] / (view.crop.height * image.shape[0])
-        for image, view in zip(images, views, strict=True)
-    ]
+    aspects = [_aspect(image) * view.crop.width / view.crop.height for image, view in zip(images, views, strict=True)]
     if any(view.mix for view in views):
         aspects = [math.sqrt(aspects[0] * aspects[1])] * 2
     frames = [
@@ -114,7 +127,7 @@ class EvalBatches(Batches):
             if self.crop and isinstance(shape, Square):
                 canvas.put(slot, render_centre(image, shape.size, interpolation))
             else:
-                size = frame_size(shape, image.shape[1] / image.shape[0])
+                size = frame_size(shape, _aspect(image))
                 kept = cut(image, Box(margin, margin, EVAL_CROP, EVAL_CROP)) if self.crop else image
                 canvas.put(slot, resize(kept, *size, interpolation))
         return {"samples": canvas.finish()}

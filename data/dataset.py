@@ -38,8 +38,18 @@ class ImageDataset(Dataset[tuple[Image, int]]):
         """Where the image lies, for people to read."""
         return self.source.location(index)
 
-    def image(self, index: int) -> Image:
+    def read(self, index: int) -> bytes:
         try:
-            return decode(self.source.read(index))
+            return self.source.read(index)
         except (DataError, OSError) as error:
-            raise DataError(f"Cannot read {self.name(index)}: {error}. Replace or remove it.") from None
+            raise self._unreadable(index, error) from None
+
+    def image(self, index: int, encoded: bytes | None = None) -> Image:
+        encoded = self.read(index) if encoded is None else encoded
+        try:
+            return decode(encoded)
+        except DataError as error:
+            raise self._unreadable(index, error) from None
+
+    def _unreadable(self, index: int, error: Exception) -> DataError:
+        return DataError(f"Cannot read {self.name(index)}: {error}. Replace or remove it.")

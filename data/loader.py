@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from .collate import Batches, start_worker
 from .dataset import ImageDataset
+from .logits.records import TopK, spread
 from .plan import Step
 from .prefetch import Prefetcher
 from .sampler import Work
@@ -27,9 +28,26 @@ class Batch:
     positions: torch.Tensor  # In the epoch's content.
     step: Step  # The global step that this batch is a part of.
     ends_step: bool  # False while gradients are still to be accumulated.
+    teacher_logits: torch.Tensor | None = None  # From a store: `[B, classes]` log-probabilities.
+    teacher_top: TopK | None = None  # The same before the rest of the mass is spread.
+    teacher_samples: Samples | None = None  # For an online teacher: the same views as it wants them.
+    image_checks: torch.Tensor | None = None  # While saving logits.
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.samples, self.targets))
+
+
+def to_batch(fields: dict[str, Any], classes: int, smoothing: float) -> Batch:
+    """Builds the wide tensors, which are cheaper to make on the device than to send there."""
+    targets = labels = fields["labels"]
+    if (weights := fields.pop("mix_weights", None)) is not None:
+        targets = torch.full((len(labels), classes), smoothing / classes, device=labels.device)
+        partners = labels.view(-1, 2).flip(1).flatten()
+        for which, weight in ((labels, weights), (partners, 1 - weights)):
+            targets.scatter_add_(1, which[:, None], weight[:, None] * (1 - smoothing))
+    if "teacher_top" in fields:
+        fields["teacher_logits"] = spread(fields["teacher_top"], classes)
+    return Batch(targets=targets, **fields)
 
 
 @dataclass(frozen=True)
@@ -72,13 +90,4 @@ class Loader(Prefetcher):
 
     def __iter__(self) -> Iterator[Batch]:
         for fields in super().__iter__():
-            labels, weights = fields["labels"], fields.pop("mix_weights", None)
-            yield Batch(targets=labels if weights is None else self._soft_targets(labels, weights), **fields)
-
-    def _soft_targets(self, labels: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        classes = len(self.dataset.classes)
-        targets = torch.full((len(labels), classes), self._smoothing / classes, device=labels.device)
-        partners = labels.view(-1, 2).flip(1).flatten()
-        for which, weight in ((labels, weights), (partners, 1 - weights)):
-            targets.scatter_add_(1, which[:, None], weight[:, None] * (1 - self._smoothing))
-        return targets
+            yield to_batch(fields, len(self.dataset.classes), self._smoothing)

@@ -55,6 +55,17 @@ def epoch_content(count: int, seed: int, epoch: int, *, shuffle: bool = True, pa
     return np.append(order, order[0]) if content_length(count, pair) > count else order
 
 
+def replayed_epoch(epoch: int, reusable: Sequence[int]) -> int:
+    """The epoch whose content is shown: itself, unless there are epochs to reuse and it is not among them."""
+    return reusable[epoch % len(reusable)] if reusable and epoch not in reusable else epoch
+
+
+def fresh_order(length: int, seed: int, epoch: int, *, pair: bool) -> NDArray[np.int64]:
+    """The positions of reused content in a new order, with pairs kept together."""
+    unit = 2 if pair else 1
+    return (unit * Draws("reuse", seed, epoch).permutation(length // unit)[:, None] + np.arange(unit)).ravel()
+
+
 def naflex_options(
     global_batch: int, seq_lens: Sequence[int], patch_weights: dict[int, float], *, flat: bool, pair: bool
 ) -> tuple[Option, ...]:

@@ -48,19 +48,34 @@ class Recipe:
     erasing: Erasing | None = None
 
 
-def build_recipe(config: CfgNode) -> Recipe:
-    aug, seed, size = config.AUG, config.DATA.SEED, config.DATA.IMG_SIZE
+@dataclass(frozen=True)
+class Framing:
+    """Where the model's input has a say in the views. A student takes these from its store, not from its own size."""
+
+    reference_size: int
+    keeps_aspect: bool
+
+
+def own_framing(config: CfgNode) -> Framing:
+    return Framing(config.DATA.IMG_SIZE, config.DATA.NAFLEX.ENABLED)
+
+
+def build_recipe(config: CfgNode, framing: Framing | None = None) -> Recipe:
+    framing = framing or own_framing(config)
+    aug, seed, size = config.AUG, config.DATA.SEED, framing.reference_size
     if aug.NO_AUG:
-        return Recipe(seed, size, crop="whole" if config.DATA.NAFLEX.ENABLED else "centre")
+        return Recipe(seed, size, crop="whole" if framing.keeps_aspect else "centre")
     policy = parse_policy(aug.AUTO_AUGMENT)
     jitters = aug.COLOR_JITTER > 0 and (policy is None or "3a" in aug.AUTO_AUGMENT)
+    # A draw for each step would depend on the batch size, so it cannot be stored.
+    per_pair = aug.MIXUP_MODE == "pair2" or (aug.MIXUP_MODE == "batch" and config.DISTILL.TEACHER_LOGITS_PATH)
     mixing = Mixing(
         mixup=aug.MIXUP,
         cutmix=1.0 if aug.CUTMIX_MINMAX else aug.CUTMIX,
         cutmix_minmax=tuple(aug.CUTMIX_MINMAX) if aug.CUTMIX_MINMAX else None,
         probability=aug.MIXUP_PROB,
         switch_probability=aug.MIXUP_SWITCH_PROB,
-        mode=aug.MIXUP_MODE.replace("pair2", "pair"),
+        mode="pair" if per_pair else aug.MIXUP_MODE,
     )
     return Recipe(
         seed=seed,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from .errors import DataError
-from .plan import Option, Shape, Step, content_length, epoch_content, epoch_schedule, share
+from .plan import Option, Shape, Step, content_length, epoch_content, epoch_schedule, fresh_order, replayed_epoch, share
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -74,9 +74,18 @@ class Work(NamedTuple):
 class StepSampler(Sampler[Work]):
     """Training: this rank's batches, `accumulation` of them for each step of the schedule."""
 
-    def __init__(self, count: int, options: Sequence[Option], seed: int, *, pair: bool, accumulation: int = 1) -> None:
+    def __init__(
+        self,
+        count: int,
+        options: Sequence[Option],
+        seed: int,
+        *,
+        pair: bool,
+        accumulation: int = 1,
+        reusable: Sequence[int] = (),
+    ) -> None:
         self.count, self.options, self.seed, self.pair = count, tuple(options), seed, pair
-        self.accumulation = accumulation
+        self.accumulation, self.reusable = accumulation, list(reusable)
         self.rank, self.world = rank_and_world()
         self.epoch_length = content_length(count, pair)
         self.set_epoch(0)
@@ -91,12 +100,14 @@ class StepSampler(Sampler[Work]):
         return len(self.steps) * self.accumulation
 
     def __iter__(self) -> Iterator[Work]:
-        epoch = self.epoch
+        epoch = replayed_epoch(self.epoch, self.reusable)
         content = epoch_content(self.count, self.seed, epoch, pair=self.pair)
+        order = fresh_order(len(content), self.seed, self.epoch, pair=self.pair) if epoch != self.epoch else None
         for step in self.steps:
             for turn in range(self.accumulation):
                 part, parts = turn * self.world + self.rank, self.accumulation * self.world
                 positions = np.array(share(step.start, step.size, part, parts, pair=self.pair))
+                positions = positions if order is None else order[positions]
                 yield Work(epoch, step, positions, content[positions], ends_step=turn == self.accumulation - 1)
 
 
@@ -117,3 +128,32 @@ class EvalSampler(Sampler[Work]):
         for first in range(0, len(self._own), self._batch_size):
             ids = np.array(self._own[first : first + self._batch_size])
             yield Work(0, Step(self._own[first], len(ids), self._shape), ids, ids)
+
+
+class SweepSampler(Sampler[Work]):
+    """Saving and checking logits: the given positions of an epoch, each once, in order across the ranks."""
+
+    def __init__(self, count: int, shape: Shape, batch_size: int, seed: int, *, pair: bool) -> None:
+        self._count, self._shape, self._seed, self._pair = count, shape, seed, pair
+        self._rank, self._world = rank_and_world()
+        self._step_size = content_length(batch_size, pair) * self._world
+        self.set_epoch(0, np.arange(0))
+
+    def set_epoch(self, epoch: int, positions: NDArray[np.int64]) -> None:
+        self._epoch, self._positions = epoch, positions
+        self.step_count = -(-len(positions) // self._step_size)
+
+    def _shares(self) -> Iterator[range]:
+        for start in range(0, len(self._positions), self._step_size):
+            size = min(self._step_size, len(self._positions) - start)
+            if own := share(start, size, self._rank, self._world, pair=self._pair):
+                yield own
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self._shares())
+
+    def __iter__(self) -> Iterator[Work]:
+        content = epoch_content(self._count, self._seed, self._epoch, pair=self._pair)
+        for own in self._shares():
+            positions = self._positions[own.start : own.stop]
+            yield Work(self._epoch, Step(own.start, len(own), self._shape), positions, content[positions])

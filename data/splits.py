@@ -27,10 +27,11 @@ def data_root(config: CfgNode) -> Path:
     return synthetic_folder()
 
 
-def open_datasets(config: CfgNode, classes: Sequence[str] | None = None) -> tuple[ImageDataset | None, ImageDataset]:
+def open_datasets(
+    config: CfgNode, classes: Sequence[str] | None = None, *, trains: bool
+) -> tuple[ImageDataset | None, ImageDataset]:
     """Both splits under one class list. A run that does not train gets no training set, and needs none."""
     root = data_root(config)
-    trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
     train = open_split(root, "train") if trains or classes is None else None
     val = open_split(root, "val")
     if val is None or (train is None and trains):
@@ -38,4 +39,6 @@ def open_datasets(config: CfgNode, classes: Sequence[str] | None = None) -> tupl
         raise DataError(f"{root} has neither {split}/ nor {split}.tar. Pass --data-path the folder that holds them.")
     if classes is None:
         classes = class_list((train or val).classes, config.DATA.DATASET)
+    counts = f"{len(train)} training and " if train and trains else ""
+    log.info("Data: %s%d validation images, %d classes", counts, len(val), len(classes))
     return ImageDataset(train, classes) if train and trains else None, ImageDataset(val, classes)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from data.files import atomic_write
 from utils.errors import RunError
-from utils.files import atomic_write
 from utils.log import log
 
 FORMAT_VERSION = 1

@@ -13,7 +13,9 @@ from utils.meters import Sums
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, loader: Loader, precision: Precision, ema: nn.Module | None = None) -> dict[str, float]:
+def evaluate(
+    model: nn.Module, loader: Loader, precision: Precision, ema: nn.Module | None = None, name: str = "val"
+) -> dict[str, float]:
     """`samples`, `loss`, `acc1` and `acc5`, and the last three with `ema_` before them if there is an `ema`.
 
     Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
@@ -22,8 +24,8 @@ def evaluate(model: nn.Module, loader: Loader, precision: Precision, ema: nn.Mod
     for each in models.values():
         share_buffers(each)
         each.train().eval()  # Only train() clears TinyViT's cached attention biases.
-    sums = Sums(loader.device, [prefix + name for prefix in models for name in ("loss", "acc1", "acc5")])
-    for batch in progress(loader, "val"):
+    sums = Sums(loader.device, [prefix + key for prefix in models for key in ("loss", "acc1", "acc5")])
+    for batch in progress(loader, name):
         values = {}
         for prefix, each in models.items():
             with precision.autocast():
@@ -33,7 +35,9 @@ def evaluate(model: nn.Module, loader: Loader, precision: Precision, ema: nn.Mod
         sums.add(len(batch.ids), values)
     result = sums.means()
     for prefix in models:
-        loss, top1, top5 = (result[prefix + name] for name in ("loss", "acc1", "acc5"))
+        loss, top1, top5 = (result[prefix + key] for key in ("loss", "acc1", "acc5"))
         correct = f"{round(top1 * result['samples'] / 100)}/{result['samples']}"
-        log.info(f"val{' (EMA)' if prefix else ''}  top-1 {top1:.2f}% ({correct})  top-5 {top5:.2f}%  loss {loss:.4f}")
+        log.info(
+            f"{name}{' (EMA)' if prefix else ''}  top-1 {top1:.2f}% ({correct})  top-5 {top5:.2f}%  loss {loss:.4f}"
+        )
     return result

@@ -13,10 +13,10 @@ from utils.errors import RunError
 from utils.log import log
 
 
-def find_checkpoint(config: CfgNode) -> Path | None:
+def find_checkpoint(config: CfgNode, *, training: bool) -> Path | None:
     """In training the output folder's newest wins over `--resume`, so that a requeued command goes on."""
     asked = Path(config.MODEL.RESUME) if config.MODEL.RESUME else None
-    if not config.TRAIN.AUTO_RESUME or (asked and config.EVAL_MODE):
+    if not config.TRAIN.AUTO_RESUME or (asked and not training):
         return asked
     own = from_first_rank(list_checkpoints(output_folder(config)))
     if own and asked and asked.resolve() != own[-1].resolve():
@@ -31,6 +31,7 @@ def describe_plan(loader: Loader) -> dict[str, Any]:
         "training images": f"{len(loader.dataset)} with fingerprint {loader.dataset.source.fingerprint}",
         "DATA.SEED": sampler.seed,
         "mixing": sampler.pair,
+        "reusable epochs": sampler.reusable,
         "global batch (size, weight)": [[option.size, option.weight] for option in sampler.options],
     }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,3 +28,25 @@ class Classification:
     def loss(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         smoothing = 0.0 if batch.targets.ndim == 2 else self.smoothing  # Mixed targets come smoothed.
         return F.cross_entropy(logits, batch.targets, reduction="sum", label_smoothing=smoothing)
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """KL to the teacher's outputs: the batch's stored ones or, given a `teacher`, those that it computes now."""
+
+    labels: Classification
+    temperature: float
+    hard_weight: float
+    teacher: Callable[[Any], torch.Tensor] | None = None
+
+    def __call__(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
+        taught = self.teacher(batch.teacher_samples) if self.teacher else batch.teacher_logits
+        assert taught is not None
+        logits = model(batch.samples).float()
+        student, teacher = ((each / self.temperature).log_softmax(1) for each in (logits, taught))
+        # The square keeps the gradient's size independent of the temperature.
+        loss = F.kl_div(student, teacher, reduction="sum", log_target=True) * self.temperature**2
+        if self.hard_weight:
+            loss = (1 - self.hard_weight) * loss + self.hard_weight * self.labels.loss(logits, batch)
+        dominant = batch.targets.argmax(1) if batch.targets.ndim == 2 else batch.targets
+        return {"loss": loss, "acc1": hits(logits.detach(), dominant), "teacher_acc1": hits(taught, dominant)}

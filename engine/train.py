@@ -11,6 +11,8 @@ from yacs.config import CfgNode
 from config import output_folder
 from data import Loader, build_loader
 from data.build import global_batch
+from data.files import atomic_write
+from data.logits.batches import StoreBatches
 from engine import checkpoints
 from engine.evaluate import evaluate
 from engine.loop import Loop, LoopSettings
@@ -18,11 +20,11 @@ from engine.optimizer import build_optimizer, build_scheduler
 from engine.precision import Precision, build_precision
 from engine.resume import check_resumable, describe_plan, find_checkpoint
 from engine.state import Progress, TrainState
-from engine.tasks import Classification
+from engine.tasks import Classification, Distillation, Task
+from engine.teacher import load_teacher, teacher_config
 from models import build_model
 from utils.distributed import rank, world_size
 from utils.errors import RunError
-from utils.files import atomic_write
 from utils.log import log
 from utils.metrics import Metrics
 
@@ -44,7 +46,8 @@ def save_config(config: CfgNode) -> None:
 
 def train(config: CfgNode, device: torch.device) -> None:
     folder, precision = output_folder(config), build_precision(config, device)
-    _, _, loader, val_loader, _ = build_loader(config)
+    online = teacher_config(config) if config.DISTILL.TEACHER and not config.DISTILL.TEACHER_LOGITS_PATH else None
+    _, _, loader, val_loader, _ = build_loader(config, teacher=online)
     assert loader is not None
     if not len(loader):
         raise RunError(
@@ -53,6 +56,7 @@ def train(config: CfgNode, device: torch.device) -> None:
         )
     if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
         log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
+    task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
     model = place_model(config, precision)
     ema = ModelEmaV3(model, config.TRAIN.EMA_DECAY, use_warmup=True) if config.TRAIN.EMA_DECAY else None
     optimizer = build_optimizer(config, model)
@@ -60,7 +64,7 @@ def train(config: CfgNode, device: torch.device) -> None:
     state = TrainState(model, ema, optimizer, precision.scaler(), Progress(config.TRAIN.START_EPOCH))
     _resume(config, state, loader)
     settings = LoopSettings(config.SEED, config.TRAIN.CLIP_GRAD, config.PRINT_FREQ, config.COMPILE)
-    loop = Loop(state, Classification(config.MODEL.LABEL_SMOOTHING), scheduler, precision, settings)
+    loop = Loop(state, task, scheduler, precision, settings)
     save_config(config)
 
     at = state.progress
@@ -83,6 +87,9 @@ def train(config: CfgNode, device: torch.device) -> None:
                 loop.train_epoch(loader, metrics, after_step)
             # The checkpoint came first, so a failure here loses no training.
             result = evaluate(model, val_loader, precision, ema.module if ema else None)
+            if teacher_acc1 is not None:
+                log.info(f"top-1 of the student {result['acc1']:.2f}%, of the teacher {teacher_acc1:.2f}%")
+                result["teacher_acc1"] = teacher_acc1
             metrics.write("val", at.epoch, at.step, result)
             if (accuracy := max(result["acc1"], result.get("ema_acc1", 0))) > at.best_acc1:
                 at.best_acc1 = accuracy
@@ -94,8 +101,26 @@ def train(config: CfgNode, device: torch.device) -> None:
     log.info(f"Done. Best top-1 {at.best_acc1:.2f}%{data}. Checkpoints and metrics are in {folder}")
 
 
+def _build_task(
+    config: CfgNode, online: CfgNode | None, loader: Loader, val_loader: Loader, precision: Precision
+) -> tuple[Task, float | None]:
+    """The task, and the teacher's validation top-1 where there is one."""
+    labels, own = Classification(config.MODEL.LABEL_SMOOTHING), config.DISTILL
+    if not own.ENABLED:
+        return labels, None
+    if online:
+        teacher = load_teacher(online, loader.dataset.classes, precision)
+        accuracy = {} if own.SKIP_EVAL else teacher.accuracy(val_loader.dataset)
+    elif isinstance(loader.batches, StoreBatches):
+        teacher, accuracy = None, (manifest := loader.batches.store.manifest).teacher_accuracy
+        log.info(f"Distilling from the stored top {manifest.topk} of {manifest.teacher['name']}")
+    else:
+        raise RunError("DISTILL.ENABLED needs a store in DISTILL.TEACHER_LOGITS_PATH, or a config in DISTILL.TEACHER.")
+    return Distillation(labels, own.TEMPERATURE, own.HARD_LABEL_WEIGHT, teacher), accuracy.get("acc1")
+
+
 def _resume(config: CfgNode, state: TrainState, loader: Loader) -> None:
-    path: Path | None = find_checkpoint(config)
+    path: Path | None = find_checkpoint(config, training=True)
     if path:
         checkpoint = checkpoints.read_checkpoint(path)
         check_resumable(checkpoint, path, loader)

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 import timm
-from timm.data import constants
+from timm.data import ImageNetInfo, constants, infer_imagenet_subset
 from timm.models.naflexvit import NaFlexVit
 from torch import nn
 from yacs.config import CfgNode
@@ -22,12 +22,30 @@ _MEANS = {
 
 
 def build_by_name(config: CfgNode) -> nn.Module:
+    model = _build(config, config.MODEL.NUM_CLASSES)
+    if config.MODEL.TIMM.PRETRAINED and (known := model.pretrained_cfg["num_classes"]) != config.MODEL.NUM_CLASSES:
+        log.info("The pretrained head has %d classes and the data %d: it starts afresh.", known, model.num_classes)
+    assert isinstance(model, nn.Module)
+    return model
+
+
+def build_pretrained(config: CfgNode) -> tuple[nn.Module, list[str]]:
+    """The model with the head that it was trained with, and that head's classes."""
+    model = _build(config, None)
+    if names := model.pretrained_cfg.get("label_names"):
+        return model, list(names)
+    if subset := infer_imagenet_subset(model):
+        return model, list(ImageNetInfo(subset).label_names())
+    raise ModelError(f"MODEL.TIMM.NAME: timm names no classes for {config.MODEL.TIMM.NAME}. Fine-tune it first.")
+
+
+def _build(config: CfgNode, classes: int | None) -> Any:
     name, naflex = config.MODEL.TIMM.NAME, config.DATA.NAFLEX
     if ":" not in name and not timm.is_model(name):
         nearest = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)[0]
         raise ModelError(f"MODEL.TIMM.NAME: timm has no model {name}. Did you mean {nearest}?")
 
-    required: dict[str, Any] = {"num_classes": config.MODEL.NUM_CLASSES, "in_chans": config.DATA.IN_CHANS}
+    required: dict[str, Any] = {"num_classes": classes, "in_chans": config.DATA.IN_CHANS}
     optional = {"drop_rate": config.MODEL.DROP_RATE, "drop_path_rate": config.MODEL.DROP_PATH_RATE}
     if naflex.ENABLED:
         if name.startswith(("vit_", "eva")):
@@ -48,8 +66,7 @@ def build_by_name(config: CfgNode) -> nn.Module:
     if naflex.ENABLED and model.get_patch_size() != (naflex.PATCH_SIZE,) * 2:
         raise ModelError(f"DATA.NAFLEX.PATCH_SIZE is {naflex.PATCH_SIZE}, but {name} has {model.get_patch_size()}.")
     if config.MODEL.TIMM.PRETRAINED:
-        _check_pretrained(model.pretrained_cfg, config)
-    assert isinstance(model, nn.Module)
+        _check_normalisation(model.pretrained_cfg, config)
     return model
 
 
@@ -69,10 +86,7 @@ def _create(name: str, pretrained: bool, required: dict[str, Any], optional: dic
         raise ModelError(f"MODEL.TIMM.NAME: cannot build or fetch {name}: {error}") from None
 
 
-def _check_pretrained(trained: dict[str, Any], config: CfgNode) -> None:
+def _check_normalisation(trained: dict[str, Any], config: CfgNode) -> None:
     name, normalisation = config.MODEL.TIMM.NAME, config.DATA.MEAN_AND_STD_TYPE
     if tuple(trained["mean"]) != _MEANS[normalisation]:
         log.warning("%s was trained with mean %s; DATA.MEAN_AND_STD_TYPE is %s.", name, trained["mean"], normalisation)
-    if trained["num_classes"] != config.MODEL.NUM_CLASSES:
-        log.info("%s has %d classes and the data %d: its head starts afresh.",
-                 name, trained["num_classes"], config.MODEL.NUM_CLASSES)  # fmt: skip

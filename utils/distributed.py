@@ -81,3 +81,11 @@ def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Futu
         dist.all_gather(gathered, gradients, async_op=True).get_future().then(mean)
     )
     return result
+
+
+def gather_on_first_rank(value: T) -> list[T]:
+    """Each rank's value in rank order; on the other ranks, only placeholders."""
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.gather_object(value, values if rank() == 0 else None)
+    return values

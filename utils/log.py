@@ -29,6 +29,8 @@ class _Console(logging.Handler):
 def log_to_console() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
+    for handler in log.handlers:
+        handler.close()
     log.handlers = [_Console() if rank() == 0 else logging.NullHandler()]
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
+from data.files import atomic_write
 from utils.distributed import rank
-from utils.files import atomic_write
 
 
 class Metrics:

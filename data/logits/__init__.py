@@ -1,0 +1,1 @@
+"""Stored teacher outputs. docs/distillation.md has the format."""

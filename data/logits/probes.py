@@ -1,0 +1,76 @@
+"""Samples of our own draws and rendering. A store keeps them, to notice when code or libraries have drifted."""
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from ..collate import paint
+from ..dataset import ImageDataset
+from ..ops import Image, apply_op
+from ..pixels import Canvas, Normalisation
+from ..plan import Square, epoch_content
+from ..recipe import Recipe
+from ..render import resize
+from ..views import View, draw_view
+
+SIDE = 48
+VIEWS = 256
+# Levels by which a tenth of a probe's values may differ. A whole view gets more, because its operations can
+# magnify the one-level differences between library versions.
+STAGE_TOLERANCE, VIEW_TOLERANCE = 2, 10
+
+
+def take_probes(dataset: ImageDataset, recipe: Recipe) -> dict[str, Any]:
+    views = [draw_view(recipe, 0, position, 4 / 3) for position in range(VIEWS)]
+    order = epoch_content(len(dataset), recipe.seed, 0)[:8]
+    chart = _chart()
+    frames = {
+        f"decoding and resizing image {index}": resize(dataset.image(index), SIDE, SIDE, "bicubic") for index in order
+    }
+    for op in dict(reversed([(op.name, op) for view in views for op in view.ops])).values():
+        frames[f"the operation {op.name}"] = apply_op(chart[:SIDE, :SIDE].copy(), *op)
+    canvas = Canvas(16, Square(SIDE), Normalisation.named())
+    for slot in range(0, 16, 2):
+        paint(canvas, slot, [chart, chart[::-1].copy()], views[slot : slot + 2], "bicubic", recipe)
+    frames |= {f"view {slot}": frame for slot, frame in enumerate(canvas.finish().values.numpy())}
+    return {
+        "order": order.tolist(),
+        "draws": np.mean([_numbers(view) for view in views], axis=0).tolist(),
+        "pixels": {name: base64.b64encode(frame[2::6, 2::6].tobytes()).decode() for name, frame in frames.items()},
+    }
+
+
+def find_drift(stored: dict[str, Any], fresh: dict[str, Any]) -> str | None:
+    """What differs beyond rounding, if anything."""
+    same_draws = stored["order"] == fresh["order"] and np.allclose(stored["draws"], fresh["draws"], 0, 1e-7)
+    if not same_draws or stored["pixels"].keys() != fresh["pixels"].keys():
+        return "the random draws differ"
+    for name in stored["pixels"]:
+        was, now = (np.frombuffer(base64.b64decode(side["pixels"][name]), np.uint8) for side in (stored, fresh))
+        gap = np.quantile(np.abs(was.astype(int) - now), 0.9)
+        if gap > (VIEW_TOLERANCE if name.startswith("view") else STAGE_TOLERANCE):
+            return f"{name} differs by {gap:.0f} levels"
+    return None
+
+
+def _chart() -> Image:
+    """Smooth, with a wide histogram, so that no operation magnifies a small difference much."""
+    y, x = np.mgrid[:72, :96]
+    waves = [np.sin(x / 7 + y / 19), np.sin(y / 6 - x / 23), np.sin(x / 11) * np.cos(y / 5)]
+    return np.asarray(np.stack(waves, axis=2) * 100 + 125.5, np.uint8)
+
+
+def _numbers(view: View) -> list[float]:
+    mix = [view.mix.weight, sum(view.mix.box or ())] if view.mix else [0, 0]
+    erased = sum(map(sum, view.erase.boxes)) if view.erase else 0
+    return [
+        *view.crop,
+        *view.shift,
+        view.hflip,
+        view.vflip,
+        len(view.ops),
+        sum(op.value for op in view.ops),
+        *mix,
+        erased,
+    ]

@@ -1,0 +1,69 @@
+"""One view's teacher output as a record of 3K + 8 bytes, and back."""
+
+import math
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+MAX_SPAN = 64.0  # Nats below the top class. Beyond that a class has no mass, even at a high temperature.
+
+Records = NDArray[Any]
+
+
+class TopK(NamedTuple):
+    """Log-probabilities of `[B, K]` classes, and of all the other classes together."""
+
+    classes: Any
+    log_probs: Any
+    log_rest: Any
+
+
+def record_type(topk: int, classes: int) -> np.dtype[Any]:
+    index = "<u2" if classes <= 1 << 16 else "<u4"
+    fields = [("classes", index, (topk,)), ("gaps", "u1", (topk,)), ("span", "<f2"), ("log_rest", "<f2")]
+    return np.dtype([*fields, ("image_check", "<u2"), ("check", "<u2")])
+
+
+def image_check(encoded: bytes) -> int:
+    return zlib.crc32(encoded) & 0xFFFF
+
+
+def record_checks(records: Records, epoch: int, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Covers the place too, so that a record in another epoch's file or at another offset fails."""
+    rows = records.view(np.uint8).reshape(len(records), records.itemsize)[:, :-2]
+    places = (zlib.crc32(struct.pack("<2q", epoch, position)) for position in positions.tolist())
+    return np.array([zlib.crc32(row.data, place) & 0xFFFF for row, place in zip(rows, places, strict=True)], np.int64)
+
+
+def encode(logits: torch.Tensor, topk: int, epoch: int, positions: NDArray[np.int64], image_checks: Any) -> Records:
+    log_probs = logits.float().log_softmax(1)
+    top, classes = log_probs.topk(topk)
+    gaps = (top[:, :1] - top).clamp(max=MAX_SPAN)
+    span = gaps[:, -1:].clamp(min=1e-3).half()
+    records = np.zeros(len(logits), record_type(topk, logits.shape[1]))
+    records["classes"] = classes.cpu().numpy()
+    # The square root spends the 8 bits near the top class, where the mass is.
+    records["gaps"] = (255 * (gaps / span).clamp(max=1).sqrt()).round().cpu().numpy()
+    records["span"] = span[:, 0].cpu().numpy()
+    # Stored, not derived from the rounded top K, which could sum to more than 1.
+    records["log_rest"] = log_probs.scatter(1, classes, -math.inf).logsumexp(1).clamp(-1e4, -1e-7).cpu().numpy()
+    records["image_check"] = image_checks
+    records["check"] = record_checks(records, epoch, positions)
+    return records
+
+
+def decode(records: Records) -> TopK:
+    log_rest = records["log_rest"].astype(np.float32)
+    scores = -records["span"].astype(np.float32)[:, None] * (records["gaps"] / np.float32(255)) ** 2
+    scale = np.log(-np.expm1(log_rest) / np.exp(scores).sum(1))
+    return TopK(records["classes"].astype(np.int32), scores + scale[:, None], log_rest)
+
+
+def spread(top: TopK, classes: int) -> torch.Tensor:
+    """`[B, classes]` log-probabilities from tensors, with the rest of the mass spread evenly."""
+    each: torch.Tensor = top.log_rest - math.log(max(1, classes - top.classes.shape[1]))
+    return each[:, None].repeat(1, classes).scatter_(1, top.classes.long(), top.log_probs)

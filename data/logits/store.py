@@ -1,0 +1,99 @@
+"""Reading a logit store, for data and settings that it was made for."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from yacs.config import CfgNode
+
+from ..dataset import ImageDataset
+from ..errors import DataError
+from ..plan import content_length, epoch_content
+from ..recipe import Framing, build_recipe
+from .manifest import describe_content, differences, read_manifest
+from .probes import find_drift, take_probes
+from .records import Records, TopK, decode, image_check, record_checks, record_type
+
+IMAGES_CHECKED_AT_START = 2048
+
+log = logging.getLogger("vitkiln")
+
+
+class LogitStore:
+    """The store at `DISTILL.TEACHER_LOGITS_PATH`. Opening it fails unless it holds this config's views of `dataset`."""
+
+    def __init__(self, dataset: ImageDataset, config: CfgNode) -> None:
+        self.folder, self.dataset = Path(config.DISTILL.TEACHER_LOGITS_PATH).absolute(), dataset
+        self.manifest = read_manifest(self.folder)
+        self.recipe = build_recipe(config, Framing(**self.manifest.framing))
+        self.record = record_type(self.manifest.topk, len(self.manifest.classes))
+        self.epoch_length = content_length(len(dataset), self.recipe.mixing is not None)
+        names = (re.fullmatch(r"epoch_(\d+)\.logits", path.name) for path in self.folder.iterdir())
+        self.epochs = sorted(int(name[1]) for name in names if name)
+        self._check(config)
+        if self.recipe.mixing and config.AUG.MIXUP_MODE == "batch":
+            log.info(
+                "AUG.MIXUP_MODE: mixing per pair, not per batch, so that the views do not depend on the batch size"
+            )
+        if self.recipe.crop != build_recipe(config).crop:
+            size = self.recipe.reference_size
+            log.info(
+                "Cropping as the store does (%s, saved at IMG_SIZE %d), not by this config.", self.recipe.crop, size
+            )
+
+    def path(self, epoch: int) -> Path:
+        return self.folder / f"epoch_{epoch}.logits"
+
+    def read(self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int]) -> TopK:
+        """The teacher's outputs, if they were made from the images whose `image_check`s are given."""
+        if epoch not in self.epochs:
+            raise DataError(f"{self.folder} has no complete epoch {epoch}. Save it, or set DISTILL.REUSE_EPOCHS.")
+        # Mapped anew each time, so that pages already read do not stay in this process.
+        records: Records = np.array(np.memmap(self.path(epoch), self.record, "r")[positions])
+        for slot in np.flatnonzero(record_checks(records, epoch, positions) != records["check"]):
+            raise DataError(f"{self.path(epoch)} is damaged at record {positions[slot]}. Delete it and save it again.")
+        for slot in np.flatnonzero(records["image_check"] != checks).tolist():
+            raise DataError(
+                f"{self.dataset.name(ids[slot])} is not the image that the teacher saw: its checksum is "
+                f"{records['image_check'][slot]} in the store, {checks[slot]} here. Restore it, or save a new store."
+            )
+        return decode(records)
+
+    def _check(self, config: CfgNode) -> None:
+        stored, dataset = self.manifest, self.dataset
+        self._refuse(differences(stored.content, describe_content(config, self.recipe, dataset)))
+        if stored.classes != dataset.classes:
+            odd = ", ".join(sorted(set(stored.classes) ^ set(dataset.classes))[:5])
+            counts = f"{len(stored.classes)} in the store, {len(dataset.classes)} here"
+            self._refuse([f"classes: {counts}; only one side has {odd}"])
+        for epoch in self.epochs:
+            if (size := self.path(epoch).stat().st_size) != (whole := self.epoch_length * self.record.itemsize):
+                raise DataError(f"{self.path(epoch)} has {size} bytes, not {whole}. Delete it and save it again.")
+
+        changes = differences(
+            {"data fingerprint": stored.fingerprint}, {"data fingerprint": dataset.source.fingerprint}
+        )
+        try:
+            self._check_first_images()
+        except DataError as error:
+            changes.append(str(error))
+        self._refuse(changes)
+        if drift := find_drift(stored.probes, take_probes(dataset, self.recipe)):
+            raise DataError(
+                f"Images are rendered differently here than when {self.folder} was saved: {drift}. "
+                "Use the versions of vitkiln, timm, torch and OpenCV that saved it, or save the logits again."
+            )
+
+    def _check_first_images(self) -> None:
+        """All of a small data set. In a large one, the other images are checked as they are used."""
+        for epoch in self.epochs[:1]:
+            ids = epoch_content(len(self.dataset), self.recipe.seed, epoch)[:IMAGES_CHECKED_AT_START]
+            self.read(epoch, np.arange(len(ids)), ids, [image_check(self.dataset.read(index)) for index in ids])
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise DataError(f"{self.folder} was saved for other views:{listed}\nRestore these, or save another store.")

@@ -1,0 +1,120 @@
+"""Creating a logit store and appending to its epochs. Several jobs may write to one store."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+from yacs.config import CfgNode
+
+from ..dataset import ImageDataset
+from ..errors import DataError
+from ..files import atomic_write
+from ..recipe import build_recipe, own_framing
+from .manifest import MANIFEST, Manifest, describe_content, differences, read_manifest, refuse_tinyvit
+from .probes import take_probes
+from .records import Records, record_checks
+from .store import LogitStore
+
+_SYNC_SECONDS = 30
+_RECORDS_A_READ = 1 << 16
+
+
+def create_store(dataset: ImageDataset, config: CfgNode, teacher: dict[str, Any]) -> None:
+    """Writes the manifest, or makes sure that the one there has this teacher and K."""
+    folder, topk = Path(config.DISTILL.TEACHER_LOGITS_PATH), min(config.DISTILL.LOGITS_TOPK, len(dataset.classes))
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / MANIFEST).exists():
+        refuse_tinyvit(folder)
+    with FileLock(folder / ".lock"):
+        if not (folder / MANIFEST).exists():
+            if any(folder.glob("epoch_*.logits*")):
+                raise DataError(f"{folder} holds epochs but no {MANIFEST}. Restore it, or save into another folder.")
+            recipe = build_recipe(config)
+            manifest = Manifest(
+                teacher=teacher,
+                topk=topk,
+                content=describe_content(config, recipe, dataset),
+                fingerprint=dataset.source.fingerprint,
+                framing=asdict(own_framing(config)),
+                classes=dataset.classes,
+                probes=take_probes(dataset, recipe),
+            )
+            with atomic_write(folder / MANIFEST) as file:
+                file.write(manifest.to_json())
+    stored = read_manifest(folder)
+    changes = teacher_changes(stored, teacher)
+    changes += differences({"DISTILL.LOGITS_TOPK": stored.topk}, {"DISTILL.LOGITS_TOPK": topk})
+    if changes:
+        raise DataError(f"{folder} was begun differently ({'; '.join(changes)}). Save into another folder.")
+
+
+def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
+    return [
+        f"the teacher's {change}" for change in differences(stored.teacher, teacher | {"name": stored.teacher["name"]})
+    ]
+
+
+def note_accuracy(folder: Path, accuracy: dict[str, float]) -> None:
+    with FileLock(folder / ".lock"), atomic_write(folder / MANIFEST) as file:
+        file.write(replace(read_manifest(folder), teacher_accuracy=accuracy).to_json())
+
+
+class EpochWriter:
+    """Appends records in order of position, so the file's length is all the progress there is to keep."""
+
+    def __init__(self, store: LogitStore, epoch: int, file: BinaryIO) -> None:
+        self._file, self._synced = file, time.monotonic()
+        self.position = 0
+        size = store.record.itemsize
+        # A kill can leave half a record, and a power cut can leave zeros.
+        while data := file.read(_RECORDS_A_READ * size):
+            records = np.frombuffer(data, store.record, len(data) // size)
+            good = record_checks(records, epoch, self.position + np.arange(len(records))) == records["check"]
+            self.position += int(np.append(good, False).argmin())
+            if not good.all():
+                break
+        self.position -= self.position % 2  # Whole pairs.
+        file.truncate(self.position * size)
+        file.seek(0, os.SEEK_END)
+
+    def append(self, records: Records) -> None:
+        self._file.write(records.tobytes())
+        self._file.flush()
+        self.position += len(records)
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
+
+
+@contextmanager
+def write_epoch(store: LogitStore, epoch: int) -> Iterator[EpochWriter | None]:
+    """None if the epoch is complete or another job has it. The file gets its final name only when it is whole."""
+    final = store.path(epoch)
+    partial = final.with_name(final.name + ".partial")
+    if final.exists():
+        yield None
+        return
+    with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        try:
+            # Unlike flock, this lock is not inherited by forked workers, which could outlive a killed job.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            taken = False
+        except (BlockingIOError, PermissionError):
+            taken = True
+        if taken or final.exists():
+            if not taken:  # Another job finished it a moment ago.
+                partial.unlink(missing_ok=True)
+            yield None
+            return
+        writer = EpochWriter(store, epoch, file)
+        yield writer
+        if writer.position == store.epoch_length:
+            os.fsync(file.fileno())
+            partial.rename(final)

@@ -1,0 +1,78 @@
+"""The teacher: its config, its model in the data's classes, and what identifies it."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from yacs.config import CfgNode
+
+from config import KEYS, load_config
+from data import ImageDataset
+from data.build import build_eval_loader, eval_shape
+from engine.evaluate import evaluate
+from engine.precision import Precision
+from engine.resume import find_checkpoint
+from engine.trained import load_trained
+from models.classes import in_classes
+from utils.errors import RunError
+from utils.log import log
+
+# Where and how this job runs, as opposed to what the teacher is.
+_FROM_STUDENT = ("DATA_PATH", "BATCH_SIZE", "NUM_WORKERS", "START_METHOD", "PIN_MEMORY", "IMG_DTYPE")
+
+
+def teacher_config(config: CfgNode) -> CfgNode:
+    """That of `DISTILL.TEACHER` or, as in TinyViT, the config itself."""
+    distill = config.DISTILL
+    if distill.TEACHER:
+        opts = [word for key in _FROM_STUDENT for word in (f"DATA.{key}", config.DATA[key])]
+        own = load_config(distill.TEACHER, [*opts, "ONLY_CPU", config.ONLY_CPU])
+        if KEYS["OUTPUT"].default == own.OUTPUT:
+            own["OUTPUT"] = config.OUTPUT
+    else:
+        own = config.clone()
+    own.MODEL["RESUME"] = distill.TEACHER_WEIGHTS or own.MODEL.RESUME
+    return own
+
+
+@dataclass
+class Teacher:
+    config: CfgNode
+    model: nn.Module
+    precision: Precision
+
+    @torch.no_grad()
+    def __call__(self, samples: Any) -> torch.Tensor:
+        with self.precision.autocast():
+            logits: torch.Tensor = self.model(samples)
+        return logits.float()
+
+    def finite_logits(self, samples: Any) -> torch.Tensor:
+        """Waits for the device, so not for the training loop."""
+        logits = self(samples)
+        if not logits.isfinite().all():
+            raise RunError("The teacher's outputs are not finite. Check its weights, or try --disable_amp.")
+        return logits
+
+    def accuracy(self, val: ImageDataset) -> dict[str, float]:
+        return evaluate(self.model, build_eval_loader(self.config, val), self.precision, name="teacher")
+
+    def identity(self) -> dict[str, Any]:
+        digest, data = hashlib.sha256(), self.config.DATA
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        return {
+            "name": self.config.MODEL.NAME,
+            "weights": digest.hexdigest()[:16],
+            "input": f"{eval_shape(self.config)}, {data.IN_CHANS} channels, {data.INTERPOLATION}",
+            "normalisation": data.MEAN_AND_STD_TYPE,
+        }
+
+
+def load_teacher(own: CfgNode, classes: list[str], precision: Precision) -> Teacher:
+    trained = load_trained(own, find_checkpoint(own, training=False), precision.device, "The teacher")
+    if trained.classes != classes:
+        log.info(f"Mapping the teacher's {len(trained.classes)} classes to the data's {len(classes)} by name")
+    return Teacher(own, in_classes(trained.model, trained.classes, classes), precision)

@@ -1,0 +1,68 @@
+"""`save-logits`: runs the teacher once on every view of each epoch."""
+
+import itertools
+import time
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from yacs.config import CfgNode
+
+from data import Loader
+from data.build import build_sweep_loader
+from data.logits.records import encode
+from data.logits.store import LogitStore
+from data.logits.writer import create_store, note_accuracy, write_epoch
+from data.splits import open_datasets
+from engine.precision import build_precision
+from engine.teacher import Teacher, load_teacher, teacher_config
+from utils.distributed import from_first_rank, gather_on_first_rank, rank
+from utils.errors import RunError
+from utils.log import log, progress
+
+
+def save_logits(config: CfgNode, device: torch.device) -> None:
+    if not config.DISTILL.TEACHER_LOGITS_PATH:
+        raise RunError("save-logits needs a folder: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
+    if config.DISTILL.TEACHER and config.MODEL.RESUME:
+        log.warning("--resume is the student's and does nothing here. DISTILL.TEACHER_WEIGHTS sets the teacher's.")
+    train, val = open_datasets(config, trains=True)
+    assert train is not None
+    teacher = load_teacher(teacher_config(config), train.classes, build_precision(config, device))
+    create_store(train, config, teacher.identity())
+    store = LogitStore(train, config)
+    if not config.DISTILL.SKIP_EVAL:
+        accuracy = teacher.accuracy(val)
+        if rank() == 0:
+            note_accuracy(store.folder, accuracy)
+
+    epochs = range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)
+    size = len(epochs) * store.epoch_length * store.record.itemsize
+    log.info(f"Saving epochs {epochs[0]} to {epochs[-1]} in {store.folder}: {size / 1e6:,.1f} MB in all")
+    loader = build_sweep_loader(store, teacher.config, saving=True)
+    for epoch in epochs:
+        _save_epoch(store, epoch, teacher, loader)
+
+
+def _save_epoch(store: LogitStore, epoch: int, teacher: Teacher, loader: Loader) -> None:
+    with write_epoch(store, epoch) if rank() == 0 else nullcontext() as writer:
+        start = from_first_rank(writer.position if writer else None)
+        if start is None:
+            log.info(f"epoch {epoch}: {'already saved' if store.path(epoch).exists() else 'another job is saving it'}")
+            return
+        if start:
+            log.info(f"epoch {epoch}: going on from view {start}")
+        loader.sampler.set_epoch(epoch, np.arange(start, store.epoch_length))
+        began = time.perf_counter()
+        # A rank with no share of the last step still takes part in gathering it.
+        for _, batch in itertools.zip_longest(progress(range(loader.sampler.step_count), f"epoch {epoch}"), loader):
+            records = np.empty(0, store.record)
+            if batch is not None:
+                assert batch.image_checks is not None
+                logits, positions = teacher.finite_logits(batch.samples), batch.positions.cpu().numpy()
+                records = encode(logits, store.manifest.topk, epoch, positions, batch.image_checks.cpu().numpy())
+            parts = gather_on_first_rank(records)
+            if writer:
+                writer.append(np.concatenate(parts))
+    count = store.epoch_length - start
+    log.info(f"epoch {epoch}: saved {count} views, {count / (time.perf_counter() - began):.0f} a second")
