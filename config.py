@@ -49,6 +49,12 @@ def _path(raw: Any) -> str:
     return "" if _is_none(raw) else str(Path(_text(raw)).expanduser())
 
 
+def _pattern(raw: Any) -> str:
+    if "{}" not in _text(raw):
+        raise ValueError("text with {} in it, such as '{}.jpeg'")
+    return str(raw)
+
+
 def _switch(raw: Any) -> bool:
     word = str(raw).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -191,7 +197,16 @@ KEYS: dict[str, Key] = {
     "LOCAL_RANK": Key(0, _whole(0), "Does nothing: the rank comes from torchrun's environment."),
 
     "DATA.DATA_PATH": Key("", _path, "The data set's folder."),
-    "DATA.DATASET": Key("imagenet", _choice("imagenet", "folder", "synthetic"), "`imagenet`: standard indices if all classes are ImageNet-1k wnids. `folder`: always the classes found. `synthetic`: the demo's set."),
+    "DATA.DATASET": Key("imagenet", _choice("imagenet", "imagenet22k", "folder", "synthetic"), "`imagenet`: standard indices if all classes are ImageNet-1k wnids. `imagenet22k`: validate on ImageNet-1k. `folder`: always the classes found. `synthetic`: the demo's set."),
+    "DATA.LAYOUT": Key("auto", _choice("auto", "folder", "tar", "zip", "ilsvrc", "kaggle", "webdataset", "list"), "Settles which layout to read where several fit."),
+    "DATA.ZIP_MODE": Key(False, _switch, "The same as `LAYOUT: zip`."),
+    "DATA.FNAME_FORMAT": Key("{}.jpeg", _pattern, "In TinyViT's 22k layout, a member's name, with `{}` for the listed one."),
+    "DATA.VAL_PATH": Key("", _path, "Take the validation split from here: a data set, or the split itself."),
+    "DATA.VAL_HOLDOUT": Key(0.0, _rate, "Validate on this share of each training class, and do not train on it."),
+    "DATA.HOLDOUT_SEED": Key(0, _seed, "Seeds that choice, so that it stays the same when `DATA.SEED` changes."),
+    "DATA.DEBUG": Key(False, _switch, "Use at most 2,048 images of each split."),
+    "DATA.APPLY_EXIF": Key(True, _switch, "Turn photos upright by their EXIF orientation. Published ImageNet figures do not."),
+    "DATA.MAX_BAD_IMAGES": Key(0, _whole(0), "Unreadable training images that are listed and given no weight, before the run stops."),
     "DATA.BATCH_SIZE": Key(128, _whole(1, 10**6), "Images a process in one forward pass; for NaFlex, at the longest length."),
     "DATA.SEED": Key(0, _seed, "Seeds the order of images and their augmentation."),
     "DATA.IMG_SIZE": Key(224, _whole(1, 8192), "Side of a fixed-size input. At 32 or less, training pads by 4 and crops, and evaluation does not crop."),
@@ -322,6 +337,7 @@ _SWITCH_FLAGS = {
     "eval": ("EVAL_MODE", True),
     "throughput": ("THROUGHPUT_MODE", True),
     "only_cpu": ("ONLY_CPU", True),
+    "zip": ("DATA.ZIP_MODE", True),
     "skip_eval": ("DISTILL.SKIP_EVAL", True),
 }
 
@@ -353,9 +369,9 @@ def output_folder(config: CfgNode) -> Path:
     return Path(config.OUTPUT, config.MODEL.NAME, config.TAG)
 
 
-def _resolve(path: str | Path, overrides: list[_Setting]) -> CfgNode:
-    file = _find(Path(path).expanduser())
-    settings = _read_file(file, (), [])
+def _resolve(path: str | Path | None, overrides: list[_Setting]) -> CfgNode:
+    file = None if path is None else _find(Path(path).expanduser())
+    settings = _read_file(file, (), []) if file else []
     given = {setting.key: setting.value for setting in settings + overrides}
     if given.get("DEMO") and not given.get("DATA.DATA_PATH"):
         log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
@@ -369,7 +385,7 @@ def _resolve(path: str | Path, overrides: list[_Setting]) -> CfgNode:
     _derive(values, origins)
     for keys, problem in _conflicts(values):
         shown = " and ".join(f"{key} = {values[key]} ({origins.get(key, 'the default')})" for key in keys)
-        raise ConfigError(f"{file}: {shown}: {problem}")
+        raise ConfigError(f"{file or '--opts'}: {shown}: {problem}")
 
     tree: dict[str, Any] = {}
     for key, value in values.items():
@@ -436,6 +452,10 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
     channels = f"MODEL.{kind.upper()}.IN_CHANS"
     if values.get(channels, values["DATA.IN_CHANS"]) != values["DATA.IN_CHANS"]:
         yield [channels, "DATA.IN_CHANS"], "loader and model must have the same channels"
+    if values["DATA.VAL_PATH"] and values["DATA.VAL_HOLDOUT"]:
+        yield ["DATA.VAL_PATH", "DATA.VAL_HOLDOUT"], "validation can come from only one of them"
+    if values["DATA.ZIP_MODE"] and values["DATA.LAYOUT"] not in ("auto", "zip"):
+        yield ["DATA.ZIP_MODE", "DATA.LAYOUT"], "they ask for different layouts"
     if values["TRAIN.START_EPOCH"] >= values["TRAIN.EPOCHS"]:
         yield ["TRAIN.START_EPOCH", "TRAIN.EPOCHS"], "no epoch is left to run"
 

@@ -14,14 +14,17 @@ COMMANDS = {
     "train": "engine.train:train",
     "save-logits": "scripts.save_logits:save_logits",
     "check-logits": "scripts.check_logits:check_logits",
+    "check-data": "scripts.check_data:check_data",
+    "preview": "scripts.preview:preview",
 }
+_NEED_NO_CONFIG = ("check-data", "preview")
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("vitkiln", description=__doc__)
     add = parser.add_argument
     add("command", nargs="?", default="train", choices=COMMANDS)
-    add("--cfg", required=True, metavar="FILE", help="a config file, or a shipped one by its path under configs/")
+    add("--cfg", metavar="FILE", help="a config file, or a shipped one by its path under configs/")
     add("--opts", nargs="+", action="extend", metavar="KEY VALUE", help="config keys; they win over the file")
     add("--data-path", help="the folder that holds train and val")
     add("--batch-size", help="images a process in one forward pass")
@@ -35,11 +38,15 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--use-checkpoint", action="store_true", help="recompute activations to save memory")
     add("--disable_amp", "--disable-amp", action="store_true", help="compute in float32")
     add("--only-cpu", action="store_true", help="use no accelerator")
+    add("--zip", action="store_true", help="read train.zip and val.zip, also where another layout fits")
     add("--skip-eval", action="store_true", help="do not first measure the teacher's validation accuracy")
     add("--check-saved-logits", action="store_true", help="the same as the command check-logits")
     add("--samples", help="check-logits: views an epoch to check (default: all)")
     add("--local_rank", "--local-rank", help="does nothing: the rank comes from torchrun's environment")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if not args.cfg and args.command not in _NEED_NO_CONFIG:
+        parser.error("--cfg is required, for example --cfg vit_naflex.yaml")
+    return args
 
 
 def choose_command(args: argparse.Namespace, config: CfgNode) -> str:

@@ -42,7 +42,7 @@ RECIPE: dict[str, Any] = {
 def repeat_photos(photos: Path, target: Path, count: int) -> None:
     """Links `count` images into `target/train`, going round the photos as often as it takes."""
     split = next((photos / name for name in ("train", "val") if (photos / name).is_dir()), photos)
-    entries = itertools.cycle(list_folder(split.resolve()))
+    entries = itertools.cycle(list_folder(split.resolve(), lambda _: None))
     for number, entry in zip(range(count), entries, strict=False):
         link = target / "train" / entry.class_name / f"{number}{Path(entry.name).suffix}"
         link.parent.mkdir(parents=True, exist_ok=True)

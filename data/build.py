@@ -33,7 +33,7 @@ def build_loader(
     `teacher_logits`; otherwise, given a `teacher`'s config, they have `teacher_samples`.
     """
     train, val = open_datasets(config, classes, trains=not (config.EVAL_MODE or config.THROUGHPUT_MODE))
-    config.MODEL["NUM_CLASSES"] = len(val.classes)
+    config.MODEL["NUM_CLASSES"] = len(classes or (train or val).classes)
     loader = build_train_loader(config, train, teacher) if train else None
     return train, val, loader, build_eval_loader(config, val), None
 
@@ -41,12 +41,13 @@ def build_loader(
 def build_train_loader(config: CfgNode, dataset: ImageDataset, teacher: CfgNode | None = None) -> Loader:
     batches: TrainBatches
     reusable: list[int] = []
+    look, budget = build_look(config), config.DATA.MAX_BAD_IMAGES
     if config.DISTILL.TEACHER_LOGITS_PATH:
         store = open_store(dataset, config)
-        batches, reusable = StoreBatches(store, build_look(config)), reusable_epochs(store, config)
+        batches, reusable = StoreBatches(store, look, budget), reusable_epochs(store, config)
     else:
         second = (eval_shape(teacher), build_look(teacher)) if teacher else None
-        batches = TrainBatches(dataset, build_look(config), build_recipe(config), second)
+        batches = TrainBatches(dataset, look, build_recipe(config), budget, second)
     pair = batches.recipe.mixing is not None
     if pair and (global_batch(config) % 2 or config.DATA.BATCH_SIZE < 2):
         raise DataError(f"DATA.BATCH_SIZE is {config.DATA.BATCH_SIZE}, but Mixup and CutMix need pairs: make it even.")
@@ -79,7 +80,9 @@ def build_sweep_loader(store: LogitStore, teacher: CfgNode, saving: bool = False
     """A store's views as the teacher wants them, with nothing dropped."""
     recipe, shape = store.recipe, eval_shape(teacher)
     sampler = SweepSampler(len(store.dataset), shape, teacher.DATA.BATCH_SIZE, recipe.seed, pair=bool(recipe.mixing))
-    return Loader(StoreBatches(store, build_look(teacher), saving), sampler, build_transport(teacher))
+    return Loader(
+        StoreBatches(store, build_look(teacher), teacher.DATA.MAX_BAD_IMAGES, saving), sampler, build_transport(teacher)
+    )
 
 
 def build_eval_loader(config: CfgNode, dataset: ImageDataset) -> Loader:

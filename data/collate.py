@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from .dataset import ImageDataset
 from .erasing import erased_pixels
 from .errors import DataError
-from .ops import Image
+from .ops import FILL, Image
 from .patches import frame_size
 from .pixels import Canvas, Normalisation
 from .plan import Shape, Square
@@ -37,8 +37,8 @@ def start_worker(_: int) -> None:
 class Batches(Dataset[Any]):
     """A data set whose index is a `Work` and whose item is the fields of a batch."""
 
-    def __init__(self, dataset: ImageDataset, look: Look) -> None:
-        self.dataset, self.look = dataset, look
+    def __init__(self, dataset: ImageDataset, look: Look, bad_budget: int = 0) -> None:
+        self.dataset, self.look, self.bad_budget = dataset, look, bad_budget
 
     def __getitem__(self, work: Work) -> dict[str, Any] | DataError:
         try:
@@ -57,13 +57,18 @@ class TrainBatches(Batches):
     """With an online `teacher`, each view is decoded once and rendered a second time in its shape and look."""
 
     def __init__(
-        self, dataset: ImageDataset, look: Look, recipe: Recipe, teacher: tuple[Shape, Look] | None = None
+        self,
+        dataset: ImageDataset,
+        look: Look,
+        recipe: Recipe,
+        bad_budget: int = 0,
+        teacher: tuple[Shape, Look] | None = None,
     ) -> None:
-        super().__init__(dataset, look)
+        super().__init__(dataset, look, bad_budget)
         self.recipe, self.teacher = recipe, teacher
 
     def render(self, work: Work) -> dict[str, Any]:
-        return self.render_encoded(work, [self.dataset.read(index) for index in work.ids])
+        return self.render_encoded(work, [self.dataset.read_or_empty(index) for index in work.ids])
 
     def render_encoded(self, work: Work, encoded: Sequence[bytes]) -> dict[str, Any]:
         count, unit = len(work.ids), 2 if self.recipe.mixing else 1
@@ -72,19 +77,34 @@ class TrainBatches(Batches):
         )
         canvases = {name: Canvas(count, shape, look.normalisation) for name, (shape, look) in outputs.items()}
         weights: dict[str, list[float]] = {name: [] for name in outputs}
+        bad: dict[int, str] = {}
         for first in range(0, count, unit):
             slots = range(first, first + unit)
-            images = [self.dataset.image(work.ids[slot], encoded[slot]) for slot in slots]
+            images = [self._image(int(work.ids[slot]), encoded[slot], bad) for slot in slots]
             views = [
                 draw_view(self.recipe, work.epoch, int(work.positions[slot]), _aspect(image), work.step.start)
                 for slot, image in zip(slots, images, strict=True)
             ]
+            if bad and any(work.ids[slot] in bad for slot in slots):
+                views = [replace(view, mix=None) for view in views]
             for name, (_, look) in outputs.items():
                 weights[name] += paint(canvases[name], first, images, views, look.interpolation, self.recipe)
         fields: dict[str, Any] = {name: canvas.finish() for name, canvas in canvases.items()}
         if self.recipe.mixing:
             fields["mix_weights"] = np.array(weights["samples"], np.float32)
+        if bad:
+            fields |= {"bad_images": bad, "weights": np.isin(work.ids, list(bad), invert=True).astype(np.float32)}
         return fields
+
+    def _image(self, index: int, encoded: bytes, bad: dict[int, str]) -> Image:
+        """Under a budget, a blank keeps an unreadable image's place, so that all ranks keep the same steps."""
+        try:
+            return self.dataset.image(index, encoded)
+        except DataError as error:
+            if not self.bad_budget:
+                raise DataError(f"{error} Replace it, or set DATA.MAX_BAD_IMAGES to train without it.") from None
+            bad[index] = str(error)
+            return np.full((8, 8, 3), FILL, np.uint8)
 
 
 def _aspect(image: Image) -> float:
@@ -123,7 +143,10 @@ class EvalBatches(Batches):
         canvas = Canvas(len(work.ids), shape, self.look.normalisation)
         margin = (1 - EVAL_CROP) / 2
         for slot, index in enumerate(work.ids):
-            image = self.dataset.image(index)
+            try:
+                image = self.dataset.image(index)
+            except DataError as error:
+                raise DataError(f"{error} Replace or remove it: evaluation skips no image.") from None
             if self.crop and isinstance(shape, Square):
                 canvas.put(slot, render_centre(image, shape.size, interpolation))
             else:

@@ -1,4 +1,4 @@
-"""A split's images with their labels in the class list that both splits share."""
+"""A split's images with their labels."""
 
 from collections.abc import Sequence
 
@@ -9,30 +9,32 @@ from torch.utils.data import Dataset
 from .decode import decode
 from .errors import DataError
 from .ops import Image
-from .sources import Source
+from .sources.source import Source
 
 
 class ImageDataset(Dataset[tuple[Image, int]]):
     """Item `i` is a decoded `[H, W, 3]` uint8 image and its label. Images are sorted by class, then by name."""
 
-    def __init__(self, source: Source, classes: Sequence[str]) -> None:
-        self.source, self.classes = source, list(classes)
-        label_of = {name: label for label, name in enumerate(classes)}
-        if unknown := [name for name in source.classes if name not in label_of]:
-            raise DataError(
-                f"{source.origin} has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}. "
-                "Remove them, or give them training images."
-            )
-        self._labels = np.array([label_of[name] for name in source.classes], np.int64)
+    def __init__(self, source: Source, classes: Sequence[str], labels: Sequence[int], exif: bool = True) -> None:
+        """`labels` has the place in `classes` of each of the source's classes."""
+        self.source, self.classes, self.exif = source, list(classes), exif
+        self._labels = np.array(labels, np.int64)
 
     def __len__(self) -> int:
         return len(self.source)
 
     def __getitem__(self, index: int) -> tuple[Image, int]:
-        return self.image(index), int(self._labels[self.source.class_numbers[index]])
+        index = range(len(self))[index]
+        return self.image(index), int(self._labels[self.source.index.class_rows[index]])
 
     def labels_of(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._labels[self.source.class_numbers[ids]]
+        return self._labels[self.source.index.class_rows[ids]]
+
+    def class_counts(self) -> NDArray[np.int64]:
+        return np.bincount(self._labels[self.source.index.class_rows], minlength=len(self.classes))
+
+    def present_classes(self) -> list[str]:
+        return [self.classes[label] for label in self._labels]
 
     def name(self, index: int) -> str:
         """Where the image lies, for people to read."""
@@ -44,12 +46,19 @@ class ImageDataset(Dataset[tuple[Image, int]]):
         except (DataError, OSError) as error:
             raise self._unreadable(index, error) from None
 
-    def image(self, index: int, encoded: bytes | None = None) -> Image:
-        encoded = self.read(index) if encoded is None else encoded
+    def read_or_empty(self, index: int) -> bytes:
+        """For a caller that goes on to `image`, which then says what is wrong."""
         try:
-            return decode(encoded)
+            return self.read(index)
+        except DataError:
+            return b""
+
+    def image(self, index: int, encoded: bytes = b"") -> Image:
+        encoded = encoded or self.read(index)
+        try:
+            return decode(encoded, self.exif)
         except DataError as error:
             raise self._unreadable(index, error) from None
 
     def _unreadable(self, index: int, error: Exception) -> DataError:
-        return DataError(f"Cannot read {self.name(index)}: {error}. Replace or remove it.")
+        return DataError(f"Cannot read {self.name(index)}: {getattr(error, 'strerror', None) or error}.")

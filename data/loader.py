@@ -1,5 +1,6 @@
 """The loader that `build_loader` returns, and its batches."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,15 @@ from torch.utils.data import DataLoader, Sampler
 
 from .collate import Batches, start_worker
 from .dataset import ImageDataset
+from .errors import over_budget
 from .logits.records import TopK, spread
 from .plan import Step
 from .prefetch import Prefetcher
 from .sampler import Work
+
+log = logging.getLogger("vitkiln")
+
+IGNORED = -100  # The default `ignore_index` of torch's losses.
 
 Samples = torch.Tensor | dict[str, torch.Tensor]
 
@@ -28,6 +34,7 @@ class Batch:
     positions: torch.Tensor  # In the epoch's content.
     step: Step  # The global step that this batch is a part of.
     ends_step: bool  # False while gradients are still to be accumulated.
+    weights: torch.Tensor | None = None  # Only with an unreadable image: 0 for it, 1 for the others.
     teacher_logits: torch.Tensor | None = None  # From a store: `[B, classes]` log-probabilities.
     teacher_top: TopK | None = None  # The same before the rest of the mass is spread.
     teacher_samples: Samples | None = None  # For an online teacher: the same views as it wants them.
@@ -45,6 +52,8 @@ def to_batch(fields: dict[str, Any], classes: int, smoothing: float) -> Batch:
         partners = labels.view(-1, 2).flip(1).flatten()
         for which, weight in ((labels, weights), (partners, 1 - weights)):
             targets.scatter_add_(1, which[:, None], weight[:, None] * (1 - smoothing))
+    if (kept := fields.get("weights")) is not None:  # So that a plain cross-entropy ignores it too.
+        targets = targets * kept[:, None] if targets.ndim == 2 else labels.masked_fill(kept == 0, IGNORED)
     if "teacher_top" in fields:
         fields["teacher_logits"] = spread(fields["teacher_top"], classes)
     return Batch(targets=targets, **fields)
@@ -61,7 +70,7 @@ class Transport:
     pin_memory: bool = True
 
 
-def _as_is(fields: Any) -> Any:
+def as_is(fields: Any) -> Any:
     return fields
 
 
@@ -73,7 +82,7 @@ class Loader(Prefetcher):
             batches,
             batch_size=None,
             sampler=sampler,
-            collate_fn=_as_is,
+            collate_fn=as_is,
             num_workers=transport.workers,
             worker_init_fn=start_worker,
             multiprocessing_context=transport.start_method if transport.workers else None,
@@ -83,6 +92,7 @@ class Loader(Prefetcher):
         )
         super().__init__(loader, transport.device, transport.dtype)
         self.batches, self._smoothing = batches, smoothing
+        self.bad_images: dict[int, str] = {}  # What was wrong with each unreadable image that this rank has met.
 
     @property
     def dataset(self) -> ImageDataset:
@@ -90,4 +100,10 @@ class Loader(Prefetcher):
 
     def __iter__(self) -> Iterator[Batch]:
         for fields in super().__iter__():
+            for index, message in fields.pop("bad_images", {}).items():
+                if index not in self.bad_images:
+                    log.warning("%s It gets no weight.", message)
+                self.bad_images[index] = message
+            if len(self.bad_images) > self.batches.bad_budget:
+                raise over_budget(list(self.bad_images.values()), self.batches.bad_budget)
             yield to_batch(fields, len(self.dataset.classes), self._smoothing)

@@ -7,6 +7,7 @@ from torch import nn
 from data import Loader
 from engine.precision import Precision
 from engine.tasks import hits
+from models.classes import in_classes
 from utils.distributed import share_buffers
 from utils.log import log, progress
 from utils.meters import Sums
@@ -14,13 +15,19 @@ from utils.meters import Sums
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, loader: Loader, precision: Precision, ema: nn.Module | None = None, name: str = "val"
+    model: nn.Module,
+    classes: list[str],
+    loader: Loader,
+    precision: Precision,
+    ema: nn.Module | None = None,
+    name: str = "val",
 ) -> dict[str, float]:
     """`samples`, `loss`, `acc1` and `acc5`, and the last three with `ema_` before them if there is an `ema`.
 
-    Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
+    `classes` are the model's. Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
     """
     models = {"": model} | ({"ema_": ema} if ema else {})
+    models = {prefix: in_classes(each, classes, loader.dataset.classes) for prefix, each in models.items()}
     for each in models.values():
         share_buffers(each)
         each.train().eval()  # Only train() clears TinyViT's cached attention biases.

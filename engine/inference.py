@@ -13,19 +13,18 @@ from engine.resume import find_checkpoint
 from engine.throughput import report_throughput
 from engine.train import place_model, save_config
 from engine.trained import load_trained
-from models.classes import in_classes
+from models.classes import check_coverage
 from utils.metrics import Metrics
 
 
 def run_evaluation(config: CfgNode, device: torch.device) -> None:
     folder, precision = output_folder(config), build_precision(config, device)
     trained = load_trained(config, find_checkpoint(config, training=False), device, "The model")
-    loader = build_loader(config, classes=trained.classes if trained.own_classes else None)[3]
-    model = in_classes(trained.model, trained.classes, loader.dataset.classes)
-    ema = trained.ema and in_classes(trained.ema, trained.classes, loader.dataset.classes)
+    loader = build_loader(config, classes=trained.classes)[3]
+    check_coverage(trained.classes, loader.dataset.present_classes())
     if not (folder / "config.yaml").exists():  # A training run's own record stays.
         save_config(config)
-    result = evaluate(model, loader, precision, ema)
+    result = evaluate(trained.model, trained.classes, loader, precision, trained.ema)
     with closing(Metrics(folder)) as metrics:
         metrics.write("val", trained.epoch, trained.step, result)
 

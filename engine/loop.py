@@ -49,7 +49,7 @@ class Loop:
         if settings.compile:
             self._forward = torch.compile(self._forward)
 
-    def train_epoch(self, loader: Loader, metrics: Metrics, after_step: Callable[[], None]) -> None:
+    def train_epoch(self, loader: Loader, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
         """Runs what is left of the state's epoch. Only a log line waits for the device."""
         at, sampler = self.state.progress, loader.sampler
         sampler.set_epoch(at.epoch, at.position)
@@ -59,7 +59,7 @@ class Loop:
             if starts_step:
                 self._seed_step()
                 self.scheduler.step_update(at.epoch * sampler.epoch_length + batch.step.start)
-            sums.add(len(batch.ids), self._accumulate(batch))
+            sums.add(len(batch.ids) if batch.weights is None else batch.weights.sum(), self._accumulate(batch))
             starts_step = batch.ends_step
             if not batch.ends_step:
                 continue
@@ -69,7 +69,7 @@ class Loop:
             at.epoch_done = batch.step == sampler.steps[-1]
             if at.step % self.settings.print_freq == 0 or at.epoch_done:
                 self._report(sums, stopwatch, metrics, at.position / sampler.epoch_length)
-            after_step()
+            after_step(batch)
 
     def _seed_step(self) -> None:
         """Dropout depends on the step alone, so a resumed run repeats it."""

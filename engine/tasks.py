@@ -43,9 +43,10 @@ class Distillation:
         taught = self.teacher(batch.teacher_samples) if self.teacher else batch.teacher_logits
         assert taught is not None
         logits = model(batch.samples).float()
-        student, teacher = ((each / self.temperature).log_softmax(1) for each in (logits, taught))
+        student, teacher = ((scores / self.temperature).log_softmax(1) for scores in (logits, taught))
         # The square keeps the gradient's size independent of the temperature.
-        loss = F.kl_div(student, teacher, reduction="sum", log_target=True) * self.temperature**2
+        each = F.kl_div(student, teacher, reduction="none", log_target=True).sum(1) * self.temperature**2
+        loss = (each if batch.weights is None else each * batch.weights).sum()
         if self.hard_weight:
             loss = (1 - self.hard_weight) * loss + self.hard_weight * self.labels.loss(logits, batch)
         dominant = batch.targets.argmax(1) if batch.targets.ndim == 2 else batch.targets

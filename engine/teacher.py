@@ -15,12 +15,12 @@ from engine.evaluate import evaluate
 from engine.precision import Precision
 from engine.resume import find_checkpoint
 from engine.trained import load_trained
-from models.classes import in_classes
+from models.classes import check_coverage, in_classes
 from utils.errors import RunError
 from utils.log import log
 
 # Where and how this job runs, as opposed to what the teacher is.
-_FROM_STUDENT = ("DATA_PATH", "BATCH_SIZE", "NUM_WORKERS", "START_METHOD", "PIN_MEMORY", "IMG_DTYPE")
+_FROM_STUDENT = ("DATA_PATH", "BATCH_SIZE", "NUM_WORKERS", "START_METHOD", "PIN_MEMORY", "IMG_DTYPE", "MAX_BAD_IMAGES")
 
 
 def teacher_config(config: CfgNode) -> CfgNode:
@@ -41,6 +41,7 @@ def teacher_config(config: CfgNode) -> CfgNode:
 class Teacher:
     config: CfgNode
     model: nn.Module
+    classes: list[str]
     precision: Precision
 
     @torch.no_grad()
@@ -57,7 +58,7 @@ class Teacher:
         return logits
 
     def accuracy(self, val: ImageDataset) -> dict[str, float]:
-        return evaluate(self.model, build_eval_loader(self.config, val), self.precision, name="teacher")
+        return evaluate(self.model, self.classes, build_eval_loader(self.config, val), self.precision, name="teacher")
 
     def identity(self) -> dict[str, Any]:
         digest, data = hashlib.sha256(), self.config.DATA
@@ -75,4 +76,5 @@ def load_teacher(own: CfgNode, classes: list[str], precision: Precision) -> Teac
     trained = load_trained(own, find_checkpoint(own, training=False), precision.device, "The teacher")
     if trained.classes != classes:
         log.info(f"Mapping the teacher's {len(trained.classes)} classes to the data's {len(classes)} by name")
-    return Teacher(own, in_classes(trained.model, trained.classes, classes), precision)
+    check_coverage(trained.classes, classes)
+    return Teacher(own, in_classes(trained.model, trained.classes, classes), classes, precision)

@@ -9,11 +9,13 @@ from torch import nn
 from yacs.config import CfgNode
 
 from config import output_folder
-from data import Loader, build_loader
+from data import Batch, Loader, build_loader
 from data.build import global_batch
 from data.files import atomic_write
 from data.logits.batches import StoreBatches
+from data.preview import draw_sheet
 from engine import checkpoints
+from engine.bad_images import list_bad_images
 from engine.evaluate import evaluate
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
@@ -23,7 +25,8 @@ from engine.state import Progress, TrainState
 from engine.tasks import Classification, Distillation, Task
 from engine.teacher import load_teacher, teacher_config
 from models import build_model
-from utils.distributed import rank, world_size
+from models.classes import check_coverage
+from utils.distributed import check_same_on_all_ranks, rank, world_size
 from utils.errors import RunError
 from utils.log import log
 from utils.metrics import Metrics
@@ -54,6 +57,8 @@ def train(config: CfgNode, device: torch.device) -> None:
             f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch(config)}. "
             "Lower --batch-size."
         )
+    check_coverage(loader.dataset.classes, val_loader.dataset.present_classes())
+    check_same_on_all_ranks(describe_plan(loader))
     if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
         log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
     task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
@@ -75,7 +80,11 @@ def train(config: CfgNode, device: torch.device) -> None:
             checkpoints.write_checkpoint(folder / name, state.state_dict() | facts)
             checkpoints.prune(folder, config.TRAIN.KEEP_CHECKPOINTS)
 
-    def after_step() -> None:
+    def after_step(batch: Batch) -> None:
+        if at.step == 1 and rank() == 0:
+            metrics.write_image("train/first_batch", at.step, draw_sheet([batch], loader))
+        if config.DATA.MAX_BAD_IMAGES and (at.step % config.PRINT_FREQ == 0 or at.epoch_done):
+            list_bad_images(loader, folder / "bad_images.txt")
         if at.epoch_done and ((at.epoch + 1) % config.SAVE_FREQ == 0 or at.epoch + 1 == config.TRAIN.EPOCHS):
             save(checkpoints.checkpoint_name(at.epoch))
         elif config.TRAIN.SAVE_STEPS and at.step % config.TRAIN.SAVE_STEPS == 0:
@@ -86,7 +95,7 @@ def train(config: CfgNode, device: torch.device) -> None:
             if not at.epoch_done:
                 loop.train_epoch(loader, metrics, after_step)
             # The checkpoint came first, so a failure here loses no training.
-            result = evaluate(model, val_loader, precision, ema.module if ema else None)
+            result = evaluate(model, loader.dataset.classes, val_loader, precision, ema.module if ema else None)
             if teacher_acc1 is not None:
                 log.info(f"top-1 of the student {result['acc1']:.2f}%, of the teacher {teacher_acc1:.2f}%")
                 result["teacher_acc1"] = teacher_acc1

@@ -24,7 +24,6 @@ class Trained:
     ema: nn.Module | None = None
     epoch: int = 0
     step: int = 0
-    own_classes: bool = False  # The classes are those of a vitkiln run, so its data had these folders.
 
 
 def load_trained(config: CfgNode, path: Path | None, device: torch.device, role: str) -> Trained:
@@ -47,4 +46,4 @@ def load_trained(config: CfgNode, path: Path | None, device: torch.device, role:
     load_weights(model, checkpoint["model"], path)
     if "model_ema" in checkpoint:
         load_weights(ema := copy.deepcopy(model), checkpoint["model_ema"], path)
-    return Trained(model, checkpoint["classes"], ema, checkpoint["epoch"], checkpoint["step"], own_classes=True)
+    return Trained(model, checkpoint["classes"], ema, checkpoint["epoch"], checkpoint["step"])

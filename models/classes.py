@@ -21,6 +21,14 @@ def class_rows(known: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [row_of.get(name, -1) for name in wanted]
 
 
+def check_coverage(known: Sequence[str], needed: Sequence[str]) -> None:
+    if missing := sorted(set(needed) - set(known)):
+        message = f"The model's {len(known)} classes lack {len(missing)} of the data's: {', '.join(missing[:5])}."
+        if len(missing) > (1 - LEAST_COVERAGE) * len(needed):
+            raise ModelError(f"{message} Name the classes as the model does, or fine-tune it first.")
+        log.warning("%s It never predicts them.", message)
+
+
 class SelectClasses(nn.Module):
     """A model that answers in the `wanted` classes, matched by name (for ImageNet, by wnid)."""
 
@@ -29,11 +37,6 @@ class SelectClasses(nn.Module):
     def __init__(self, model: nn.Module, known: Sequence[str], wanted: Sequence[str]) -> None:
         super().__init__()
         rows = class_rows(known, wanted)
-        if missing := [name for name, row in zip(wanted, rows, strict=True) if row < 0]:
-            message = f"The model's {len(known)} classes lack {len(missing)} of the data's: {', '.join(missing[:5])}."
-            if len(missing) > (1 - LEAST_COVERAGE) * len(wanted):
-                raise ModelError(f"{message} Name the classes as the model does, or fine-tune it first.")
-            log.warning("%s It never predicts them.", message)
         self.model = model
         self.register_buffer("rows", torch.tensor(rows, device=next(model.parameters()).device), persistent=False)
 

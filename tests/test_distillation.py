@@ -138,7 +138,10 @@ def test_stored_and_online_teachers_train_the_same_student(saved, capsys):
 def test_the_loss_by_hand():
     """At temperature 2 the teacher's odds of 9 to 1 become 3 to 1, against a student at 1 to 1."""
     batch = SimpleNamespace(
-        samples=torch.zeros(1, 2), targets=torch.tensor([1]), teacher_logits=torch.tensor([[0.9, 0.1]]).log()
+        samples=torch.zeros(1, 2),
+        targets=torch.tensor([1]),
+        weights=None,
+        teacher_logits=torch.tensor([[0.9, 0.1]]).log(),
     )
     sums = Distillation(Classification(0.0), temperature=2, hard_weight=0.25)(torch.nn.Identity(), batch)
     kl = 0.75 * np.log(1.5) + 0.25 * np.log(0.5)

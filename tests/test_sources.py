@@ -1,10 +1,33 @@
+import gzip
+import io
+import os
+import pickle
 import shutil
 import tarfile
+import unicodedata
+import zipfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 
+import layouts
+import numpy as np
 import pytest
-from support import tiny_config, write_folders
+import torchvision.datasets.imagenet
+from layouts import LAYOUTS, LAYOUTS_22K, WNIDS, WNIDS_1K, encoded, image_set, tar_bytes, write, zip_bytes
+from PIL import Image
+from support import metrics, run_args, tiny_config, write_folders
 
 from data import DataError, build_loader
+from data.classes import imagenet_wnids
+from data.sources import source
+from data.sources.entries import Entry
+from data.sources.index import build_index
+from data.sources.index_file import cached_index
+from main import main
+
+JPEG = encoded(0)
+GOOD = {"train/a/1.jpg": JPEG, "train/b/1.jpg": JPEG, "val/a/1.jpg": JPEG}
+TRAIN_TAR = tar_bytes({"a/1.jpg": bytes(600), "b/1.jpg": bytes(600)})
 
 
 def datasets(root, *settings):
@@ -12,46 +35,256 @@ def datasets(root, *settings):
 
 
 def contents(dataset):
-    return [(image.tobytes(), label) for image, label in (dataset[index] for index in range(len(dataset)))]
+    return [(image.tobytes(), label) for image, label in dataset]
 
 
-@pytest.mark.parametrize("prefix", ["", "./", "{split}/", "./{split}/"])
-def test_tars_hold_the_same_as_folders(small_set, tmp_path, prefix):
-    for split in ("train", "val"):
-        with tarfile.open(tmp_path / f"{split}.tar", "w") as archive:
-            for path in sorted((small_set / split).glob("*/*"), reverse=True):
-                archive.add(path, f"{prefix.format(split=split)}{path.parent.name}/{path.name}")
-    for packed, loose in zip(datasets(tmp_path), datasets(small_set), strict=True):
-        assert contents(packed) == contents(loose)
-        assert packed.source.fingerprint == loose.source.fingerprint
+def labels(dataset):
+    return dataset.labels_of(np.arange(len(dataset))).tolist()
 
 
-def test_a_class_that_validation_lacks_shifts_no_label(tmp_path):
-    _, val = datasets(write_folders(tmp_path, val=(0, 1, 1)))
-    assert [label for _, label in contents(val)] == [1, 2]
+def expected(images, label_of):
+    return [(np.array(Image.open(io.BytesIO(data))).tobytes(), label_of[label]) for label, _, data in sorted(images)]
 
 
-def test_a_subset_of_imagenet_keeps_the_standard_indices(tmp_path):
-    write_folders(tmp_path, val=1, classes=("n01443537", "n15075141"))
-    _, val = datasets(tmp_path)
-    assert ([label for _, label in contents(val)], len(val.classes)) == ([1, 999], 1000)
-    assert datasets(tmp_path, {"DATA.DATASET": "folder"})[1].classes == ["n01443537", "n15075141"]
+@pytest.mark.parametrize("label_of", [WNIDS_1K, {"ant": 0, "bee": 1, "cat": 2}], ids=["imagenet", "own"])
+def test_every_layout_gives_the_same_images_and_labels(tmp_path, label_of):
+    images, fingerprints = image_set(list(label_of)), set()
+    write(tmp_path / "ImageNet", layouts.folder(images))
+    for layout in LAYOUTS + LAYOUTS_22K:
+        if layout is layouts.kaggle and label_of is not WNIDS_1K:
+            continue
+        elsewhere = {"DATA.VAL_PATH": tmp_path / "ImageNet"} if layout in LAYOUTS_22K else {}
+        train, val = datasets(write(tmp_path / layout.__name__, layout(images)), elsewhere)
+        assert contents(train) == expected(images["train"], label_of), layout
+        assert contents(val) == expected(images["val"], label_of), layout
+        fingerprints.add((train.source.fingerprint, tuple(train.classes)))
+    assert len(fingerprints) == 1
 
 
-def test_evaluation_needs_no_training_split(tmp_path):
-    shutil.rmtree(write_folders(tmp_path) / "train")
-    assert len(datasets(tmp_path, {"EVAL_MODE": True})[1]) == 6
-    with pytest.raises(DataError, match="train"):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_evaluation_needs_no_training_split(tmp_path, layout):
+    write(tmp_path, {name: data for name, data in layout(image_set()).items() if "train" not in name})
+    assert labels(datasets(tmp_path, {"EVAL_MODE": True})[1]) == [1, 224, 999, 999]
+    with pytest.raises(DataError, match="no train split"):
         datasets(tmp_path)
 
 
-def test_without_data_the_message_names_the_flag():
+def test_the_devkit_is_read_as_torchvision_reads_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(torchvision.datasets.imagenet, "_verify_archive", lambda *_: None)
+    _, val = datasets(write(tmp_path, layouts.ilsvrc(image_set())))
+    torchvision.datasets.imagenet.parse_devkit_archive(tmp_path)
+    ours = sorted((val.source.index.name(index), val.classes[label]) for index, label in enumerate(labels(val)))
+    assert [wnid for _, wnid in ours] == torchvision.datasets.imagenet.load_meta_file(tmp_path)[1]
+
+
+def test_a_class_that_validation_lacks_shifts_no_label(tmp_path):
+    assert labels(datasets(write_folders(tmp_path, val=(0, 1, 1)))[1]) == [1, 2]
+
+
+def test_wnids_can_be_plain_folders_and_numbers_sort_as_numbers(tmp_path):
+    write(tmp_path / "wnids", layouts.folder(image_set()))
+    assert datasets(tmp_path / "wnids", {"DATA.DATASET": "folder"})[1].classes == list(WNIDS_1K)
+    assert datasets(write_folders(tmp_path / "numbers", classes=("10", "9", "2")))[0].classes == ["2", "9", "10"]
+
+
+def test_numbers_in_a_list_are_the_labels_and_must_agree_between_splits(tmp_path):
+    files = {"cat/1.jpg": JPEG, "dog/1.jpg": JPEG, "train.txt": "cat/1.jpg 2\ndog/1.jpg 0", "val.txt": "cat/1.jpg 2"}
+    train, val = datasets(write(tmp_path, files))
+    assert (train.classes, labels(val)) == (["dog", "1", "cat"], [2])
+    with pytest.raises(DataError, match=r"Class 0 is dog in .*train\.txt but cat in"):
+        datasets(write(tmp_path, {"val.txt": "cat/1.jpg 0\ndog/1.jpg 2"}))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS_22K)
+def test_imagenet_22k_is_validated_on_1k(tmp_path, layout):
+    write(tmp_path / "ImageNet", layouts.swin_zip(image_set()))
+    config = tiny_config(write(tmp_path / "22k", layout(image_set(WNIDS))), {"DATA.DATASET": "imagenet22K"})
+    train, val = build_loader(config)[:2]
+    assert (config.MODEL.NUM_CLASSES, len(val.classes), labels(val)) == (21841, 1000, [1, 224, 999, 999])
+    assert labels(train)[::3] == [imagenet_wnids("imagenet-22k").index(wnid) for wnid in WNIDS]
+
+
+def test_another_21k_release_trains_and_evaluates_by_wnid(tmp_path):
+    wnids = ["n00000001", *WNIDS_1K]
+    write(tmp_path / "ImageNet", layouts.folder(image_set()))
+    root = write(tmp_path / "21k", layouts.tars_22k(image_set(wnids)))
+    assert datasets(root, {"DATA.DATASET": "imagenet22k"})[0].classes == wnids
+    args = run_args(root, tmp_path / "out", {"DATA.DATASET": "imagenet22k", "TRAIN.EPOCHS": 1})
+    main(args)
+    main(["--eval", *args])
+    trained, evaluated = metrics(tmp_path / "out", "val")
+    assert trained == evaluated
+    assert (trained["acc5"], trained["loss"]) == (100, pytest.approx(np.log(3), abs=0.2))
+
+
+def test_fname_format(tmp_path):
+    files = {"n01.zip": zip_bytes({"x/n01_1.png": JPEG, "x/n01_2.png": JPEG}), "in22k_image_names.txt": "n01_2\r\n\r\n"}
+    settings = {"DATA.VAL_PATH": write(tmp_path / "val", {"n01/1.jpg": JPEG})}
+    with pytest.raises(DataError, match=r"no member n01_2\.jpeg.*x/n01_1\.png.*FNAME_FORMAT"):
+        datasets(write(tmp_path / "data", files), settings)
+    assert len(datasets(tmp_path / "data", settings, {"DATA.FNAME_FORMAT": "x/{}.png"})[0]) == 1
+
+
+def test_two_layouts_need_a_key(tmp_path):
+    write(tmp_path, layouts.folder(image_set()) | layouts.swin_zip(image_set()))
+    with pytest.raises(DataError, match=r"\(folder\) and .*\(zip\)\. Set DATA\.LAYOUT"):
+        datasets(tmp_path)
+    for settings, origin in (({"DATA.LAYOUT": "folder"}, "train"), ({"DATA.ZIP_MODE": True}, "train.zip")):
+        assert datasets(tmp_path, settings)[0].source.origin.name == origin
+
+
+def test_holding_out(small_set):
+    def names(*settings):
+        return [
+            set(map(each.name, range(len(each))))
+            for each in datasets(small_set / "train", {"DATA.VAL_HOLDOUT": 0.2}, *settings)
+        ]
+
+    train, val = names()
+    assert train | val == set(map(str, small_set.glob("train/*/*")))
+    assert (len(train), len(val)) == (41, 10)
+    assert all(3 <= sum(f"/{name}/" in each for each in val) <= 4 for name in ("ant", "bee", "cat"))
+    assert names({"DATA.SEED": 1}) == [train, val] != names({"DATA.HOLDOUT_SEED": 1})
+
+
+def test_debug_keeps_few_images_and_all_classes(small_set, monkeypatch):
+    monkeypatch.setattr("data.splits.DEBUG_IMAGES", 2)
+    train, _ = datasets(small_set, {"DATA.DEBUG": True})
+    assert (labels(train), len(train.classes)) == ([0, 2], 3)
+
+
+@pytest.mark.parametrize("pack", [None, tar_bytes, zip_bytes])
+def test_odd_names_load_and_hidden_ones_are_ignored(tmp_path, pack):
+    good = ["café/a b.JPG", "café/deep/猫.Png", "zoo/1.WebP"]
+    hidden = [
+        "café/._a.jpg",
+        "__MACOSX/zoo/1.jpg",
+        ".ipynb_checkpoints/1.jpg",
+        "zoo/x/.cache/2.jpg",
+        "zoo/Thumbs.db",
+        "README",
+    ]
+    files = dict.fromkeys(good + hidden, JPEG)
+    packed = {f"train.{pack.__name__[:3]}": pack(files)} if pack else {f"train/{name}": JPEG for name in files}
+    train, val = datasets(write(tmp_path, packed | {unicodedata.normalize("NFD", "val/café/1.jpg"): JPEG}))
+    assert (train.classes, [label for _, label in contents(train)], labels(val)) == (["café", "zoo"], [0, 0, 1], [0])
+
+
+def test_links(tmp_path):
+    write(tmp_path, GOOD | {"disk/1.jpg": JPEG})
+    (tmp_path / "train/c").symlink_to(tmp_path / "disk")
+    os.link(tmp_path / "disk/1.jpg", tmp_path / "disk/2.jpg")
+    assert labels(datasets(tmp_path)[0]) == [0, 1, 2, 2]
+    with tarfile.open(tmp_path / "packed.tar", "w") as archive:
+        archive.add(tmp_path / "disk", "c")
+    assert len(contents(datasets(tmp_path, {"DATA.VAL_PATH": tmp_path / "packed.tar"})[1])) == 2
+    (tmp_path / "disk/loop").symlink_to(tmp_path / "disk")
+    with pytest.raises(DataError, match="links back"):
+        datasets(tmp_path)
+    shutil.rmtree(tmp_path / "disk")
+    with pytest.raises(DataError, match="train/c links to"):
+        datasets(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffpath;label\r\n\r\nx/a, b.jpg;big cat\r\n;\r\nx/2.jpg;dog\r\n",
+        'My photos\n\nLabel,File\nbig cat,"x/a, b.jpg"\n dog , x/2.jpg \n',
+        "x\\a, b.jpg\tbig cat\n./x/2.jpg\tdog\nx/._2.jpg\tdog",
+        ',file,width,label\n0,"x/a, b.jpg",3,big cat\n1,x/2.jpg,4,dog\n',
+    ],
+)
+def test_lists_as_people_save_them(tmp_path, text):
+    train, _ = datasets(write(tmp_path, {"x/a, b.jpg": JPEG, "x/2.jpg": JPEG, "train.csv": text, "val.csv": text}))
+    assert (train.classes, [label for _, label in contents(train)]) == (["big cat", "dog"], [0, 1])
+    assert train.name(0).endswith("a, b.jpg")
+
+
+@pytest.mark.parametrize(
+    ("files", "path", "message"),
+    [
+        ({"train.tar": TRAIN_TAR[:2500]}, "", "train.tar is cut short"),
+        ({"train.tar": TRAIN_TAR[:1536]}, "", "train.tar is cut short"),
+        ({"train.tar": TRAIN_TAR[:1700]}, "", "train.tar is cut short"),
+        ({"train.tar": tar_bytes({"a.tar": TRAIN_TAR[:1536]})}, "", "a.tar in .*train.tar is cut short"),
+        ({"train.zip": zip_bytes(GOOD)[:-30]}, "", "train.zip is cut short"),
+        ({"train.zip": zip_bytes({"a/1.jpg": JPEG}, zipfile.ZIP_BZIP2)}, "", "unusually compressed"),
+        ({"train.tar": gzip.compress(TRAIN_TAR)}, "", "train.tar is compressed.*Decompress"),
+        ({"train.tar.gz": b""}, "", "train.tar.gz is compressed"),
+        ({"train/1.jpg": JPEG}, "", "1.jpg has no label"),
+        ({"train/1.jpg": JPEG, "train/a/1.jpg": JPEG}, "", "1.jpg has no label"),
+        ({"train.tar": tar_bytes({"train/1.jpg": JPEG})}, "", "1.jpg in .*train.tar has no label"),
+        ({"train/b/1.jpg": JPEG}, "", "val has 1 classes that training lacks: a"),
+        (GOOD, "train", "one level too low. Pass --data-path .*set$"),
+        (GOOD, "..", "one level too high. Pass --data-path .*set$"),
+        ({"train/train/a/1.jpg": JPEG, "train/train/b/1.jpg": JPEG}, "", "one level too high"),
+        ({"train/a/notes.txt": ""}, "", "train holds no images"),
+        ({"train.csv": "val/a/1.jpg,a\nval/a/1.jpg\n"}, "", "train.csv, line 2"),
+        ({"train.csv": "val/a/1.jpg,a,b\n"}, "", "several columns"),
+        ({"train.csv": "gone.jpg,a\n"}, "", "line 1: there is no gone.jpg"),
+        ({"train.csv": "é.jpg,a".encode("utf-16")}, "", "not UTF-8"),
+        ({"train.zip": zip_bytes(GOOD), "train_map.txt": "a/2.jpg\t0"}, "", "no member a/2.jpg"),
+        ({"train-0.tar": tar_bytes({"1.jpg": JPEG, "1.cls": b"0", "2.jpg": JPEG})}, "", "2.jpg in .* has no label"),
+    ],
+    ids=lambda value: value[:25] if isinstance(value, str) else "",
+)
+def test_refusals(tmp_path, files, path, message):
+    root = write(tmp_path / "set", {"val/a/1.jpg": JPEG} | files)
+    with pytest.raises(DataError, match=message):
+        datasets((root / path).resolve())
+
+
+def test_without_data_or_validation_the_message_names_the_way_out(tmp_path):
     with pytest.raises(DataError, match="--data-path"):
         datasets("")
+    with pytest.raises(DataError, match=r"no val split.*VAL_HOLDOUT"):
+        datasets(write(tmp_path, {"train/a/1.jpg": JPEG}))
 
 
-def test_a_bad_image_is_named_from_a_worker_without_its_traceback(tmp_path):
-    (write_folders(tmp_path) / "val/bee/broken.jpg").write_bytes(b"not an image")
-    with pytest.raises(DataError, match=r"^Cannot read .*val/bee/broken.jpg") as caught:
-        list(build_loader(tiny_config(tmp_path, {"DATA.NUM_WORKERS": 1}))[3])
-    assert "Traceback" not in str(caught.value)
+def test_the_index_is_cached_outside_the_data_and_rebuilt_when_stale_or_damaged(tmp_path, monkeypatch):
+    builds = []
+    monkeypatch.setattr(source, "build_index", lambda entries: builds.append(1) or build_index(entries))
+    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
+    root = write(tmp_path / "set", GOOD | {"train/b/deep/1.jpg": JPEG})
+    before = sorted(root.rglob("*"))
+
+    def open_train():
+        builds.clear()
+        return len(contents(datasets(root)[0])), len(builds)
+
+    assert [open_train(), open_train()] == [(3, 2), (3, 0)]
+    assert sorted(root.rglob("*")) == before
+    write(root, {"train/b/deep/2.jpg": JPEG})
+    assert open_train() == (4, 1)
+    for damage in (lambda data: data[:40] + b"\xff" + data[41:], lambda data: data[:-9], lambda data: b""):
+        for path in (tmp_path / "cache").glob("index-*[!k]"):
+            path.write_bytes(damage(path.read_bytes()))
+        assert open_train() == (4, 2)
+
+
+def build_slowly(log):
+    def build(_):
+        with open(log, "a") as file:
+            file.write("built\n")
+        return build_index(Entry("a", f"{number}.jpg", "x") for number in range(200_000))
+
+    return len(cached_index(str(log), build).index.records)
+
+
+def test_one_process_builds_and_the_others_wait(tmp_path):
+    with ProcessPoolExecutor(3, get_context("fork")) as pool:
+        assert list(pool.map(build_slowly, [tmp_path / "log"] * 3)) == [200_000] * 3
+    assert (tmp_path / "log").read_text() == "built\n"
+    assert len(pickle.dumps(cached_index(str(tmp_path / "log"), None))) < 500
+
+
+def test_reading_keeps_no_file_open_and_parses_no_zip_directory(tmp_path, monkeypatch):
+    write(
+        tmp_path, {f"train/{number}.zip": zip_bytes({"1.jpg": JPEG}) for number in range(200)} | {"val/1/1.jpg": JPEG}
+    )
+    train, _ = datasets(tmp_path)
+    monkeypatch.setattr(zipfile, "ZipFile", None)
+    before = len(os.listdir("/dev/fd"))
+    assert len(contents(train)) == 200
+    assert len(os.listdir("/dev/fd")) <= before

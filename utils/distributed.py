@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -53,6 +53,13 @@ def from_first_rank(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def check_same_on_all_ranks(facts: dict[str, Any]) -> None:
+    """Each machine lists its own copy of the data, and the copies may differ."""
+    for name, first in from_first_rank(facts).items():
+        if facts[name] != first:
+            raise RunError(f"The machines disagree on {name}: {first} on rank 0, {facts[name]} on rank {rank()}.")
 
 
 def share_buffers(model: nn.Module) -> None:

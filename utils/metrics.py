@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL.Image import Image
 from torch.utils.tensorboard import SummaryWriter
 
 from data.files import atomic_write
@@ -35,6 +37,10 @@ class Metrics:
             file.write(json.dumps({"split": split, "epoch": epoch, "step": step, **valid}) + "\n")
         for name, value in values.items():
             self._board.add_scalar(f"{split}/{name}", value, step)
+
+    def write_image(self, name: str, step: int, image: Image) -> None:
+        if self._board is not None:
+            self._board.add_image(name, np.array(image), step, dataformats="HWC")
 
     def close(self) -> None:
         if self._board is not None:

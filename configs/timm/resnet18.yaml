@@ -1,4 +1,5 @@
 # timm's pretrained ResNet-18. With --eval it checks a data set and the pipeline against a known model.
+DATA: {APPLY_EXIF: false}
 MODEL:
   TYPE: timm
   DROP_PATH_RATE: 0

@@ -68,6 +68,7 @@ def describe_content(config: CfgNode, recipe: Recipe, dataset: ImageDataset) -> 
         "training images": len(dataset),
         "DATA.SEED": recipe.seed,
     }
+    content["DATA.APPLY_EXIF"] = dataset.exif
     content |= {f"AUG.{name}": config.AUG[name] for name in names}
     if recipe.mixing:
         content["AUG.MIXUP_MODE"] = recipe.mixing.mode

@@ -1,12 +1,14 @@
 """Samples of our own draws and rendering. A store keeps them, to notice when code or libraries have drifted."""
 
 import base64
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..collate import paint
 from ..dataset import ImageDataset
+from ..errors import DataError
 from ..ops import Image, apply_op
 from ..pixels import Canvas, Normalisation
 from ..plan import Square, epoch_content
@@ -25,9 +27,10 @@ def take_probes(dataset: ImageDataset, recipe: Recipe) -> dict[str, Any]:
     views = [draw_view(recipe, 0, position, 4 / 3) for position in range(VIEWS)]
     order = epoch_content(len(dataset), recipe.seed, 0)[:8]
     chart = _chart()
-    frames = {
-        f"decoding and resizing image {index}": resize(dataset.image(index), SIDE, SIDE, "bicubic") for index in order
-    }
+    frames = {}
+    for index in order:
+        with suppress(DataError):  # Training decides what to do about a bad image.
+            frames[f"decoding and resizing image {index}"] = resize(dataset.image(index), SIDE, SIDE, "bicubic")
     for op in dict(reversed([(op.name, op) for view in views for op in view.ops])).values():
         frames[f"the operation {op.name}"] = apply_op(chart[:SIDE, :SIDE].copy(), *op)
     canvas = Canvas(16, Square(SIDE), Normalisation.named())

@@ -53,7 +53,7 @@ class LogitStore:
             raise DataError(f"{self.folder} has no complete epoch {epoch}. Save it, or set DISTILL.REUSE_EPOCHS.")
         # Mapped anew each time, so that pages already read do not stay in this process.
         records: Records = np.array(np.memmap(self.path(epoch), self.record, "r")[positions])
-        for slot in np.flatnonzero(record_checks(records, epoch, positions) != records["check"]):
+        for slot in np.flatnonzero(record_checks(records, epoch, positions) != records["check"]).tolist():
             raise DataError(f"{self.path(epoch)} is damaged at record {positions[slot]}. Delete it and save it again.")
         for slot in np.flatnonzero(records["image_check"] != checks).tolist():
             raise DataError(
@@ -91,7 +91,9 @@ class LogitStore:
         """All of a small data set. In a large one, the other images are checked as they are used."""
         for epoch in self.epochs[:1]:
             ids = epoch_content(len(self.dataset), self.recipe.seed, epoch)[:IMAGES_CHECKED_AT_START]
-            self.read(epoch, np.arange(len(ids)), ids, [image_check(self.dataset.read(index)) for index in ids])
+            self.read(
+                epoch, np.arange(len(ids)), ids, [image_check(self.dataset.read_or_empty(index)) for index in ids]
+            )
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:

@@ -1,34 +1,52 @@
-"""Class folders: `<split>/<class>/**/<image>`."""
+"""A folder of classes: each a folder, a `<class>.tar` or a `<class>.zip`."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import DataError
-from .index import Entry, is_hidden, is_image
+from .entries import Entry, Watch, is_image, unlabelled, visible
+from .tar import COMPRESSED, compressed_tar, list_class_tar
+from .zip import list_class_zip
 
 
-def visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        return [entry for entry in entries if not is_hidden(entry.name)]
-
-
-def walk(folder: str, prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[tuple[str, int]]:
-    """The name below `folder` and the size of each image, following links."""
+def walk(folder: str, watch: Watch, prefix: str = "", ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The name below `folder` of each image, following links."""
     real = os.path.realpath(folder)
     if real in ancestors:
         raise DataError(f"{folder} links back to {real}, which holds it. Remove the link.")
+    watch(folder)
     for entry in visible(folder):
         if entry.is_dir():
-            yield from walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
+            yield from walk(entry.path, watch, f"{prefix}{entry.name}/", ancestors | {real})
         elif is_image(entry.name):
-            yield prefix + entry.name, entry.stat().st_size
+            yield prefix + entry.name
+        else:
+            _refuse_broken_link(entry)
 
 
-def list_folder(split: Path) -> Iterator[Entry]:
-    for child in visible(split):
-        if child.is_dir():
-            for name, size in walk(child.path):
-                yield Entry(child.name, name, child.path, size)
-        elif is_image(child.name):
-            raise DataError(f"{child.path} has no label. Put each image in a folder named for its class.")
+def list_folder(split: Path, watch: Watch) -> Iterator[Entry]:
+    watch(split)
+    children = visible(split)
+    unpacked = {child.name for child in children if child.is_dir()}
+    for child in children:
+        path, lower = Path(child.path), child.name.lower()
+        if child.name in unpacked:
+            for name in walk(child.path, watch):
+                yield Entry(child.name, name, child.path)
+        elif lower.endswith((".tar", ".zip")):
+            if path.stem in unpacked:
+                raise DataError(f"{path} and the folder {path.stem} beside it hold the same class. Remove one.")
+            yield from (list_class_tar if lower.endswith(".tar") else list_class_zip)(path, watch)
+        elif lower.endswith(COMPRESSED):
+            raise compressed_tar(path)
+        elif is_image(lower):
+            raise unlabelled(child.path)
+        else:
+            _refuse_broken_link(child)
+
+
+def _refuse_broken_link(entry: os.DirEntry[str]) -> None:
+    """It may be a class on a disk that is not mounted, and leaving it out would shift labels."""
+    if entry.is_symlink() and not os.path.exists(entry.path):
+        raise DataError(f"{entry.path} links to {os.readlink(entry.path)}, which is not there. Mend or remove it.")

@@ -1,48 +1,29 @@
 """A split's index: flat arrays that say where each image's bytes lie."""
 
+import hashlib
 import os
 import struct
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+from .entries import WNID, Entry, is_number
 
-# How an image lies in its container.
-FILE, SPAN = range(2)
-
-RECORD = np.dtype([("container", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("kind", "u1")])
-_PACK_RECORD = struct.Struct("<IQIB").pack
-
-
-class Entry(NamedTuple):
-    """One image, as a layout lists it. A FILE is `name` in the folder `container`; a SPAN is bytes of that file."""
-
-    class_name: str
-    name: str
-    container: str
-    size: int
-    offset: int = 0
-    kind: int = FILE
-
-
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+RECORD = np.dtype([("container", "<u4"), ("kind", "u1"), ("offset", "<u8"), ("size", "<u4")])
+_pack_record = struct.Struct("<IBQI").pack
 
 
 @dataclass(frozen=True)
 class Index:
     classes: list[str]
+    numbers: list[int] | None  # Each class's number, if the layout labels by number.
     containers: list[str]
-    class_numbers: NDArray[np.int32]
+    class_rows: NDArray[np.int32]  # Each image's place in `classes`.
     records: NDArray[Any]
     name_ends: NDArray[np.int64]
     names: NDArray[np.uint8]
@@ -51,33 +32,67 @@ class Index:
         start = self.name_ends[index - 1] if index else 0
         return os.fsdecode(self.names[start : self.name_ends[index]].tobytes())
 
+    def fingerprint(self) -> str:
+        """A hash of every image's class and name. It stays the same when the data is moved or repacked."""
+        digest = hashlib.sha256(os.fsencode("\0".join(self.classes)))
+        for array in (self.class_rows, self.name_ends, self.names):
+            digest.update(array.data)
+        return digest.hexdigest()[:16]
+
+    def select(self, keep: NDArray[np.bool_]) -> "Index":
+        """Some of the images, with all of the classes."""
+        lengths = np.diff(self.name_ends, prepend=0)
+        names, ends = self.names[np.repeat(keep, lengths)], np.cumsum(lengths[keep])
+        return replace(self, class_rows=self.class_rows[keep], records=self.records[keep], name_ends=ends, names=names)
+
+
+@dataclass
+class _Class:
+    """Packed as the entries come: millions of Python tuples would take gigabytes."""
+
+    names: bytearray = field(default_factory=bytearray)
+    records: bytearray = field(default_factory=bytearray)
+    hints: set[str | None] = field(default_factory=set)
+
 
 def build_index(entries: Iterable[Entry]) -> Index:
     """Sorted by class and name, so that the order does not depend on the layout or the file system."""
     containers: dict[str, int] = {}
-    # Packed as they come: millions of Python tuples would take gigabytes.
-    found: dict[str, tuple[bytearray, bytearray]] = defaultdict(lambda: (bytearray(), bytearray()))
-    for class_name, name, container, size, offset, kind in entries:
-        names, records = found[class_name]
-        names += os.fsencode(name) + b"\0"
-        records += _PACK_RECORD(containers.setdefault(container, len(containers)), offset, size, kind)
+    found: dict[str, _Class] = defaultdict(_Class)
+    for class_name, name, container, kind, offset, size, hint in entries:
+        if hint is not None and is_number(class_name):
+            class_name = str(int(class_name))
+        own = found[unicodedata.normalize("NFC", class_name)]  # macOS spells accents another way.
+        own.names += os.fsencode(name) + b"\0"
+        own.records += _pack_record(containers.setdefault(container, len(containers)), kind, offset, size)
+        if len(own.hints) < 2:
+            own.hints.add(hint)
 
-    classes = sorted(found)
-    all_names, all_records, counts = bytearray(), bytearray(), []
-    lengths = [np.empty(0, np.int32)]
+    numbered = all(is_number(label) and None not in own.hints for label, own in found.items())
+    label_of = _name_numbers(found) if numbered else {label: label for label in found}
+    classes = sorted(label_of, key=int) if all(map(is_number, label_of)) else sorted(label_of)
+    names, records, lengths = bytearray(), bytearray(), []
     for class_name in classes:
-        names, records = found.pop(class_name)
-        listed = bytes(names).split(b"\0")[:-1]
+        own = found.pop(label_of[class_name])
+        listed = bytes(own.names).split(b"\0")[:-1]
         order = sorted(range(len(listed)), key=listed.__getitem__)
-        all_names += b"".join([listed[number] for number in order])
-        all_records += np.frombuffer(records, RECORD)[order].tobytes()
+        names += b"".join([listed[number] for number in order])
+        records += np.frombuffer(own.records, RECORD)[order].tobytes()
         lengths.append(np.fromiter(map(len, listed), np.int32)[order])
-        counts.append(len(listed))
     return Index(
-        classes,
-        list(containers),
-        np.repeat(np.arange(len(classes), dtype=np.int32), counts),
-        np.frombuffer(all_records, RECORD),
-        np.cumsum(np.concatenate(lengths), dtype=np.int64),
-        np.frombuffer(all_names, np.uint8),
+        classes=classes,
+        numbers=[int(label_of[name]) for name in classes] if numbered else None,
+        containers=list(containers),
+        class_rows=np.repeat(np.arange(len(classes), dtype=np.int32), [len(each) for each in lengths]),
+        records=np.frombuffer(records, RECORD),
+        name_ends=np.cumsum(np.concatenate(lengths or [np.empty(0, np.int32)]), dtype=np.int64),
+        names=np.frombuffer(names, np.uint8),
     )
+
+
+def _name_numbers(found: dict[str, _Class]) -> dict[str, str]:
+    """Class name to number. Paths name the classes if they and the numbers go one to one."""
+    hints = {label: unicodedata.normalize("NFC", str(min(own.hints, key=str))) for label, own in found.items()}
+    one_to_one = all(len(own.hints) == 1 for own in found.values()) and len(set(hints.values())) == len(found)
+    telling = all(hint and not is_number(hint) and (len(found) > 1 or WNID.fullmatch(hint)) for hint in hints.values())
+    return {hints[label] if one_to_one and telling else label: label for label in found}

@@ -1,57 +1,87 @@
 """Reading encoded images through an index."""
 
-import hashlib
+import logging
 import os
-from functools import cached_property
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from ..errors import DataError
-from .index import FILE, Index
+from .entries import FILE, SPAN, Listing, Watch
+from .index import Index, build_index
+from .index_file import IndexFile, cached_index
+from .zip import read_member
+
+log = logging.getLogger("vitkiln")
 
 
 class Source:
-    """One split: a length, `read(i)`, classes and names. It holds no file position, so any process may read."""
+    """One split: a length, `read(i)`, classes and names. It keeps no file open, so any process may read."""
 
-    def __init__(self, origin: Path, index: Index) -> None:
-        self.origin, self.index = origin, index
+    def __init__(self, origin: Path, file: IndexFile) -> None:
+        self.origin, self._file = origin, file
 
-    def __len__(self) -> int:
-        return len(self.index.records)
+    @property
+    def index(self) -> Index:
+        return self._file.index
+
+    @property
+    def fingerprint(self) -> str:
+        return self._file.fingerprint
 
     @property
     def classes(self) -> list[str]:
         return self.index.classes
 
-    @property
-    def class_numbers(self) -> NDArray[np.int32]:
-        """Each image's place in `classes`."""
-        return self.index.class_numbers
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of every image's class, name and size. It stays the same when the data is moved or repacked."""
-        digest = hashlib.sha256(os.fsencode("\0".join(self.classes)))
-        for array in (self.class_numbers, self.index.name_ends, self.index.names, self.index.records["size"]):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:16]
+    def __len__(self) -> int:
+        return len(self.index.records)
 
     def location(self, index: int) -> str:
-        container, _, _, kind = self.index.records[index].item()
+        container, kind, _, _ = self.index.records[index].item()
         path, name = self.index.containers[container], self.index.name(index)
         if kind == FILE:
             return os.path.join(path, name)
-        return f"{self.classes[self.class_numbers[index]]}/{name} in {path}"
+        return f"{name} (class {self.classes[self.index.class_rows[index]]}) in {path}"
 
     def read(self, index: int) -> bytes:
-        container, offset, size, kind = self.index.records[index].item()
-        if kind == FILE:
-            with open(self.location(index), "rb", buffering=0) as file:
+        container, kind, offset, size = self.index.records[index].item()
+        with open(self.location(index) if kind == FILE else self.index.containers[container], "rb", 0) as file:
+            if kind == FILE:
                 return file.readall()
-        with open(self.index.containers[container], "rb", buffering=0) as file:
-            encoded = os.pread(file.fileno(), size, offset)
-        if len(encoded) < size:
-            raise DataError("the archive ends inside it")
-        return encoded
+            if kind == SPAN:
+                return os.pread(file.fileno(), size, offset)
+            return read_member(file.fileno(), kind, offset, size)
+
+    def select(self, purpose: str, choose: Callable[[Index], NDArray[np.bool_]]) -> "Source":
+        """Some of the images, as a cached index of their own. `purpose` must determine the choice."""
+
+        def build(watch: Watch) -> Index:
+            watch(self._file.path)
+            return self.index.select(choose(self.index))
+
+        return Source(self.origin, cached_index(f"{self._file.path.name} {purpose}", build))
+
+
+def open_source(listing: Listing, rebuild: bool = False) -> Source:
+    def build(watch: Watch) -> Index:
+        log.info("Indexing %s, once for this machine", listing.origin)
+        try:
+            index = build_index(tqdm(listing.entries(watch), "indexing", unit=" images", leave=False, disable=None))
+        except OSError as error:
+            raise DataError(f"Cannot read {error.filename or listing.origin}: {error.strerror or error}.") from None
+        if not len(index.records):
+            raise DataError(f"{listing.origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.")
+        if (
+            len(index.classes) == 1
+            and len({index.name(each).rpartition("/")[0] for each in (0, len(index.records) - 1)}) > 1
+        ):
+            raise DataError(
+                f"{listing.origin} holds the single class {index.classes[0]}, with folders inside it. If those are the "
+                "classes, the path is one level too high: move them up, or pass --data-path a deeper folder."
+            )
+        return index
+
+    return Source(listing.origin, cached_index(f"{listing.layout} {listing.origin} {listing.detail}", build, rebuild))

@@ -1,24 +1,81 @@
-"""An uncompressed tar of class folders."""
+"""Uncompressed tars: of class folders, of one class, or of one tar for each class."""
 
+import os
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from ..errors import DataError
-from .index import SPAN, Entry, is_hidden, is_image
+from .entries import SPAN, Entry, Watch, class_and_name, is_image, path_parts
+
+COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 
 
-def list_tar(path: Path) -> Iterator[Entry]:
+class Member(NamedTuple):
+    parts: list[str]
+    offset: int
+    size: int
+
+
+def compressed_tar(path: str | Path) -> DataError:
+    return DataError(
+        f"{path} is compressed, so it cannot be read in place. Decompress it to a plain .tar, or unpack it."
+    )
+
+
+def members(file: BinaryIO, label: str, start: int = 0, size: int | None = None) -> Iterator[Member]:
+    """The visible files of the tar at `start`. tarfile alone would end quietly at a cut or damaged header."""
+    end = os.fstat(file.fileno()).st_size if size is None else start + size
+    if os.pread(file.fileno(), 8, start).startswith(_COMPRESSED_STARTS):
+        raise compressed_tar(label)
+    broken = DataError(f"{label} is cut short or damaged. Copy or download it again.")
+    places: dict[str, tuple[int, int]] = {}
+    file.seek(start)
     try:
-        with tarfile.open(path, "r:") as archive:
-            for member in archive:
-                parts = [part for part in member.name.split("/") if part not in ("", ".")]
-                if member.isdir() or any(map(is_hidden, parts)) or not is_image(member.name):
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            while (member := archive.next()) is not None:
+                archive.members.clear()  # type: ignore[attr-defined]  # Or it keeps millions of them.
+                if member.offset_data + member.size > end:
+                    raise broken
+                if member.isdir() or not (parts := path_parts(member.name)):
                     continue
-                if len(parts) > 2 and parts[0] == path.stem:
-                    del parts[0]
-                if len(parts) < 2 or not member.isreg():
-                    raise DataError(f"{member.name} in {path} must be a plain file in a folder named for its class.")
-                yield Entry(parts[0], "/".join(parts[1:]), str(path), member.size, member.offset_data, SPAN)
-    except tarfile.TarError as error:
-        raise DataError(f"{path} is not a whole, uncompressed tar: {error}.") from None
+                place = (member.offset_data, member.size) if member.isreg() and not member.issparse() else None
+                if place := places.get(member.linkname) if member.islnk() else place:
+                    places[member.name] = place
+                    yield Member(parts, *place)
+                else:
+                    raise DataError(f"{member.name} in {label} is not a plain file. Pack it with tar --dereference.")
+            closing = os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset)
+            if archive.offset >= end or closing != bytes(tarfile.BLOCKSIZE):
+                raise broken
+    except tarfile.TarError:
+        raise broken from None
+
+
+def read_members(path: Path, watch: Watch) -> Iterator[Member]:
+    watch(path)
+    with open(path, "rb") as file:
+        yield from members(file, str(path))
+
+
+def list_tar(path: Path, watch: Watch) -> Iterator[Entry]:
+    for parts, offset, size in read_members(path, watch):
+        if is_image(parts[-1]):
+            yield Entry(*class_and_name(parts, path), str(path), SPAN, offset, size)
+        elif parts[-1].lower().endswith(".tar"):
+            with open(path, "rb") as file:
+                yield from _one_class(parts[-1][:-4], path, members(file, f"{parts[-1]} in {path}", offset, size))
+        elif parts[-1].lower().endswith(COMPRESSED):
+            raise compressed_tar(f"{parts[-1]} in {path}")
+
+
+def list_class_tar(path: Path, watch: Watch) -> Iterator[Entry]:
+    return _one_class(path.stem, path, read_members(path, watch))
+
+
+def _one_class(class_name: str, container: Path, found: Iterator[Member]) -> Iterator[Entry]:
+    for parts, offset, size in found:
+        if is_image(parts[-1]):
+            yield Entry(class_name, "/".join(parts).removeprefix(f"{class_name}/"), str(container), SPAN, offset, size)

@@ -1,0 +1,89 @@
+"""What a layout produces: an entry for each image, and the rules for names that all layouts share."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import DataError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid")}
+WNID = re.compile(r"n\d{8}")
+
+# How an image lies in its container.
+FILE, SPAN, ZIP_STORED, ZIP_DEFLATED = range(4)
+
+
+class Entry(NamedTuple):
+    """A FILE is `name` in the folder `container`; the other kinds are `size` bytes of that file."""
+
+    class_name: str
+    name: str
+    container: str
+    kind: int = FILE
+    offset: int = 0
+    size: int = 0
+    hint: str | None = None  # If a label file gave the class, which may be a number: what the path suggests.
+
+
+# A layout calls this with each folder and file before it reads it. A change to any of them outdates the index.
+Watch = Callable[[str | Path], None]
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A split that was recognised and is not yet read."""
+
+    layout: str
+    origin: Path
+    entries: Callable[[Watch], Iterator[Entry]]
+    detail: str = ""  # Whatever else the entries depend on.
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_number(name: str) -> bool:
+    return name.isascii() and name.isdigit()
+
+
+def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        return sorted((entry for entry in entries if not is_hidden(entry.name)), key=lambda entry: entry.name)
+
+
+def path_parts(member: str) -> list[str]:
+    """Of a path in an archive or a list. Empty if any part is hidden."""
+    parts = [part for part in member.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return [] if any(map(is_hidden, parts)) else parts
+
+
+def class_and_name(parts: list[str], archive: Path) -> tuple[str, str]:
+    """Of a member in an archive of class folders, which may lie under a folder named for the split."""
+    own = {archive.stem.lower()}.union(*(names for names in SPLIT_NAMES.values() if archive.stem.lower() in names))
+    above = [depth for depth, part in enumerate(parts[:-1]) if part.lower() in own]
+    parts = parts[above[0] + 1 :] if above else parts
+    if len(parts) < 2:
+        raise unlabelled(f"{parts[0]} in {archive}")
+    return parts[0], "/".join(parts[1:])
+
+
+def hint_of(parts: list[str]) -> str:
+    """The class that a path suggests: a wnid at the start of its name, or else its folder."""
+    wnid = WNID.match(parts[-1])
+    return wnid[0] if wnid else parts[-2] if len(parts) > 1 else ""
+
+
+def unlabelled(where: str) -> DataError:
+    return DataError(
+        f"{where} has no label. Put each image in a folder named for its class, or give a list of path and label "
+        "(val.csv), ILSVRC2012_devkit_t12.tar.gz or LOC_val_solution.csv beside the split."
+    )

@@ -1,0 +1,57 @@
+"""ImageNet's flat validation sets, labelled by ILSVRC's devkit or by Kaggle's solution file."""
+
+import io
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import DataError
+from .entries import FILE, SPAN, WNID, Entry, Watch, is_image
+from .folder import walk
+from .lists import read_lines
+from .tar import read_members
+
+DEVKIT, SOLUTION = "ILSVRC2012_devkit_t12", "LOC_val_solution.csv"
+_TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat"
+
+
+def list_flat(images: Path, labels: Path, watch: Watch) -> Iterator[Entry]:
+    """`images` is a folder or a tar."""
+    wnid_of = _read_solution(labels, watch) if labels.suffix.lower() == ".csv" else _read_devkit(labels, watch)
+    if images.is_dir():
+        found = ((name, FILE, 0, 0) for name in walk(str(images), watch))
+    else:
+        found = ((parts[-1], SPAN, *place) for parts, *place in read_members(images, watch) if is_image(parts[-1]))  # type: ignore[misc]
+    for name, kind, offset, size in found:
+        # By name, never by place in a listing: one missing image would shift every label after it.
+        if (wnid := wnid_of.get(Path(name).stem.lower())) is None:
+            raise DataError(f"{name} in {images} has no label in {labels}. Restore its original name, or remove it.")
+        yield Entry(wnid, name, str(images), kind, offset, size)
+
+
+def _read_solution(path: Path, watch: Watch) -> dict[str, str]:
+    rows = (re.findall(r'[^\s,;"]+', line) for line in read_lines(path, watch))
+    return {row[0].lower(): row[1] for row in rows if len(row) > 1 and WNID.fullmatch(row[1])}
+
+
+def _read_devkit(path: Path, watch: Watch) -> dict[str, str]:
+    from scipy.io.matlab import MatReadError, loadmat
+
+    try:
+        meta, truth = (_devkit_file(path, name, watch) for name in (_META, _TRUTH))
+        synsets = loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+        wnids = {int(synset[0]): str(synset[1]) for synset in synsets}
+        return {f"ilsvrc2012_val_{place:08}": wnids[int(own)] for place, own in enumerate(truth.split(), 1)}
+    except (tarfile.TarError, zlib.error, EOFError, MatReadError, KeyError, ValueError, StopIteration):
+        raise DataError(f"{path} is damaged, or lacks {_META} or {_TRUTH}. Download it again.") from None
+
+
+def _devkit_file(devkit: Path, name: str, watch: Watch) -> bytes:
+    watch(devkit / name if devkit.is_dir() else devkit)
+    if devkit.is_dir():
+        return (devkit / name).read_bytes()
+    with tarfile.open(devkit) as archive:
+        file = archive.extractfile(next(member for member in archive if member.name.endswith(name)))
+        return file.read() if file else b""

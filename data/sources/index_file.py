@@ -1,0 +1,108 @@
+"""The index cache: one memory-mapped file a split, which all processes on a machine share.
+
+A file is the arrays (each padded to 8 bytes), a JSON header, the header's length and a CRC-32 of all that.
+"""
+
+import hashlib
+import json
+import logging
+import mmap
+import os
+import struct
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from ..cache import cache_folder
+from ..errors import DataError
+from ..files import atomic_write
+from .entries import Watch
+from .index import RECORD, Index
+
+VERSION = 1  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+
+_ARRAYS: dict[str, Any] = {"name_ends": "<i8", "class_rows": "<i4", "records": RECORD, "names": "u1"}
+_WORD = struct.Struct("<Q")
+
+log = logging.getLogger("vitkiln")
+
+
+class IndexFile:
+    """Pickles as its path, so that spawned workers map the same pages."""
+
+    def __init__(self, path: Path, checksum: int | None = None) -> None:
+        self.path = path
+        with open(path, "rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        length, self.checksum = struct.unpack("<2Q", mapped[-16:])
+        if checksum not in (None, self.checksum):
+            raise DataError("The data changed while this run was starting. Start it again.")
+        header = json.loads(mapped[-16 - length : -16])
+        arrays = {name: np.frombuffer(mapped, dtype, *header["arrays"][name]) for name, dtype in _ARRAYS.items()}
+        self.index = Index(header["classes"], header["numbers"], header["containers"], **arrays)
+        self.fingerprint: str = header["fingerprint"]
+        self.stamps: dict[str, list[int] | None] = header["stamps"]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexFile, (self.path, self.checksum)
+
+
+def cached_index(key: str, build: Callable[[Watch], Index], rebuild: bool = False) -> IndexFile:
+    """The index for `key`. The first process to find it missing, damaged or stale builds it; the others wait."""
+    name = hashlib.sha256(os.fsencode(key)).hexdigest()[:24]
+    path = cache_folder() / f"index-{VERSION}-{name}"
+    if not rebuild and (cached := _open_if_good(path)):
+        return cached
+    with FileLock(path.with_suffix(".lock")):
+        if not rebuild and (cached := _open_if_good(path)):
+            return cached
+        if path.exists() and not rebuild:
+            log.info("The cached index is out of date or damaged: building it again")
+        stamps: dict[str, list[int] | None] = {}
+        index = build(lambda watched: stamps.update({str(watched): _stamp(str(watched))}))
+        _write(path, index, stamps)
+        return IndexFile(path)
+
+
+def _stamp(path: str) -> list[int] | None:
+    """A folder's times change when an entry is added, removed or renamed. `ctime` cannot be set back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _open_if_good(path: Path) -> IndexFile | None:
+    if not path.exists():
+        return None
+    with open(path, "rb") as file:
+        checksum, left = 0, os.fstat(file.fileno()).st_size - _WORD.size
+        while left > 0 and (block := file.read(min(left, 1 << 20))):
+            checksum, left = zlib.crc32(block, checksum), left - len(block)
+        if not checksum or file.read() != _WORD.pack(checksum):
+            return None
+    cached = IndexFile(path)
+    return cached if all(_stamp(watched) == stamp for watched, stamp in cached.stamps.items()) else None
+
+
+def _write(path: Path, index: Index, stamps: dict[str, list[int] | None]) -> None:
+    pieces: list[Any] = []
+    places, offset = {}, 0
+    for name in _ARRAYS:
+        array = getattr(index, name)
+        places[name] = [len(array), offset]
+        pieces += [array.view(np.uint8).data, bytes(-array.nbytes % 8)]
+        offset += array.nbytes + len(pieces[-1])
+    facts = {"classes": index.classes, "numbers": index.numbers, "containers": index.containers}
+    header = json.dumps({**facts, "fingerprint": index.fingerprint(), "stamps": stamps, "arrays": places}).encode()
+    checksum = 0
+    with atomic_write(path) as file:
+        for piece in (*pieces, header, _WORD.pack(len(header))):
+            file.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+        file.write(_WORD.pack(checksum))

@@ -1,0 +1,140 @@
+"""Recognising which layout a split has."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ..errors import DataError
+from .entries import SPLIT_NAMES, Listing, is_hidden, is_image, unlabelled, visible
+from .flat import DEVKIT, SOLUTION, list_flat
+from .folder import list_folder
+from .lists import LIST_SUFFIXES, list_rows
+from .tar import COMPRESSED, compressed_tar, list_tar, read_members
+from .webdataset import is_shard, list_shards
+from .zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip
+
+KAGGLE_FOLDER = "ILSVRC/Data/CLS-LOC"
+
+
+@dataclass(frozen=True)
+class Finder:
+    layout: str = "auto"
+    name_format: str = "{}.jpeg"
+
+    def split(self, root: Path, split: str) -> Listing | None:
+        """The split `train` or `val` under `root`, or None if nothing there is named so."""
+        paths = named_for(root, split)
+        numbered = re.compile(rf"(.*[-_.])?({'|'.join(SPLIT_NAMES[split])})[-_.]\d+(-of-\d+)?\.tar", re.IGNORECASE)
+        shards = [Path(child.path) for child in visible(root) if numbered.fullmatch(child.name)]
+        fits = [_shards(shards[0], shards)] if shards else []
+        return self._choose(paths, split, fits) if paths or shards else None
+
+    def at(self, path: Path, split: str) -> Listing:
+        """`path` itself as a split."""
+        return self._choose([path], split, [])
+
+    def _choose(self, paths: list[Path], split: str, fits: list[Listing]) -> Listing:
+        refusals: list[DataError] = []
+        for path in paths:
+            try:
+                fits += self._fits(path, split)
+            except DataError as refusal:  # Only if nothing else fits: it may be the download beside its contents.
+                refusals.append(refusal)
+        if not fits:
+            raise refusals[0]
+        chosen = [each for each in fits if each.layout == self.layout] or fits
+        if len(chosen) > 1:
+            shown = " and ".join(f"{each.origin} ({each.layout})" for each in chosen)
+            way = "Set DATA.LAYOUT to one of them" if len({each.layout for each in chosen}) > 1 else "Move one away"
+            raise DataError(f"The {split} split could be {shown}. {way}.")
+        return chosen[0]
+
+    def _fits(self, path: Path, split: str) -> Iterator[Listing]:
+        lower, official = path.name.lower(), path.name.lower().startswith("ilsvrc2012_img")
+        if path.is_dir():
+            yield from self._folder_fits(path, split)
+        elif lower.endswith(COMPRESSED):
+            raise compressed_tar(path)
+        elif lower.endswith(".tar"):
+            first = next((each for each in read_members(path, lambda _: None) if _holds_images(each.parts[-1])), None)
+            if is_shard(path):
+                yield _shards(path, [path])
+            elif first and is_image(first.parts[-1]) and all(_names_split(part, split) for part in first.parts[:-1]):
+                yield from _flat_fits(path, split, f"{first.parts[-1]} in {path}")
+            else:
+                yield Listing("ilsvrc" if official else "tar", path, partial(list_tar, path))
+        elif lower.endswith(".zip"):
+            labels = _child(path.parent, f"{path.stem}_map.txt")
+            entries = partial(list_mapped_zip, path, labels) if labels else partial(list_zip, path)
+            yield Listing("zip", path, entries, str(labels))
+        elif lower.endswith(LIST_SUFFIXES):
+            bases = [path.parent, *(each for each in named_for(path.parent, split) if each.is_dir())]
+            yield Listing("list", path, partial(list_rows, path, bases))
+        else:
+            raise DataError(f"{path} is not a folder, a tar, a zip or a list. Pass --data-path one of those.")
+
+    def _folder_fits(self, path: Path, split: str) -> Iterator[Listing]:
+        children = visible(path)
+        tars = [Path(child.path) for child in children if child.name.lower().endswith(".tar")]
+        loose = next((child.path for child in children if is_image(child.name) and not child.is_dir()), None)
+        if names := _child(path, NAMES_FILE):
+            yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
+        elif tars and is_shard(tars[0]):
+            yield _shards(path, tars)
+        elif loose and not any(child.is_dir() for child in children):
+            yield from _flat_fits(path, split, loose)
+        else:
+            kaggle = path.parent.match(KAGGLE_FOLDER)
+            yield Listing("kaggle" if kaggle else "folder", path, partial(list_folder, path))
+
+
+def named_for(root: Path, split: str) -> list[Path]:
+    """What in `root` bears the split's name, in any letter case."""
+    suffixes = "|".join(map(re.escape, ("", ".tar", ".zip", *COMPRESSED, *LIST_SUFFIXES)))
+    pattern = re.compile(rf"(ilsvrc2012_img_)?({'|'.join(SPLIT_NAMES[split])})(_list|_labels)?({suffixes})")
+    homes = [home for home in (root, root / KAGGLE_FOLDER) if home.is_dir()]
+    return [Path(child.path) for home in homes for child in visible(home) if pattern.fullmatch(child.name.lower())]
+
+
+def no_split(root: Path, split: str) -> DataError:
+    """Says which folder to pass, if it is one level up or down."""
+    nearby = [] if named_for(root, "train") or named_for(root, "val") else [root.parent, *sorted(root.iterdir())[:100]]
+    for folder in nearby:
+        try:
+            if not is_hidden(folder.name) and named_for(folder, split):
+                level = "low" if folder == root.parent else "high"
+                return DataError(f"{root} is one level too {level}. Pass --data-path {folder}")
+        except PermissionError:
+            continue
+    way = "Set DATA.VAL_PATH, or DATA.VAL_HOLDOUT to a share of the training images" if split == "val" else (
+        "If it holds the classes themselves, set DATA.VAL_HOLDOUT or DATA.VAL_PATH"
+    )  # fmt: skip
+    return DataError(f"{root} has no {split} split, such as {split}/, {split}.tar or {split}.csv. {way}.")
+
+
+def _child(folder: Path, name: str) -> Path | None:
+    return next((Path(child.path) for child in visible(folder) if child.name.lower() == name.lower()), None)
+
+
+def _holds_images(name: str) -> bool:
+    return is_image(name) or name.lower().endswith(".tar")
+
+
+def _names_split(folder: str, split: str) -> bool:
+    return folder.lower().removeprefix("ilsvrc2012_img_") in SPLIT_NAMES[split]
+
+
+def _shards(origin: Path, shards: list[Path]) -> Listing:
+    return Listing("webdataset", origin, partial(list_shards, shards), " ".join(shard.name for shard in shards))
+
+
+def _flat_fits(images: Path, split: str, example: str) -> Iterator[Listing]:
+    homes = [images.parent, *([images.parents[3]] if images.parent.match(KAGGLE_FOLDER) else [])]
+    for name, layout in ((SOLUTION, "kaggle"), (f"{DEVKIT}.tar.gz", "ilsvrc"), (DEVKIT, "ilsvrc")):
+        for home in homes if split == "val" else []:
+            if labels := _child(home, name):
+                yield Listing(layout, images, partial(list_flat, images, labels), str(labels))
+                return
+    raise unlabelled(example)

@@ -1,0 +1,89 @@
+"""Zips: of class folders, with Swin's map files, or one for each class as in TinyViT's ImageNet-22k."""
+
+import os
+import struct
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..decode import inflate
+from ..errors import DataError
+from .entries import ZIP_DEFLATED, ZIP_STORED, Entry, Watch, class_and_name, hint_of, is_image, path_parts
+from .lists import read_lines, read_rows
+
+NAMES_FILE = "in22k_image_names.txt"
+
+_KINDS = {zipfile.ZIP_STORED: ZIP_STORED, zipfile.ZIP_DEFLATED: ZIP_DEFLATED}
+_LOCAL_HEADER = struct.Struct("<4s22x2H")
+_ENCRYPTED, _UTF8_NAME = 0x1, 0x800
+
+
+def directory(path: Path, watch: Watch) -> dict[str, tuple[int, int, int]]:
+    """Each visible member's kind, offset and size. Only indexing reads this."""
+    watch(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            infos = archive.infolist()
+    except zipfile.BadZipFile:
+        raise DataError(f"{path} is cut short or damaged. Copy or download it again.") from None
+    found = {}
+    for info in infos:
+        # Unflagged names are meant to be CP437, but Linux and macOS write the file system's bytes.
+        name = info.filename if info.flag_bits & _UTF8_NAME else os.fsdecode(info.orig_filename.encode("cp437"))
+        if info.is_dir() or not (parts := path_parts(name)):
+            continue
+        if info.compress_type not in _KINDS or info.flag_bits & _ENCRYPTED:
+            raise DataError(f"{name} in {path} is encrypted or unusually compressed. Pack it again with zip -0.")
+        found["/".join(parts)] = (_KINDS[info.compress_type], info.header_offset, info.compress_size)
+    return found
+
+
+def read_member(descriptor: int, kind: int, offset: int, size: int) -> bytes:
+    header = os.pread(descriptor, _LOCAL_HEADER.size, offset).ljust(_LOCAL_HEADER.size)
+    magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+    if magic != b"PK\x03\x04":
+        raise DataError("the zip is damaged there")
+    data = os.pread(descriptor, size, offset + _LOCAL_HEADER.size + name_length + extra_length)
+    return inflate(data, -zlib.MAX_WBITS) if kind == ZIP_DEFLATED else data
+
+
+def list_zip(path: Path, watch: Watch) -> Iterator[Entry]:
+    for member, place in directory(path, watch).items():
+        if is_image(member):
+            yield Entry(*class_and_name(member.split("/"), path), str(path), *place)
+
+
+def list_class_zip(path: Path, watch: Watch) -> Iterator[Entry]:
+    for member, place in directory(path, watch).items():
+        if is_image(member):
+            yield Entry(path.stem, member.removeprefix(f"{path.stem}/"), str(path), *place)
+
+
+def list_mapped_zip(path: Path, labels: Path, watch: Watch) -> Iterator[Entry]:
+    places = directory(path, watch)
+    for line, member, label in read_rows(labels, watch):
+        parts = path_parts(member)
+        if (place := places.get("/".join(parts))) is None:
+            raise DataError(f"{labels}, line {line}: {path} has no member {member}. Correct or remove the line.")
+        yield Entry(label, parts[-1], str(path), *place, hint_of(parts))
+
+
+def list_named_zips(names_file: Path, name_format: str, watch: Watch) -> Iterator[Entry]:
+    stems: dict[str, bytearray] = defaultdict(bytearray)  # Packed: there are 14 million.
+    for line in read_lines(names_file, watch):
+        if stem := line.strip():
+            stems[stem.partition("_")[0]] += os.fsencode(stem) + b"\n"
+    for wnid, packed in stems.items():
+        path = names_file.with_name(f"{wnid}.zip")
+        places = directory(path, watch)
+        spelling = {member.lower(): member for member in places}
+        for stem in os.fsdecode(bytes(packed)).splitlines():
+            wanted = name_format.replace("{}", stem)
+            if (member := spelling.get(wanted.lower())) is None:
+                raise DataError(
+                    f"{path} has no member {wanted}, which {names_file.name} lists. Its members look like "
+                    f"{next(iter(places), 'nothing')}; DATA.FNAME_FORMAT is {name_format}."
+                )
+            yield Entry(wnid, member.removeprefix(f"{wnid}/"), str(path), *places[member])

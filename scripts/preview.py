@@ -1,0 +1,34 @@
+"""`preview`: a PNG sheet of real training batches."""
+
+import itertools
+from contextlib import closing
+
+import torch
+from yacs.config import CfgNode
+
+from config import output_folder
+from data.build import build_train_loader
+from data.preview import draw_sheet
+from data.splits import open_datasets
+from utils.distributed import rank
+from utils.errors import RunError
+from utils.log import log
+from utils.metrics import Metrics
+
+BATCHES = 4
+
+
+def preview(config: CfgNode, device: torch.device) -> None:
+    dataset, _ = open_datasets(config, trains=True)
+    assert dataset is not None
+    loader = build_train_loader(config, dataset)
+    loader.sampler.set_epoch(config.TRAIN.START_EPOCH)
+    batches = list(itertools.islice(loader, BATCHES))
+    if not batches:
+        raise RunError(f"The {len(dataset)} training images do not fill one batch. Lower --batch-size.")
+    if rank() == 0:
+        path = output_folder(config) / "preview.png"
+        draw_sheet(batches, loader).save(path)
+        with closing(Metrics(path.parent)) as metrics:
+            metrics.write_image("train/first_batch", 0, draw_sheet(batches[:1], loader))
+        log.info(f"Wrote {path}")
