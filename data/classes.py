@@ -1,6 +1,7 @@
 """The class list of a data set, and each split's labels in it."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
@@ -32,6 +33,11 @@ def class_list(source: Source, dataset: str) -> list[str]:
         return list(imagenet_wnids())
     if dataset == "imagenet22k" and len(found) < SMALLEST_21K_RELEASE and within(found, "imagenet-22k"):
         return list(imagenet_wnids("imagenet-22k"))
+    spellings = Counter(name.casefold() for name in found)
+    if alike := [name for name in found if spellings[name.casefold()] > 1]:
+        log.warning(
+            "%s: these differ only in letter case, and count as different classes: %s", source.origin, alike[:6]
+        )
     if numbers is None:
         return list(found)
     if max(numbers) >= MAX_CLASS_NUMBER:

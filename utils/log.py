@@ -22,7 +22,10 @@ class _Console(logging.Handler):
         message = record.getMessage()
         if record.levelno >= logging.WARNING:
             message = colored(f"Warning: {message}", "yellow", attrs=["bold"])
-        tqdm.write(f"{stamp} {message}")  # Keeps a progress bar whole.
+        encoding = sys.stdout.encoding or "utf-8"  # A file's name may be in no encoding at all.
+        tqdm.write(
+            f"{stamp} {message}".encode(encoding, "backslashreplace").decode(encoding)
+        )  # Keeps a progress bar whole.
         sys.stdout.flush()
 
 
