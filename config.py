@@ -8,6 +8,7 @@ import ast
 import difflib
 import logging
 import math
+import os
 import re
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -141,6 +142,7 @@ def _policy(raw: Any) -> str:
 def _optimizer(raw: Any) -> str:
     from timm.optim import list_optimizers
 
+    raw = {"fused_adam": "adamw", "fused_lamb": "lamb"}.get(str(raw).lower(), raw)  # Swin's names for apex's.
     # Second-order methods need a second backward pass, which the loop does not make.
     return str(_choice(*(name for name in list_optimizers() if name != "adahessian"))(raw))
 
@@ -183,7 +185,7 @@ _seed = _whole(0, 2**53)
 # fmt: off
 KEYS: dict[str, Key] = {
     "DEMO": Key("", _path, "An overlay, relative to this file, that is merged when no data path is given."),
-    "OUTPUT": Key("output", _path, "A run writes to `<OUTPUT>/<MODEL.NAME>/<TAG>/`."),
+    "OUTPUT": Key("output", _path, "A run writes to `<OUTPUT>/<MODEL.NAME>/<TAG>/`. As in Swin, a loaded config holds that whole path."),
     "TAG": Key("default", _text, "Tells runs of one model apart."),
     "SEED": Key(0, _seed, "Seeds the model: initial weights, dropout and drop path."),
     "AMP_ENABLE": Key(True, _switch, "Mixed precision."),
@@ -194,12 +196,17 @@ KEYS: dict[str, Key] = {
     "PRINT_FREQ": Key(10, _whole(), "Steps between log lines."),
     "EVAL_MODE": Key(False, _switch, "Only evaluate."),
     "THROUGHPUT_MODE": Key(False, _switch, "Only measure the model's inference speed."),
-    "LOCAL_RANK": Key(0, _whole(0), "Does nothing: the rank comes from torchrun's environment."),
+    "LOCAL_RANK": Key(0, _whole(0), "This process's rank on its machine, from torchrun's environment or `--local_rank`."),
+    "USE_WANDB": Key(False, _switch, "Also log to Weights & Biases."),
+    "AMP_OPT_LEVEL": Key("", _text, "Does nothing: see `AMP_ENABLE`."),
+    "FUSED_WINDOW_PROCESS": Key(False, _switch, "Does nothing: timm chooses the kernels."),
+    "FUSED_LAYERNORM": Key(False, _switch, "Does nothing: timm chooses the kernels."),
 
     "DATA.DATA_PATH": Key("", _path, "The data set's folder."),
     "DATA.DATASET": Key("imagenet", _choice("imagenet", "imagenet22k", "folder", "synthetic"), "`imagenet`: standard indices if all classes are ImageNet-1k wnids. `imagenet22k`: validate on ImageNet-1k. `folder`: always the classes found. `synthetic`: the demo's set."),
     "DATA.LAYOUT": Key("auto", _choice("auto", "folder", "tar", "zip", "ilsvrc", "kaggle", "webdataset", "list"), "Settles which layout to read where several fit."),
     "DATA.ZIP_MODE": Key(False, _switch, "The same as `LAYOUT: zip`."),
+    "DATA.CACHE_MODE": Key("part", _choice("no", "full", "part"), "Does nothing: the operating system caches what is read."),
     "DATA.FNAME_FORMAT": Key("{}.jpeg", _pattern, "In TinyViT's 22k layout, a member's name, with `{}` for the listed one."),
     "DATA.VAL_PATH": Key("", _path, "Take the validation split from here: a data set, or the split itself."),
     "DATA.VAL_HOLDOUT": Key(0.0, _rate, "Validate on this share of each training class, and do not train on it."),
@@ -246,9 +253,11 @@ KEYS: dict[str, Key] = {
     "AUG.MIXUP_SWITCH_PROB": Key(0.5, _share, "Probability of CutMix when both are on."),
     "AUG.MIXUP_MODE": Key("batch", _choice("batch", "pair", "pair2", "elem"), "One draw a step, a pair or an image. `pair2` equals `pair`."),
 
-    "MODEL.TYPE": Key("tiny_vit", _choice("naflexvit", "tiny_vit", "timm"), "Which builder makes the model."),
+    "MODEL.TYPE": Key("tiny_vit", _choice("naflexvit", "tiny_vit", "swin", "swinv2", "clip_vit_large14_224", "timm"), "Which builder makes the model."),
     "MODEL.NAME": Key("", _text, "Names the output folder; the model's type or timm name if empty."),
-    "MODEL.RESUME": Key("", _path, "A checkpoint to go on from, or to evaluate."),
+    "MODEL.PRETRAINED": Key("", _path, "Weights to start from: a checkpoint, a safetensors file, an exported folder or a timm name."),
+    "MODEL.RESUME": Key("", _path, "A checkpoint to go on from, or any such weights to evaluate."),
+    "MODEL.CLASS_ORDER_22K": Key(None, _optional(_choice("imagenet-22k", "imagenet-21k-goog")), "Order of a 21,841-wide head that names no classes. None: the second for Swin models, else the first."),
     "MODEL.NUM_CLASSES": Key(1000, _whole(), "Width of the head. `build_loader` sets it to the data's."),
     "MODEL.DROP_RATE": Key(0.0, _rate, "Dropout, as timm's model applies it."),
     "MODEL.DROP_PATH_RATE": Key(0.1, _rate, "Stochastic depth."),
@@ -270,9 +279,31 @@ KEYS: dict[str, Key] = {
     "MODEL.TINY_VIT.MLP_RATIO": Key(4.0, _positive, "Hidden width of the MLP over the width."),
     "MODEL.TINY_VIT.MBCONV_EXPAND_RATIO": Key(4.0, _positive, "Expansion in the first stage."),
     "MODEL.TINY_VIT.LOCAL_CONV_SIZE": Key(3, _whole(1, 31), "Kernel of the convolution in each block."),
+    "MODEL.SWIN.PATCH_SIZE": Key(4, _whole(1, 256), "Patch side in pixels."),
+    "MODEL.SWIN.IN_CHANS": Key(3, _choice(1, 3), "Another name for `DATA.IN_CHANS`."),
+    "MODEL.SWIN.EMBED_DIM": Key(96, _whole(), "Width of the first stage; each further one doubles it."),
+    "MODEL.SWIN.DEPTHS": Key([2, 2, 6, 2], _several(_whole(1, 1000)), "Blocks in each stage."),
+    "MODEL.SWIN.NUM_HEADS": Key([3, 6, 12, 24], _several(_whole()), "Heads in each stage."),
+    "MODEL.SWIN.WINDOW_SIZE": Key(7, _whole(1, 128), "Attention window."),
+    "MODEL.SWIN.MLP_RATIO": Key(4.0, _positive, "Hidden width of the MLP over the width."),
+    "MODEL.SWIN.QKV_BIAS": Key(True, _switch, "Biases for queries, keys and values."),
+    "MODEL.SWIN.APE": Key(False, _switch, "Only false: timm's model has no absolute positions."),
+    "MODEL.SWIN.PATCH_NORM": Key(True, _switch, "Only true: timm's model always normalises its patches."),
+    "MODEL.SWIN.QK_SCALE": Key(None, _optional(_positive), "Only none: timm's model scales by the head's width."),
+    "MODEL.SWINV2.PATCH_SIZE": Key(4, _whole(1, 256), "Patch side in pixels."),
+    "MODEL.SWINV2.IN_CHANS": Key(3, _choice(1, 3), "Another name for `DATA.IN_CHANS`."),
+    "MODEL.SWINV2.EMBED_DIM": Key(96, _whole(), "Width of the first stage; each further one doubles it."),
+    "MODEL.SWINV2.DEPTHS": Key([2, 2, 6, 2], _several(_whole(1, 1000)), "Blocks in each stage."),
+    "MODEL.SWINV2.NUM_HEADS": Key([3, 6, 12, 24], _several(_whole()), "Heads in each stage."),
+    "MODEL.SWINV2.WINDOW_SIZE": Key(7, _whole(1, 128), "Attention window."),
+    "MODEL.SWINV2.MLP_RATIO": Key(4.0, _positive, "Hidden width of the MLP over the width."),
+    "MODEL.SWINV2.QKV_BIAS": Key(True, _switch, "Biases for queries, keys and values."),
+    "MODEL.SWINV2.APE": Key(False, _switch, "Only false: timm's model has no absolute positions."),
+    "MODEL.SWINV2.PATCH_NORM": Key(True, _switch, "Only true: timm's model always normalises its patches."),
+    "MODEL.SWINV2.PRETRAINED_WINDOW_SIZES": Key([0, 0, 0, 0], _several(_whole(0, 128)), "Each stage's window in pre-training, or 0."),
     "MODEL.TIMM.NAME": Key("", _text, "Any name that `timm.create_model` takes."),
     "MODEL.TIMM.PRETRAINED": Key(False, _switch, "Load that model's pretrained weights."),
-    "MODEL.TIMM.ARGS": Key({}, _arguments, "Further arguments for `timm.create_model`."),
+    "MODEL.TIMM.ARGS": Key({}, _arguments, "Further arguments for `timm.create_model`, under any `MODEL.TYPE`."),
 
     "TRAIN.START_EPOCH": Key(0, _whole(0), "First epoch of a run that does not resume."),
     "TRAIN.EPOCHS": Key(300, _whole(), "The run ends before this epoch."),
@@ -284,6 +315,9 @@ KEYS: dict[str, Key] = {
     "TRAIN.CLIP_GRAD": Key(5.0, _optional(_number()), "Largest gradient norm; 0 or none turns clipping off."),
     "TRAIN.ACCUMULATION_STEPS": Key(1, _whole(0, 10**4), "Forward passes a step; 0 means 1."),
     "TRAIN.USE_CHECKPOINT": Key(False, _switch, "Recompute activations to save memory."),
+    "TRAIN.LAYER_LR_DECAY": Key(1.0, _number(0, 1, above=True), "Each block's rate over the next one's. Swin's name for it, `TRAIN.LAYER_DECAY`, works too."),
+    "TRAIN.EVAL_BN_WHEN_TRAINING": Key(False, _switch, "Freeze the statistics of batch norm."),
+    "TRAIN.SYNC_BN": Key(False, _switch, "Batch norm over all ranks."),
     "TRAIN.EMA_DECAY": Key(0.0, _rate, "Decay of a moving average of the weights; 0 keeps none."),
     "TRAIN.AUTO_RESUME": Key(True, _switch, "Go on from the newest checkpoint in the output folder."),
     "TRAIN.SAVE_STEPS": Key(0, _whole(0), "Also checkpoint every so many steps; 0 never."),
@@ -293,7 +327,7 @@ KEYS: dict[str, Key] = {
     "TRAIN.LR_SCHEDULER.DECAY_RATE": Key(0.1, _share, "`step`: factor of each decay."),
     "TRAIN.LR_SCHEDULER.MULTISTEPS": Key([], _several(_number()), "`multistep`: epochs of the decays."),
     "TRAIN.LR_SCHEDULER.GAMMA": Key(0.1, _share, "`multistep`: factor of each decay."),
-    "TRAIN.LR_SCHEDULER.WARMUP_PREFIX": Key(False, _switch, "`cosine`: start the curve after the warm-up, not at step 0."),
+    "TRAIN.LR_SCHEDULER.WARMUP_PREFIX": Key(None, _optional(_switch), "`cosine`: start the curve after the warm-up, not at step 0. None: true for `swin` and `swinv2`."),
     "TRAIN.OPTIMIZER.NAME": Key("adamw", _optimizer, "Any first-order optimiser of timm. `sgd` is Nesterov."),
     "TRAIN.OPTIMIZER.EPS": Key(1e-8, _positive, "Epsilon, where the optimiser has one."),
     "TRAIN.OPTIMIZER.BETAS": Key([0.9, 0.999], _several(_rate), "Betas, where the optimiser has them."),
@@ -313,12 +347,23 @@ KEYS: dict[str, Key] = {
     "DISTILL.CHECK_TOLERANCE": Key(0.01, _positive, "The largest mean KL that `check-logits` accepts; 25 times as much for one view."),
 
     "TEST.CROP": Key(True, _switch, "Evaluate on the central 87.5%. If false, on the whole image, squashed for a fixed-size model."),
+    "TEST.USE_EMA": Key(False, _switch, "Evaluate, predict, export or teach with the checkpoint's EMA weights."),
     "TEST.SEQUENTIAL": Key(False, _switch, "Does nothing: evaluation counts each image once on any number of ranks."),
-    "TEST.SHUFFLE": Key(False, _switch, "Does nothing, for the same reason."),
+    "TEST.SHUFFLE": Key(False, _switch, "Does nothing: order has no effect on evaluation."),
 }
 # fmt: on
 
 _GROUPS = {name.rsplit(".", cut)[0] for name in KEYS for cut in range(1, name.count(".") + 1)}
+
+_ALIASES = {"TRAIN.LAYER_DECAY": "TRAIN.LAYER_LR_DECAY"}
+# Keys and model types that only a kind of model has which vitkiln cannot train.
+_UNSUPPORTED = {
+    "Swin-MoE": ("MODEL.SWIN_MOE", "TRAIN.MOE", "swin_moe"),
+    "Swin-MLP": ("MODEL.SWIN_MLP", "swin_mlp"),
+    "SimMIM": ("MODEL.SIMMIM", "DATA.MASK_PATCH_SIZE", "DATA.MASK_RATIO"),
+}
+# A checkpoint's config says where its own data lay. That must not carry over to another data path.
+_DATA_PLACE = ("DATA.VAL_PATH", "DATA.VAL_HOLDOUT", "DATA.LAYOUT", "DATA.ZIP_MODE", "DATA.DEBUG", "DATA.DATASET")
 
 # Attributes of parsed flags: those that give a key its value, and those that, if set, give it a fixed one.
 _VALUE_FLAGS = {
@@ -329,7 +374,11 @@ _VALUE_FLAGS = {
     "output": "OUTPUT",
     "tag": "TAG",
     "optim": "TRAIN.OPTIMIZER.NAME",
+    "pretrained": "MODEL.PRETRAINED",
     "samples": "DISTILL.CHECK_SAMPLES",
+    "local_rank": "LOCAL_RANK",
+    "cache_mode": "DATA.CACHE_MODE",
+    "amp_opt_level": "AMP_OPT_LEVEL",
 }
 _SWITCH_FLAGS = {
     "use_checkpoint": ("TRAIN.USE_CHECKPOINT", True),
@@ -338,6 +387,11 @@ _SWITCH_FLAGS = {
     "throughput": ("THROUGHPUT_MODE", True),
     "only_cpu": ("ONLY_CPU", True),
     "zip": ("DATA.ZIP_MODE", True),
+    "ema": ("TEST.USE_EMA", True),
+    "use_sync_bn": ("TRAIN.SYNC_BN", True),
+    "use_wandb": ("USE_WANDB", True),
+    "fused_window_process": ("FUSED_WINDOW_PROCESS", True),
+    "fused_layernorm": ("FUSED_LAYERNORM", True),
     "skip_eval": ("DISTILL.SKIP_EVAL", True),
 }
 
@@ -350,28 +404,58 @@ class _Setting(NamedTuple):
 
 def load_config(path: str | Path, opts: Sequence[Any] | None = None) -> CfgNode:
     """The frozen config of a file, with `opts` (KEY, VALUE, KEY, VALUE, ...) on top."""
-    return _resolve(path, _read_opts(opts or []))
+    file = _find(path)
+    return _resolve(str(file), _read_file(file, (), []), _read_opts(opts or []))
 
 
 def get_config(args: Namespace) -> CfgNode:
     """The frozen config of parsed flags. Flags win over `--opts`, which win over the file."""
+    file = _find(args.cfg) if args.cfg else None
+    return _resolve(str(file or "--opts"), _read_file(file, (), []) if file else [], _read_flags(args))
+
+
+def get_stored_config(text: str, args: Namespace) -> CfgNode:
+    """The same, with the config that the checkpoint `args.resume` holds in place of a file."""
+    overrides = _read_flags(args)
+    moved = any(setting.key == "DATA.DATA_PATH" for setting in overrides)
+    stored = [
+        setting for name, raw in _parse_yaml(text, args.resume).items() for setting in _convert(name, raw, args.resume)
+    ]
+    stored = [setting for setting in _unjoin_output(stored) if not (moved and setting.key in _DATA_PLACE)]
+    return _resolve(args.resume, stored, overrides)
+
+
+def output_root(config: CfgNode) -> str:
+    """`OUTPUT` as it was given, without the model's name and the tag."""
+    return _root_of(config.OUTPUT, config.MODEL.NAME, config.TAG)
+
+
+def _root_of(output: str, name: str, tag: str) -> str:
+    parts, run = Path(output).parts, Path(name, tag).parts
+    return str(Path(*parts[: -len(run)])) if run and parts[-len(run) :] == run else output
+
+
+def _unjoin_output(settings: list[_Setting]) -> list[_Setting]:
+    """A resolved config's `OUTPUT` already ends in its name and tag, which must not be added twice."""
+    given = {setting.key: setting.value for setting in settings}
+    name, tag = given.get("MODEL.NAME", ""), given.get("TAG", "")
+    return [
+        each._replace(value=_root_of(each.value, name, tag)) if each.key == "OUTPUT" and name else each
+        for each in settings
+    ]
+
+
+def _read_flags(args: Namespace) -> list[_Setting]:
     settings = _read_opts(getattr(args, "opts", None) or [])
     flags = [(flag, key, getattr(args, flag, None)) for flag, key in _VALUE_FLAGS.items()]
     flags += [(flag, key, value) for flag, (key, value) in _SWITCH_FLAGS.items() if getattr(args, flag, False)]
     for flag, key, value in flags:
         if value not in (None, ""):
             settings += _convert(key, str(value), "--" + flag.replace("_", "-"))
-    return _resolve(args.cfg, settings)
+    return settings
 
 
-def output_folder(config: CfgNode) -> Path:
-    """Where a run of this config writes."""
-    return Path(config.OUTPUT, config.MODEL.NAME, config.TAG)
-
-
-def _resolve(path: str | Path | None, overrides: list[_Setting]) -> CfgNode:
-    file = None if path is None else _find(Path(path).expanduser())
-    settings = _read_file(file, (), []) if file else []
+def _resolve(file: str, settings: list[_Setting], overrides: list[_Setting]) -> CfgNode:
     given = {setting.key: setting.value for setting in settings + overrides}
     if given.get("DEMO") and not given.get("DATA.DATA_PATH"):
         log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
@@ -381,11 +465,13 @@ def _resolve(path: str | Path | None, overrides: list[_Setting]) -> CfgNode:
     for key, value, origin in settings + overrides:
         values[key] = {**values[key], **value} if isinstance(value, dict) else value
         origins[key] = origin
+        if KEYS[key].meaning.startswith("Does nothing") and (value != KEYS[key].default or origin.startswith("--")):
+            log.warning("%s: %s is accepted, and does nothing here.", origin, key)
     values["DEMO"] = ""  # Spent: the resolved config must load as itself.
     _derive(values, origins)
     for keys, problem in _conflicts(values):
         shown = " and ".join(f"{key} = {values[key]} ({origins.get(key, 'the default')})" for key in keys)
-        raise ConfigError(f"{file or '--opts'}: {shown}: {problem}")
+        raise ConfigError(f"{file}: {shown}: {problem}")
 
     tree: dict[str, Any] = {}
     for key, value in values.items():
@@ -404,6 +490,14 @@ def _derive(values: dict[str, Any], origins: dict[str, str]) -> None:
     kind = values["MODEL.TYPE"]
     timm_name = re.sub(r"[^\w.-]+", "_", values["MODEL.TIMM.NAME"]) if kind == "timm" else ""
     values["MODEL.NAME"] = values["MODEL.NAME"] or timm_name or kind
+    values["OUTPUT"] = str(Path(values["OUTPUT"], values["MODEL.NAME"], values["TAG"]))
+    values["LOCAL_RANK"] = int(os.environ.get("LOCAL_RANK", values["LOCAL_RANK"]))
+    if values["TRAIN.LR_SCHEDULER.WARMUP_PREFIX"] is None:
+        values["TRAIN.LR_SCHEDULER.WARMUP_PREFIX"] = kind.startswith("swin")
+    swin = "swin" in (timm_name or kind)
+    values["MODEL.CLASS_ORDER_22K"] = values["MODEL.CLASS_ORDER_22K"] or (
+        "imagenet-21k-goog" if swin else "imagenet-22k"
+    )
     values["TRAIN.ACCUMULATION_STEPS"] = max(1, values["TRAIN.ACCUMULATION_STEPS"])
     values["DISTILL.ENABLED"] |= bool(values["DISTILL.TEACHER"] or values["DISTILL.TEACHER_LOGITS_PATH"])
     channels = f"MODEL.{kind.upper()}.IN_CHANS"
@@ -419,6 +513,8 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
     patch, choices, weights = (f"DATA.NAFLEX.PATCH_SIZE{suffix}" for suffix in ("", "_CHOICES", "_PROBS"))
     if kind == "timm" and not values["MODEL.TIMM.NAME"]:
         yield ["MODEL.TYPE"], "set MODEL.TIMM.NAME to the model's name in timm"
+    if kind != "timm" and values["MODEL.TIMM.PRETRAINED"]:
+        yield ["MODEL.TIMM.PRETRAINED", "MODEL.TYPE"], "that key is for MODEL.TYPE timm; pass --pretrained a name"
     if naflex and kind not in ("naflexvit", "timm"):
         yield ["DATA.NAFLEX.ENABLED", "MODEL.TYPE"], "this model takes no patches; use naflexvit, or turn NaFlex off"
     if naflex and not values["DATA.NAFLEX.TRAIN_SEQ_LENS"]:
@@ -449,6 +545,16 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
             yield stages, "give one value for each stage in all four"
         if any(width % heads for width, heads in zip(widths[1:], head_counts[1:], strict=True)):
             yield stages[::2], "each width must be a multiple of its heads"
+    if kind.startswith("swin"):
+        group = f"MODEL.{kind.upper()}"
+        for key in (f"{group}.{name}" for name in ("QK_SCALE", "APE", "PATCH_NORM")):
+            if key in values and values[key] != KEYS[key].default:
+                yield [key], f"timm's model, on which vitkiln builds, can only do {KEYS[key].default}"
+        depths, head_counts = values[f"{group}.DEPTHS"], values[f"{group}.NUM_HEADS"]
+        if not 0 < len(depths) == len(head_counts) <= len(values.get(f"{group}.PRETRAINED_WINDOW_SIZES", depths)):
+            yield [f"{group}.DEPTHS", f"{group}.NUM_HEADS"], "give one value for each stage in every list"
+        if any((values[f"{group}.EMBED_DIM"] << stage) % heads for stage, heads in enumerate(head_counts)):
+            yield [f"{group}.EMBED_DIM", f"{group}.NUM_HEADS"], "each stage's width must be a multiple of its heads"
     channels = f"MODEL.{kind.upper()}.IN_CHANS"
     if values.get(channels, values["DATA.IN_CHANS"]) != values["DATA.IN_CHANS"]:
         yield [channels, "DATA.IN_CHANS"], "loader and model must have the same channels"
@@ -460,11 +566,14 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
         yield ["TRAIN.START_EPOCH", "TRAIN.EPOCHS"], "no epoch is left to run"
 
 
-def _find(path: Path) -> Path:
+def _find(name: str | Path) -> Path:
+    path = Path(name).expanduser()
     for candidate in (path, SHIPPED / path, SHIPPED.parent / path):
         if candidate.is_file():
             return candidate
-    shipped = ", ".join(sorted(str(file.relative_to(SHIPPED)) for file in SHIPPED.rglob("*.yaml")))
+    shipped = ", ".join(
+        sorted(str(file.relative_to(SHIPPED)) for file in SHIPPED.rglob("*.yaml") if file.parent.name != "base")
+    )
     raise ConfigError(f"{path}: no such config file. Shipped configs: {shipped}")
 
 
@@ -503,7 +612,7 @@ def _read_file(path: Path, children: tuple[Path, ...], opened: list[Path]) -> li
             if key in ("DEMO", "DISTILL.TEACHER") and value:
                 value = str(_beside(path, value).resolve())
             own[key] = _Setting(key, value, origin)
-    return inherited + list(own.values())
+    return inherited + _unjoin_output(list(own.values()))
 
 
 def _beside(file: Path, name: str) -> Path:
@@ -559,7 +668,10 @@ def _read_opts(opts: Sequence[Any]) -> list[_Setting]:
 
 def _convert(name: str, raw: Any, origin: str) -> list[_Setting]:
     """The typed settings in one entry, which may be a whole group."""
-    key = name.strip().upper()
+    key = _ALIASES.get(name.strip().upper(), name.strip().upper())
+    for family, signs in _UNSUPPORTED.items():
+        if f"{key}.".startswith(tuple(f"{sign}." for sign in signs)) or (key == "MODEL.TYPE" and raw in signs):
+            raise ConfigError(f"{origin}: {key} belongs to {family}, which vitkiln does not train")
     if key.startswith("MODEL.TIMM.ARGS."):
         key, raw = "MODEL.TIMM.ARGS", {name.strip().split(".", 3)[3]: raw}
     if key in _GROUPS:

@@ -7,11 +7,13 @@ that batches can really be loaded.
 import argparse
 import itertools
 import os
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from multiprocessing import active_children
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import active_children, get_context
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +62,9 @@ def loader_of(root: Path, method: str) -> Any:
     return build_loader(load_config("timm/resnet18.yaml", [word for pair in opts.items() for word in pair]))[2]
 
 
-def memory_while_loading(loader: Any, batches: int) -> str:
+def memory_while_loading(root: Path, method: str, batches: int) -> str:
     """Early and late in a run of batches, which fall all over the index."""
-    stream, readings = iter(loader), []
+    stream, readings = iter(loader_of(root, method)), []
     for count in (batches // 10, batches - batches // 10):
         for _ in itertools.islice(stream, count):
             pass
@@ -71,30 +73,42 @@ def memory_while_loading(loader: Any, batches: int) -> str:
     return ", then ".join(readings)
 
 
-def measure(root: Path, count: int, batches: int) -> dict[str, str]:
-    row = {"Sorting and writing the index, s": f"{generate(root, count):.1f}"}
+def timings(root: Path) -> dict[str, str]:
     start = time.perf_counter()
     loader = loader_of(root, "fork")
-    row["Warm start (`build_loader`), s"] = f"{time.perf_counter() - start:.2f}"
-    assert len(loader.dataset) == count
-    start = time.perf_counter()
-    loader.sampler.set_epoch(1)
-    next(iter(loader.sampler))
-    row["An epoch's plan, s"] = f"{time.perf_counter() - start:.2f}"
+    warm, plans = time.perf_counter() - start, []
+    for epoch in range(5):
+        start = time.perf_counter()
+        loader.sampler.set_epoch(epoch)
+        next(iter(loader.sampler))
+        plans.append(time.perf_counter() - start)
     cached = sum(path.stat().st_size for path in Path(os.environ["VITKILN_CACHE"]).iterdir())
-    row["Index, bytes an image"] = f"{cached / count:.1f}"
+    return {
+        "Warm start (`build_loader`), s": f"{warm:.2f}",
+        "An epoch's plan, median of 5, s": f"{statistics.median(plans):.2f}",
+        "Index, bytes an image": f"{cached / len(loader.dataset):.1f}",
+    }
+
+
+def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    """So that no measurement sees the heap that another left."""
+    with ProcessPoolExecutor(1, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+        return pool.submit(function, *args).result()
+
+
+def measure(root: Path, count: int, batches: int) -> dict[str, str]:
+    row = {"Sorting and writing the index, s": f"{in_fresh_process(generate, root, count):.1f}"}
+    row |= in_fresh_process(timings, root)
     for method in ("fork", "spawn"):
-        loader = loader_of(root, method)
-        row[f"Private MB of the rank and of a worker, {method}"] = memory_while_loading(loader, batches)
+        row[f"Private MB, rank and worker, {method}"] = in_fresh_process(memory_while_loading, root, method, batches)
     return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=14_200_000)
-    parser.add_argument("--batches", type=int, default=2000, help="batches of 128 over which memory is watched")
+    parser.add_argument("--batches", type=int, default=1000, help="batches of 128 over which memory is watched")
     args = parser.parse_args()
-    torch.set_num_threads(1)
     columns = {}
     for count in (args.images // 10, args.images):
         with tempfile.TemporaryDirectory() as scratch:

@@ -86,9 +86,13 @@ def build_sweep_loader(store: LogitStore, teacher: CfgNode, saving: bool = False
 
 
 def build_eval_loader(config: CfgNode, dataset: ImageDataset) -> Loader:
-    batches = EvalBatches(dataset, build_look(config), crop=config.TEST.CROP and config.DATA.IMG_SIZE > SMALL_IMAGE)
+    batches = EvalBatches(dataset, build_look(config), crop=crops_in_evaluation(config))
     sampler = EvalSampler(len(dataset), eval_shape(config), config.DATA.BATCH_SIZE)
     return Loader(batches, sampler, build_transport(config))
+
+
+def crops_in_evaluation(config: CfgNode) -> bool:
+    return bool(config.TEST.CROP and config.DATA.IMG_SIZE > SMALL_IMAGE)
 
 
 def global_batch(config: CfgNode) -> int:

@@ -25,7 +25,7 @@ class ImageDataset(Dataset[tuple[Image, int]]):
 
     def __getitem__(self, index: int) -> tuple[Image, int]:
         index = range(len(self))[index]
-        return self.image(index), int(self._labels[self.source.index.class_rows[index]])
+        return self.image(index), int(self.labels_of(np.array([index]))[0])
 
     def labels_of(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._labels[self.source.index.class_rows[ids]]

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import pickle
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from data.files import atomic_write
+from models.weights import is_pickle, load_pickle
 from utils.errors import RunError
 from utils.log import log
 
@@ -35,20 +35,18 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         torch.save({"format_version": FORMAT_VERSION, **contents}, file)
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise RunError(f"{path}: no such checkpoint file.")
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError):
-        raise RunError(f"{path} is damaged, or is not a checkpoint of plain tensors.") from None
-    if not isinstance(contents, dict) or "format_version" not in contents:
-        raise RunError(f"{path} is not a vitkiln checkpoint.")
-    if contents["format_version"] > FORMAT_VERSION:
-        raise RunError(
-            f"{path} has format {contents['format_version']}; this vitkiln reads {FORMAT_VERSION}. Upgrade it."
-        )
-    return contents
+def is_ours(contents: dict[str, Any], origin: str | Path) -> bool:
+    if (version := contents.get("format_version", 0)) > FORMAT_VERSION:
+        raise RunError(f"{origin} has format {version}; this vitkiln reads {FORMAT_VERSION}. Upgrade it.")
+    return "format_version" in contents
+
+
+def stored_config(source: str) -> str:
+    path = Path(source).expanduser()
+    contents = load_pickle(path) if is_pickle(path) else {}
+    if not is_ours(contents, path):
+        raise RunError(f"{source} is {'not a vitkiln checkpoint: pass --cfg too' if path.exists() else 'not a file'}.")
+    return str(contents["config"])
 
 
 def prune(folder: Path, keep: int) -> None:

@@ -1,5 +1,7 @@
 """Evaluation: each validation image once, on any number of ranks."""
 
+from collections import Counter
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -21,10 +23,12 @@ def evaluate(
     precision: Precision,
     ema: nn.Module | None = None,
     name: str = "val",
+    outcomes: Counter[tuple[int, int]] | None = None,
 ) -> dict[str, float]:
     """`samples`, `loss`, `acc1` and `acc5`, and the last three with `ema_` before them if there is an `ema`.
 
     `classes` are the model's. Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
+    `outcomes` gets this rank's count of each pair of label and prediction.
     """
     models = {"": model} | ({"ema_": ema} if ema else {})
     models = {prefix: in_classes(each, classes, loader.dataset.classes) for prefix, each in models.items()}
@@ -37,6 +41,8 @@ def evaluate(
         for prefix, each in models.items():
             with precision.autocast():
                 logits = each(batch.samples).float()
+            if outcomes is not None and not prefix:
+                outcomes.update(zip(batch.labels.tolist(), logits.argmax(1).tolist(), strict=True))
             values[f"{prefix}loss"] = F.cross_entropy(logits, batch.labels, reduction="sum")
             values |= {f"{prefix}acc{k}": hits(logits, batch.labels, k) for k in (1, 5)}
         sums.add(len(batch.ids), values)

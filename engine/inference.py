@@ -1,37 +1,44 @@
 """`--eval` and `--throughput`: runs that need no training split."""
 
+from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import torch
 from yacs.config import CfgNode
 
-from config import output_folder
 from data import build_loader
 from engine.evaluate import evaluate
 from engine.precision import build_precision
-from engine.resume import find_checkpoint
+from engine.report import write_report
 from engine.throughput import report_throughput
 from engine.train import place_model, save_config
 from engine.trained import load_trained
 from models.classes import check_coverage
+from utils.distributed import gather_on_first_rank, rank
 from utils.metrics import Metrics
 
 
 def run_evaluation(config: CfgNode, device: torch.device) -> None:
-    folder, precision = output_folder(config), build_precision(config, device)
-    trained = load_trained(config, find_checkpoint(config, training=False), device, "The model")
+    folder, precision = Path(config.OUTPUT), build_precision(config, device)
+    trained = load_trained(config, device)
     loader = build_loader(config, classes=trained.classes)[3]
-    check_coverage(trained.classes, loader.dataset.present_classes())
+    classes = trained.classes_for(loader.dataset.classes)
+    check_coverage(classes, loader.dataset.present_classes())
     if not (folder / "config.yaml").exists():  # A training run's own record stays.
         save_config(config)
-    result = evaluate(trained.model, trained.classes, loader, precision, trained.ema)
-    with closing(Metrics(folder)) as metrics:
+    outcomes: Counter[tuple[int, int]] = Counter()
+    result = evaluate(trained.model, classes, loader, precision, trained.ema, outcomes=outcomes)
+    with closing(Metrics(folder, wandb=config if config.USE_WANDB else None)) as metrics:
         metrics.write("val", trained.epoch, trained.step, result)
+    outcomes = sum(gather_on_first_rank(outcomes), Counter())
+    if rank() == 0:
+        write_report(outcomes, loader.dataset.classes, folder)
 
 
 def run_throughput(config: CfgNode, device: torch.device) -> None:
     precision, loader = build_precision(config, device), build_loader(config)[3]
-    model = place_model(config, precision)
+    model = place_model(config, precision, None)
     if config.COMPILE:
         model.compile()
     report_throughput(model, loader, precision)

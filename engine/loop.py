@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from data import Batch, Loader
 from data.draws import Draws
+from engine.batch_norm import freeze_statistics
 from engine.precision import Precision
 from engine.state import TrainState
 from engine.tasks import Task
@@ -29,6 +30,7 @@ class LoopSettings:
     clip_grad: float | None
     print_freq: int
     compile: bool = False
+    freeze_batch_norm: bool = False
 
 
 class Loop:
@@ -54,6 +56,8 @@ class Loop:
         at, sampler = self.state.progress, loader.sampler
         sampler.set_epoch(at.epoch, at.position)
         self._forward.train()
+        if self.settings.freeze_batch_norm:
+            freeze_statistics(self.state.model)
         sums, stopwatch, starts_step = Sums(loader.device), Stopwatch(), True
         for batch in stopwatch.timing(progress(loader, f"epoch {at.epoch}")):
             if starts_step:

@@ -1,11 +1,13 @@
 """The optimiser and the learning-rate schedule, both timm's."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
 from timm import scheduler
-from timm.optim import create_optimizer_v2, get_optimizer_class, param_groups_weight_decay
+from timm.models import SwinTransformer, SwinTransformerV2, TinyVit
+from timm.optim import create_optimizer_v2, get_optimizer_class, param_groups_layer_decay, param_groups_weight_decay
 from timm.scheduler.scheduler import Scheduler
 from torch import nn
 from yacs.config import CfgNode
@@ -19,9 +21,7 @@ REFERENCE_BATCH = 512
 
 def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     own = config.TRAIN.OPTIMIZER
-    exempt = set(getattr(model, "no_weight_decay", set)())
-    exempt |= {f"*{word}*" for word in getattr(model, "no_weight_decay_keywords", set)()}
-    groups = param_groups_weight_decay(model, config.TRAIN.WEIGHT_DECAY, no_weight_decay_list=exempt)
+    groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
     try:
         takes = inspect.signature(get_optimizer_class(own.NAME, bind_defaults=False)).parameters
         extra: dict[str, Any] = {"eps": own.EPS}
@@ -36,6 +36,38 @@ def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         return create_optimizer_v2(groups, own.NAME, lr=rate, momentum=own.MOMENTUM, **extra)
     except (ImportError, ValueError) as error:
         raise RunError(f"TRAIN.OPTIMIZER.NAME: cannot build {own.NAME}: {error}") from None
+
+
+def _parameter_groups(model: nn.Module, decay: float, layer_decay: float) -> list[dict[str, Any]]:
+    exempt = set(getattr(model, "no_weight_decay", set)())
+    exempt |= {f"*{word}*" for word in getattr(model, "no_weight_decay_keywords", set)()}
+    if layer_decay < 1 and not isinstance(model, TinyVit | SwinTransformer | SwinTransformerV2):
+        return list(param_groups_layer_decay(model, decay, no_weight_decay_list=exempt, layer_decay=layer_decay))
+    groups = list(param_groups_weight_decay(model, decay, no_weight_decay_list=exempt))
+    if layer_decay == 1:
+        return groups
+    depth = _depths_from_head(model)
+    return [
+        {**group, "params": params, "lr_scale": layer_decay**level}
+        for group in groups
+        for level in range(max(depth.values()) + 1)
+        if (params := [parameter for parameter in group["params"] if depth[parameter] == level])
+    ]
+
+
+def _depths_from_head(model: nn.Module) -> dict[nn.Parameter, int]:
+    """As the originals count, which timm does not: downsampling goes with the block before it.
+
+    Swin's stem and head are layers of their own; TinyViT's go with its first and last block.
+    """
+    blocks: set[str] = set()
+    layers = {}
+    for name, parameter in model.named_parameters():
+        blocks.update(re.findall(r"^\w+\.\d+\.blocks\.\d+", name))
+        own_head = name.startswith(("norm.", "head."))
+        layers[parameter] = max(len(blocks), 1) if isinstance(model, TinyVit) else len(blocks) + own_head
+    last = max(layers.values())
+    return {parameter: last - layer for parameter, layer in layers.items()}
 
 
 def build_scheduler(config: CfgNode, optimizer: torch.optim.Optimizer, epoch_length: int) -> Scheduler:

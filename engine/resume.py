@@ -5,9 +5,11 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from config import output_folder
 from data import Loader
-from engine.checkpoints import list_checkpoints
+from engine.checkpoints import is_ours, list_checkpoints
+from engine.state import TrainState
+from models.load import load_weights
+from models.weights import is_pickle, load_pickle, read_weights, weights_in
 from utils.distributed import from_first_rank
 from utils.errors import RunError
 from utils.log import log
@@ -18,7 +20,7 @@ def find_checkpoint(config: CfgNode, *, training: bool) -> Path | None:
     asked = Path(config.MODEL.RESUME) if config.MODEL.RESUME else None
     if not config.TRAIN.AUTO_RESUME or (asked and not training):
         return asked
-    own = from_first_rank(list_checkpoints(output_folder(config)))
+    own = from_first_rank(list_checkpoints(Path(config.OUTPUT)))
     if own and asked and asked.resolve() != own[-1].resolve():
         log.warning("Going on from %s, not %s. Set TRAIN.AUTO_RESUME to false to prevent that.", own[-1], asked)
     return own[-1] if own else asked
@@ -36,7 +38,26 @@ def describe_plan(loader: Loader) -> dict[str, Any]:
     }
 
 
-def check_resumable(checkpoint: dict[str, Any], path: Path, loader: Loader) -> None:
+def resume(config: CfgNode, path: Path, state: TrainState, loader: Loader) -> None:
+    contents = load_pickle(path) if is_pickle(path) else {}
+    if is_ours(contents, path):
+        _check_resumable(contents, path, loader)
+        state.load(contents, path)
+    else:  # Swin's and TinyViT's optimiser states list the parameters in another order.
+        weights = weights_in(contents, str(path)) if contents else read_weights(str(path))
+        load_weights(state.model, weights, loader.dataset.classes, config.MODEL.CLASS_ORDER_22K)
+        if state.ema:
+            state.ema.set(state.model)
+        if isinstance(epoch := contents.get("epoch"), int):
+            state.progress.epoch, state.progress.epoch_done = epoch, True
+        log.warning(f"{path} is not a vitkiln checkpoint: taking its weights and epoch, with a fresh optimiser.")
+    at = state.progress
+    log.info(f"Resuming from {path}: epoch {at.epoch}, step {at.step}")
+    if at.epoch + at.epoch_done >= config.TRAIN.EPOCHS:
+        log.warning("This run has already finished. Raise TRAIN.EPOCHS to go on, or use another --tag.")
+
+
+def _check_resumable(checkpoint: dict[str, Any], path: Path, loader: Loader) -> None:
     there, here = checkpoint["classes"], loader.dataset.classes
     if there != here:
         odd = ", ".join(sorted(set(there) ^ set(here))[:5])

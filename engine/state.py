@@ -39,16 +39,16 @@ class TrainState:
         return {**contents, "scaler": self.scaler.state_dict(), **asdict(self.progress)}
 
     def load(self, checkpoint: dict[str, Any], path: Path) -> None:
-        load_weights(self.model, checkpoint["model"], path)
+        _load_exactly(self.model, checkpoint["model"], path)
         if self.ema:
-            load_weights(self.ema.module, checkpoint.get("model_ema", checkpoint["model"]), path)
+            _load_exactly(self.ema.module, checkpoint.get("model_ema", checkpoint["model"]), path)
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         if checkpoint["scaler"]:
             self.scaler.load_state_dict(checkpoint["scaler"])
         self.progress = Progress(**{name: checkpoint[name] for name in asdict(self.progress)})
 
 
-def load_weights(model: nn.Module, weights: dict[str, torch.Tensor], path: Path) -> None:
+def _load_exactly(model: nn.Module, weights: dict[str, torch.Tensor], path: Path) -> None:
     own = model.state_dict()
     for name in sorted(own.keys() | weights.keys()):
         here, there = (list(side[name].shape) if name in side else "missing" for side in (own, weights))

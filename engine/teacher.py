@@ -2,18 +2,18 @@
 
 import hashlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from config import KEYS, load_config
+from config import KEYS, load_config, output_root
 from data import ImageDataset
 from data.build import build_eval_loader, eval_shape
 from engine.evaluate import evaluate
 from engine.precision import Precision
-from engine.resume import find_checkpoint
 from engine.trained import load_trained
 from models.classes import check_coverage, in_classes
 from utils.errors import RunError
@@ -29,8 +29,8 @@ def teacher_config(config: CfgNode) -> CfgNode:
     if distill.TEACHER:
         opts = [word for key in _FROM_STUDENT for word in (f"DATA.{key}", config.DATA[key])]
         own = load_config(distill.TEACHER, [*opts, "ONLY_CPU", config.ONLY_CPU])
-        if KEYS["OUTPUT"].default == own.OUTPUT:
-            own["OUTPUT"] = config.OUTPUT
+        if output_root(own) == KEYS["OUTPUT"].default:
+            own["OUTPUT"] = str(Path(output_root(config), own.MODEL.NAME, own.TAG))
     else:
         own = config.clone()
     own.MODEL["RESUME"] = distill.TEACHER_WEIGHTS or own.MODEL.RESUME
@@ -72,9 +72,10 @@ class Teacher:
         }
 
 
-def load_teacher(own: CfgNode, classes: list[str], precision: Precision) -> Teacher:
-    trained = load_trained(own, find_checkpoint(own, training=False), precision.device, "The teacher")
-    if trained.classes != classes:
-        log.info(f"Mapping the teacher's {len(trained.classes)} classes to the data's {len(classes)} by name")
-    check_coverage(trained.classes, classes)
-    return Teacher(own, in_classes(trained.model, trained.classes, classes), classes, precision)
+def load_teacher(own: CfgNode, dataset: ImageDataset, precision: Precision) -> Teacher:
+    trained, classes = load_trained(own, precision.device, "The teacher"), dataset.classes
+    known = trained.classes_for(classes)
+    if known != classes:
+        log.info(f"Mapping the teacher's {len(known)} classes to the data's {len(classes)} by name")
+    check_coverage(known, dataset.present_classes())
+    return Teacher(own, in_classes(trained.model, known, classes), classes, precision)

@@ -8,7 +8,6 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from yacs.config import CfgNode
 
-from config import output_folder
 from data import Batch, Loader, build_loader
 from data.build import global_batch
 from data.files import atomic_write
@@ -16,11 +15,12 @@ from data.logits.batches import StoreBatches
 from data.preview import draw_sheet
 from engine import checkpoints
 from engine.bad_images import list_bad_images
+from engine.batch_norm import synchronise
 from engine.evaluate import evaluate
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
 from engine.precision import Precision, build_precision
-from engine.resume import check_resumable, describe_plan, find_checkpoint
+from engine.resume import describe_plan, find_checkpoint, resume
 from engine.state import Progress, TrainState
 from engine.tasks import Classification, Distillation, Task
 from engine.teacher import load_teacher, teacher_config
@@ -32,9 +32,16 @@ from utils.log import log
 from utils.metrics import Metrics
 
 
-def place_model(config: CfgNode, precision: Precision) -> nn.Module:
+def place_model(config: CfgNode, precision: Precision, classes: list[str] | None, resuming: bool = False) -> nn.Module:
+    if resuming:  # The pretrained weights are of no more use, and may be gone.
+        config = config.clone()
+        config.MODEL["PRETRAINED"], config.MODEL.TIMM["PRETRAINED"] = "", False
+    elif config.TRAIN.EVAL_BN_WHEN_TRAINING and not (config.MODEL.PRETRAINED or config.MODEL.TIMM.PRETRAINED):
+        log.warning("TRAIN.EVAL_BN_WHEN_TRAINING freezes batch norm at its initial values. Is --pretrained missing?")
     torch.manual_seed(config.SEED)
-    model = build_model(config).to(precision.device)
+    model = build_model(config, classes).to(precision.device)
+    if config.TRAIN.SYNC_BN:
+        model = synchronise(model, precision.device)
     size = sum(parameter.numel() for parameter in model.parameters())
     where = f"{world_size()} x {precision.device.type}, {str(precision.dtype).removeprefix('torch.')}"
     log.info(f"Model: {config.MODEL.NAME}, {size:,} parameters, on {where}")
@@ -43,12 +50,12 @@ def place_model(config: CfgNode, precision: Precision) -> nn.Module:
 
 def save_config(config: CfgNode) -> None:
     if rank() == 0:
-        with atomic_write(output_folder(config) / "config.yaml") as file:
+        with atomic_write(Path(config.OUTPUT) / "config.yaml") as file:
             file.write(config.dump().encode())
 
 
 def train(config: CfgNode, device: torch.device) -> None:
-    folder, precision = output_folder(config), build_precision(config, device)
+    folder, precision = Path(config.OUTPUT), build_precision(config, device)
     online = teacher_config(config) if config.DISTILL.TEACHER and not config.DISTILL.TEACHER_LOGITS_PATH else None
     _, _, loader, val_loader, _ = build_loader(config, teacher=online)
     assert loader is not None
@@ -62,13 +69,19 @@ def train(config: CfgNode, device: torch.device) -> None:
     if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
         log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
     task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
-    model = place_model(config, precision)
+    start = find_checkpoint(config, training=True)
+    model = place_model(config, precision, loader.dataset.classes, resuming=bool(start))
     ema = ModelEmaV3(model, config.TRAIN.EMA_DECAY, use_warmup=True) if config.TRAIN.EMA_DECAY else None
     optimizer = build_optimizer(config, model)
     scheduler = build_scheduler(config, optimizer, loader.sampler.epoch_length)
     state = TrainState(model, ema, optimizer, precision.scaler(), Progress(config.TRAIN.START_EPOCH))
-    _resume(config, state, loader)
-    settings = LoopSettings(config.SEED, config.TRAIN.CLIP_GRAD, config.PRINT_FREQ, config.COMPILE)
+    if start:
+        resume(config, start, state, loader)
+    if rank() == 0:
+        checkpoints.set_aside(folder, start)
+    settings = LoopSettings(
+        config.SEED, config.TRAIN.CLIP_GRAD, config.PRINT_FREQ, config.COMPILE, config.TRAIN.EVAL_BN_WHEN_TRAINING
+    )
     loop = Loop(state, task, scheduler, precision, settings)
     save_config(config)
 
@@ -90,7 +103,9 @@ def train(config: CfgNode, device: torch.device) -> None:
         elif config.TRAIN.SAVE_STEPS and at.step % config.TRAIN.SAVE_STEPS == 0:
             save(checkpoints.checkpoint_name(at.epoch, at.step))
 
-    with closing(Metrics(folder, at.step, redo_val=at.epoch_done)) as metrics:
+    with closing(
+        Metrics(folder, at.step, redo_val=at.epoch_done, wandb=config if config.USE_WANDB else None)
+    ) as metrics:
         while True:
             if not at.epoch_done:
                 loop.train_epoch(loader, metrics, after_step)
@@ -118,7 +133,7 @@ def _build_task(
     if not own.ENABLED:
         return labels, None
     if online:
-        teacher = load_teacher(online, loader.dataset.classes, precision)
+        teacher = load_teacher(online, loader.dataset, precision)
         accuracy = {} if own.SKIP_EVAL else teacher.accuracy(val_loader.dataset)
     elif isinstance(loader.batches, StoreBatches):
         teacher, accuracy = None, (manifest := loader.batches.store.manifest).teacher_accuracy
@@ -126,17 +141,3 @@ def _build_task(
     else:
         raise RunError("DISTILL.ENABLED needs a store in DISTILL.TEACHER_LOGITS_PATH, or a config in DISTILL.TEACHER.")
     return Distillation(labels, own.TEMPERATURE, own.HARD_LABEL_WEIGHT, teacher), accuracy.get("acc1")
-
-
-def _resume(config: CfgNode, state: TrainState, loader: Loader) -> None:
-    path: Path | None = find_checkpoint(config, training=True)
-    if path:
-        checkpoint = checkpoints.read_checkpoint(path)
-        check_resumable(checkpoint, path, loader)
-        state.load(checkpoint, path)
-        at = state.progress
-        log.info(f"Resuming from {path}: epoch {at.epoch}, step {at.step}")
-        if at.epoch + at.epoch_done >= config.TRAIN.EPOCHS:
-            log.warning("This run has already finished. Raise TRAIN.EPOCHS to go on, or use another --tag.")
-    if rank() == 0:
-        checkpoints.set_aside(output_folder(config), path)

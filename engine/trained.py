@@ -1,49 +1,83 @@
-"""A trained model with its own head and classes: what `--eval` scores and a teacher is."""
+"""A trained model with its own head and classes: what `--eval` scores, a teacher is and `predict` runs."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from config import output_folder
-from engine.checkpoints import read_checkpoint
-from engine.state import load_weights
-from models import build_model
-from models.by_name import build_pretrained
+from engine.checkpoints import is_ours
+from engine.resume import find_checkpoint
+from models.build import create
+from models.by_name import build_by_name
+from models.classes import imagenet_classes
+from models.load import load_as_trained
+from models.weights import is_pickle, load_pickle, read_weights, weights_in
 from utils.errors import RunError
 from utils.log import log
 
 
 @dataclass
 class Trained:
-    model: nn.Module
-    classes: list[str]
+    model: Any
+    classes: list[str] | None  # None if the weights do not name them and are not ImageNet's.
     ema: nn.Module | None = None
     epoch: int = 0
     step: int = 0
 
-
-def load_trained(config: CfgNode, path: Path | None, device: torch.device, role: str) -> Trained:
-    """From the checkpoint at `path`, or else from timm's pretrained weights."""
-    if path is None:
-        if not (config.MODEL.TYPE == "timm" and config.MODEL.TIMM.PRETRAINED):
+    def classes_for(self, data_classes: list[str]) -> list[str]:
+        """Its own or, for a head without names, the data's."""
+        if self.classes:
+            return self.classes
+        if self.model.num_classes != len(data_classes):
             raise RunError(
-                f"{role} has no weights: {output_folder(config)} holds no checkpoint. "
-                "Train it first, or give it MODEL.RESUME (--resume) or MODEL.TIMM.PRETRAINED."
+                f"The weights have {self.model.num_classes} unnamed classes, and the data {len(data_classes)}."
             )
-        log.info(f"{role}: timm's pretrained {config.MODEL.TIMM.NAME}")
-        model, classes = build_pretrained(config)
-        return Trained(model.to(device).eval(), classes)
+        log.warning("The weights do not name their classes: taking them to be the data's, in its order.")
+        return data_classes
 
-    checkpoint = read_checkpoint(path)
-    log.info(f"{role}: {path}, from epoch {checkpoint['epoch']}")
-    config = config.clone()
-    config.MODEL["NUM_CLASSES"], config.MODEL.TIMM["PRETRAINED"] = len(checkpoint["classes"]), False
-    model, ema = build_model(config).to(device).eval(), None
-    load_weights(model, checkpoint["model"], path)
-    if "model_ema" in checkpoint:
-        load_weights(ema := copy.deepcopy(model), checkpoint["model_ema"], path)
-    return Trained(model, checkpoint["classes"], ema, checkpoint["epoch"], checkpoint["step"])
+
+def load_trained(config: CfgNode, device: torch.device, role: str = "The model") -> Trained:
+    """From `--resume`, else the run's newest checkpoint, else `--pretrained`, else timm's pretrained weights."""
+    source, order = (
+        str(find_checkpoint(config, training=False) or config.MODEL.PRETRAINED),
+        config.MODEL.CLASS_ORDER_22K,
+    )
+    if source:
+        log.info(f"{role}: {source}")
+        trained = _from_source(config, source, order)
+    elif config.MODEL.TIMM.PRETRAINED:
+        log.info(f"{role}: timm's pretrained {config.MODEL.TIMM.NAME}")
+        model = build_by_name(config, None, pretrained=True)
+        trained = Trained(model, model.pretrained_cfg.get("label_names") or imagenet_classes(model.num_classes, order))
+    else:
+        raise RunError(
+            f"{role} has no weights: {config.OUTPUT} holds no checkpoint. Train it first, or give it MODEL.RESUME "
+            "(--resume), MODEL.PRETRAINED or, for a teacher, DISTILL.TEACHER_WEIGHTS."
+        )
+    if config.TEST.USE_EMA:
+        if not trained.ema:
+            raise RunError(f"--ema: {source or config.MODEL.TIMM.NAME} holds no EMA weights.")
+        trained = replace(trained, model=trained.ema, ema=None)
+    for each in filter(None, (trained.model, trained.ema)):
+        each.to(device).eval()
+    return trained
+
+
+def _from_source(config: CfgNode, source: str, order: str) -> Trained:
+    contents = load_pickle(Path(source)) if is_pickle(source) else {}
+    weights = weights_in(contents, source) if contents else read_weights(source)
+    if weights.classes:
+        config = config.clone()
+        config.MODEL["NUM_CLASSES"] = len(weights.classes)
+    model = create(config)
+    trained = Trained(model, load_as_trained(model, weights, order))
+    if is_ours(contents, source):
+        trained.epoch, trained.step = contents["epoch"], contents["step"]
+        if "model_ema" in contents:
+            trained.ema = copy.deepcopy(model)
+            load_as_trained(trained.ema, replace(weights, origin="its EMA", tensors=contents["model_ema"]), order)
+    return trained

@@ -1,21 +1,39 @@
-"""`build_model`: a builder for each `MODEL.TYPE`."""
+"""`build_model`: each `MODEL.TYPE` as a timm architecture and its arguments, so that timm can load any export."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import timm
 import torch
-from timm.models.naflexvit import NaFlexVit, NaFlexVitCfg
-from timm.models.tiny_vit import TinyVit
 from torch import nn
 from yacs.config import CfgNode
 
 from .by_name import build_by_name
+from .classes import covers, imagenet_classes
 from .errors import ModelError
+from .load import load_head, load_weights
+from .weights import read_weights
+
+Recipe = tuple[str, dict[str, Any]]
 
 
-def build_model(config: CfgNode) -> nn.Module:
-    """The model on the CPU. Call `build_loader` first: it sets `MODEL.NUM_CLASSES`."""
-    model: Any = _BUILDERS[config.MODEL.TYPE](config)
+def build_model(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Module:
+    """The model on the CPU, with its pretrained weights. Call `build_loader` first: it sets `MODEL.NUM_CLASSES`.
+
+    `classes` are the data's. Without them, a pretrained head is matched only to ImageNet's standard lists.
+    """
+    own, order = config.MODEL, config.MODEL.CLASS_ORDER_22K
+    model = create(config, pretrained=own.TIMM.PRETRAINED and not own.PRETRAINED)
+    if classes is None and config.DATA.DATASET.startswith("imagenet"):
+        classes = imagenet_classes(own.NUM_CLASSES, "imagenet-22k")
+    if own.PRETRAINED:
+        load_weights(model, read_weights(own.PRETRAINED), classes, order)
+    elif own.TIMM.PRETRAINED and classes:
+        # timm keeps a head of the right width and drops any other, whatever their classes.
+        trained = model.pretrained_cfg
+        known = trained.get("label_names") or imagenet_classes(trained["num_classes"], order)
+        if known and list(known) != list(classes) and covers(known, classes):
+            load_head(model, read_weights(own.TIMM.NAME), classes, order)
     if config.TRAIN.USE_CHECKPOINT:
         try:
             model.set_grad_checkpointing(True)
@@ -25,50 +43,80 @@ def build_model(config: CfgNode) -> nn.Module:
     return model
 
 
-def _naflexvit(config: CfgNode) -> nn.Module:
+def create(config: CfgNode, pretrained: bool = False) -> Any:
+    if config.MODEL.TYPE == "timm":
+        return build_by_name(config, config.MODEL.NUM_CLASSES, pretrained)
+    architecture, arguments = _RECIPES[config.MODEL.TYPE](config)
+    arguments |= {"in_chans": config.DATA.IN_CHANS, "drop_path_rate": config.MODEL.DROP_PATH_RATE}
+    try:
+        return timm.create_model(
+            architecture, num_classes=config.MODEL.NUM_CLASSES, **arguments | config.MODEL.TIMM.ARGS
+        )
+    except (TypeError, ValueError, AssertionError) as error:
+        raise ModelError(f"MODEL.TYPE {config.MODEL.TYPE}: timm cannot build it with these settings: {error}") from None
+
+
+def _naflexvit(config: CfgNode) -> Recipe:
     own = config.MODEL.NAFLEXVIT
-    settings = NaFlexVitCfg(
-        patch_size=own.PATCH_SIZE,
-        embed_dim=own.EMBED_DIM,
-        depth=own.DEPTH,
-        num_heads=own.NUM_HEADS,
-        mlp_ratio=own.MLP_RATIO,
-        init_values=own.LAYER_SCALE,
-        reg_tokens=own.REG_TOKENS,
-        global_pool=own.GLOBAL_POOL,
-        class_token=own.GLOBAL_POOL == "token",
-        drop_rate=config.MODEL.DROP_RATE,
-        drop_path_rate=config.MODEL.DROP_PATH_RATE,
-        enable_patch_interpolator=bool(config.DATA.NAFLEX.PATCH_SIZE_CHOICES),
-        use_key_only_attn_mask=True,
-        pos_embed_grid_size=tuple(own.POS_GRID),
+    return "naflexvit_base_patch16_gap", {
+        "patch_size": own.PATCH_SIZE,
+        "embed_dim": own.EMBED_DIM,
+        "depth": own.DEPTH,
+        "num_heads": own.NUM_HEADS,
+        "mlp_ratio": own.MLP_RATIO,
+        "init_values": own.LAYER_SCALE or 0,
+        "reg_tokens": own.REG_TOKENS,
+        "global_pool": own.GLOBAL_POOL,
+        "class_token": own.GLOBAL_POOL == "token",
+        "fc_norm": own.GLOBAL_POOL == "avg",
+        "drop_rate": config.MODEL.DROP_RATE,
+        "enable_patch_interpolator": bool(config.DATA.NAFLEX.PATCH_SIZE_CHOICES),
+        "use_key_only_attn_mask": True,
+        "pos_embed_grid_size": tuple(own.POS_GRID),
         # timm's default path reads each image's grid back from the device, and its other path is slow on a CPU.
         # Without antialiasing the two compute the same.
-        pos_embed_antialias=False,
-        pos_embed_use_grid_sample=torch.accelerator.is_available() and not config.ONLY_CPU,
-    )
-    return NaFlexVit(settings, in_chans=config.DATA.IN_CHANS, num_classes=config.MODEL.NUM_CLASSES)
+        "pos_embed_antialias": False,
+        "pos_embed_use_grid_sample": torch.accelerator.is_available() and not config.ONLY_CPU,
+    }
 
 
-def _tiny_vit(config: CfgNode) -> nn.Module:
-    own = config.MODEL.TINY_VIT
-    return TinyVit(
-        in_chans=own.IN_CHANS,
-        num_classes=config.MODEL.NUM_CLASSES,
-        embed_dims=tuple(own.EMBED_DIMS),
-        depths=tuple(own.DEPTHS),
-        num_heads=tuple(own.NUM_HEADS),
-        window_sizes=tuple(own.WINDOW_SIZES),
-        mlp_ratio=own.MLP_RATIO,
-        mbconv_expand_ratio=own.MBCONV_EXPAND_RATIO,
-        local_conv_size=own.LOCAL_CONV_SIZE,
-        proj_drop_rate=config.MODEL.DROP_RATE,  # TinyViT drops inside its blocks, not before the head.
-        drop_path_rate=config.MODEL.DROP_PATH_RATE,
-    )
+def _lowered(node: CfgNode, *keys: str) -> dict[str, Any]:
+    """The keys that timm spells as Swin and TinyViT do."""
+    return {key.lower(): node[key] for key in keys}
 
 
-_BUILDERS: dict[str, Callable[[CfgNode], nn.Module]] = {
+def _tiny_vit(config: CfgNode) -> Recipe:
+    keys = ("EMBED_DIMS", "DEPTHS", "NUM_HEADS", "WINDOW_SIZES", "MLP_RATIO", "MBCONV_EXPAND_RATIO", "LOCAL_CONV_SIZE")
+    # TinyViT and Swin drop inside their blocks, not before the head.
+    return "tiny_vit_21m_224", _lowered(config.MODEL.TINY_VIT, *keys) | {"proj_drop_rate": config.MODEL.DROP_RATE}
+
+
+def _swin_arguments(config: CfgNode, own: CfgNode) -> dict[str, Any]:
+    keys = ("PATCH_SIZE", "EMBED_DIM", "DEPTHS", "NUM_HEADS", "WINDOW_SIZE", "MLP_RATIO", "QKV_BIAS")
+    return _lowered(own, *keys) | {"img_size": config.DATA.IMG_SIZE, "proj_drop_rate": config.MODEL.DROP_RATE}
+
+
+def _swin(config: CfgNode) -> Recipe:
+    return "swin_tiny_patch4_window7_224", _swin_arguments(config, config.MODEL.SWIN)
+
+
+def _swinv2(config: CfgNode) -> Recipe:
+    own = config.MODEL.SWINV2
+    return "swinv2_tiny_window8_256", _swin_arguments(config, own) | _lowered(own, "PRETRAINED_WINDOW_SIZES")
+
+
+def _clip(config: CfgNode) -> Recipe:
+    """TinyViT's teacher. Its projection and head are two linear maps in a row, which load as one."""
+    return "vit_large_patch14_clip_quickgelu_224", {
+        "img_size": config.DATA.IMG_SIZE,
+        "drop_rate": config.MODEL.DROP_RATE,
+    }
+
+
+_RECIPES: dict[str, Callable[[CfgNode], Recipe]] = {
     "naflexvit": _naflexvit,
     "tiny_vit": _tiny_vit,
-    "timm": build_by_name,
+    "swin": _swin,
+    "swinv2": _swinv2,
+    "clip_vit_large14_224": _clip,
 }

@@ -5,9 +5,8 @@ import logging
 from typing import Any
 
 import timm
-from timm.data import ImageNetInfo, constants, infer_imagenet_subset
+from timm.data import constants
 from timm.models.naflexvit import NaFlexVit
-from torch import nn
 from yacs.config import CfgNode
 
 from .errors import ModelError
@@ -21,25 +20,8 @@ _MEANS = {
 }
 
 
-def build_by_name(config: CfgNode) -> nn.Module:
-    model = _build(config, config.MODEL.NUM_CLASSES)
-    if config.MODEL.TIMM.PRETRAINED and (known := model.pretrained_cfg["num_classes"]) != config.MODEL.NUM_CLASSES:
-        log.info("The pretrained head has %d classes and the data %d: it starts afresh.", known, model.num_classes)
-    assert isinstance(model, nn.Module)
-    return model
-
-
-def build_pretrained(config: CfgNode) -> tuple[nn.Module, list[str]]:
-    """The model with the head that it was trained with, and that head's classes."""
-    model = _build(config, None)
-    if names := model.pretrained_cfg.get("label_names"):
-        return model, list(names)
-    if subset := infer_imagenet_subset(model):
-        return model, list(ImageNetInfo(subset).label_names())
-    raise ModelError(f"MODEL.TIMM.NAME: timm names no classes for {config.MODEL.TIMM.NAME}. Fine-tune it first.")
-
-
-def _build(config: CfgNode, classes: int | None) -> Any:
+def build_by_name(config: CfgNode, classes: int | None, pretrained: bool) -> Any:
+    """With `classes` None, the model has the head that it was trained with."""
     name, naflex = config.MODEL.TIMM.NAME, config.DATA.NAFLEX
     if ":" not in name and not timm.is_model(name):
         nearest = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)[0]
@@ -59,14 +41,16 @@ def _build(config: CfgNode, classes: int | None) -> Any:
         if arguments[argument] != required[argument]:
             raise ModelError(f"MODEL.TIMM.ARGS: {argument} must be {required[argument]} for this data; leave it out.")
     optional = {key: value for key, value in optional.items() if value and key not in arguments}
-    model = _create(name, config.MODEL.TIMM.PRETRAINED, required | arguments, optional)
+    model = _create(name, pretrained, required | arguments, optional)
 
     if naflex.ENABLED and not isinstance(model, NaFlexVit):
         raise ModelError(f"MODEL.TIMM.NAME: {name} takes no patches. Set DATA.NAFLEX.ENABLED to false.")
     if naflex.ENABLED and model.get_patch_size() != (naflex.PATCH_SIZE,) * 2:
         raise ModelError(f"DATA.NAFLEX.PATCH_SIZE is {naflex.PATCH_SIZE}, but {name} has {model.get_patch_size()}.")
-    if config.MODEL.TIMM.PRETRAINED:
+    if pretrained:
         _check_normalisation(model.pretrained_cfg, config)
+        if (known := model.pretrained_cfg["num_classes"]) != model.num_classes:
+            log.info("Loaded %s without its head of %d classes; the data has %d", name, known, model.num_classes)
     return model
 
 

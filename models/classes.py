@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from .errors import ModelError
@@ -21,10 +22,20 @@ def class_rows(known: Sequence[str], wanted: Sequence[str]) -> list[int]:
     return [row_of.get(name, -1) for name in wanted]
 
 
+def imagenet_classes(width: int, order: str) -> list[str] | None:
+    """The ImageNet list of this many classes. Swin's 21,841 are the first ones of Google's 21,843."""
+    subset = order if width == 21841 else infer_imagenet_subset({"num_classes": width})
+    return list(ImageNetInfo(subset).label_names()[:width]) if subset else None
+
+
+def covers(known: Sequence[str], needed: Sequence[str]) -> bool:
+    return len(set(needed) & set(known)) >= LEAST_COVERAGE * len(needed)
+
+
 def check_coverage(known: Sequence[str], needed: Sequence[str]) -> None:
     if missing := sorted(set(needed) - set(known)):
         message = f"The model's {len(known)} classes lack {len(missing)} of the data's: {', '.join(missing[:5])}."
-        if len(missing) > (1 - LEAST_COVERAGE) * len(needed):
+        if not covers(known, needed):
             raise ModelError(f"{message} Name the classes as the model does, or fine-tune it first.")
         log.warning("%s It never predicts them.", message)
 

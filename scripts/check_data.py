@@ -1,6 +1,7 @@
 """`check-data`: decodes every image, and reports on the classes, the sizes and the bad files."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 from yacs.config import CfgNode
 
-from config import output_folder
 from data import DataError, ImageDataset
 from data.build import build_transport
 from data.collate import start_worker
@@ -45,7 +45,7 @@ def check_data(config: CfgNode, device: torch.device) -> None:
     report = {split: _check(split, dataset, config) for split, dataset in (("train", train), ("val", val)) if dataset}
     if rank() != 0:
         return
-    path = output_folder(config) / "check_data.json"
+    path = Path(config.OUTPUT) / "check_data.json"
     path.write_text(json.dumps(report, indent=1))
     log.info(f"The whole report is in {path}")
     if bad := sum(len(each["bad"]) for each in report.values()):

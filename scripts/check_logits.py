@@ -33,7 +33,7 @@ def check_logits(config: CfgNode, device: torch.device) -> None:
         raise RunError(f"{store.folder} has no complete epoch from {wanted[0]} to {wanted[-1]}. Run save-logits.")
     if len(epochs) < len(wanted):
         log.warning(f"Only {len(epochs)} of the config's {len(wanted)} epochs are complete. Checking those.")
-    teacher = load_teacher(teacher_config(config), train.classes, build_precision(config, device))
+    teacher = load_teacher(teacher_config(config), train, build_precision(config, device))
     problems = teacher_changes(store.manifest, teacher.identity())
 
     loader, tolerance = build_sweep_loader(store, teacher.config), config.DISTILL.CHECK_TOLERANCE

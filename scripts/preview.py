@@ -2,11 +2,11 @@
 
 import itertools
 from contextlib import closing
+from pathlib import Path
 
 import torch
 from yacs.config import CfgNode
 
-from config import output_folder
 from data.build import build_train_loader
 from data.preview import draw_sheet
 from data.splits import open_datasets
@@ -27,7 +27,7 @@ def preview(config: CfgNode, device: torch.device) -> None:
     if not batches:
         raise RunError(f"The {len(dataset)} training images do not fill one batch. Lower --batch-size.")
     if rank() == 0:
-        path = output_folder(config) / "preview.png"
+        path = Path(config.OUTPUT) / "preview.png"
         draw_sheet(batches, loader).save(path)
         with closing(Metrics(path.parent)) as metrics:
             metrics.write_image("train/first_batch", 0, draw_sheet(batches[:1], loader))

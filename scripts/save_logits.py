@@ -28,7 +28,7 @@ def save_logits(config: CfgNode, device: torch.device) -> None:
         log.warning("--resume is the student's and does nothing here. DISTILL.TEACHER_WEIGHTS sets the teacher's.")
     train, val = open_datasets(config, trains=True)
     assert train is not None
-    teacher = load_teacher(teacher_config(config), train.classes, build_precision(config, device))
+    teacher = load_teacher(teacher_config(config), train, build_precision(config, device))
     create_store(train, config, teacher.identity())
     store = LogitStore(train, config)
     if not config.DISTILL.SKIP_EVAL:

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -29,6 +30,14 @@ def photos(outside_data):
 def small_set(tmp_path_factory):
     """51 training and 10 validation images in three classes. Tests must not change it."""
     return write_folders(tmp_path_factory.mktemp("small"), train=17, val=(4, 3, 3))
+
+
+@pytest.fixture(autouse=True)
+def no_stale_log_handlers():
+    """A command run in this process logs to a stream that pytest closes after the test."""
+    yield
+    logging.getLogger("vitkiln").handlers = []
+    logging.getLogger("vitkiln").propagate = True
 
 
 def pytest_runtest_setup(item):

@@ -1,3 +1,4 @@
+import sys
 from argparse import Namespace
 
 import pytest
@@ -5,6 +6,7 @@ from support import ROOT
 
 from config import KEYS, ConfigError, get_config, load_config
 from main import parse_args
+from utils.log import log_to_console
 
 
 def load(tmp_path, text, opts=None):
@@ -101,6 +103,12 @@ def test_flags_win_over_opts_over_file_over_bases(tmp_path):
         ("AUG: {SCALE: [1, 0.5]}", "AUG.SCALE .* smaller first"),
         ("AUG: {AUTO_AUGMENT: rand-m9-std1}", "AUG.AUTO_AUGMENT"),
         ("TRAIN: {OPTIMIZER: {NAME: adamx}}", "TRAIN.OPTIMIZER.NAME"),
+        ("MODEL: {TYPE: swin_moe}", "Swin-MoE"),
+        ("MODEL: {SWIN_MLP: {EMBED_DIM: 96}}", "Swin-MLP"),
+        ("DATA: {MASK_PATCH_SIZE: 32}", "SimMIM"),
+        ("MODEL: {TYPE: swin, SWIN: {APE: true}}", "MODEL.SWIN.APE = True .*can only do False"),
+        ("MODEL: {TYPE: swin, SWIN: {QK_SCALE: 0.1}}", "MODEL.SWIN.QK_SCALE"),
+        ("MODEL: {TYPE: swinv2, SWINV2: {PATCH_NORM: false}}", "MODEL.SWINV2.PATCH_NORM"),
         ("DATA: 3", "DATA is a group"),
         (
             "MODEL: {TYPE: naflexvit}\nDATA: {NAFLEX: {ENABLED: true, PATCH_SIZE: 8}}",
@@ -121,6 +129,27 @@ def test_flags_win_over_opts_over_file_over_bases(tmp_path):
 def test_mistakes_name_the_file_and_key(tmp_path, text, message):
     with pytest.raises(ConfigError, match=f"run.yaml.*{message}"):
         load(tmp_path, text)
+
+
+def test_swins_command_line(tmp_path, capsys):
+    log_to_console(sys.stdout)
+    (tmp_path / "run.yaml").write_text(
+        "MODEL:\n  TYPE:\n    swin\n  NAME: t\nTRAIN: {LAYER_DECAY: 0.9, ACCUMULATION_STEPS: 0}"
+    )
+    flags = "--zip --cache-mode part --amp-opt-level O1 --fused_window_process --fused_layernorm --optim fused_lamb"
+    config = get_config(
+        parse_args(["--cfg", str(tmp_path / "run.yaml"), "--output", "out", "--local_rank", "0", *flags.split()])
+    )
+    assert (config.OUTPUT, config.TRAIN.LAYER_LR_DECAY, config.TRAIN.OPTIMIZER.NAME) == ("out/t/default", 0.9, "lamb")
+    assert capsys.readouterr().out.count("does nothing here") == 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "prefix", "order"), [("swinv2", True, "imagenet-21k-goog"), ("tiny_vit", False, "imagenet-22k")]
+)
+def test_defaults_follow_the_model_type(tmp_path, kind, prefix, order):
+    config = load(tmp_path, f"MODEL: {{TYPE: {kind}}}")
+    assert (prefix, order) == (config.TRAIN.LR_SCHEDULER.WARMUP_PREFIX, config.MODEL.CLASS_ORDER_22K)
 
 
 def test_an_option_without_value_is_refused(tmp_path):

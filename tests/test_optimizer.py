@@ -64,3 +64,40 @@ def test_timms_optimisers_take_a_step_and_their_state_loads_safely(tmp_path):
         assert not torch.equal(model.weight, before), name
         torch.save(optimizer.state_dict(), tmp_path / "state")
         optimizer.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "exponents"),
+    [
+        (
+            "tiny_vit",
+            {"patch_embed": 5, "stages.0.blocks.0": 5, "stages.1.downsample": 4, "stages.3.blocks.0": 0, "head": 0},
+        ),
+        (
+            "swin",
+            {
+                "patch_embed": 7,
+                "layers.0.blocks.0": 6,
+                "layers.1.downsample": 5,
+                "layers.3.blocks.0": 1,
+                "norm": 0,
+                "head": 0,
+            },
+        ),
+        ("naflexvit", {"embeds": 3, "blocks.0": 2, "blocks.1": 1, "head": 0}),
+    ],
+)
+def test_layer_decay_by_hand(kind, exponents):
+    depths = {"MODEL.TINY_VIT.DEPTHS": [2, 1, 2, 1], "MODEL.SWIN.DEPTHS": [2, 1, 2, 1]}
+    config = tiny_config(
+        "unused",
+        depths,
+        {"MODEL.TYPE": kind, "TRAIN.LAYER_LR_DECAY": 0.5, "TRAIN.BASE_LR": 64, "TRAIN.WARMUP_EPOCHS": 0},
+    )
+    model = build_model(config)
+    optimizer = build_optimizer(config, model)
+    build_scheduler(config, optimizer, 100).step_update(0)
+    rates = {each: group["lr"] for group in optimizer.param_groups for each in group["params"]}
+    assert len(rates) == len(list(model.parameters()))
+    for part, exponent in exponents.items():
+        assert {rates[each] for each in model.get_submodule(part).parameters()} == {0.5**exponent}

@@ -2,7 +2,9 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -210,7 +212,7 @@ def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatc
     [
         (["--eval"], "has no weights"),
         (["--batch-size", "64"], "51 training images do not fill one global batch of 64"),
-        (["--resume", TINY], "tiny.yaml is damaged"),
+        (["--resume", TINY], "tiny.yaml is damaged, or is not a checkpoint"),
         (["--opts", "TRAIN.BASE_LR", "1e30"], "The loss is nan"),
     ],
 )
@@ -240,3 +242,38 @@ def test_resnet18_reaches_its_reference_figures_on_three_ranks(photos, tmp_path)
     assert line["samples"] == 300
     assert (line["acc1"] * 3, line["acc5"] * 3) == pytest.approx((245, 282), abs=2)
     assert line["loss"] == pytest.approx(0.811, abs=0.005)
+
+
+def test_synchronised_batch_norm_on_two_ranks_equals_one_batch(small_set, tmp_path):
+    train(small_set, tmp_path / "whole", SGD, RESNET, {"TRAIN.BASE_LR": 0.1})
+    launch(
+        "--use-sync-bn",
+        "--batch-size",
+        4,
+        *run_args(small_set, tmp_path / "split", SGD, RESNET, {"TRAIN.BASE_LR": 0.1}),
+        ranks=2,
+    )
+    assert_same(
+        *(checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("whole", "split")), rtol=1e-3, atol=1e-3
+    )
+
+
+def test_frozen_batch_norm_keeps_its_statistics_and_learns_its_scale(small_set, tmp_path):
+    train(small_set, tmp_path, RESNET, {"TRAIN.EVAL_BN_WHEN_TRAINING": True})
+    weights = checkpoint(tmp_path, "ckpt_epoch_1.pth")["model"]
+    assert all((value == 1).all() for name, value in weights.items() if name.endswith("running_var"))
+    assert (weights["bn1.weight"] != 1).any()
+
+
+def test_weights_and_biases(small_set, tmp_path, monkeypatch):
+    wandb = MagicMock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    for epochs in (1, 2):
+        train(small_set, tmp_path, {"TRAIN.EPOCHS": epochs}, flags=["--use-wandb"])
+    first, second = (call.kwargs for call in wandb.init.call_args_list)
+    assert (first["id"], first["config"]["TRAIN"]["EPOCHS"]) == (second["id"], 1)
+    logged = wandb.init.return_value.log.call_args.args[0]
+    assert (logged["step"], logged["val/acc1"]) == (12, metrics(tmp_path, "val")[-1]["acc1"])
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(SystemExit, match="pip install"):
+        train(small_set, tmp_path, flags=["--use-wandb"])

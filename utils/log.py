@@ -1,10 +1,9 @@
 """Coloured logs and progress bars on the first rank's console, and a log file for each rank."""
 
 import logging
-import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from termcolor import colored
 from tqdm import tqdm
@@ -17,24 +16,27 @@ log = logging.getLogger("vitkiln")
 
 
 class _Console(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self.stream = stream
+
     def emit(self, record: logging.LogRecord) -> None:
         stamp = colored(logging.Formatter().formatTime(record, "%H:%M:%S"), "green")
         message = record.getMessage()
         if record.levelno >= logging.WARNING:
             message = colored(f"Warning: {message}", "yellow", attrs=["bold"])
-        encoding = sys.stdout.encoding or "utf-8"  # A file's name may be in no encoding at all.
-        tqdm.write(
-            f"{stamp} {message}".encode(encoding, "backslashreplace").decode(encoding)
-        )  # Keeps a progress bar whole.
-        sys.stdout.flush()
+        encoding = self.stream.encoding or "utf-8"  # A file's name may be in no encoding at all.
+        # Through tqdm, which keeps a progress bar whole.
+        tqdm.write(f"{stamp} {message}".encode(encoding, "backslashreplace").decode(encoding), self.stream)
+        self.stream.flush()
 
 
-def log_to_console() -> None:
+def log_to_console(stream: TextIO) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     for handler in log.handlers:
         handler.close()
-    log.handlers = [_Console() if rank() == 0 else logging.NullHandler()]
+    log.handlers = [_Console(stream) if rank() == 0 else logging.NullHandler()]
 
 
 def log_to_file(folder: Path) -> None:

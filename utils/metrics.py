@@ -1,25 +1,36 @@
-"""`metrics.jsonl` and TensorBoard, written by the first rank."""
+"""`metrics.jsonl`, TensorBoard and Weights & Biases, written by the first rank."""
 
+import importlib
 import json
 import math
+import os
+import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from PIL.Image import Image
 from torch.utils.tensorboard import SummaryWriter
+from yacs.config import CfgNode
 
 from data.files import atomic_write
 from utils.distributed import rank
+from utils.errors import RunError
 
 
 class Metrics:
-    def __init__(self, folder: Path, resume_step: int | None = None, redo_val: bool = False) -> None:
+    def __init__(
+        self, folder: Path, resume_step: int | None = None, redo_val: bool = False, wandb: CfgNode | None = None
+    ) -> None:
         """Forgets the lines after `resume_step`, and with `redo_val` that step's evaluation: they come again."""
         self._path = folder / "metrics.jsonl"
         self._board: Any = None
+        self._wandb: Any = None
         if rank() != 0:
             return
+        if wandb:
+            self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0)
         if resume_step is not None and self._path.exists():
             # The last piece is empty, or a line that a kill cut short.
             lines = [(text, json.loads(text)) for text in self._path.read_bytes().split(b"\n")[:-1]]
@@ -35,6 +46,10 @@ class Metrics:
         valid = {name: value if math.isfinite(value) else None for name, value in values.items()}
         with open(self._path, "a", encoding="utf-8") as file:
             file.write(json.dumps({"split": split, "epoch": epoch, "step": step, **valid}) + "\n")
+        if self._wandb:
+            self._wandb.log(
+                {"step": step, "epoch": epoch, **{f"{split}/{name}": value for name, value in values.items()}}
+            )
         for name, value in values.items():
             self._board.add_scalar(f"{split}/{name}", value, step)
 
@@ -45,3 +60,30 @@ class Metrics:
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
+        if self._wandb:
+            self._wandb.finish()
+
+
+def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
+    """A resumed run goes on in the same W&B run. Project, entity and mode come from W&B's own variables."""
+    try:
+        wandb = importlib.import_module("wandb")
+    except ImportError:
+        raise RunError("--use-wandb needs an extra. In vitkiln's folder, run: pip install '.[wandb]'") from None
+    marker = folder / "wandb_id.txt"
+    if fresh or not marker.exists():
+        marker.write_text(uuid.uuid4().hex)
+    project, name = os.environ.get("WANDB_PROJECT", "vitkiln"), f"{config.MODEL.NAME}/{config.TAG}"
+    try:
+        run = wandb.init(
+            project=project,
+            name=name,
+            dir=folder,
+            id=marker.read_text(),
+            resume="allow",
+            config=yaml.safe_load(config.dump()),
+        )
+    except wandb.errors.Error as error:
+        raise RunError(f"--use-wandb: {error}") from None
+    run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume.
+    return run

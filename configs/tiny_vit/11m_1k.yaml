@@ -1,0 +1,2 @@
+BASE: base/11m.yaml
+MODEL: {NAME: TinyViT-11M-1k, DROP_PATH_RATE: 0.1}

@@ -1,0 +1,2 @@
+BASE: base/21m.yaml
+MODEL: {NAME: TinyViT-21M-1k, DROP_PATH_RATE: 0.2}

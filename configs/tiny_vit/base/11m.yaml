@@ -1,0 +1,4 @@
+BASE: common.yaml
+MODEL:
+  DROP_PATH_RATE: 0
+  TINY_VIT: {EMBED_DIMS: [64, 128, 256, 448], NUM_HEADS: [2, 4, 8, 14]}

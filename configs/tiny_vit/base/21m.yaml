@@ -1,0 +1,4 @@
+BASE: common.yaml
+MODEL:
+  DROP_PATH_RATE: 0.1
+  TINY_VIT: {EMBED_DIMS: [96, 192, 384, 576], NUM_HEADS: [3, 6, 12, 18]}

@@ -1,0 +1,4 @@
+BASE: common.yaml
+MODEL:
+  DROP_PATH_RATE: 0
+  TINY_VIT: {EMBED_DIMS: [64, 128, 160, 320], NUM_HEADS: [2, 4, 5, 10]}

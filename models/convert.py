@@ -1,0 +1,100 @@
+"""Other repositories' tensors under timm's names, and tables at another size."""
+
+import math
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import resample_abs_pos_embed
+from timm.models import adapt_input_conv, naflexvit, vision_transformer
+from timm.models.swin_transformer import SwinTransformer
+from timm.models.swin_transformer_v2 import SwinTransformerV2
+from timm.models.tiny_vit import TinyVit
+
+from .weights import Tensors
+
+# Buffers that the originals save and timm computes.
+_DERIVED = ("attention_bias_idxs", "relative_position_index", "relative_coords_table", "attn_mask")
+_TINY_VIT = [
+    (r"^patch_embed\.seq\.0\.", "patch_embed.conv1."),
+    (r"^patch_embed\.seq\.2\.", "patch_embed.conv2."),
+    (r"^layers\.", "stages."),
+    (r"\.c\.weight$", ".conv.weight"),
+    (r"^norm_head\.", "head.norm."),
+]
+
+
+def to_timm_names(tensors: Tensors, model: Any) -> Tensors:
+    own = model.state_dict()
+    tensors = {name: value for name, value in tensors.items() if name in own or not name.endswith(_DERIVED)}
+    if isinstance(model, TinyVit | SwinTransformer | SwinTransformerV2):
+        if any(name.startswith("layers.0.downsample.") for name in tensors):
+            renames = _TINY_VIT if isinstance(model, TinyVit) else []
+            return {_rename_staged(name, renames): value for name, value in tensors.items()}
+    elif isinstance(model, vision_transformer.VisionTransformer) and "visual.class_embedding" in tensors:
+        return _from_clip(tensors, model)
+    elif isinstance(model, naflexvit.NaFlexVit) and "pos_embed" in tensors:
+        return _from_classic_vit(tensors, model)
+    return tensors
+
+
+def _rename_staged(name: str, renames: list[tuple[str, str]]) -> str:
+    """The originals end a stage with its downsampling, where timm begins the next one with it."""
+    name = re.sub(r"^layers\.(\d+)\.downsample", lambda found: f"layers.{int(found[1]) + 1}.downsample", name)
+    for pattern, replacement in [(r"^head\.", "head.fc."), *renames]:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _from_clip(tensors: Tensors, model: Any) -> Tensors:
+    converted = vision_transformer.checkpoint_filter_fn({name: value.float() for name, value in tensors.items()}, model)
+    if "head.weight" in tensors:  # So far timm's head is the projection.
+        converted["head.weight"] = tensors["head.weight"].float() @ converted["head.weight"]
+        converted["head.bias"] = tensors["head.bias"]
+    return converted
+
+
+def _from_classic_vit(tensors: Tensors, model: Any) -> Tensors:
+    # Copied, because timm's filter changes the class token in place.
+    converted = naflexvit.checkpoint_filter_fn({name: value.clone() for name, value in tensors.items()}, model)
+    for name, own in model.state_dict().items():
+        if name in converted:
+            continue
+        if name.startswith("fc_norm.") and name[3:] in converted:
+            converted[name] = converted.pop(name[3:])
+        elif name.endswith((".ls1.gamma", ".ls2.gamma")):  # Its small initial value would switch the block off.
+            converted[name] = torch.ones_like(own)
+    return converted
+
+
+def resized(name: str, value: torch.Tensor, own: torch.Tensor, model: Any) -> torch.Tensor | None:
+    """`value` at the shape of `own`, if it is a position table or the first convolution."""
+    if value.ndim != own.ndim:
+        return None
+    value, result = value.float(), None
+    if name.endswith("relative_position_bias_table") and own.ndim == 2:
+        table = _resize_square(value.T, own.shape[0])
+        result = None if table is None else table.T
+    elif name.endswith("attention_biases"):
+        result = _resize_square(value, own.shape[1])
+    elif name.endswith("pos_embed") and own.ndim == 4:
+        result = F.interpolate(value.permute(0, 3, 1, 2), own.shape[1:3], mode="bicubic").permute(0, 2, 3, 1)
+    elif name == "pos_embed" and own.ndim == 3 and hasattr(model, "patch_embed"):
+        prefix = own.shape[1] - math.prod(model.patch_embed.grid_size)
+        if math.sqrt(value.shape[1] - prefix).is_integer():
+            result = resample_abs_pos_embed(value, model.patch_embed.grid_size, num_prefix_tokens=prefix)
+    elif name == f"{model.pretrained_cfg.get('first_conv')}.weight":
+        if own.ndim == 4 and (value.shape[1], own.shape[1]) == (3, 1):
+            result = adapt_input_conv(1, value)
+        elif own.ndim == 2 and value.shape[1] == 3 * own.shape[1] and model.in_chans == 1:
+            result = value.view(len(value), -1, 3).sum(2)
+    return result if result is not None and result.shape == own.shape else None
+
+
+def _resize_square(rows: torch.Tensor, length: int) -> torch.Tensor | None:
+    """Each row is a flattened square. Bicubic, as Swin and TinyViT do it."""
+    old, new = math.isqrt(rows.shape[1]), math.isqrt(length)
+    if old * old != rows.shape[1]:
+        return None
+    return F.interpolate(rows.reshape(1, -1, old, old), (new, new), mode="bicubic").flatten(2)[0]

@@ -1,0 +1,83 @@
+"""Reading weights from a checkpoint, a safetensors file, an exported folder or timm's hub."""
+
+import json
+import pickle
+import re
+from argparse import Namespace
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from .errors import ModelError
+
+Tensors = dict[str, torch.Tensor]
+
+# Swin and TinyViT pickle their config, and timm its flags. The restricted unpickler fills no subclass of dict, so
+# the config is read as an OrderedDict.
+_HARMLESS: list[Any] = [(OrderedDict, "yacs.config.CfgNode"), Namespace]
+
+
+@dataclass(frozen=True)
+class Weights:
+    origin: str
+    tensors: Tensors
+    classes: list[str] | None = None  # Of the head, if the source names them.
+
+
+def load_pickle(path: Path) -> dict[str, Any]:
+    """Unpickles only tensors and plain data."""
+    if not path.is_file():
+        raise ModelError(f"{path}: no such file.")
+    try:
+        with torch.serialization.safe_globals(_HARMLESS):
+            contents = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+        if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
+            raise ModelError(
+                f"{path} would run {unsafe[1]} when loaded. Save its tensors alone, and pass those."
+            ) from None
+        raise ModelError(f"{path} is damaged, or is not a checkpoint.") from None
+    if not isinstance(contents, dict):
+        raise ModelError(f"{path} is not a checkpoint.")
+    return contents
+
+
+def is_pickle(source: str | Path) -> bool:
+    return Path(source).is_file() and Path(source).suffix.lower() != ".safetensors"
+
+
+def read_weights(source: str) -> Weights:
+    path = Path(source)
+    if is_pickle(path):
+        return weights_in(load_pickle(path), source)
+    if path.exists():
+        return _read_safetensors(path / "model.safetensors" if path.is_dir() else path)
+    if not source.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not timm.is_model(source):
+        raise ModelError(f"{source} is neither a file nor a model that timm knows.")
+    try:
+        model: Any = timm.create_model(source, pretrained=True)
+    except (RuntimeError, OSError, ValueError) as error:
+        raise ModelError(f"Cannot fetch {source}: {error}") from None
+    return Weights(source, model.state_dict(), model.pretrained_cfg.get("label_names"))
+
+
+def weights_in(contents: dict[str, Any], origin: str) -> Weights:
+    tensors = next((contents[key] for key in ("model", "state_dict") if isinstance(contents.get(key), dict)), contents)
+    wrappers = re.compile(r"^(module\.|_orig_mod\.)+")  # Of DDP and torch.compile.
+    bare = {wrappers.sub("", str(name)): value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
+    return Weights(origin, bare, contents.get("classes"))
+
+
+def _read_safetensors(path: Path) -> Weights:
+    beside = path.with_name("config.json")
+    try:
+        described = json.loads(beside.read_bytes()) if path.name == "model.safetensors" and beside.exists() else {}
+        return weights_in({"model": load_file(path), "classes": described.get("label_names")}, str(path))
+    except (SafetensorError, OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}") from None

@@ -1,0 +1,139 @@
+import csv
+import io
+import json
+import shutil
+from collections import Counter
+
+import onnxruntime
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from support import NAFLEX, metrics, run_args, tiny_config, words, write_folders
+from test_weights import SWIN, TINY_VIT
+
+from data import build_loader
+from engine.report import write_report
+from main import main
+
+
+def predictions(capsys, *args):
+    capsys.readouterr()
+    main(["predict", *map(str, args)])
+    return capsys.readouterr().out
+
+
+def table(path):
+    return list(csv.DictReader(io.StringIO(path.read_text())))
+
+
+def test_a_fine_tuned_resnet18_predicts_and_exports_as_it_evaluates(photos, tmp_path, capsys):
+    for name, folder in zip(("fish", "shark", "ray"), sorted((photos / "val").iterdir()), strict=False):
+        photo = Image.open(next(folder.iterdir())).convert("RGB")
+        for split, angles in (("train", range(-12, 12, 3)), ("val", (20, 90))):
+            (tmp_path / "data" / split / name).mkdir(parents=True)
+            for angle in angles:
+                photo.rotate(angle).save(tmp_path / "data" / split / name / f"{angle}.jpg")
+    settings = {"TRAIN.EPOCHS": 3, "DATA.IMG_SIZE": 96, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True, "TRAIN.BASE_LR": 0.1}
+    main(["--cfg", "finetune.yaml", "--data-path", str(tmp_path / "data"), "--output", str(tmp_path / "out"),
+          "--batch-size", "8", "--pretrained", "resnet18.a1_in1k", "--opts", *words(settings)])  # fmt: skip
+    moved = str(shutil.copy(next(tmp_path.glob("out/*/*/ckpt_epoch_2.pth")), tmp_path / "model.pth"))
+    main(["--eval", "--resume", moved, "--output", str(tmp_path / "eval")])
+    (line,) = metrics(tmp_path / "eval", "val")
+    assert line["acc1"] > 80
+
+    results = json.loads(predictions(capsys, "--resume", moved, tmp_path / "data/val", "--format", "json"))
+    classes = ["fish", "ray", "shark"]
+    labels = torch.tensor([classes.index(result["file"].split("/")[-2]) for result in results])
+    shares = [{each["class"]: each["probability"] for each in result["top"]} for result in results]
+    outputs = [torch.tensor([[own[name] for name in classes] for own in shares]).log()]
+
+    main(["export", "--resume", moved, "--to", str(tmp_path / "timm")])
+    main(["export", "--resume", moved, "--to", str(tmp_path / "model.onnx")])
+    model = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).eval()
+    assert model.pretrained_cfg["label_names"] == classes
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    images = torch.stack([transform(Image.open(result["file"])) for result in results])
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    outputs += [model(images), torch.from_numpy(session.run(None, {"images": images.numpy()})[0])]
+    for logits in outputs:
+        assert F.cross_entropy(logits, labels).item() == pytest.approx(line["loss"], abs=5e-3)
+        assert 100 * (logits.argmax(1) == labels).float().mean().item() == pytest.approx(line["acc1"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "target"),
+    [
+        (TINY_VIT, "timm"),
+        (SWIN, "timm"),
+        ({**NAFLEX, "DATA.IN_CHANS": 1}, "timm"),
+        (NAFLEX, "model.onnx"),
+        (TINY_VIT, "model.onnx"),
+    ],
+)
+def test_our_own_model_types_export(small_set, tmp_path, settings, target):
+    main(run_args(small_set, tmp_path / "out", settings, {"TRAIN.EPOCHS": 1, "TRAIN.EMA_DECAY": 0.5}))
+    main(
+        [
+            "export",
+            "--ema",
+            "--resume",
+            str(next(tmp_path.glob("out/*/*/ckpt_best.pth"))),
+            "--to",
+            str(tmp_path / target),
+        ]
+    )
+    ((samples, labels),) = build_loader(tiny_config(small_set, settings, {"DATA.BATCH_SIZE": 10}))[3]
+    if target == "timm":
+        logits = timm.create_model(f"local-dir:{tmp_path / target}", pretrained=True).eval()(samples)
+    else:
+        feed = {
+            name: value.numpy()
+            for name, value in (samples if isinstance(samples, dict) else {"images": samples}).items()
+        }
+        logits = torch.from_numpy(onnxruntime.InferenceSession(tmp_path / target).run(None, feed)[0])
+    assert F.cross_entropy(logits, labels).item() == pytest.approx(
+        metrics(tmp_path / "out", "val")[0]["ema_loss"], abs=1e-5
+    )
+
+
+def test_predict_formats_and_mistakes(tmp_path, capsys):
+    root = write_folders(tmp_path / "data", classes=("=SUM(1)", "b, c"))
+    main(run_args(root, tmp_path / "out", {"TRAIN.EPOCHS": 1}))
+    resume, file = ["--resume", next(tmp_path.glob("out/*/*/ckpt_best.pth"))], next(root.glob("val/*/*"))
+    header, row = predictions(capsys, file, *resume, "--top-k", 1).splitlines()
+    assert (header.split(), row.startswith(str(file))) == (["file", "rank", "class", "name", "probability"], True)
+    predictions(capsys, *resume, file, "--to", tmp_path / "top.csv")
+    rows = table(tmp_path / "top.csv")
+    assert {row["class"] for row in rows} == {"'=SUM(1)", "b, c"}
+    assert sum(float(row["probability"]) for row in rows) == pytest.approx(1, abs=1e-5)
+    for args, message in (
+        ([tmp_path / "gone.jpg"], "There is no"),
+        ([tmp_path / "out"], "holds no images"),
+        ([file, "--ema"], "no EMA"),
+    ):
+        with pytest.raises(SystemExit, match=message):
+            predictions(capsys, *resume, *args)
+
+
+def test_a_checkpoints_holdout_does_not_carry_over_to_other_data(small_set, tmp_path):
+    main(run_args(small_set / "train", tmp_path / "out", {"TRAIN.EPOCHS": 1, "DATA.VAL_HOLDOUT": 0.4}))
+    for data in ([], ["--data-path", str(small_set)]):
+        main(["--eval", "--resume", str(next(tmp_path.glob("out/*/*/ckpt_best.pth"))), *data])
+    assert [line["samples"] for line in metrics(tmp_path / "out", "val")] == [20, 20, 10]
+
+
+def test_the_report_by_hand(tmp_path, caplog):
+    write_report(Counter({(0, 0): 30, (0, 1): 10, (1, 1): 39, (1, 2): 1}), ["n01440764", "b", "c"], tmp_path)
+    assert [list(row.values()) for row in table(tmp_path / "accuracy_by_class.csv")] == [
+        ["n01440764", "tench", "40", "30", "75.0"],
+        ["b", "b", "40", "39", "97.5"],
+    ]
+    assert [(row["predicted"], row["images"]) for row in table(tmp_path / "confused_pairs.csv")] == [
+        ("b", "10"),
+        ("c", "1"),
+    ]
+    assert "at chance" not in caplog.text
+    write_report(Counter({(0, 0): 90, (1, 0): 10}), ["a", "b"], tmp_path)
+    assert "at chance (90.00%)" in caplog.text
