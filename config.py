@@ -56,6 +56,14 @@ def _pattern(raw: Any) -> str:
     return str(raw)
 
 
+def _templates(raw: Any) -> list[str]:
+    if isinstance(raw, str):
+        raw = _parse_yaml(raw, "--opts") if raw.startswith("[") else [raw]
+    if not raw or not isinstance(raw, list) or not all(isinstance(each, str) and "<>" in each for each in raw):
+        raise ValueError("one or more texts that each hold <>")
+    return raw
+
+
 def _switch(raw: Any) -> bool:
     word = str(raw).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
@@ -224,6 +232,11 @@ KEYS: dict[str, Key] = {
     "DATA.NUM_WORKERS": Key(8, _whole(0, 1024), "Loader processes a rank, at most one a core. 0 loads in the main process."),
     "DATA.START_METHOD": Key("default", _choice("default", "fork", "spawn", "forkserver"), "How loader processes start."),
     "DATA.PIN_MEMORY": Key(True, _switch, "Page-lock batches for an asynchronous copy to the accelerator."),
+    "DATA.ASPECT_BUCKETS": Key([], _several(_number(0.01, 100)), "Widths over heights. If given, each batch is a rectangle of one of them, for convolutional models."),
+    "DATA.FACTORY": Key("", _text, "`module:function` that takes the config and returns your own `(train, val)`, in place of a path."),
+    "DATA.STREAM.SAMPLES": Key(0, _whole(0, 10**8), "Samples of a stream that make an epoch, over all ranks."),
+    "DATA.STREAM.SHUFFLE_BUFFER": Key(1000, _whole(0, 10**8), "Items that each reader of a stream holds to shuffle."),
+    "DATA.STREAM.SHARDS_ITSELF": Key(None, _optional(_switch), "Whether an iterable splits itself by rank and worker. Required if several processes read it."),
     "DATA.NAFLEX.ENABLED": Key(False, _switch, "Batches of patches that keep each image's aspect."),
     "DATA.NAFLEX.TRAIN_SEQ_LENS": Key([128, 256, 576, 784, 1024], _several(_whole(1, 65536)), "Each step draws one of these lengths."),
     "DATA.NAFLEX.EVAL_SEQ_LEN": Key(576, _whole(1, 65536), "Length in evaluation."),
@@ -346,6 +359,15 @@ KEYS: dict[str, Key] = {
     "DISTILL.CHECK_SAMPLES": Key(0, _whole(0), "Views an epoch that `check-logits` runs again; 0 for all."),
     "DISTILL.CHECK_TOLERANCE": Key(0.01, _positive, "The largest mean KL that `check-logits` accepts; 25 times as much for one view."),
 
+    "TEXT.ENABLED": Key(False, _switch, "Train the model as an image tower against a text tower."),
+    "TEXT.TOKENIZER": Key("openai/clip-vit-base-patch16", _path, "A hub id or a folder. Follows `TEXT.MODEL` unless it is set."),
+    "TEXT.MODEL": Key("openai/clip-vit-base-patch16", _path, "The text tower: a hub id or a folder. Follows `TEXT.TOKENIZER` unless it is set."),
+    "TEXT.TEMPLATES": Key(["this is a photo of <>."], _templates, "`<>` stands for the class's name. Training draws one; evaluation averages all."),
+    "TEXT.MAX_LENGTH": Key(77, _whole(2, 8192), "Tokens that each text is padded or cut to."),
+    "TEXT.EMBED_DIM": Key(512, _whole(), "Width of the shared embedding."),
+    "TEXT.FROZEN": Key(False, _switch, "Train only the projection, not the text tower."),
+    "TEXT.LR_SCALE": Key(0.1, _positive, "The text tower's rate over the rest's."),
+
     "TEST.CROP": Key(True, _switch, "Evaluate on the central 87.5%. If false, on the whole image, squashed for a fixed-size model."),
     "TEST.USE_EMA": Key(False, _switch, "Evaluate, predict, export or teach with the checkpoint's EMA weights."),
     "TEST.SEQUENTIAL": Key(False, _switch, "Does nothing: evaluation counts each image once on any number of ranks."),
@@ -422,6 +444,8 @@ def get_stored_config(text: str, args: Namespace) -> CfgNode:
         setting for name, raw in _parse_yaml(text, args.resume).items() for setting in _convert(name, raw, args.resume)
     ]
     stored = [setting for setting in _unjoin_output(stored) if not (moved and setting.key in _DATA_PLACE)]
+    # A file from someone else must not choose code to run.
+    stored = [setting for setting in stored if setting.key != "DATA.FACTORY"]
     return _resolve(args.resume, stored, overrides)
 
 
@@ -457,7 +481,7 @@ def _read_flags(args: Namespace) -> list[_Setting]:
 
 def _resolve(file: str, settings: list[_Setting], overrides: list[_Setting]) -> CfgNode:
     given = {setting.key: setting.value for setting in settings + overrides}
-    if given.get("DEMO") and not given.get("DATA.DATA_PATH"):
+    if given.get("DEMO") and not (given.get("DATA.DATA_PATH") or given.get("DATA.FACTORY")):
         log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
         settings += _read_file(Path(given["DEMO"]), (), [])
     values = {name: key.default for name, key in KEYS.items()}
@@ -500,10 +524,13 @@ def _derive(values: dict[str, Any], origins: dict[str, str]) -> None:
     )
     values["TRAIN.ACCUMULATION_STEPS"] = max(1, values["TRAIN.ACCUMULATION_STEPS"])
     values["DISTILL.ENABLED"] |= bool(values["DISTILL.TEACHER"] or values["DISTILL.TEACHER_LOGITS_PATH"])
-    channels = f"MODEL.{kind.upper()}.IN_CHANS"
-    if channels in values:
-        for follower, leader in ((channels, "DATA.IN_CHANS"), ("DATA.IN_CHANS", channels)):
-            if follower not in origins and leader in origins:
+    if values["TEXT.ENABLED"]:
+        values |= {key: 0.0 for key in ("AUG.MIXUP", "AUG.CUTMIX") if key not in origins}
+    if values["DATA.ASPECT_BUCKETS"] and "AUG.CROP_FOLLOWS_ASPECT" not in origins:
+        values["AUG.CROP_FOLLOWS_ASPECT"] = True
+    for twins in ((f"MODEL.{kind.upper()}.IN_CHANS", "DATA.IN_CHANS"), ("TEXT.MODEL", "TEXT.TOKENIZER")):
+        for follower, leader in (twins, twins[::-1]):
+            if follower in values and follower not in origins and leader in origins:
                 values[follower] = values[leader]
 
 
@@ -558,6 +585,13 @@ def _conflicts(values: dict[str, Any]) -> Iterator[tuple[list[str], str]]:
     channels = f"MODEL.{kind.upper()}.IN_CHANS"
     if values.get(channels, values["DATA.IN_CHANS"]) != values["DATA.IN_CHANS"]:
         yield [channels, "DATA.IN_CHANS"], "loader and model must have the same channels"
+    if values["DATA.ASPECT_BUCKETS"] and (naflex or kind not in ("timm", "tiny_vit")):
+        yield ["DATA.ASPECT_BUCKETS", "MODEL.TYPE", "DATA.NAFLEX.ENABLED"], "rectangles are for convolutional models"
+    for key in ("AUG.MIXUP", "AUG.CUTMIX", "AUG.CUTMIX_MINMAX", "DISTILL.ENABLED"):
+        if values["TEXT.ENABLED"] and values[key]:
+            yield ["TEXT.ENABLED", key], "image-text training has no class targets to mix or distil"
+    if values["TEXT.ENABLED"] and values["TRAIN.LAYER_LR_DECAY"] < 1:
+        yield ["TEXT.ENABLED", "TRAIN.LAYER_LR_DECAY"], "two towers have no one order of layers; see TEXT.LR_SCALE"
     if values["DATA.VAL_PATH"] and values["DATA.VAL_HOLDOUT"]:
         yield ["DATA.VAL_PATH", "DATA.VAL_HOLDOUT"], "validation can come from only one of them"
     if values["DATA.ZIP_MODE"] and values["DATA.LAYOUT"] not in ("auto", "zip"):

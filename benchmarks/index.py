@@ -5,6 +5,7 @@ that batches can really be loaded.
 """
 
 import argparse
+import importlib
 import itertools
 import os
 import statistics
@@ -74,6 +75,7 @@ def memory_while_loading(root: Path, method: str, batches: int) -> str:
 
 
 def timings(root: Path) -> dict[str, str]:
+    importlib.import_module("timm")  # Seconds that any run spends, whatever its data.
     start = time.perf_counter()
     loader = loader_of(root, "fork")
     warm, plans = time.perf_counter() - start, []

@@ -3,48 +3,62 @@
 import logging
 import os
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from yacs.config import CfgNode
 
+from .buckets import BucketEvalSampler, Buckets, BucketStepSampler
 from .collate import EvalBatches, Look, TrainBatches
-from .dataset import ImageDataset
+from .dataset import Images
 from .errors import DataError
 from .loader import Loader, Transport
 from .logits.batches import StoreBatches
 from .logits.store import LogitStore
+from .own_data import open_data
 from .pixels import Normalisation
 from .plan import Option, Patches, Shape, Square, naflex_options
 from .prefetch import default_device
 from .recipe import SMALL_IMAGE, build_recipe
 from .sampler import EvalSampler, StepSampler, SweepSampler, rank_and_world
-from .splits import open_datasets
+from .streams import StreamImages, WholeStream
+from .text import Prompts, TextBatches
 
 log = logging.getLogger("vitkiln")
 
 
 def build_loader(
-    config: CfgNode, *, classes: Sequence[str] | None = None, teacher: CfgNode | None = None
-) -> tuple[ImageDataset | None, ImageDataset, Loader | None, Loader, None]:
+    config: CfgNode,
+    dataset_train: Any = None,
+    dataset_val: Any = None,
+    *,
+    classes: Sequence[str] | None = None,
+    teacher: CfgNode | None = None,
+) -> tuple[Images | None, Images, Loader | None, Loader, None]:
     """Returns `dataset_train, dataset_val, loader_train, loader_val, mixup_fn`, and sets `MODEL.NUM_CLASSES`.
 
     The loader mixes, so `mixup_fn` is None. Under `EVAL_MODE` or `THROUGHPUT_MODE` so are the two training values.
-    `classes` fixes the class list, for a model that already has one. With a logit store, training batches have
-    `teacher_logits`; otherwise, given a `teacher`'s config, they have `teacher_samples`.
+    Data sets of your own, map-style or streams, take the place of the data path. `classes` fixes the class list.
+    With a logit store, training batches have `teacher_logits`; otherwise, given a `teacher`'s config, they have
+    `teacher_samples`.
     """
-    train, val = open_datasets(config, classes, trains=not (config.EVAL_MODE or config.THROUGHPUT_MODE))
+    trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
+    train, val = open_data(config, classes, dataset_train, dataset_val, trains=trains)
     config.MODEL["NUM_CLASSES"] = len(classes or (train or val).classes)
     loader = build_train_loader(config, train, teacher) if train else None
     return train, val, loader, build_eval_loader(config, val), None
 
 
-def build_train_loader(config: CfgNode, dataset: ImageDataset, teacher: CfgNode | None = None) -> Loader:
+def build_train_loader(config: CfgNode, dataset: Images, teacher: CfgNode | None = None) -> Loader:
     batches: TrainBatches
     reusable: list[int] = []
     look, budget = build_look(config), config.DATA.MAX_BAD_IMAGES
     if config.DISTILL.TEACHER_LOGITS_PATH:
         store = open_store(dataset, config)
         batches, reusable = StoreBatches(store, look, budget), reusable_epochs(store, config)
+    elif config.TEXT.ENABLED:
+        batches = TextBatches(dataset, look, build_recipe(config), budget, build_prompts(config, dataset.classes))
     else:
         second = (eval_shape(teacher), build_look(teacher)) if teacher else None
         batches = TrainBatches(dataset, look, build_recipe(config), budget, second)
@@ -52,11 +66,13 @@ def build_train_loader(config: CfgNode, dataset: ImageDataset, teacher: CfgNode 
     if pair and (global_batch(config) % 2 or config.DATA.BATCH_SIZE < 2):
         raise DataError(f"DATA.BATCH_SIZE is {config.DATA.BATCH_SIZE}, but Mixup and CutMix need pairs: make it even.")
     options, turns = step_options(config, global_batch(config), pair), config.TRAIN.ACCUMULATION_STEPS
-    sampler = StepSampler(len(dataset), options, config.DATA.SEED, pair=pair, accumulation=turns, reusable=reusable)
+    buckets = build_buckets(config, dataset)
+    make_sampler: Any = partial(BucketStepSampler, buckets) if buckets else StepSampler
+    sampler = make_sampler(len(dataset), options, config.DATA.SEED, pair=pair, accumulation=turns, reusable=reusable)
     return Loader(batches, sampler, build_transport(config), config.MODEL.LABEL_SMOOTHING)
 
 
-def open_store(dataset: ImageDataset, config: CfgNode) -> LogitStore:
+def open_store(dataset: Images, config: CfgNode) -> LogitStore:
     """The config's logit store, if it can serve every epoch of the run."""
     store = LogitStore(dataset, config)
     missing = [epoch for epoch in range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS) if epoch not in store.epochs]
@@ -85,10 +101,23 @@ def build_sweep_loader(store: LogitStore, teacher: CfgNode, saving: bool = False
     )
 
 
-def build_eval_loader(config: CfgNode, dataset: ImageDataset) -> Loader:
+def build_eval_loader(config: CfgNode, dataset: Images) -> Loader:
     batches = EvalBatches(dataset, build_look(config), crop=crops_in_evaluation(config))
-    sampler = EvalSampler(len(dataset), eval_shape(config), config.DATA.BATCH_SIZE)
-    return Loader(batches, sampler, build_transport(config))
+    shape, size, transport = eval_shape(config), config.DATA.BATCH_SIZE, build_transport(config)
+    if isinstance(dataset, StreamImages):
+        return Loader(batches, WholeStream(batches, dataset, shape, size), transport)
+    buckets = build_buckets(config, dataset)
+    return Loader(
+        batches, BucketEvalSampler(buckets, size) if buckets else EvalSampler(len(dataset), shape, size), transport
+    )
+
+
+def build_buckets(config: CfgNode, dataset: Images) -> Buckets | None:
+    return Buckets(dataset, config.DATA.ASPECT_BUCKETS, config.DATA.IMG_SIZE) if config.DATA.ASPECT_BUCKETS else None
+
+
+def build_prompts(config: CfgNode, classes: Sequence[str]) -> Prompts:
+    return Prompts(classes, config.TEXT.TOKENIZER, config.TEXT.TEMPLATES, config.TEXT.MAX_LENGTH)
 
 
 def crops_in_evaluation(config: CfgNode) -> bool:

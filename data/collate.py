@@ -1,7 +1,7 @@
 """The workers' job: turn a `Work` into one uint8 batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 from torch.utils.data import Dataset
 
-from .dataset import ImageDataset
+from .dataset import Images, Sample
 from .erasing import erased_pixels
 from .errors import DataError
-from .ops import FILL, Image
+from .ops import Image
 from .patches import frame_size
 from .pixels import Canvas, Normalisation
 from .plan import Shape, Square
@@ -20,6 +20,8 @@ from .recipe import Recipe
 from .render import EVAL_CROP, cut, mix_frames, render_centre, render_view, resize
 from .sampler import Work
 from .views import Box, View, draw_view
+
+Fields = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -37,28 +39,54 @@ def start_worker(_: int) -> None:
 class Batches(Dataset[Any]):
     """A data set whose index is a `Work` and whose item is the fields of a batch."""
 
-    def __init__(self, dataset: ImageDataset, look: Look, bad_budget: int = 0) -> None:
+    way_out = ""  # Of an unreadable image.
+
+    def __init__(self, dataset: Images, look: Look, bad_budget: int = 0) -> None:
         self.dataset, self.look, self.bad_budget = dataset, look, bad_budget
 
-    def __getitem__(self, work: Work) -> dict[str, Any] | DataError:
-        try:
-            fields = self.render(work)
-        except DataError as error:
-            # Returned, because torch would wrap a raised error in the worker's traceback.
-            return error
-        facts = {"step": work.step, "positions": work.positions, "ends_step": work.ends_step}
-        return {"ids": work.ids, "labels": self.dataset.labels_of(work.ids), **facts, **fields}
+    def __getitem__(self, work: Work) -> Fields | DataError:
+        return self.collate(work, map(self.dataset.sample, work.ids.tolist()))
 
-    def render(self, work: Work) -> dict[str, Any]:
+    def collate(self, work: Work, samples: Iterator[Sample]) -> Fields | DataError:
+        seen: list[Sample] = []
+
+        def images() -> Iterator[Sample]:
+            """One at a time, so that a batch of large photos is never decoded all at once."""
+            for sample in samples:
+                if sample.error and not self.bad_budget:
+                    raise DataError(f"{sample.error} {self.way_out}")
+                seen.append(self.keep(sample)._replace(image=np.empty(0)))
+                yield sample
+
+        try:
+            fields = self.render(work, images())
+            fields |= self.extras(work, seen)
+        except DataError as error:
+            return error  # Not raised, because torch would wrap it in the worker's traceback.
+        if bad := {index: sample.error for index, sample in zip(work.ids.tolist(), seen, strict=True) if sample.error}:
+            fields |= {"bad_images": bad, "weights": np.array([not sample.error for sample in seen], np.float32)}
+        facts = {"step": work.step, "positions": work.positions, "ends_step": work.ends_step}
+        return {"ids": work.ids, "labels": np.array([sample.label for sample in seen], np.int64), **facts, **fields}
+
+    def render(self, work: Work, samples: Iterator[Sample]) -> Fields:
         raise NotImplementedError
+
+    def keep(self, sample: Sample) -> Sample:
+        """What `extras` needs of a sample."""
+        return sample._replace(raw=None)
+
+    def extras(self, work: Work, samples: Sequence[Sample]) -> Fields:
+        return {}
 
 
 class TrainBatches(Batches):
     """With an online `teacher`, each view is decoded once and rendered a second time in its shape and look."""
 
+    way_out = "Replace it, or set DATA.MAX_BAD_IMAGES to train without it."
+
     def __init__(
         self,
-        dataset: ImageDataset,
+        dataset: Images,
         look: Look,
         recipe: Recipe,
         bad_budget: int = 0,
@@ -67,44 +95,28 @@ class TrainBatches(Batches):
         super().__init__(dataset, look, bad_budget)
         self.recipe, self.teacher = recipe, teacher
 
-    def render(self, work: Work) -> dict[str, Any]:
-        return self.render_encoded(work, [self.dataset.read_or_empty(index) for index in work.ids])
-
-    def render_encoded(self, work: Work, encoded: Sequence[bytes]) -> dict[str, Any]:
+    def render(self, work: Work, samples: Iterator[Sample]) -> Fields:
         count, unit = len(work.ids), 2 if self.recipe.mixing else 1
         outputs = {"samples": (work.step.shape, self.look)} | (
             {"teacher_samples": self.teacher} if self.teacher else {}
         )
         canvases = {name: Canvas(count, shape, look.normalisation) for name, (shape, look) in outputs.items()}
         weights: dict[str, list[float]] = {name: [] for name in outputs}
-        bad: dict[int, str] = {}
         for first in range(0, count, unit):
-            slots = range(first, first + unit)
-            images = [self._image(int(work.ids[slot]), encoded[slot], bad) for slot in slots]
+            group = [next(samples) for _ in range(unit)]
+            images = [sample.image for sample in group]
             views = [
-                draw_view(self.recipe, work.epoch, int(work.positions[slot]), _aspect(image), work.step.start)
-                for slot, image in zip(slots, images, strict=True)
+                draw_view(self.recipe, work.epoch, position, _aspect(image), work.step.start)
+                for position, image in zip(work.positions[first : first + unit].tolist(), images, strict=True)
             ]
-            if bad and any(work.ids[slot] in bad for slot in slots):
+            if any(sample.error for sample in group):
                 views = [replace(view, mix=None) for view in views]
             for name, (_, look) in outputs.items():
                 weights[name] += paint(canvases[name], first, images, views, look.interpolation, self.recipe)
-        fields: dict[str, Any] = {name: canvas.finish() for name, canvas in canvases.items()}
+        fields: Fields = {name: canvas.finish() for name, canvas in canvases.items()}
         if self.recipe.mixing:
             fields["mix_weights"] = np.array(weights["samples"], np.float32)
-        if bad:
-            fields |= {"bad_images": bad, "weights": np.isin(work.ids, list(bad), invert=True).astype(np.float32)}
         return fields
-
-    def _image(self, index: int, encoded: bytes, bad: dict[int, str]) -> Image:
-        """Under a budget, a blank keeps an unreadable image's place, so that all ranks keep the same steps."""
-        try:
-            return self.dataset.image(index, encoded)
-        except DataError as error:
-            if not self.bad_budget:
-                raise DataError(f"{error} Replace it, or set DATA.MAX_BAD_IMAGES to train without it.") from None
-            bad[index] = str(error)
-            return np.full((8, 8, 3), FILL, np.uint8)
 
 
 def _aspect(image: Image) -> float:
@@ -134,23 +146,20 @@ def paint(
 
 
 class EvalBatches(Batches):
-    def __init__(self, dataset: ImageDataset, look: Look, crop: bool) -> None:
+    way_out = "Replace or remove it: evaluation skips no image."
+
+    def __init__(self, dataset: Images, look: Look, crop: bool) -> None:
         super().__init__(dataset, look)
         self.crop = crop
 
-    def render(self, work: Work) -> dict[str, Any]:
+    def render(self, work: Work, samples: Iterator[Sample]) -> Fields:
         shape, interpolation = work.step.shape, self.look.interpolation.replace("random", "bilinear")
         canvas = Canvas(len(work.ids), shape, self.look.normalisation)
         margin = (1 - EVAL_CROP) / 2
-        for slot, index in enumerate(work.ids):
-            try:
-                image = self.dataset.image(index)
-            except DataError as error:
-                raise DataError(f"{error} Replace or remove it: evaluation skips no image.") from None
+        for slot, (image, *_) in enumerate(samples):
             if self.crop and isinstance(shape, Square):
                 canvas.put(slot, render_centre(image, shape.size, interpolation))
             else:
-                size = frame_size(shape, _aspect(image))
                 kept = cut(image, Box(margin, margin, EVAL_CROP, EVAL_CROP)) if self.crop else image
-                canvas.put(slot, resize(kept, *size, interpolation))
+                canvas.put(slot, resize(kept, *frame_size(shape, _aspect(image)), interpolation))
         return {"samples": canvas.finish()}

@@ -6,6 +6,7 @@ import zlib
 
 import cv2
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 
 from .errors import DataError
@@ -19,9 +20,8 @@ _JPEG_START, _JPEG_END, _GZIP_START = b"\xff\xd8", b"\xff\xd9", b"\x1f\x8b"
 
 def decode(encoded: bytes, exif: bool = True) -> Image:
     """`[H, W, 3]` uint8 RGB, whatever the file's own colours and depth. Alpha is dropped."""
-    if encoded.startswith(_GZIP_START):  # A few members of ImageNet's fall11 release.
-        encoded = inflate(encoded, zlib.MAX_WBITS | 16)
-    _check_size(encoded)
+    encoded = _unzipped(encoded)
+    image_size(encoded, exif=False)
     flags = cv2.IMREAD_COLOR_RGB | (0 if exif else cv2.IMREAD_IGNORE_ORIENTATION)
     image = _decode(encoded, flags)
     if image is None and encoded.startswith(_JPEG_START):
@@ -42,17 +42,25 @@ def inflate(packed: bytes, window: int) -> bytes:
     return data
 
 
-def _check_size(encoded: bytes) -> None:
-    """From the header alone: a small file can unpack to many gigabytes."""
+def _unzipped(encoded: bytes) -> bytes:
+    """A few members of ImageNet's fall11 release are gzipped."""
+    return inflate(encoded, zlib.MAX_WBITS | 16) if encoded.startswith(_GZIP_START) else encoded
+
+
+def image_size(encoded: bytes, exif: bool) -> tuple[int, int]:
+    """Width and height from the header alone, within the limit: a small file can unpack to many gigabytes."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            width, height = PIL.Image.open(io.BytesIO(encoded)).size
+            header = PIL.Image.open(io.BytesIO(_unzipped(encoded)))
+            on_its_side = exif and header.getexif().get(PIL.ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+            width, height = header.size[:: -1 if on_its_side else 1]
     except PIL.Image.DecompressionBombError:
         width = height = MAX_PIXELS
     except (OSError, ValueError, SyntaxError):
         raise DataError("it is not an image" if encoded else "it is empty") from None
     if width * height > MAX_PIXELS:
         raise DataError(f"it has more than the limit of {MAX_PIXELS:,} pixels, and must be shrunk")
+    return width, height
 
 
 def _decode(encoded: bytes, flags: int) -> Image | None:

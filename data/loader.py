@@ -6,15 +6,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
+from .buckets import BucketStepSampler
 from .collate import Batches, start_worker
-from .dataset import ImageDataset
-from .errors import over_budget
+from .dataset import Images
+from .errors import DataError, over_budget
 from .logits.records import TopK, spread
 from .plan import Step
 from .prefetch import Prefetcher
-from .sampler import Work
+from .sampler import StepSampler, Work
+from .streams import StreamImages
+from .text import DistinctTexts
 
 log = logging.getLogger("vitkiln")
 
@@ -30,7 +33,7 @@ class Batch:
     samples: Samples
     targets: torch.Tensor  # With mixing on, `[B, classes]` with label smoothing; else the labels.
     labels: torch.Tensor
-    ids: torch.Tensor  # Indices into the data set.
+    ids: torch.Tensor  # Indices into the data set. For a stream they mean nothing.
     positions: torch.Tensor  # In the epoch's content.
     step: Step  # The global step that this batch is a part of.
     ends_step: bool  # False while gradients are still to be accumulated.
@@ -39,6 +42,13 @@ class Batch:
     teacher_top: TopK | None = None  # The same before the rest of the mass is spread.
     teacher_samples: Samples | None = None  # For an online teacher: the same views as it wants them.
     image_checks: torch.Tensor | None = None  # While saving logits.
+    input_ids_text: torch.Tensor | None = None  # With `TEXT.ENABLED`: `[B, TEXT.MAX_LENGTH]`.
+    attention_mask_text: torch.Tensor | None = None
+    texts: DistinctTexts | None = None
+
+    @property
+    def input_images(self) -> Samples:
+        return self.samples
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.samples, self.targets))
@@ -75,13 +85,20 @@ def as_is(fields: Any) -> Any:
 
 
 class Loader(Prefetcher):
-    """Yields a `Batch` for each `Work` of its sampler."""
+    """Yields a `Batch` for each `Work` of its sampler, or for each item of a stream that stands in its place."""
 
-    def __init__(self, batches: Batches, sampler: Sampler[Work], transport: Transport, smoothing: float = 0.0) -> None:
+    def __init__(
+        self,
+        batches: Batches,
+        order: Sampler[Work] | IterableDataset[Any],
+        transport: Transport,
+        smoothing: float = 0.0,
+    ) -> None:
+        streams = isinstance(order, IterableDataset)
         loader = DataLoader(
-            batches,
+            order if isinstance(order, IterableDataset) else batches,
             batch_size=None,
-            sampler=sampler,
+            sampler=None if streams else order,
             collate_fn=as_is,
             num_workers=transport.workers,
             worker_init_fn=start_worker,
@@ -93,12 +110,17 @@ class Loader(Prefetcher):
         super().__init__(loader, transport.device, transport.dtype)
         self.batches, self._smoothing = batches, smoothing
         self.bad_images: dict[int, str] = {}  # What was wrong with each unreadable image that this rank has met.
+        self._consumed = 0
 
     @property
-    def dataset(self) -> ImageDataset:
+    def dataset(self) -> Images:
         return self.batches.dataset
 
     def __iter__(self) -> Iterator[Batch]:
+        if isinstance(sampler := self.sampler, StepSampler):
+            self._consumed = sampler.position
+            if isinstance(self.dataset, StreamImages):
+                self.dataset.start = (sampler.epoch, sampler.position)
         for fields in super().__iter__():
             for index, message in fields.pop("bad_images", {}).items():
                 if index not in self.bad_images:
@@ -106,4 +128,40 @@ class Loader(Prefetcher):
                 self.bad_images[index] = message
             if len(self.bad_images) > self.batches.bad_budget:
                 raise over_budget(list(self.bad_images.values()), self.batches.bad_budget)
-            yield to_batch(fields, len(self.dataset.classes), self._smoothing)
+            batch = to_batch(fields, len(self.dataset.classes), self._smoothing)
+            if batch.ends_step:
+                self._consumed = batch.step.start + batch.step.size
+            yield batch
+
+    def describe_plan(self) -> dict[str, Any]:
+        """What a position inside a training epoch depends on."""
+        sampler = self.sampler
+        return {
+            "training images": f"{len(self.dataset)} with fingerprint {self.dataset.fingerprint}",
+            "DATA.SEED": sampler.seed,
+            "mixing": sampler.pair,
+            "reusable epochs": sampler.reusable,
+            "global batch (size, weight)": [[option.size, option.weight] for option in sampler.options],
+            "DATA.ASPECT_BUCKETS": sampler.buckets.buckets if isinstance(sampler, BucketStepSampler) else [],
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last whole step that the caller was given, the same on all ranks.
+
+        An evaluation loader always starts from the beginning, so its state is empty.
+        """
+        if not isinstance(sampler := self.sampler, StepSampler):
+            return {}
+        position = self._consumed if sampler.begun else sampler.position
+        return {"format_version": 1, "epoch": sampler.epoch, "position": position, "plan": self.describe_plan()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass gives what was left of that epoch, which is now `sampler.epoch`."""
+        if not state:
+            return
+        plan = self.describe_plan()
+        if changes := [
+            f"{name}: {was} there, {plan[name]} here" for name, was in state["plan"].items() if was != plan[name]
+        ]:
+            raise DataError(f"That loader state is of an epoch laid out differently ({'; '.join(changes)}).")
+        self.sampler.set_epoch(state["epoch"], state["position"])

@@ -4,16 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
-from .dataset import ImageDataset
+from .dataset import UNLABELLED, Images, Sample
 from .errors import DataError
 from .sources.folder import walk
 
 
-class LooseImages(ImageDataset):
-    """The files given, and the images under the folders given, in that order. It has no source and no index."""
+class LooseImages(Images):
+    """The files given, and the images under the folders given, in that order."""
 
     def __init__(self, paths: Sequence[str], exif: bool) -> None:
         self.classes, self.exif = [], exif
@@ -29,14 +26,8 @@ class LooseImages(ImageDataset):
     def __len__(self) -> int:
         return len(self.files)
 
-    def labels_of(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.full(len(ids), -1)
-
     def name(self, index: int) -> str:
         return self.files[index]
 
-    def read(self, index: int) -> bytes:
-        try:
-            return Path(self.files[index]).read_bytes()
-        except OSError as error:
-            raise self._unreadable(index, error) from None
+    def sample(self, index: int) -> Sample:
+        return self.decoded(index, UNLABELLED, Path(self.files[index]).read_bytes)

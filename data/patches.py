@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from .ops import Image
-from .plan import Shape, Square
+from .plan import Rectangle, Shape, Square
 
 
 def patch_grid(aspect: float, seq_len: int) -> tuple[int, int]:
@@ -23,6 +23,8 @@ def frame_size(shape: Shape, aspect: float) -> tuple[int, int]:
     """Height and width in pixels at which content of this aspect is rendered."""
     if isinstance(shape, Square):
         return shape.size, shape.size
+    if isinstance(shape, Rectangle):
+        return shape.height, shape.width
     rows, columns = patch_grid(aspect, shape.seq_len)
     return rows * shape.patch_size, columns * shape.patch_size
 

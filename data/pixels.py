@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .ops import Image, to_grey
-from .patches import patch_positions, write_patches
-from .plan import Shape, Square
+from .patches import frame_size, patch_positions, write_patches
+from .plan import Patches, Shape
 
 _STATISTICS = {
     "default": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
@@ -51,7 +51,7 @@ class Pixels(NamedTuple):
 def empty_uint8(*shape: int) -> torch.Tensor:
     """In a worker it lies in shared memory from the start, as `default_collate` arranges, to save a copy."""
     if get_worker_info() is None:
-        return torch.empty(shape, dtype=torch.uint8)
+        return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages: fewer page faults.
     storage = torch.UntypedStorage._new_shared(math.prod(shape))
     return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)
 
@@ -61,7 +61,7 @@ class Canvas:
 
     def __init__(self, count: int, shape: Shape, normalisation: Normalisation) -> None:
         self.shape, self._normalisation = shape, normalisation
-        sample = (shape.size,) * 2 if isinstance(shape, Square) else (shape.seq_len, shape.patch_size, shape.patch_size)
+        sample = (shape.seq_len, *[shape.patch_size] * 2) if isinstance(shape, Patches) else frame_size(shape, 1)
         self._values = empty_uint8(count, *sample, len(normalisation.mean))
         self._out = self._values.numpy()
         self._sizes = np.empty((count, 2), np.int64)
@@ -72,7 +72,7 @@ class Canvas:
         self._sizes[slot] = frame.shape[:2]
         if self._out.shape[-1] == 1:
             frame = to_grey(frame)[..., None]
-        if isinstance(self.shape, Square):
+        if not isinstance(self.shape, Patches):
             self._out[slot] = frame
         else:
             write_patches(frame, self._out[slot])
@@ -83,7 +83,7 @@ class Canvas:
 
     def finish(self) -> Pixels:
         pixels = Pixels(self._values, self._normalisation)
-        if not isinstance(self.shape, Square):
+        if isinstance(self.shape, Patches):
             coord, valid = patch_positions(self._sizes // self.shape.patch_size, self.shape.seq_len)
             pixels = pixels._replace(patch_coord=coord, patch_valid=valid, flat=self.shape.flat)
         if self._erased:

@@ -18,6 +18,14 @@ class Square:
 
 
 @dataclass(frozen=True)
+class Rectangle:
+    """The shape of an aspect bucket's batch."""
+
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
 class Patches:
     """The shape of a NaFlex batch. `flat` patches are `[B, N, P*P*C]`, others `[B, N, P, P, C]`."""
 
@@ -26,7 +34,7 @@ class Patches:
     flat: bool = True
 
 
-Shape = Square | Patches
+Shape = Square | Rectangle | Patches
 
 
 class Option(NamedTuple):

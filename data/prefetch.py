@@ -1,7 +1,7 @@
 """The prefetcher: moves batches to the device as uint8, and normalises and erases them there."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
@@ -29,14 +29,22 @@ class Prefetcher:
     `Pixels` become a normalised `[B, C, H, W]` tensor in channels-last memory, or NaFlex's dict. Tensors and arrays
     move to the device and keep their type. Where the device has streams, the next batch is prepared on a side
     stream while the caller works on this one. Every batch has memory of its own, so the caller may keep it.
+
+    For other loaders, `image_fields` names the keys or positions that hold uint8 `[..., C, H, W]` tensors, perhaps
+    each with its `Normalisation` (default: ImageNet's). Fields that are lists then stay as they are.
     """
 
     def __init__(
-        self, loader: Any, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32
+        self,
+        loader: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype = torch.float32,
+        image_fields: Mapping[Any, Normalisation | None] | Sequence[Any] = (),
     ) -> None:
         self.loader = loader
         self.device = default_device() if device is None else torch.device(device)
         self.dtype = dtype
+        self._image_fields = image_fields if isinstance(image_fields, Mapping) else dict.fromkeys(image_fields)
         self._backend: Any = torch.get_device_module(self.device)
         has_streams = self.device.type != "cpu" and hasattr(self._backend, "Stream")
         # One stream for all epochs: the allocator keeps a separate pool for each.
@@ -66,7 +74,7 @@ class Prefetcher:
             current = self._backend.current_stream(self.device)
             current.wait_stream(self._stream)
             for leaf in tree_leaves(ready):
-                if isinstance(leaf, torch.Tensor):
+                if isinstance(leaf, torch.Tensor) and leaf.device.type == self.device.type:
                     leaf.record_stream(current)
         yield from ready
 
@@ -77,7 +85,33 @@ class Prefetcher:
             nullcontext() if self._stream is None else self._backend.stream(self._stream)
         )
         with side:
+            if self._image_fields:
+                return self._prepare_fields(raw)
             return tree_map(self._prepare, raw, is_leaf=lambda node: isinstance(node, Pixels))
+
+    def _prepare_fields(self, raw: Any) -> Any:
+        fields = dict(raw) if isinstance(raw, Mapping) else dict(enumerate(raw))
+        ready = {name: self._prepare(value) for name, value in fields.items() if name not in self._image_fields}
+        for name, normalisation in self._image_fields.items():
+            images = fields.get(name)
+            if not (
+                isinstance(images, torch.Tensor)
+                and images.dtype == torch.uint8
+                and images.ndim > 3
+                and images.shape[-3] in (1, 3)
+            ):
+                raise DataError(
+                    f"The batch's field {name!r} is not a uint8 [B, 1 or 3, H, W] tensor. It has {list(fields)}."
+                )
+            normalisation = normalisation or Normalisation.named(channels=images.shape[-3])
+            if len(normalisation.mean) != images.shape[-3]:
+                raise DataError(
+                    f"The batch's field {name!r} has {images.shape[-3]} channels, unlike its normalisation."
+                )
+            pixels = Pixels(images.flatten(0, -4).permute(0, 2, 3, 1), normalisation)
+            ready[name] = self._prepare(pixels).unflatten(0, images.shape[:-3])
+        ordered = {name: ready[name] for name in fields}
+        return ordered if isinstance(raw, Mapping) else tuple(ordered.values())
 
     def _prepare(self, leaf: Any) -> Any:
         if isinstance(leaf, Pixels):

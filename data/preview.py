@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .classes import readable
 from .loader import Batch, Loader
+from .patches import frame_size
 from .pixels import Normalisation
 from .plan import Patches
 
@@ -64,17 +65,16 @@ def _tile(batch: Batch, slot: int, normalisation: Normalisation) -> Image.Image:
 
 def _title(batch: Batch) -> str:
     shape = batch.step.shape
-    size = (
-        f"{shape.seq_len} patches of {shape.patch_size} pixels"
-        if isinstance(shape, Patches)
-        else f"{shape.size} pixels"
-    )
-    return f"A batch of {len(batch.ids)} at {size}"
+    if isinstance(shape, Patches):
+        return f"A batch of {len(batch.ids)} at {shape.seq_len} patches of {shape.patch_size} pixels"
+    return "A batch of {} at {} by {} pixels".format(len(batch.ids), *reversed(frame_size(shape, 1)))
 
 
 def _caption(batch: Batch, slot: int, classes: Sequence[str]) -> str:
     if batch.weights is not None and not batch.weights[slot]:
         return "unreadable"
+    if batch.labels[slot] < 0:
+        return "(a caption)"
     if batch.targets.ndim == 1:
         return readable(classes[int(batch.labels[slot])])[:30]
     target = batch.targets[slot].cpu()

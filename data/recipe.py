@@ -57,7 +57,7 @@ class Framing:
 
 
 def own_framing(config: CfgNode) -> Framing:
-    return Framing(config.DATA.IMG_SIZE, config.DATA.NAFLEX.ENABLED)
+    return Framing(config.DATA.IMG_SIZE, bool(config.DATA.NAFLEX.ENABLED or config.DATA.ASPECT_BUCKETS))
 
 
 def build_recipe(config: CfgNode, framing: Framing | None = None) -> Recipe:

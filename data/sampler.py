@@ -88,21 +88,35 @@ class StepSampler(Sampler[Work]):
         self.accumulation, self.reusable = accumulation, list(reusable)
         self.rank, self.world = rank_and_world()
         self.epoch_length = content_length(count, pair)
+        self.epoch, self.position, self.begun = 0, 0, False
         self.set_epoch(0)
 
-    def set_epoch(self, epoch: int, position: int = 0) -> None:
-        """Selects the epoch, leaving out the steps that start before `position`."""
-        self.epoch = epoch
-        schedule = epoch_schedule(self.epoch_length, self.options, self.seed, epoch)
-        self.steps = [step for step in schedule if step.start >= position]
+    def set_epoch(self, epoch: int, position: int | None = None) -> None:
+        """Selects the epoch, leaving out the steps that start before `position`.
+
+        Without one, a position that was set for this epoch and not yet used stays: loops call this after resuming.
+        """
+        if position is None:
+            position = self.position if epoch == self.epoch and not self.begun else 0
+        self.epoch, self.position, self.begun = epoch, position, False
+        steps, self._order = self.plan(epoch)
+        self.steps = [step for step in steps if step.start >= position]
+
+    def content(self, epoch: int) -> NDArray[np.int64]:
+        return epoch_content(self.count, self.seed, replayed_epoch(epoch, self.reusable), pair=self.pair)
+
+    def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64] | None]:
+        """The steps, and the positions that they run over unless that is simply all in order."""
+        reused = replayed_epoch(epoch, self.reusable) != epoch
+        order = fresh_order(self.epoch_length, self.seed, epoch, pair=self.pair) if reused else None
+        return epoch_schedule(self.epoch_length, self.options, self.seed, epoch), order
 
     def __len__(self) -> int:
         return len(self.steps) * self.accumulation
 
     def __iter__(self) -> Iterator[Work]:
-        epoch = replayed_epoch(self.epoch, self.reusable)
-        content = epoch_content(self.count, self.seed, epoch, pair=self.pair)
-        order = fresh_order(len(content), self.seed, self.epoch, pair=self.pair) if epoch != self.epoch else None
+        self.begun = True
+        epoch, content, order = replayed_epoch(self.epoch, self.reusable), self.content(self.epoch), self._order
         for step in self.steps:
             for turn in range(self.accumulation):
                 part, parts = turn * self.world + self.rank, self.accumulation * self.world
@@ -115,19 +129,19 @@ class EvalSampler(Sampler[Work]):
     """Evaluation: each image once over all ranks. Ranks may differ in their number of batches."""
 
     def __init__(self, count: int, shape: Shape, batch_size: int) -> None:
-        self._own = share(0, count, *rank_and_world())
+        self.own = share(0, count, *rank_and_world())
         self._shape, self._batch_size = shape, batch_size
 
     def set_epoch(self, epoch: int) -> None:
         """Evaluation is the same in every epoch; loops call this on both loaders."""
 
     def __len__(self) -> int:
-        return -(-len(self._own) // self._batch_size)
+        return -(-len(self.own) // self._batch_size)
 
     def __iter__(self) -> Iterator[Work]:
-        for first in range(0, len(self._own), self._batch_size):
-            ids = np.array(self._own[first : first + self._batch_size])
-            yield Work(0, Step(self._own[first], len(ids), self._shape), ids, ids)
+        for first in range(0, len(self.own), self._batch_size):
+            ids = np.array(self.own[first : first + self._batch_size])
+            yield Work(0, Step(self.own[first], len(ids), self._shape), ids, ids)
 
 
 class SweepSampler(Sampler[Work]):

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from .classes import class_list, imagenet_wnids, labels_in, validates_in_1k, within
-from .dataset import ImageDataset
+from .dataset import UNLABELLED, ImageDataset
 from .draws import Draws
 from .errors import DataError
-from .sources.entries import Listing, visible
+from .sources.entries import NO_CLASS, Listing, visible
 from .sources.index import Index
 from .sources.layouts import Finder, named_for, no_split
 from .sources.source import Source, open_source
@@ -32,7 +32,7 @@ def open_datasets(
     They share one class list, except that a model of more classes is validated in ImageNet-1k's.
     """
     data, root = config.DATA, data_root(config)
-    finder = Finder("zip" if data.ZIP_MODE else data.LAYOUT, data.FNAME_FORMAT)
+    finder = Finder("zip" if data.ZIP_MODE else data.LAYOUT, data.FNAME_FORMAT, config.TEXT.ENABLED)
     val_listing, borrowed = _find_val(data, root, finder)
     val = open_source(val_listing, reindex) if val_listing else None
     # Indexing a training set only for its class list can take minutes.
@@ -48,6 +48,8 @@ def open_datasets(
         log.warning("DATA.DEBUG: using at most %d images of each split.", DEBUG_IMAGES)
         train, val = train and train.select("debug", _few), val.select("debug", _few)
 
+    if train and NO_CLASS in train.classes:
+        return _captioned(train if trains is not False else None, val, data)
     classes = list(classes or class_list(train or val, data.DATASET if train or not borrowed else "imagenet"))
     wider = (borrowed or not train) and validates_in_1k(classes, val, data.DATASET)
     val_classes = list(imagenet_wnids()) if wider else classes
@@ -61,6 +63,20 @@ def open_datasets(
     note = "; validation in ImageNet-1k's, matched by wnid" if val_classes != classes else ""
     log.info("Data: %s%d validation images, %d classes%s", counts, len(val), len(classes), note)
     return train_set, val_set
+
+
+def _captioned(train: Source | None, val: Source, data: CfgNode) -> tuple[ImageDataset | None, ImageDataset]:
+    """Training goes by captions, so the classes are those of validation."""
+    if NO_CLASS in val.classes:
+        raise DataError(
+            f"{val.origin} has captions but no classes to validate on. Set DATA.VAL_PATH to a labelled set."
+        )
+    if train and len(train.classes) > 1:
+        raise DataError(f"Only some images of {train.origin} have a .cls file. Give one to all, or to none.")
+    classes = class_list(val, data.DATASET)
+    log.info("Data: %d captioned and %d validation images, %d classes", len(train or ()), len(val), len(classes))
+    train_set = ImageDataset(train, classes, [UNLABELLED], data.APPLY_EXIF) if train else None
+    return train_set, ImageDataset(val, classes, labels_in(classes, val), data.APPLY_EXIF)
 
 
 def data_root(config: CfgNode) -> Path:

@@ -8,6 +8,7 @@ import torch
 from yacs.config import CfgNode
 
 from data import build_loader
+from engine.contrastive import set_classes
 from engine.evaluate import evaluate
 from engine.precision import build_precision
 from engine.report import write_report
@@ -22,7 +23,7 @@ from utils.metrics import Metrics
 def run_evaluation(config: CfgNode, device: torch.device) -> None:
     folder, precision = Path(config.OUTPUT), build_precision(config, device)
     trained = load_trained(config, device)
-    loader = build_loader(config, classes=trained.classes)[3]
+    loader = build_loader(config, classes=None if trained.prompted else trained.classes)[3]
     classes = trained.classes_for(loader.dataset.classes)
     check_coverage(classes, loader.dataset.present_classes())
     if not (folder / "config.yaml").exists():  # A training run's own record stays.
@@ -39,6 +40,7 @@ def run_evaluation(config: CfgNode, device: torch.device) -> None:
 def run_throughput(config: CfgNode, device: torch.device) -> None:
     precision, loader = build_precision(config, device), build_loader(config)[3]
     model = place_model(config, precision, None)
+    set_classes(model, config, loader.dataset.classes)
     if config.COMPILE:
         model.compile()
     report_throughput(model, loader, precision)

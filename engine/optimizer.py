@@ -14,6 +14,7 @@ from yacs.config import CfgNode
 
 from config import KEYS
 from data.build import global_batch
+from models.image_text import ImageTextModel
 from utils.errors import RunError
 
 REFERENCE_BATCH = 512
@@ -22,6 +23,14 @@ REFERENCE_BATCH = 512
 def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     own = config.TRAIN.OPTIMIZER
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
+    if isinstance(model, ImageTextModel):
+        tower = set(model.text.parameters())
+        groups = [
+            {**group, "params": params, "lr_scale": config.TEXT.LR_SCALE if in_tower else 1.0}
+            for group in groups
+            for in_tower in (False, True)
+            if (params := [parameter for parameter in group["params"] if (parameter in tower) == in_tower])
+        ]
     try:
         takes = inspect.signature(get_optimizer_class(own.NAME, bind_defaults=False)).parameters
         extra: dict[str, Any] = {"eps": own.EPS}

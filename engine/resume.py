@@ -26,18 +26,6 @@ def find_checkpoint(config: CfgNode, *, training: bool) -> Path | None:
     return own[-1] if own else asked
 
 
-def describe_plan(loader: Loader) -> dict[str, Any]:
-    """What a position inside an epoch depends on."""
-    sampler = loader.sampler
-    return {
-        "training images": f"{len(loader.dataset)} with fingerprint {loader.dataset.source.fingerprint}",
-        "DATA.SEED": sampler.seed,
-        "mixing": sampler.pair,
-        "reusable epochs": sampler.reusable,
-        "global batch (size, weight)": [[option.size, option.weight] for option in sampler.options],
-    }
-
-
 def resume(config: CfgNode, path: Path, state: TrainState, loader: Loader) -> None:
     contents = load_pickle(path) if is_pickle(path) else {}
     if is_ours(contents, path):
@@ -65,7 +53,7 @@ def _check_resumable(checkpoint: dict[str, Any], path: Path, loader: Loader) -> 
             f"{path} was trained on other classes: {len(there)} there, {len(here)} here; only one side has {odd}. "
             "Use another --tag for a new run."
         )
-    plan = describe_plan(loader)
+    plan = loader.describe_plan()
     changes = [
         f"{name}: {was} there, {plan[name]} here" for name, was in checkpoint["plan"].items() if was != plan[name]
     ]

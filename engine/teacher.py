@@ -10,8 +10,8 @@ from torch import nn
 from yacs.config import CfgNode
 
 from config import KEYS, load_config, output_root
-from data import ImageDataset
 from data.build import build_eval_loader, eval_shape
+from data.dataset import Images
 from engine.evaluate import evaluate
 from engine.precision import Precision
 from engine.trained import load_trained
@@ -20,7 +20,16 @@ from utils.errors import RunError
 from utils.log import log
 
 # Where and how this job runs, as opposed to what the teacher is.
-_FROM_STUDENT = ("DATA_PATH", "BATCH_SIZE", "NUM_WORKERS", "START_METHOD", "PIN_MEMORY", "IMG_DTYPE", "MAX_BAD_IMAGES")
+_FROM_STUDENT = (
+    "DATA_PATH",
+    "BATCH_SIZE",
+    "NUM_WORKERS",
+    "START_METHOD",
+    "PIN_MEMORY",
+    "IMG_DTYPE",
+    "MAX_BAD_IMAGES",
+    "FACTORY",
+)
 
 
 def teacher_config(config: CfgNode) -> CfgNode:
@@ -57,7 +66,7 @@ class Teacher:
             raise RunError("The teacher's outputs are not finite. Check its weights, or try --disable_amp.")
         return logits
 
-    def accuracy(self, val: ImageDataset) -> dict[str, float]:
+    def accuracy(self, val: Images) -> dict[str, float]:
         return evaluate(self.model, self.classes, build_eval_loader(self.config, val), self.precision, name="teacher")
 
     def identity(self) -> dict[str, Any]:
@@ -72,7 +81,7 @@ class Teacher:
         }
 
 
-def load_teacher(own: CfgNode, dataset: ImageDataset, precision: Precision) -> Teacher:
+def load_teacher(own: CfgNode, dataset: Images, precision: Precision) -> Teacher:
     trained, classes = load_trained(own, precision.device, "The teacher"), dataset.classes
     known = trained.classes_for(classes)
     if known != classes:

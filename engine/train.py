@@ -16,11 +16,12 @@ from data.preview import draw_sheet
 from engine import checkpoints
 from engine.bad_images import list_bad_images
 from engine.batch_norm import synchronise
+from engine.contrastive import contrastive, set_classes
 from engine.evaluate import evaluate
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
 from engine.precision import Precision, build_precision
-from engine.resume import describe_plan, find_checkpoint, resume
+from engine.resume import find_checkpoint, resume
 from engine.state import Progress, TrainState
 from engine.tasks import Classification, Distillation, Task
 from engine.teacher import load_teacher, teacher_config
@@ -65,13 +66,15 @@ def train(config: CfgNode, device: torch.device) -> None:
             "Lower --batch-size."
         )
     check_coverage(loader.dataset.classes, val_loader.dataset.present_classes())
-    check_same_on_all_ranks(describe_plan(loader))
+    check_same_on_all_ranks(loader.describe_plan())
     if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
         log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
     task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
     start = find_checkpoint(config, training=True)
     model = place_model(config, precision, loader.dataset.classes, resuming=bool(start))
     ema = ModelEmaV3(model, config.TRAIN.EMA_DECAY, use_warmup=True) if config.TRAIN.EMA_DECAY else None
+    for each in (model, ema and ema.module):
+        set_classes(each, config, loader.dataset.classes)
     optimizer = build_optimizer(config, model)
     scheduler = build_scheduler(config, optimizer, loader.sampler.epoch_length)
     state = TrainState(model, ema, optimizer, precision.scaler(), Progress(config.TRAIN.START_EPOCH))
@@ -86,7 +89,7 @@ def train(config: CfgNode, device: torch.device) -> None:
     save_config(config)
 
     at = state.progress
-    facts = {"config": config.dump(), "classes": loader.dataset.classes, "plan": describe_plan(loader)}
+    facts = {"config": config.dump(), "classes": loader.dataset.classes, "plan": loader.describe_plan()}
 
     def save(name: str) -> None:
         if rank() == 0:
@@ -130,6 +133,8 @@ def _build_task(
 ) -> tuple[Task, float | None]:
     """The task, and the teacher's validation top-1 where there is one."""
     labels, own = Classification(config.MODEL.LABEL_SMOOTHING), config.DISTILL
+    if config.TEXT.ENABLED:
+        return contrastive, None
     if not own.ENABLED:
         return labels, None
     if online:

@@ -1,6 +1,5 @@
 """A trained model with its own head and classes: what `--eval` scores, a teacher is and `predict` runs."""
 
-import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ from torch import nn
 from yacs.config import CfgNode
 
 from engine.checkpoints import is_ours
+from engine.contrastive import set_classes
 from engine.resume import find_checkpoint
-from models.build import create
+from models.build import build_model, create
 from models.by_name import build_by_name
 from models.classes import imagenet_classes
-from models.load import load_as_trained
-from models.weights import is_pickle, load_pickle, read_weights, weights_in
+from models.load import load_as_trained, load_towers
+from models.weights import Weights, is_pickle, load_pickle, read_weights, weights_in
 from utils.errors import RunError
 from utils.log import log
 
@@ -27,9 +27,14 @@ class Trained:
     ema: nn.Module | None = None
     epoch: int = 0
     step: int = 0
+    prompted: CfgNode | None = None  # The config of an image-text model, which can classify into any classes.
 
     def classes_for(self, data_classes: list[str]) -> list[str]:
-        """Its own or, for a head without names, the data's."""
+        """Its own or, for an image-text model or a head without names, the data's."""
+        if self.prompted:
+            for each in (self.model, self.ema):
+                set_classes(each, self.prompted, data_classes)
+            return data_classes
         if self.classes:
             return self.classes
         if self.model.num_classes != len(data_classes):
@@ -49,7 +54,7 @@ def load_trained(config: CfgNode, device: torch.device, role: str = "The model")
     if source:
         log.info(f"{role}: {source}")
         trained = _from_source(config, source, order)
-    elif config.MODEL.TIMM.PRETRAINED:
+    elif config.MODEL.TIMM.PRETRAINED and not config.TEXT.ENABLED:
         log.info(f"{role}: timm's pretrained {config.MODEL.TIMM.NAME}")
         model = build_by_name(config, None, pretrained=True)
         trained = Trained(model, model.pretrained_cfg.get("label_names") or imagenet_classes(model.num_classes, order))
@@ -70,14 +75,19 @@ def load_trained(config: CfgNode, device: torch.device, role: str = "The model")
 def _from_source(config: CfgNode, source: str, order: str) -> Trained:
     contents = load_pickle(Path(source)) if is_pickle(source) else {}
     weights = weights_in(contents, source) if contents else read_weights(source)
-    if weights.classes:
-        config = config.clone()
-        config.MODEL["NUM_CLASSES"] = len(weights.classes)
-    model = create(config)
-    trained = Trained(model, load_as_trained(model, weights, order))
+    config = config.clone()
+    config.MODEL["PRETRAINED"], config.MODEL.TIMM["PRETRAINED"] = "", False
+    config.MODEL["NUM_CLASSES"] = len(weights.classes or range(config.MODEL.NUM_CLASSES))
+
+    def load(weights: Weights) -> Trained:
+        if config.TEXT.ENABLED:
+            load_towers(model := build_model(config), weights)
+            return Trained(model, weights.classes, prompted=config)
+        return Trained(model := create(config), load_as_trained(model, weights, order))
+
+    trained = load(weights)
     if is_ours(contents, source):
         trained.epoch, trained.step = contents["epoch"], contents["step"]
         if "model_ema" in contents:
-            trained.ema = copy.deepcopy(model)
-            load_as_trained(trained.ema, replace(weights, origin="its EMA", tensors=contents["model_ema"]), order)
+            trained.ema = load(replace(weights, origin="its EMA", tensors=contents["model_ema"])).model
     return trained

@@ -11,7 +11,8 @@ from yacs.config import CfgNode
 from .by_name import build_by_name
 from .classes import covers, imagenet_classes
 from .errors import ModelError
-from .load import load_head, load_weights
+from .image_text import ImageTextModel
+from .load import load_head, load_towers, load_weights
 from .weights import read_weights
 
 Recipe = tuple[str, dict[str, Any]]
@@ -22,6 +23,8 @@ def build_model(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Mod
 
     `classes` are the data's. Without them, a pretrained head is matched only to ImageNet's standard lists.
     """
+    if config.TEXT.ENABLED:
+        return _image_text(config)
     own, order = config.MODEL, config.MODEL.CLASS_ORDER_22K
     model = create(config, pretrained=own.TIMM.PRETRAINED and not own.PRETRAINED)
     if classes is None and config.DATA.DATASET.startswith("imagenet"):
@@ -40,6 +43,20 @@ def build_model(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Mod
         except (AttributeError, AssertionError, NotImplementedError):
             raise ModelError(f"TRAIN.USE_CHECKPOINT: {type(model).__name__} cannot checkpoint activations.") from None
     assert isinstance(model, nn.Module)
+    return model
+
+
+def _image_text(config: CfgNode) -> nn.Module:
+    """`MODEL.PRETRAINED` is for the image tower, unless it holds both."""
+    weights = read_weights(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None
+    both = weights is not None and "log_scale" in weights.tensors
+    tower = config.clone()
+    tower.TEXT["ENABLED"], tower.MODEL["NUM_CLASSES"] = False, config.TEXT.EMBED_DIM
+    if both:
+        tower.MODEL["PRETRAINED"], tower.MODEL.TIMM["PRETRAINED"] = "", False
+    model = ImageTextModel(build_model(tower, classes=[]), config.TEXT)
+    if weights and both:
+        load_towers(model, weights)
     return model
 
 

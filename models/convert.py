@@ -84,7 +84,7 @@ def resized(name: str, value: torch.Tensor, own: torch.Tensor, model: Any) -> to
         prefix = own.shape[1] - math.prod(model.patch_embed.grid_size)
         if math.sqrt(value.shape[1] - prefix).is_integer():
             result = resample_abs_pos_embed(value, model.patch_embed.grid_size, num_prefix_tokens=prefix)
-    elif name == f"{model.pretrained_cfg.get('first_conv')}.weight":
+    elif name == f"{getattr(model, 'pretrained_cfg', {}).get('first_conv')}.weight":
         if own.ndim == 4 and (value.shape[1], own.shape[1]) == (3, 1):
             result = adapt_input_conv(1, value)
         elif own.ndim == 2 and value.shape[1] == 3 * own.shape[1] and model.in_chans == 1:

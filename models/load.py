@@ -39,8 +39,13 @@ def load_as_trained(model: Any, weights: Weights, order: str) -> list[str] | Non
     return weights.classes or imagenet_classes(width, order)
 
 
+def load_towers(model: Any, weights: Weights) -> None:
+    """An image-text model has no head, and all of it must fit."""
+    _load_body(model, weights.tensors, weights.origin, whole=True)
+
+
 def _head_names(model: Any) -> list[str]:
-    named = model.pretrained_cfg.get("classifier") or ()
+    named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
     prefixes = (f"{named}.",) if isinstance(named, str) else tuple(f"{each}." for each in named)
     return [name for name in model.state_dict() if name.startswith(prefixes)]
 

@@ -34,7 +34,7 @@ class _Chunks(Dataset[tuple[NDArray[np.int32], list[str]]]):
         sizes, bad = [], []
         for index in range(first, min(first + CHUNK, len(self.dataset))):
             try:
-                sizes.append(self.dataset.image(index).shape[:2])
+                sizes.append(self.dataset[index][0].shape[:2])
             except DataError as error:
                 bad.append(str(error))
         return np.array(sizes, np.int32).reshape(-1, 2), bad

@@ -11,7 +11,7 @@ from data.draws import Draws
 from data.logits.records import TopK
 from data.logits.store import LogitStore
 from data.logits.writer import teacher_changes
-from data.splits import open_datasets
+from data.own_data import open_data
 from engine.precision import build_precision
 from engine.teacher import load_teacher, teacher_config
 from utils.errors import RunError
@@ -24,7 +24,7 @@ OUTLIER = 25  # One view may be this many times the tolerance: a mean would hide
 def check_logits(config: CfgNode, device: torch.device) -> None:
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("check-logits needs a store: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
-    train, _ = open_datasets(config, trains=True)
+    train, _ = open_data(config, trains=True)
     assert train is not None
     store = LogitStore(train, config)
     wanted = range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)

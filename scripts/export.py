@@ -16,8 +16,8 @@ from yacs.config import CfgNode
 
 from data.build import build_look, crops_in_evaluation, eval_shape
 from data.classes import readable
-from data.patches import patch_grid, patch_positions
-from data.plan import Square
+from data.patches import frame_size, patch_grid, patch_positions
+from data.plan import Patches
 from data.render import EVAL_CROP
 from engine.trained import load_trained
 from utils.distributed import rank
@@ -45,6 +45,10 @@ def export(config: CfgNode, device: torch.device, format: str | None, to: Path |
         raise RunError("Usage: export --resume CHECKPOINT --to FOLDER_OR_FILE.onnx [--format safetensors|onnx]")
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise RunError("ONNX export needs an extra. In vitkiln's folder, run: pip install '.[onnx]'")
+    if config.TEXT.ENABLED:
+        raise RunError(
+            "An image-text model is not one of timm's, so it cannot be exported. predict and --eval take it."
+        )
     trained = load_trained(config, torch.device("cpu"))
     if rank() != 0:
         return
@@ -63,8 +67,8 @@ def export(config: CfgNode, device: torch.device, format: str | None, to: Path |
 
 def _example(config: CfgNode, count: int) -> Inputs:
     shape, channels, noise = eval_shape(config), config.DATA.IN_CHANS, torch.Generator().manual_seed(count)
-    if isinstance(shape, Square):
-        return {"images": torch.randn(count, channels, shape.size, shape.size, generator=noise)}
+    if not isinstance(shape, Patches):
+        return {"images": torch.randn(count, channels, *frame_size(shape, 1), generator=noise)}
     coord, valid = patch_positions(
         np.array([patch_grid(0.6 * each + 0.5, shape.seq_len) for each in range(count)]), shape.seq_len
     )

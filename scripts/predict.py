@@ -31,7 +31,11 @@ def predict(
         raise RunError("Usage: predict --resume CHECKPOINT FILE_OR_FOLDER... [--top-k 5] [--format table|csv|json]")
     images, precision = LooseImages(paths, config.DATA.APPLY_EXIF), build_precision(config, device)
     trained = load_trained(config, device)
-    classes = trained.classes or [str(number) for number in range(trained.model.num_classes)]
+    classes = (
+        trained.classes_for(trained.classes)
+        if trained.classes
+        else [str(number) for number in range(trained.model.num_classes)]
+    )
     results = []
     for batch in progress(build_eval_loader(config, images), "predict"):
         with precision.autocast():
@@ -41,11 +45,11 @@ def predict(
                 {"class": classes[label], "name": readable(classes[label]), "probability": round(share, 6)}
                 for share, label in zip(own_shares, own_labels, strict=True)
             ]
-            results.append({"file": images.name(index), "top": top})
-    results = [result for part in gather_on_first_rank(results) for result in part]
+            results.append((index, {"file": images.name(index), "top": top}))
+    by_index = dict(result for part in gather_on_first_rank(results) for result in part)
     if rank() != 0:
         return
-    encoded = _formatted(results, format).encode(errors="surrogateescape")
+    encoded = _formatted([by_index[index] for index in sorted(by_index)], format).encode(errors="surrogateescape")
     if to:
         with atomic_write(to) as file:
             file.write(encoded)

@@ -8,8 +8,8 @@ import torch
 from yacs.config import CfgNode
 
 from data.build import build_train_loader
+from data.own_data import open_data
 from data.preview import draw_sheet
-from data.splits import open_datasets
 from utils.distributed import rank
 from utils.errors import RunError
 from utils.log import log
@@ -19,7 +19,7 @@ BATCHES = 4
 
 
 def preview(config: CfgNode, device: torch.device) -> None:
-    dataset, _ = open_datasets(config, trains=True)
+    dataset, _ = open_data(config, trains=True)
     assert dataset is not None
     loader = build_train_loader(config, dataset)
     loader.sampler.set_epoch(config.TRAIN.START_EPOCH)

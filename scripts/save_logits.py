@@ -13,7 +13,7 @@ from data.build import build_sweep_loader
 from data.logits.records import encode
 from data.logits.store import LogitStore
 from data.logits.writer import create_store, note_accuracy, write_epoch
-from data.splits import open_datasets
+from data.own_data import open_data
 from engine.precision import build_precision
 from engine.teacher import Teacher, load_teacher, teacher_config
 from utils.distributed import from_first_rank, gather_on_first_rank, rank
@@ -26,7 +26,7 @@ def save_logits(config: CfgNode, device: torch.device) -> None:
         raise RunError("save-logits needs a folder: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
     if config.DISTILL.TEACHER and config.MODEL.RESUME:
         log.warning("--resume is the student's and does nothing here. DISTILL.TEACHER_WEIGHTS sets the teacher's.")
-    train, val = open_datasets(config, trains=True)
+    train, val = open_data(config, trains=True)
     assert train is not None
     teacher = load_teacher(teacher_config(config), train, build_precision(config, device))
     create_store(train, config, teacher.identity())

@@ -3,14 +3,15 @@ from argparse import Namespace
 import layouts
 import pytest
 import torch
-import torch.nn.functional as F
 from support import ROOT, words
 from timm.loss import SoftTargetCrossEntropy
 
 from config import get_config, load_config
 from data import build_loader
 from data.classes import imagenet_wnids
+from engine.contrastive import contrastive
 from engine.optimizer import build_optimizer
+from engine.tasks import Classification
 from main import main
 from models import build_model
 
@@ -44,15 +45,16 @@ def test_every_shipped_config_takes_a_training_step(small_set, name):
         "512": {"MODEL.TINY_VIT.DEPTHS": [1] * 4},
     }
     config = load_config(name, words(settings, *(change for part, change in shrunk.items() if part in name)))
-    samples, targets = next(iter(build_loader(config)[2]))
+    batch = next(iter(build_loader(config)[2]))
     model = build_model(config)
-    before, optimizer = model.get_classifier().weight.detach().clone(), build_optimizer(config, model)
-    loss = F.cross_entropy(model(samples), targets)
+    head = getattr(model, "image", model).get_classifier().weight
+    before, optimizer = head.detach().clone(), build_optimizer(config, model)
+    loss = (contrastive if config.TEXT.ENABLED else Classification(0.1))(model, batch)["loss"]
     loss.backward()
     optimizer.step()
     assert loss.isfinite()
-    assert all(parameter.grad is not None for parameter in model.parameters())
-    assert not torch.equal(model.get_classifier().weight, before)
+    assert all(parameter.grad is not None for parameter in model.parameters() if parameter.requires_grad)
+    assert not torch.equal(head, before)
 
 
 def test_a_loop_in_swins_style_trains(small_set):

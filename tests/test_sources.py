@@ -235,6 +235,14 @@ def test_refusals(tmp_path, files, path, message):
         datasets((root / path).resolve())
 
 
+def test_captions_are_not_taken_for_classes(tmp_path):
+    files = {
+        f"{n}.{suffix}": data for n in range(100) for suffix, data in (("jpg", JPEG), ("txt", b"a dog on lawn %d" % n))
+    }
+    with pytest.raises(DataError, match="are captions"):
+        datasets(write(tmp_path, {"train-0.tar": tar_bytes(files), "val/a/1.jpg": JPEG}))
+
+
 def test_without_data_or_validation_the_message_names_the_way_out(tmp_path):
     with pytest.raises(DataError, match="--data-path"):
         datasets("")

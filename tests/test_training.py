@@ -203,6 +203,9 @@ def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatc
             torch.zeros(()).item()
 
     monkeypatch.setattr(Loop, "train_epoch", watched)
+    monkeypatch.setattr(
+        "engine.train.draw_sheet", lambda *_: torch.zeros(1, 1, 3).numpy()
+    )  # Once a run, it reads a batch.
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "TRAIN.EMA_DECAY": 0.9, "PRINT_FREQ": 100})
     assert len(reads) == 2  # The one above, and the DataLoader's seed, which is on the host.
 

@@ -1,10 +1,11 @@
 """Training batches together with what a store holds, or needs, for them."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..collate import Look, TrainBatches
+from ..collate import Fields, Look, TrainBatches
+from ..dataset import Sample
 from ..sampler import Work
 from .records import image_check
 from .store import LogitStore
@@ -17,10 +18,11 @@ class StoreBatches(TrainBatches):
         super().__init__(store.dataset, look, store.recipe, bad_budget)
         self.store, self.saving = store, saving
 
-    def render(self, work: Work) -> dict[str, Any]:
-        encoded = [self.dataset.read_or_empty(index) for index in work.ids]
-        checks = [image_check(each) for each in encoded]
+    def keep(self, sample: Sample) -> Sample:
+        return sample._replace(raw=image_check(sample.raw))
+
+    def extras(self, work: Work, samples: Sequence[Sample]) -> Fields:
+        checks = [sample.raw for sample in samples]
         if self.saving:
-            return self.render_encoded(work, encoded) | {"image_checks": np.array(checks)}
-        top = self.store.read(work.epoch, work.positions, work.ids, checks)
-        return self.render_encoded(work, encoded) | {"teacher_top": top}
+            return {"image_checks": np.array(checks)}
+        return {"teacher_top": self.store.read(work.epoch, work.positions, work.ids, checks)}

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
 from ..build import build_look, eval_shape, open_store, reusable_epochs
-from ..dataset import ImageDataset
+from ..dataset import Images
 from ..loader import to_batch
 from ..plan import Step, epoch_content, replayed_epoch
 from ..prefetch import Prefetcher
@@ -24,7 +24,7 @@ class DistillDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
     in itself. `build_loader` gives the same views faster, because it renders each pair once.
     """
 
-    def __init__(self, dataset: ImageDataset, config: CfgNode) -> None:
+    def __init__(self, dataset: Images, config: CfgNode) -> None:
         self.store = open_store(dataset, config)
         self._batches = StoreBatches(self.store, build_look(config))
         self._shape, self._smoothing = eval_shape(config), config.MODEL.LABEL_SMOOTHING

@@ -7,7 +7,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from ..dataset import ImageDataset
+from ..dataset import Images
 from ..draws import DRAWS_VERSION
 from ..errors import DataError
 from ..recipe import Recipe
@@ -54,7 +54,7 @@ def refuse_tinyvit(folder: Path) -> None:
         )
 
 
-def describe_content(config: CfgNode, recipe: Recipe, dataset: ImageDataset) -> dict[str, Any]:
+def describe_content(config: CfgNode, recipe: Recipe, dataset: Images) -> dict[str, Any]:
     """The settings that decide what each position shows. Those without effect are left out."""
     names = ["NO_AUG"]
     if not config.AUG.NO_AUG:

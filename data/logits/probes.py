@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..collate import paint
-from ..dataset import ImageDataset
+from ..dataset import Images
 from ..errors import DataError
 from ..ops import Image, apply_op
 from ..pixels import Canvas, Normalisation
@@ -23,14 +23,14 @@ VIEWS = 256
 STAGE_TOLERANCE, VIEW_TOLERANCE = 2, 10
 
 
-def take_probes(dataset: ImageDataset, recipe: Recipe) -> dict[str, Any]:
+def take_probes(dataset: Images, recipe: Recipe) -> dict[str, Any]:
     views = [draw_view(recipe, 0, position, 4 / 3) for position in range(VIEWS)]
     order = epoch_content(len(dataset), recipe.seed, 0)[:8]
     chart = _chart()
     frames = {}
-    for index in order:
+    for index in order.tolist():
         with suppress(DataError):  # Training decides what to do about a bad image.
-            frames[f"decoding and resizing image {index}"] = resize(dataset.image(index), SIDE, SIDE, "bicubic")
+            frames[f"decoding and resizing image {index}"] = resize(dataset[index][0], SIDE, SIDE, "bicubic")
     for op in dict(reversed([(op.name, op) for view in views for op in view.ops])).values():
         frames[f"the operation {op.name}"] = apply_op(chart[:SIDE, :SIDE].copy(), *op)
     canvas = Canvas(16, Square(SIDE), Normalisation.named())

@@ -28,7 +28,7 @@ def record_type(topk: int, classes: int) -> np.dtype[Any]:
     return np.dtype([*fields, ("image_check", "<u2"), ("check", "<u2")])
 
 
-def image_check(encoded: bytes) -> int:
+def image_check(encoded: Any) -> int:
     return zlib.crc32(encoded) & 0xFFFF
 
 

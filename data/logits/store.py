@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from ..dataset import ImageDataset
+from ..dataset import Images
 from ..errors import DataError
 from ..plan import content_length, epoch_content
 from ..recipe import Framing, build_recipe
@@ -25,7 +25,7 @@ log = logging.getLogger("vitkiln")
 class LogitStore:
     """The store at `DISTILL.TEACHER_LOGITS_PATH`. Opening it fails unless it holds this config's views of `dataset`."""
 
-    def __init__(self, dataset: ImageDataset, config: CfgNode) -> None:
+    def __init__(self, dataset: Images, config: CfgNode) -> None:
         self.folder, self.dataset = Path(config.DISTILL.TEACHER_LOGITS_PATH).absolute(), dataset
         self.manifest = read_manifest(self.folder)
         self.recipe = build_recipe(config, Framing(**self.manifest.framing))
@@ -73,9 +73,7 @@ class LogitStore:
             if (size := self.path(epoch).stat().st_size) != (whole := self.epoch_length * self.record.itemsize):
                 raise DataError(f"{self.path(epoch)} has {size} bytes, not {whole}. Delete it and save it again.")
 
-        changes = differences(
-            {"data fingerprint": stored.fingerprint}, {"data fingerprint": dataset.source.fingerprint}
-        )
+        changes = differences({"data fingerprint": stored.fingerprint}, {"data fingerprint": dataset.fingerprint})
         try:
             self._check_first_images()
         except DataError as error:
@@ -91,9 +89,7 @@ class LogitStore:
         """All of a small data set. In a large one, the other images are checked as they are used."""
         for epoch in self.epochs[:1]:
             ids = epoch_content(len(self.dataset), self.recipe.seed, epoch)[:IMAGES_CHECKED_AT_START]
-            self.read(
-                epoch, np.arange(len(ids)), ids, [image_check(self.dataset.read_or_empty(index)) for index in ids]
-            )
+            self.read(epoch, np.arange(len(ids)), ids, [image_check(self.dataset.raw(index)) for index in ids.tolist()])
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:

@@ -13,7 +13,7 @@ import numpy as np
 from filelock import FileLock
 from yacs.config import CfgNode
 
-from ..dataset import ImageDataset
+from ..dataset import Images
 from ..errors import DataError
 from ..files import atomic_write
 from ..recipe import build_recipe, own_framing
@@ -26,7 +26,7 @@ _SYNC_SECONDS = 30
 _RECORDS_A_READ = 1 << 16
 
 
-def create_store(dataset: ImageDataset, config: CfgNode, teacher: dict[str, Any]) -> None:
+def create_store(dataset: Images, config: CfgNode, teacher: dict[str, Any]) -> None:
     """Writes the manifest, or makes sure that the one there has this teacher and K."""
     folder, topk = Path(config.DISTILL.TEACHER_LOGITS_PATH), min(config.DISTILL.LOGITS_TOPK, len(dataset.classes))
     folder.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,7 @@ def create_store(dataset: ImageDataset, config: CfgNode, teacher: dict[str, Any]
                 teacher=teacher,
                 topk=topk,
                 content=describe_content(config, recipe, dataset),
-                fingerprint=dataset.source.fingerprint,
+                fingerprint=dataset.fingerprint,
                 framing=asdict(own_framing(config)),
                 classes=dataset.classes,
                 probes=take_probes(dataset, recipe),

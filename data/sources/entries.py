@@ -11,6 +11,7 @@ from ..errors import DataError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid")}
+NO_CLASS = "(no class)"  # Of an image that has only a caption.
 WNID = re.compile(r"n\d{8}")
 
 # How an image lies in its container.
@@ -27,6 +28,7 @@ class Entry(NamedTuple):
     offset: int = 0
     size: int = 0
     hint: str | None = None  # If a label file gave the class, which may be a number: what the path suggests.
+    caption: tuple[int, int] | None = None  # Its offset and size in the container.
 
 
 # A layout calls this with each folder and file before it reads it. A change to any of them outdates the index.

@@ -21,11 +21,17 @@ from ..cache import cache_folder
 from ..errors import DataError
 from ..files import atomic_write
 from .entries import Watch
-from .index import RECORD, Index
+from .index import CAPTION, RECORD, Index
 
-VERSION = 1  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+VERSION = 2  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 
-_ARRAYS: dict[str, Any] = {"name_ends": "<i8", "class_rows": "<i4", "records": RECORD, "names": "u1"}
+_ARRAYS: dict[str, Any] = {
+    "name_ends": "<i8",
+    "class_rows": "<i4",
+    "records": RECORD,
+    "names": "u1",
+    "captions": CAPTION,
+}
 _WORD = struct.Struct("<Q")
 
 log = logging.getLogger("vitkiln")

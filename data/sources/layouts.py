@@ -22,13 +22,14 @@ KAGGLE_FOLDER = "ILSVRC/Data/CLS-LOC"
 class Finder:
     layout: str = "auto"
     name_format: str = "{}.jpeg"
+    captions: bool = False
 
     def split(self, root: Path, split: str) -> Listing | None:
         """The split `train` or `val` under `root`, or None if nothing there is named so."""
         paths = named_for(root, split)
         numbered = re.compile(rf"(.*[-_.])?({'|'.join(SPLIT_NAMES[split])})[-_.]\d+(-of-\d+)?\.tar", re.IGNORECASE)
         shards = [Path(child.path) for child in visible(root) if numbered.fullmatch(child.name)]
-        fits = [_shards(shards[0], shards)] if shards else []
+        fits = [_shards(shards[0], shards, self.captions and split == "train")] if shards else []
         return self._choose(paths, split, fits) if paths or shards else None
 
     def at(self, path: Path, split: str) -> Listing:
@@ -60,7 +61,7 @@ class Finder:
         elif lower.endswith(".tar"):
             first = next((each for each in read_members(path, lambda _: None) if _holds_images(each.parts[-1])), None)
             if is_shard(path):
-                yield _shards(path, [path])
+                yield _shards(path, [path], self.captions and split == "train")
             elif first and is_image(first.parts[-1]) and all(_names_split(part, split) for part in first.parts[:-1]):
                 yield from _flat_fits(path, split, f"{first.parts[-1]} in {path}")
             else:
@@ -82,7 +83,7 @@ class Finder:
         if names := _child(path, NAMES_FILE):
             yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
         elif tars and is_shard(tars[0]):
-            yield _shards(path, tars)
+            yield _shards(path, tars, self.captions and split == "train")
         elif loose and not any(child.is_dir() for child in children):
             yield from _flat_fits(path, split, loose)
         else:
@@ -126,8 +127,10 @@ def _names_split(folder: str, split: str) -> bool:
     return folder.lower().removeprefix("ilsvrc2012_img_") in SPLIT_NAMES[split]
 
 
-def _shards(origin: Path, shards: list[Path]) -> Listing:
-    return Listing("webdataset", origin, partial(list_shards, shards), " ".join(shard.name for shard in shards))
+def _shards(origin: Path, shards: list[Path], captions: bool) -> Listing:
+    return Listing(
+        "webdataset", origin, partial(list_shards, shards, captions), f"{captions} {[shard.name for shard in shards]}"
+    )
 
 
 def _flat_fits(images: Path, split: str, example: str) -> Iterator[Listing]:

@@ -36,6 +36,11 @@ class Source:
     def classes(self) -> list[str]:
         return self.index.classes
 
+    @property
+    def cache_key(self) -> str:
+        """Changes whenever the index does, for what is cached beside it."""
+        return f"{self._file.path.name}-{self._file.checksum:x}"
+
     def __len__(self) -> int:
         return len(self.index.records)
 
@@ -54,6 +59,13 @@ class Source:
             if kind == SPAN:
                 return os.pread(file.fileno(), size, offset)
             return read_member(file.fileno(), kind, offset, size)
+
+    def caption(self, index: int) -> str | None:
+        if not len(self.index.captions):
+            return None
+        offset, size = self.index.captions[index].item()
+        with open(self.index.containers[self.index.records[index]["container"]], "rb", 0) as file:
+            return os.pread(file.fileno(), size, offset).decode("utf-8-sig", "replace").strip() or None
 
     def select(self, purpose: str, choose: Callable[[Index], NDArray[np.bool_]]) -> "Source":
         """Some of the images, as a cached index of their own. `purpose` must determine the choice."""

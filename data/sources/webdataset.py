@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import DataError
-from .entries import SPAN, Entry, Watch, hint_of, is_image
+from .entries import NO_CLASS, SPAN, Entry, Watch, hint_of, is_image
 from .tar import Member, read_members
 
-_LONGEST_LABEL = 1024
+_LONGEST_TEXT = 1 << 16
 _CAPTIONS_TO_TELL = 100
 
 
@@ -26,27 +26,31 @@ def is_shard(path: Path) -> bool:
     return any((key, "cls") in keys for key in images) or sum((key, "txt") in keys for key in images) > len(images) / 2
 
 
-def list_shards(shards: Sequence[Path], watch: Watch) -> Iterator[Entry]:
-    texts: list[str] = []
+def list_shards(shards: Sequence[Path], captions: bool, watch: Watch) -> Iterator[Entry]:
+    """A `.txt` is a caption if `captions` are wanted, and otherwise the class of an image that has no `.cls`."""
+    labels: list[str] = []
     for shard in shards:
         found = list(read_members(shard, watch))
         by_key = {_key(member): member for member in found}
         with open(shard, "rb") as file:
             for image in (member for member in found if is_image(member.parts[-1])):
                 key = _key(image)[0]
-                if (label := by_key.get((key, "cls")) or by_key.get((key, "txt"))) is None:
-                    raise DataError(f"{'/'.join(image.parts)} in {shard} has no label: add {key}.cls.")
-                text = (
-                    os.pread(file.fileno(), min(label.size, _LONGEST_LABEL), label.offset)
-                    .decode("utf-8-sig", "replace")
-                    .strip()
-                )
-                if not text:
-                    raise DataError(f"{'/'.join(label.parts)} in {shard} is empty. Write the image's class into it.")
-                if len(texts) < _CAPTIONS_TO_TELL:
-                    texts.append(text)
-                    if sum(each.count(" ") > 2 for each in set(texts)) > 0.9 * _CAPTIONS_TO_TELL:
-                        raise DataError(
-                            f"The .txt files in {shard} are captions, not classes. Add a .cls for each image."
-                        )
-                yield Entry(text, image.parts[-1], str(shard), SPAN, image.offset, image.size, hint_of(image.parts))
+                number, text = by_key.get((key, "cls")), by_key.get((key, "txt"))
+                if captions and text and not number:
+                    label = NO_CLASS
+                elif named := number or text:
+                    label = (
+                        os.pread(file.fileno(), min(named.size, _LONGEST_TEXT), named.offset)
+                        .decode("utf-8-sig", "replace")
+                        .strip()
+                    )
+                else:
+                    label = ""
+                if not label:
+                    raise DataError(f"{'/'.join(image.parts)} in {shard} has no label: write its class into {key}.cls.")
+                if len(labels) < _CAPTIONS_TO_TELL:
+                    labels.append(label)
+                    if sum(each.count(" ") > 2 for each in set(labels)) > 0.9 * _CAPTIONS_TO_TELL:
+                        raise DataError(f"The .txt files in {shard} are captions. Set TEXT.ENABLED, or add .cls files.")
+                caption = ((text.offset, min(text.size, _LONGEST_TEXT)) if text else (0, 0)) if captions else None
+                yield Entry(label, image.parts[-1], str(shard), SPAN, *image[1:], hint_of(image.parts), caption)

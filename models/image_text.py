@@ -1,0 +1,82 @@
+"""An image tower and a Hugging Face text tower in one embedding space."""
+
+import math
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from yacs.config import CfgNode
+
+from .errors import ModelError
+
+_PROMPTS_A_PASS = 512
+
+
+class ImageTextModel(nn.Module):
+    """Given texts, returns both embeddings and the temperature's scale. Given only images, it classifies them."""
+
+    def __init__(self, image: Any, settings: CfgNode) -> None:
+        """`image` is a classifier whose head, of `EMBED_DIM` outputs, serves as the projection."""
+        super().__init__()
+        self.image, self.text = image, _text_tower(settings.MODEL).requires_grad_(not settings.FROZEN).eval()
+        self.text_projection = nn.Linear(self.text.config.hidden_size, settings.EMBED_DIM)
+        self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
+        self._prompts: torch.Tensor | None = None
+        self._class_embeddings: torch.Tensor | None = None
+
+    def classify_as(self, prompts: torch.Tensor) -> None:
+        """Sets the classes, as token ids and masks: `[2, classes, templates, length]`."""
+        self._prompts, self._class_embeddings = prompts[..., : int(prompts[1].sum(-1).max())].long(), None
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.text.eval()  # No dropout, as in CLIP: equal texts share one pass.
+        self._class_embeddings = None
+        return self
+
+    def no_weight_decay(self) -> set[str]:
+        names = set(getattr(self.image, "no_weight_decay", set)())
+        names |= {f"*{word}*" for word in getattr(self.image, "no_weight_decay_keywords", set)()}
+        return {f"image.{name}" for name in names}
+
+    def embed_texts(self, input_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        output = self.text(input_ids=input_ids, attention_mask=mask)
+        # CLIP's tower sums a text up in its last token; for the others, as in sentence-transformers, the mean does.
+        pooled = getattr(output, "pooler_output", None)
+        if pooled is None:
+            pooled = (output.last_hidden_state * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return F.normalize(self.text_projection(pooled).float(), dim=1)
+
+    def forward(self, samples: Any, input_ids: torch.Tensor | None = None, mask: torch.Tensor | None = None) -> Any:
+        images, scale = F.normalize(self.image(samples).float(), dim=1), self.log_scale.exp().clamp(max=100)
+        if input_ids is not None and mask is not None:
+            return images, self.embed_texts(input_ids, mask), scale
+        if self._class_embeddings is None:
+            self._class_embeddings = self._embed_classes(images.device)
+        with torch.autocast(images.device.type, enabled=False):
+            return scale * images @ self._class_embeddings.T
+
+    @torch.no_grad()
+    def _embed_classes(self, device: torch.device) -> torch.Tensor:
+        """Each class's mean over the templates, as zero-shot CLIP does it."""
+        if self._prompts is None:
+            raise ModelError("An image-text model needs its classes first: call classify_as with a Prompts table.")
+        chunks = self._prompts.to(device).flatten(1, 2).split(_PROMPTS_A_PASS, dim=1)
+        embeddings = torch.cat([self.embed_texts(*chunk) for chunk in chunks])
+        return F.normalize(embeddings.unflatten(0, self._prompts.shape[1:3]).mean(1), dim=1)
+
+
+def _text_tower(name: str) -> Any:
+    try:
+        from transformers import AutoModel
+    except ImportError:
+        raise ModelError("A text tower needs an extra. In vitkiln's folder, run: pip install '.[text]'") from None
+    try:
+        model: Any = AutoModel.from_pretrained(name, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"TEXT.MODEL: cannot load {name} as a hub id or a folder: {error}") from None
+    tower = getattr(model, "text_model", None) or (model.get_encoder() if model.config.is_encoder_decoder else model)
+    if hasattr(tower, "pooler"):
+        tower.pooler = None  # BERT's was trained for another task.
+    return tower
