@@ -212,7 +212,7 @@ KEYS: dict[str, Key] = {
 
     "DATA.DATA_PATH": Key("", _path, "The data set's folder."),
     "DATA.DATASET": Key("imagenet", _choice("imagenet", "imagenet22k", "folder", "synthetic"), "`imagenet`: standard indices if all classes are ImageNet-1k wnids. `imagenet22k`: validate on ImageNet-1k. `folder`: always the classes found. `synthetic`: the demo's set."),
-    "DATA.LAYOUT": Key("auto", _choice("auto", "folder", "tar", "zip", "ilsvrc", "kaggle", "webdataset", "list"), "Settles which layout to read where several fit."),
+    "DATA.LAYOUT": Key("auto", _choice("auto", "folder", "tar", "zip", "ilsvrc", "kaggle", "webdataset", "list", "packed"), "Settles which layout to read where several fit."),
     "DATA.ZIP_MODE": Key(False, _switch, "The same as `LAYOUT: zip`."),
     "DATA.CACHE_MODE": Key("part", _choice("no", "full", "part"), "Does nothing: the operating system caches what is read."),
     "DATA.FNAME_FORMAT": Key("{}.jpeg", _pattern, "In TinyViT's 22k layout, a member's name, with `{}` for the listed one."),
@@ -248,6 +248,7 @@ KEYS: dict[str, Key] = {
     "AUG.SCALE": Key([0.08, 1.0], _interval(_number(0, 1, above=True)), "Range of the crop's share of the image's area."),
     "AUG.RATIO": Key([3 / 4, 4 / 3], _interval(_positive), "Range of the crop's width over height."),
     "AUG.CROP_FOLLOWS_ASPECT": Key(False, _switch, "`RATIO` multiplies the image's own aspect: for documents and panoramas."),
+    "AUG.REPEATS": Key(1, _whole(1, 64), "Views of each image from one decode. An epoch keeps its length, and so shows fewer images."),
     "AUG.HFLIP": Key(0.5, _share, "Probability of a horizontal flip."),
     "AUG.VFLIP": Key(0.0, _share, "Probability of a vertical flip."),
     "AUG.AUTO_AUGMENT": Key("rand-m9-mstd0.5-inc1", _policy, "timm's RandAugment string, an AutoAugment policy (`v0`, `original`, `3a`) or `none`."),

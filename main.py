@@ -19,9 +19,10 @@ COMMANDS: dict[str, tuple[str, ...]] = {
     "preview": ("scripts.preview:preview",),
     "predict": ("scripts.predict:predict", "paths", "top_k", "format", "to"),
     "export": ("scripts.export:export", "format", "to"),
+    "pack": ("scripts.pack:pack", "to", "short_side", "quality"),
 }
-_DEFAULTS_SUFFICE = ("check-data", "preview")
-_NOT_A_RUN = ("predict", "export")  # They write no output folder, and log to stderr.
+_DEFAULTS_SUFFICE = ("check-data", "preview", "pack")
+_NOT_A_RUN = ("predict", "export", "pack")  # They write no output folder, and log to stderr.
 
 
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
@@ -55,10 +56,12 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--check-saved-logits", action="store_true", help="the same as the command check-logits")
     add("--samples", help="check-logits: views an epoch to check (default: all)")
 
-    add = parser.add_argument_group("predict and export").add_argument
+    add = parser.add_argument_group("predict, export and pack").add_argument
     add("--top-k", type=int, default=5, help="classes for each image")
     add("--format", type=str.lower, help="predict: table, csv or json; export: safetensors or onnx")
     add("--to", type=Path, help="the file or folder to write; its suffix sets the format")
+    add("--short-side", type=int, help="pack: shrink larger images to this many pixels")
+    add("--quality", type=int, default=90, help="pack: JPEG quality of the shrunk images")
 
     add = parser.add_argument_group("accepted from Swin's command lines; they do nothing here").add_argument
     add("--cache-mode")

@@ -14,7 +14,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
-from benchmarks.loader import compare, ours, rate_of_epoch, repeat_photos, spread
+from benchmarks.peers import Job
+from benchmarks.timing import compare, ours, rate_of_epoch, repeat_photos, spread
 
 
 def write_layouts(photos: Path, scratch: Path, count: int) -> dict[str, Path]:
@@ -42,7 +43,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         roots = write_layouts(args.photos, Path(scratch), args.images)
-        loaders = {name: ours(root, naflex=False, batch=32, workers=2) for name, root in roots.items()}
+        loaders = {name: ours(Job(root, batch=32, workers=2)) for name, root in roots.items()}
         rates = compare({name: partial(rate_of_epoch, loader) for name, loader in loaders.items()}, args.rounds)
     print("| Layout | Images/s | Ratio |\n|---|---|---|")
     for name, own in rates.items():

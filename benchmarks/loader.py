@@ -1,88 +1,88 @@
-"""Images a second through normalisation, as a ratio to timm's loaders in the same run.
+"""Images a second of vitkiln's loader and its peers, in one run, as a table and a chart.
 
     python benchmarks/loader.py FOLDER    # class folders of JPEGs, or a folder that holds them as train/ or val/
 
-Both sides use the default recipe (random resized crop, flip, RandAugment, Mixup and CutMix, erasing), the same
-files and the same workers, and deliver float32 batches with soft targets on the CPU.
+All use the default recipe (random resized crop, flip, RandAugment, Mixup and CutMix, erasing), the same files and the
+same workers. "Normalised" is a float32 batch with soft targets on the CPU; "uint8" is the batch ready for transfer.
 """
 
 import argparse
-import itertools
-import os
+import contextlib
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import FastCollateMixup, NaFlexMixup, create_dataset, create_loader, create_naflex_loader
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
-from config import load_config
-from data import build_loader
-from data.sources.folder import list_folder
+import main as vitkiln
+from benchmarks.peers import Dali, Job, decoding_alone, swins, timms
+from benchmarks.timing import compare, ours, rate_of_epoch, repeat_photos, spread
 
-SEQ_LENS = (128, 256, 576)
-RECIPE: dict[str, Any] = {
-    "is_training": True,
-    "auto_augment": "rand-m9-mstd0.5-inc1",
-    "interpolation": "bicubic",
-    "re_prob": 0.25,
-    "re_mode": "pixel",
-    "device": torch.device("cpu"),
-    "pin_memory": False,
-}
+FIXED, NAFLEX, PACKED, EVALUATION = "224 pixels", "NaFlex at 128, 256 and 576", "224 pixels, packed", "Evaluation"
+Rates = dict[str, list[float]]
 
 
-def repeat_photos(photos: Path, target: Path, count: int) -> None:
-    """Links `count` images into `target/train`, going round the photos as often as it takes."""
-    split = next((photos / name for name in ("train", "val") if (photos / name).is_dir()), photos)
-    entries = itertools.cycle(list_folder(split.resolve(), lambda _: None))
-    for number, entry in zip(range(count), entries, strict=False):
-        link = target / "train" / entry.class_name / f"{number}{Path(entry.name).suffix}"
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(Path(entry.container, entry.name))
-    (target / "val").symlink_to(target / "train")
+def both_stages(name: str, loader: Any) -> dict[str, Any]:
+    return {name: loader, f"{name}, uint8": loader.loader}
 
 
-def ours(root: Path, naflex: bool, batch: int, workers: int) -> Any:
-    opts = {"DATA.DATA_PATH": root, "DATA.BATCH_SIZE": batch, "DATA.NUM_WORKERS": workers, "ONLY_CPU": True}
-    opts |= {"DATA.NAFLEX.ENABLED": naflex, "DATA.NAFLEX.TRAIN_SEQ_LENS": SEQ_LENS}
-    return build_loader(load_config("vit_naflex.yaml", [word for pair in opts.items() for word in pair]))[2]
+def dali(job: Job) -> dict[str, Any]:
+    installed = find_spec("nvidia") and find_spec("nvidia.dali")
+    return {"DALI": Dali(job, normalised=True), "DALI, uint8": Dali(job, normalised=False)} if installed else {}
 
 
-def timms(root: Path, naflex: bool, batch: int, workers: int) -> Any:
-    dataset = create_dataset("", str(root), split="train", is_training=True)
-    classes = max(1000, len(os.listdir(root / "train")))
-    mixing: dict[str, Any] = {"mixup_alpha": 0.8, "cutmix_alpha": 1.0, "num_classes": classes}
-    common = {"batch_size": batch, "num_workers": workers, **RECIPE}
-    if naflex:
-        return create_naflex_loader(dataset, 16, train_seq_lens=SEQ_LENS, mixup_fn=NaFlexMixup(**mixing), **common)
-    return create_loader(dataset, (3, 224, 224), collate_fn=FastCollateMixup(**mixing), **common)
+def contenders(work: str, job: Job) -> dict[str, Any]:
+    """timm, the yardstick, always reads the original JPEGs. DALI also gets the shrunk ones."""
+    if work == PACKED:
+        packed, loose = (replace(job, root=job.root.with_name(name)) for name in ("packed", "shrunk"))
+        vitkiln.main(["pack", "--data-path", str(job.root), "--to", str(packed.root), "--short-side", "320"])
+        loader = ours(packed)
+        for index in range(len(loader.dataset)):
+            path = loose.root / "train" / loader.dataset.classes[loader.dataset[index][1]] / f"{index}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(loader.dataset.raw(index))
+        return (
+            both_stages("vitkiln", loader)
+            | {"timm": timms(job)}
+            | dali(loose)
+            | {"Decoding alone": decoding_alone(loose)}
+        )
+    job = replace(job, trains=work != EVALUATION, seq_lens=(128, 256, 576) if work == NAFLEX else ())
+    loaders = both_stages("vitkiln", ours(job)) | both_stages("timm", timms(job))
+    if work != NAFLEX:
+        loaders |= {"Swin": partial(swins, job)} | dali(job)
+    if work == FIXED:
+        loaders |= {"Decoding alone": decoding_alone(job), "vitkiln, 3 repeats": ours(job, {"AUG.REPEATS": 3})}
+    return loaders
 
 
-def rate_of_epoch(loader: Any, epoch: int) -> float:
-    for part in (loader.sampler, loader.dataset):
-        if hasattr(part, "set_epoch"):
-            part.set_epoch(epoch)
-    start = time.perf_counter()
-    images = sum(len(targets) for _, targets in loader)
-    return images / (time.perf_counter() - start)
+def draw_chart(results: dict[str, Rates], path: Path) -> None:
+    from matplotlib.figure import Figure
 
-
-def compare(contenders: dict[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:
-    """Takes turns, so that a busy spell of the machine hits all alike. The first round only warms up."""
-    turns = [{name: run(epoch) for name, run in contenders.items()} for epoch in range(rounds + 1)]
-    return {name: [turn[name] for turn in turns[1:]] for name in contenders}
-
-
-def spread(rates: list[float]) -> str:
-    return f"{statistics.median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f})"
+    shown = {work: {name: own for name, own in rates.items() if "," not in name} for work, rates in results.items()}
+    figure = Figure((7, 1 + 0.35 * sum(map(len, shown.values()))), layout="constrained")
+    panels = figure.subplots(
+        len(shown), sharex=True, squeeze=False, height_ratios=[len(each) for each in shown.values()]
+    )
+    for (axes,), (work, rates) in zip(panels, shown.items(), strict=True):
+        medians = [statistics.median(own) for own in rates.values()]
+        ranges = [
+            [abs(end(own) - median) for own, median in zip(rates.values(), medians, strict=True)] for end in (min, max)
+        ]
+        axes.barh(
+            list(rates), medians, xerr=ranges, color=["#c2502e" if name == "vitkiln" else "#9aa5b1" for name in rates]
+        )
+        axes.set_title(work, loc="left", fontsize=10)
+        axes.invert_yaxis()
+    axes.set_xlabel("Images a second, through normalisation (median and range)")
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -92,19 +92,31 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--works", nargs="+", default=[FIXED, NAFLEX, PACKED, EVALUATION], choices=[FIXED, NAFLEX, PACKED, EVALUATION]
+    )
+    parser.add_argument("--chart", type=Path, default=Path("output/loader.png"))
     args = parser.parse_args()
     torch.set_num_threads(1)  # As under torchrun with several ranks.
 
-    print("| Work | vitkiln, images/s | timm, images/s | Ratio |\n|---|---|---|---|")
+    print("| Work | Loader | Images/s | Ratio to timm |\n|---|---|---|---|")
+    results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        repeat_photos(args.photos, Path(scratch), args.images)
-        for work, naflex in (("224 pixels", False), ("NaFlex at 128, 256 and 576", True)):
-            loaders = {
-                make.__name__: make(Path(scratch), naflex, args.batch_size, args.workers) for make in (ours, timms)
-            }
-            rates = compare({name: partial(rate_of_epoch, loader) for name, loader in loaders.items()}, args.rounds)
-            ratio = statistics.median(rates["ours"]) / statistics.median(rates["timms"])
-            print(f"| {work} | {spread(rates['ours'])} | {spread(rates['timms'])} | {ratio:.2f} |", flush=True)
+        job = Job(repeat_photos(args.photos, Path(scratch, "original"), args.images), args.batch_size, args.workers)
+        for work in args.works:
+            with contextlib.redirect_stdout(sys.stderr):
+                runs: dict[str, Any] = {
+                    name: partial(rate_of_epoch, loader) for name, loader in contenders(work, job).items()
+                }
+                results[work] = rates = compare(runs, args.rounds)
+            for name, own in rates.items():
+                ratio = statistics.median(own) / statistics.median(rates["timm"])
+                print(f"| {work} | {name} | {spread(own)} | {ratio:.2f} |", flush=True)
+    if not find_spec("matplotlib"):
+        print("For a chart, pip install matplotlib", file=sys.stderr)
+        return
+    args.chart.parent.mkdir(parents=True, exist_ok=True)
+    draw_chart(results, args.chart)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
 from benchmarks.index import in_fresh_process
-from benchmarks.loader import compare
+from benchmarks.timing import compare
 from data import MultiImageCollate, SharedList
 
 RECORDS = 1_000_000

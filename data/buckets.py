@@ -84,7 +84,7 @@ class BucketStepSampler(StepSampler):
     def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64]]:
         unit, order = 2 if self.pair else 1, super().plan(epoch)[1]
         units = (np.arange(self.epoch_length) if order is None else order).reshape(-1, unit)
-        aspects = self.buckets.aspects[self.content(epoch)[units]].prod(1) ** (1 / unit)
+        aspects = self.buckets.aspects[self.ids(epoch)[units]].prod(1) ** (1 / unit)
         bucket_of, each = nearest_bucket(aspects, self.buckets.buckets), self.options[0].size // unit
         groups, left = [], []
         for bucket in range(len(self.buckets.shapes)):
@@ -93,10 +93,10 @@ class BucketStepSampler(StepSampler):
             groups += list(members[:whole].reshape(-1, each))
             left.append(members[whole:])
         groups.sort(key=lambda group: group[-1])  # In the order in which they fill up.
-        # What is left over goes with its neighbours in aspect. A last step too small to split joins the one before.
+        # The rest goes with its neighbours in aspect. A last step too small for batch norm joins the one before.
         rest, parts = np.concatenate(left), self.accumulation * self.world
         groups += [rest[first : first + each] for first in range(0, len(rest), each)]
-        if len(groups[-1]) < parts:
+        if len(groups[-1]) * unit < 2 * parts:
             groups[-2:] = [np.concatenate(groups[-2:])]
         starts = np.cumsum([0, *map(len, groups)]).tolist()
         steps = [

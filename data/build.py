@@ -68,7 +68,7 @@ def build_train_loader(config: CfgNode, dataset: Images, teacher: CfgNode | None
     options, turns = step_options(config, global_batch(config), pair), config.TRAIN.ACCUMULATION_STEPS
     buckets = build_buckets(config, dataset)
     make_sampler: Any = partial(BucketStepSampler, buckets) if buckets else StepSampler
-    sampler = make_sampler(len(dataset), options, config.DATA.SEED, pair=pair, accumulation=turns, reusable=reusable)
+    sampler = make_sampler(batches.recipe.content(len(dataset)), options, turns, reusable)
     return Loader(batches, sampler, build_transport(config), config.MODEL.LABEL_SMOOTHING)
 
 
@@ -94,8 +94,7 @@ def reusable_epochs(store: LogitStore, config: CfgNode) -> list[int]:
 
 def build_sweep_loader(store: LogitStore, teacher: CfgNode, saving: bool = False) -> Loader:
     """A store's views as the teacher wants them, with nothing dropped."""
-    recipe, shape = store.recipe, eval_shape(teacher)
-    sampler = SweepSampler(len(store.dataset), shape, teacher.DATA.BATCH_SIZE, recipe.seed, pair=bool(recipe.mixing))
+    sampler = SweepSampler(store.content, eval_shape(teacher), teacher.DATA.BATCH_SIZE)
     return Loader(
         StoreBatches(store, build_look(teacher), teacher.DATA.MAX_BAD_IMAGES, saving), sampler, build_transport(teacher)
     )

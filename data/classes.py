@@ -29,6 +29,8 @@ def within(found: Sequence[str], subset: str = "imagenet-1k") -> bool:
 def class_list(source: Source, dataset: str) -> list[str]:
     """ImageNet's standard list where `dataset` asks for it and the classes allow it; else the source's own."""
     found, numbers = source.classes, source.index.numbers
+    if source.declared_classes and dataset != "folder":
+        return source.declared_classes
     if dataset == "imagenet" and (within(found) or found == [str(number) for number in range(1000)]):
         return list(imagenet_wnids())
     if dataset == "imagenet22k" and len(found) < SMALLEST_21K_RELEASE and within(found, "imagenet-22k"):
@@ -61,12 +63,16 @@ def labels_in(classes: Sequence[str], source: Source, train: Source | None = Non
     if numbers and train and train.index.numbers:
         name_of = dict(zip(train.index.numbers, train.classes, strict=True))
         meant = [name_of.get(number, str(number)) for number in numbers]
+        named_alike = any((name in train.classes and not is_number(name)) or WNID.fullmatch(name) for name in names)
         for own, theirs, number in zip(names, meant, numbers, strict=True):
-            if own != theirs and own in train.classes and not is_number(own):
+            if named_alike and own != theirs and not is_number(theirs):
                 raise DataError(
                     f"Class {number} is {theirs} in {train.origin} but {own} in {source.origin}. Correct one."
                 )
         names = meant
+    if all(map(is_number, [*classes, *names])):  # 001 and 1 are one class, and a number is then no place in the list.
+        spelling = {int(name): name for name in classes}
+        names, numbers = [name if name in label_of else spelling.get(int(name), name) for name in names], None
     if not numbers and all(map(is_number, names)) and not any(map(is_number, classes)):
         numbers = [int(name) for name in names]
     if numbers and not any(name in label_of for name in names) and max(numbers) < len(classes):

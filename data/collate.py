@@ -1,8 +1,11 @@
 """The workers' job: turn a `Work` into one uint8 batch."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import cv2
@@ -19,9 +22,11 @@ from .plan import Shape, Square
 from .recipe import Recipe
 from .render import EVAL_CROP, cut, mix_frames, render_centre, render_view, resize
 from .sampler import Work
-from .views import Box, View, draw_view
+from .views import Box, View, crop_bottom, draw_view
 
 Fields = dict[str, Any]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Look:
 
 def start_worker(_: int) -> None:
     cv2.setNumThreads(0)  # Workers already fill the cores.
+    if platform.libc_ver()[0] == "glibc":
+        # By default it hands each decoded image's memory back to the kernel, and faults it in again for the next.
+        for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
+            ctypes.CDLL(None).mallopt(option, 32 << 20)
 
 
 class Batches(Dataset[Any]):
@@ -45,7 +54,10 @@ class Batches(Dataset[Any]):
         self.dataset, self.look, self.bad_budget = dataset, look, bad_budget
 
     def __getitem__(self, work: Work) -> Fields | DataError:
-        return self.collate(work, map(self.dataset.sample, work.ids.tolist()))
+        return self.collate(work, self.load(work)) if len(work.ids) else {}
+
+    def load(self, work: Work) -> Iterator[Sample]:
+        return map(self.dataset.sample, work.ids.tolist())
 
     def collate(self, work: Work, samples: Iterator[Sample]) -> Fields | DataError:
         seen: list[Sample] = []
@@ -94,6 +106,13 @@ class TrainBatches(Batches):
     ) -> None:
         super().__init__(dataset, look, bad_budget)
         self.recipe, self.teacher = recipe, teacher
+
+    def load(self, work: Work) -> Iterator[Sample]:
+        ids = work.ids.tolist()
+        if self.recipe.repeats > 1:  # An image's views are neighbours, with at most its partner in between.
+            return map(lru_cache(2)(self.dataset.sample), ids)
+        bottoms = (partial(crop_bottom, self.recipe, work.epoch, position) for position in work.positions.tolist())
+        return map(self.dataset.sample, ids, bottoms)
 
     def render(self, work: Work, samples: Iterator[Sample]) -> Fields:
         count, unit = len(work.ids), 2 if self.recipe.mixing else 1

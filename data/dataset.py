@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from .decode import decode, image_size
 from .errors import DataError
+from .jpeg import RowsNeeded
 from .ops import FILL, Image
 from .sources.source import Source
 
@@ -34,7 +35,8 @@ class Images(Dataset[tuple[Image, int]]):
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, needed: RowsNeeded | None = None) -> Sample:
+        """`needed` allows it to leave lower rows undecoded."""
         raise NotImplementedError
 
     def name(self, index: int) -> str:
@@ -63,11 +65,11 @@ class Images(Dataset[tuple[Image, int]]):
             raise DataError(sample.error)
         return sample.image, sample.label
 
-    def decoded(self, index: int, label: int, read: Callable[[], bytes]) -> Sample:
+    def decoded(self, index: int, label: int, read: Callable[[], bytes], needed: RowsNeeded | None = None) -> Sample:
         encoded = b""
         try:
             encoded = read()
-            return Sample(decode(encoded, self.exif), label, encoded)
+            return Sample(decode(encoded, self.exif, needed), label, encoded)
         except (DataError, OSError) as error:
             message = f"Cannot read {self.name(index)}: {getattr(error, 'strerror', None) or error}."
             return Sample(np.full((8, 8, 3), FILL, np.uint8), label, encoded, error=message)
@@ -84,9 +86,9 @@ class ImageDataset(Images):
     def __len__(self) -> int:
         return len(self.source)
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, needed: RowsNeeded | None = None) -> Sample:
         label = int(self._labels[self.source.index.class_rows[index]])
-        sample = self.decoded(index, label, lambda: self.source.read(index))
+        sample = self.decoded(index, label, lambda: self.source.read(index), needed)
         return sample if sample.error else sample._replace(caption=self.source.caption(index))
 
     def name(self, index: int) -> str:

@@ -3,25 +3,33 @@
 import io
 import warnings
 import zlib
+from typing import Any
 
 import cv2
 import numpy as np
-import PIL.ExifTags
 import PIL.Image
 
 from .errors import DataError
+from .jpeg import RowsNeeded, decode_top
 from .ops import Image
 
 MAX_PIXELS = 178_956_970  # Where Pillow, which reads the header for us, also refuses.
 MAX_BYTES = 1 << 30
 
+_ORIENTATION = 0x112
+_PNG_START = b"\x89PNG"
 _JPEG_START, _JPEG_END, _GZIP_START = b"\xff\xd8", b"\xff\xd9", b"\x1f\x8b"
 
 
-def decode(encoded: bytes, exif: bool = True) -> Image:
-    """`[H, W, 3]` uint8 RGB, whatever the file's own colours and depth. Alpha is dropped."""
-    encoded = _unzipped(encoded)
-    image_size(encoded, exif=False)
+def decode(encoded: bytes, exif: bool = True, needed: RowsNeeded | None = None) -> Image:
+    """`[H, W, 3]` uint8 RGB, whatever the file's own colours and depth. Alpha is dropped.
+
+    Rows below those `needed` may hold anything.
+    """
+    if needed and (top := decode_top(encoded, needed, exif, MAX_PIXELS)) is not None:
+        return top
+    encoded = unzipped(encoded)
+    read_header(encoded)
     flags = cv2.IMREAD_COLOR_RGB | (0 if exif else cv2.IMREAD_IGNORE_ORIENTATION)
     image = _decode(encoded, flags)
     if image is None and encoded.startswith(_JPEG_START):
@@ -42,25 +50,33 @@ def inflate(packed: bytes, window: int) -> bytes:
     return data
 
 
-def _unzipped(encoded: bytes) -> bytes:
+def unzipped(encoded: bytes) -> bytes:
     """A few members of ImageNet's fall11 release are gzipped."""
     return inflate(encoded, zlib.MAX_WBITS | 16) if encoded.startswith(_GZIP_START) else encoded
 
 
-def image_size(encoded: bytes, exif: bool) -> tuple[int, int]:
-    """Width and height from the header alone, within the limit: a small file can unpack to many gigabytes."""
+def read_header(encoded: bytes) -> Any:
+    """Pillow's view of an image that is within the limit: a small file can unpack to many gigabytes."""
+    encoded = unzipped(encoded)
+    if encoded.startswith(_PNG_START):  # Its first chunk only: Pillow refuses large metadata.
+        encoded = encoded[:33] + b"\0\0\0\0IDAT"
     try:
         with warnings.catch_warnings(action="ignore"):
-            header = PIL.Image.open(io.BytesIO(_unzipped(encoded)))
-            on_its_side = exif and header.getexif().get(PIL.ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            width, height = header.size[:: -1 if on_its_side else 1]
+            header = PIL.Image.open(io.BytesIO(encoded))
     except PIL.Image.DecompressionBombError:
-        width = height = MAX_PIXELS
+        header = None
     except (OSError, ValueError, SyntaxError):
         raise DataError("it is not an image" if encoded else "it is empty") from None
-    if width * height > MAX_PIXELS:
+    if header is None or header.width * header.height > MAX_PIXELS:
         raise DataError(f"it has more than the limit of {MAX_PIXELS:,} pixels, and must be shrunk")
-    return width, height
+    return header
+
+
+def image_size(encoded: bytes, exif: bool) -> tuple[int, int]:
+    """Width and height, without decoding."""
+    header = read_header(encoded)
+    on_its_side = exif and header.format in ("JPEG", "MPO", "WEBP") and header.getexif().get(_ORIENTATION, 1) > 4
+    return (header.height, header.width) if on_its_side else (header.width, header.height)
 
 
 def _decode(encoded: bytes, flags: int) -> Image | None:

@@ -1,16 +1,17 @@
 """The loader that `build_loader` returns, and its batches."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from .buckets import BucketStepSampler
 from .collate import Batches, start_worker
 from .dataset import Images
+from .draws import Draws
 from .errors import DataError, over_budget
 from .logits.records import TopK, spread
 from .plan import Step
@@ -84,6 +85,20 @@ def as_is(fields: Any) -> Any:
     return fields
 
 
+def in_workers(jobs: Dataset[Any], which: Sequence[int], transport: Transport) -> DataLoader[Any]:
+    """`jobs[i]` for each `i`, in order, computed in parallel."""
+    method = transport.start_method if transport.workers else None
+    return DataLoader(
+        jobs,
+        None,
+        sampler=which,
+        collate_fn=as_is,
+        num_workers=transport.workers,
+        worker_init_fn=start_worker,
+        multiprocessing_context=method,
+    )
+
+
 class Loader(Prefetcher):
     """Yields a `Batch` for each `Work` of its sampler, or for each item of a stream that stands in its place."""
 
@@ -110,7 +125,7 @@ class Loader(Prefetcher):
         super().__init__(loader, transport.device, transport.dtype)
         self.batches, self._smoothing = batches, smoothing
         self.bad_images: dict[int, str] = {}  # What was wrong with each unreadable image that this rank has met.
-        self._consumed = 0
+        self._consumed = self._given = 0
 
     @property
     def dataset(self) -> Images:
@@ -119,9 +134,15 @@ class Loader(Prefetcher):
     def __iter__(self) -> Iterator[Batch]:
         if isinstance(sampler := self.sampler, StepSampler):
             self._consumed = sampler.position
+            # For data sets of users that draw from the workers' global generators.
+            place = (sampler.seed, sampler.rank, sampler.epoch, sampler.position)
+            self.loader.generator.manual_seed(Draws("workers", *place).below(1 << 62))
             if isinstance(self.dataset, StreamImages):
                 self.dataset.start = (sampler.epoch, sampler.position)
-        for fields in super().__iter__():
+                # Each epoch begins with the first worker, whose shard would so be read the most.
+                sampler.idle_turns = self._given % max(1, self.loader.num_workers)
+        for fields in filter(None, super().__iter__()):
+            self._given += 1
             for index, message in fields.pop("bad_images", {}).items():
                 if index not in self.bad_images:
                     log.warning("%s It gets no weight.", message)
@@ -140,6 +161,7 @@ class Loader(Prefetcher):
             "training images": f"{len(self.dataset)} with fingerprint {self.dataset.fingerprint}",
             "DATA.SEED": sampler.seed,
             "mixing": sampler.pair,
+            "AUG.REPEATS": sampler.content.repeats,
             "reusable epochs": sampler.reusable,
             "global batch (size, weight)": [[option.size, option.weight] for option in sampler.options],
             "DATA.ASPECT_BUCKETS": sampler.buckets.buckets if isinstance(sampler, BucketStepSampler) else [],

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .dataset import UNLABELLED, Images, Sample
 from .errors import DataError
+from .jpeg import RowsNeeded
 from .sources.folder import walk
 
 
@@ -29,5 +30,5 @@ class LooseImages(Images):
     def name(self, index: int) -> str:
         return self.files[index]
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, needed: RowsNeeded | None = None) -> Sample:
         return self.decoded(index, UNLABELLED, Path(self.files[index]).read_bytes)

@@ -63,6 +63,28 @@ def epoch_content(count: int, seed: int, epoch: int, *, shuffle: bool = True, pa
     return np.append(order, order[0]) if content_length(count, pair) > count else order
 
 
+@dataclass(frozen=True)
+class Content:
+    """All that decides which image each position of an epoch shows."""
+
+    count: int
+    seed: int
+    pair: bool = False
+    repeats: int = 1
+
+    @property
+    def length(self) -> int:
+        return content_length(self.count, self.pair)
+
+    def ids(self, epoch: int) -> NDArray[np.int64]:
+        """As in DeiT, repeats do not lengthen an epoch: it shows fewer images, each (or each pair) several times."""
+        ids = epoch_content(self.count, self.seed, epoch, pair=self.pair)
+        if self.repeats == 1:
+            return ids
+        units = ids.reshape(-1, 2 if self.pair else 1)
+        return units[np.arange(len(units)) // self.repeats].ravel()
+
+
 def replayed_epoch(epoch: int, reusable: Sequence[int]) -> int:
     """The epoch whose content is shown: itself, unless there are epochs to reuse and it is not among them."""
     return reusable[epoch % len(reusable)] if reusable and epoch not in reusable else epoch

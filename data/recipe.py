@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from yacs.config import CfgNode
 
+from .plan import Content
 from .policy import Policy, parse_policy
 
 SMALL_IMAGE = 32
@@ -46,6 +47,10 @@ class Recipe:
     blur_probability: float = 0.0
     mixing: Mixing | None = None
     erasing: Erasing | None = None
+    repeats: int = 1
+
+    def content(self, count: int) -> Content:
+        return Content(count, self.seed, pair=self.mixing is not None, repeats=self.repeats)
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,7 @@ def build_recipe(config: CfgNode, framing: Framing | None = None) -> Recipe:
     )
     return Recipe(
         seed=seed,
+        repeats=aug.REPEATS,
         reference_size=size,
         crop="shift" if size <= SMALL_IMAGE else "random",
         scale=tuple(aug.SCALE),

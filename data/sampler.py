@@ -9,7 +9,18 @@ from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
 from .errors import DataError
-from .plan import Option, Shape, Step, content_length, epoch_content, epoch_schedule, fresh_order, replayed_epoch, share
+from .plan import (
+    Content,
+    Option,
+    Shape,
+    Step,
+    content_length,
+    epoch_content,
+    epoch_schedule,
+    fresh_order,
+    replayed_epoch,
+    share,
+)
 
 
 def rank_and_world() -> tuple[int, int]:
@@ -75,20 +86,14 @@ class StepSampler(Sampler[Work]):
     """Training: this rank's batches, `accumulation` of them for each step of the schedule."""
 
     def __init__(
-        self,
-        count: int,
-        options: Sequence[Option],
-        seed: int,
-        *,
-        pair: bool,
-        accumulation: int = 1,
-        reusable: Sequence[int] = (),
+        self, content: Content, options: Sequence[Option], accumulation: int = 1, reusable: Sequence[int] = ()
     ) -> None:
-        self.count, self.options, self.seed, self.pair = count, tuple(options), seed, pair
+        self.content, self.options = content, tuple(options)
+        self.seed, self.pair, self.epoch_length = content.seed, content.pair, content.length
         self.accumulation, self.reusable = accumulation, list(reusable)
         self.rank, self.world = rank_and_world()
-        self.epoch_length = content_length(count, pair)
         self.epoch, self.position, self.begun = 0, 0, False
+        self.idle_turns = 0  # Empty works that come first, to pass over as many workers.
         self.set_epoch(0)
 
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
@@ -102,8 +107,8 @@ class StepSampler(Sampler[Work]):
         steps, self._order = self.plan(epoch)
         self.steps = [step for step in steps if step.start >= position]
 
-    def content(self, epoch: int) -> NDArray[np.int64]:
-        return epoch_content(self.count, self.seed, replayed_epoch(epoch, self.reusable), pair=self.pair)
+    def ids(self, epoch: int) -> NDArray[np.int64]:
+        return self.content.ids(replayed_epoch(epoch, self.reusable))
 
     def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64] | None]:
         """The steps, and the positions that they run over unless that is simply all in order."""
@@ -116,7 +121,9 @@ class StepSampler(Sampler[Work]):
 
     def __iter__(self) -> Iterator[Work]:
         self.begun = True
-        epoch, content, order = replayed_epoch(self.epoch, self.reusable), self.content(self.epoch), self._order
+        epoch, content, order = replayed_epoch(self.epoch, self.reusable), self.ids(self.epoch), self._order
+        nothing = np.arange(0)
+        yield from [Work(epoch, Step(0, 0, self.options[0].shape), nothing, nothing)] * self.idle_turns
         for step in self.steps:
             for turn in range(self.accumulation):
                 part, parts = turn * self.world + self.rank, self.accumulation * self.world
@@ -147,10 +154,10 @@ class EvalSampler(Sampler[Work]):
 class SweepSampler(Sampler[Work]):
     """Saving and checking logits: the given positions of an epoch, each once, in order across the ranks."""
 
-    def __init__(self, count: int, shape: Shape, batch_size: int, seed: int, *, pair: bool) -> None:
-        self._count, self._shape, self._seed, self._pair = count, shape, seed, pair
+    def __init__(self, content: Content, shape: Shape, batch_size: int) -> None:
+        self._content, self._shape, self._pair = content, shape, content.pair
         self._rank, self._world = rank_and_world()
-        self._step_size = content_length(batch_size, pair) * self._world
+        self._step_size = content_length(batch_size, content.pair) * self._world
         self.set_epoch(0, np.arange(0))
 
     def set_epoch(self, epoch: int, positions: NDArray[np.int64]) -> None:
@@ -167,7 +174,7 @@ class SweepSampler(Sampler[Work]):
         return sum(1 for _ in self._shares())
 
     def __iter__(self) -> Iterator[Work]:
-        content = epoch_content(self._count, self._seed, self._epoch, pair=self._pair)
+        content = self._content.ids(self._epoch)
         for own in self._shares():
             positions = self._positions[own.start : own.stop]
             yield Work(self._epoch, Step(own.start, len(own), self._shape), positions, content[positions])

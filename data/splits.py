@@ -39,7 +39,7 @@ def open_datasets(
     self_evident = val and not val.index.numbers and (classes or (data.DATASET != "folder" and within(val.classes)))
     skip_train = trains is False and self_evident
     train_listing = None if skip_train else _find_train(data, root, finder, required=bool(trains or not val))
-    _report(finder, {"train": train_listing, "val": val_listing})
+    _report(finder, data.APPLY_EXIF, {"train": train_listing, "val": val_listing})
     train = open_source(train_listing, reindex) if train_listing else None
     if val is None:
         assert train is not None
@@ -51,7 +51,9 @@ def open_datasets(
     if train and NO_CLASS in train.classes:
         return _captioned(train if trains is not False else None, val, data)
     classes = list(classes or class_list(train or val, data.DATASET if train or not borrowed else "imagenet"))
-    wider = (borrowed or not train) and validates_in_1k(classes, val, data.DATASET)
+    wider = (borrowed or not train or val.declared_classes not in (None, classes)) and validates_in_1k(
+        classes, val, data.DATASET
+    )
     val_classes = list(imagenet_wnids()) if wider else classes
     val_set = ImageDataset(val, val_classes, labels_in(val_classes, val, None if wider else train), data.APPLY_EXIF)
     train_set = (
@@ -59,6 +61,8 @@ def open_datasets(
         if train and trains is not False
         else None
     )
+    if len(classes) == 1:
+        log.warning("%s is the only class. If its images are not of one kind, the data has no labels.", classes[0])
     counts = f"{len(train_set)} training and " if train_set else ""
     note = "; validation in ImageNet-1k's, matched by wnid" if val_classes != classes else ""
     log.info("Data: %s%d validation images, %d classes%s", counts, len(val), len(classes), note)
@@ -127,10 +131,12 @@ def _find_val(data: CfgNode, root: Path, finder: Finder) -> tuple[Listing | None
     raise no_split(root, "val")
 
 
-def _report(finder: Finder, listings: dict[str, Listing | None]) -> None:
+def _report(finder: Finder, exif: bool, listings: dict[str, Listing | None]) -> None:
     found = {split: listing for split, listing in listings.items() if listing}
     for split, listing in found.items():
         log.info("%s: %s layout, %s", split, listing.layout, listing.origin)
+        if listing.packed and listing.packed["short_side"] and listing.packed["apply_exif"] != exif:
+            log.warning("%s was shrunk with DATA.APPLY_EXIF %s, which cannot be undone.", listing.origin, not exif)
     if finder.layout not in ("auto", *(listing.layout for listing in found.values())):
         shown = " and ".join(f"{listing.origin} ({listing.layout})" for listing in found.values())
         raise DataError(f"DATA.LAYOUT or --zip asks for the {finder.layout} layout, but there is only {shown}.")

@@ -13,6 +13,7 @@ from .collate import EvalBatches, Fields
 from .dataset import Sample
 from .draws import Draws
 from .errors import DataError
+from .jpeg import RowsNeeded
 from .plan import Shape, Step
 from .sampler import Work, rank_and_world
 from .user import UserImages
@@ -51,7 +52,10 @@ class StreamImages(UserImages):
         if isinstance(stream, Iterator):
             raise DataError("A generator can be read only once. Pass the function that makes it.")
         self._is_function = not isinstance(stream, Iterable)
-        self._takes_shard = self._is_function and bool(inspect.signature(stream).parameters)
+        parameters = inspect.signature(stream).parameters.values() if self._is_function else ()
+        self._takes_shard = any(
+            each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters
+        )
         super().__init__(Portable(stream) if self._is_function else stream, classes, exif)
         self.settings, (self._rank, self._world) = settings, rank_and_world()
         self._shards_itself = self._takes_shard or getattr(stream, "shards_itself", settings.shards_itself)
@@ -69,7 +73,7 @@ class StreamImages(UserImages):
     def name(self, index: int) -> str:
         return f"stream item at draw {index}"
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, needed: RowsNeeded | None = None) -> Sample:
         if self._items is None:
             self._items = self._forever()
         return self.to_sample(index, next(self._items))

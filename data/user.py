@@ -13,6 +13,7 @@ import torch
 
 from .dataset import UNLABELLED, Images, Sample
 from .errors import DataError
+from .jpeg import RowsNeeded
 from .ops import Image
 
 
@@ -55,7 +56,7 @@ class UserImages(Images):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def sample(self, index: int) -> Sample:
+    def sample(self, index: int, needed: RowsNeeded | None = None) -> Sample:
         return self.to_sample(index, self.dataset[index])
 
     def to_sample(self, index: int, item: Any) -> Sample:

@@ -79,6 +79,12 @@ def draw_view(recipe: Recipe, epoch: int, position: int, aspect: float, step_sta
     return View(crop, shift, hflip, vflip, _draw_ops(recipe, place), mix, _draw_erase(recipe, place), bilinear)
 
 
+def crop_bottom(recipe: Recipe, epoch: int, position: int, aspect: float) -> float:
+    """Where that view's crop ends, which is all of the image that must be decoded."""
+    crop = _draw_crop(recipe, aspect, Draws("crop", recipe.seed, epoch, position))
+    return crop.top + crop.height
+
+
 def _draw_crop(recipe: Recipe, aspect: float, draws: Draws) -> Box:
     if recipe.crop in ("whole", "shift"):
         return Box()

@@ -58,19 +58,26 @@ def prune(folder: Path, keep: int) -> None:
         path.unlink()
 
 
-def set_aside(folder: Path, resumed: Path | None) -> None:
+def set_aside(folder: Path, resumed: Path | None, step: int) -> None:
     """Moves away what an earlier run saved beyond our start, or the next auto-resume would take it for ours."""
-    paths = [path.resolve() for path in list_checkpoints(folder)]
-    ours = resumed is not None and resumed.resolve() in paths
-    stale = paths[paths.index(resumed.resolve()) + 1 :] if resumed and ours else paths
+    paths, best = [path.resolve() for path in list_checkpoints(folder)], (folder / BEST).resolve()
+    start = resumed and resumed.resolve()
+    stale = paths[paths.index(start) + 1 :] if start in paths else paths
+    # After a plain restart the best may lie ahead of the newest checkpoint, and is still this run's.
+    if best.exists() and start != best and (start not in paths or (stale and load_pickle(best)["step"] > step)):
+        stale.append(best)
     if not stale:
         return
     aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())
     aside.mkdir()
-    for path in [*stale, folder / BEST]:
-        if path.exists():
-            path.rename(aside / path.name)
+    for path in stale:
+        path.rename(aside / path.name)
     for path in (folder / "metrics.jsonl", folder / "config.yaml"):
         if path.exists():
             (aside / path.name).write_bytes(path.read_bytes())
     log.warning("Moved an earlier run's checkpoints to %s", aside)
+
+
+def best_accuracy(folder: Path) -> float:
+    """The score to beat is that of the file that would be replaced."""
+    return float(load_pickle(folder / BEST)["best_acc1"]) if (folder / BEST).exists() else -1.0

@@ -17,11 +17,14 @@ from engine.batch_norm import freeze_statistics
 from engine.precision import Precision
 from engine.state import TrainState
 from engine.tasks import Task
+from models.image_text import ImageTextModel
 from utils.distributed import mean_in_rank_order, rank, world_size
 from utils.errors import RunError
 from utils.log import log, progress
 from utils.meters import Stopwatch, Sums
 from utils.metrics import Metrics
+
+HIGH_WAIT, LINES_TO_TELL = 0.3, 3
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class LoopSettings:
     seed: int
     clip_grad: float | None
     print_freq: int
-    compile: bool = False
+    compiled_shapes: int = 0  # The most batch shapes to compile for. 0 does not compile.
     freeze_batch_norm: bool = False
 
 
@@ -48,8 +51,14 @@ class Loop:
         if self._ddp and precision.device.type == "cpu":
             self._ddp.register_comm_hook(None, mean_in_rank_order)
         self._forward: Any = self._ddp or state.model
-        if settings.compile:
-            self._forward = torch.compile(self._forward)
+        self._starved_lines = 0
+        if settings.compiled_shapes:
+            # A graph for each of the schedule's few shapes is faster than one for any shape.
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, settings.compiled_shapes)
+            if isinstance(state.model, ImageTextModel):  # The number of different texts varies from step to step.
+                state.model.image.compile(dynamic=False)
+            else:
+                self._forward = torch.compile(self._forward, dynamic=False)
 
     def train_epoch(self, loader: Loader, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
         """Runs what is left of the state's epoch. Only a log line waits for the device."""
@@ -112,5 +121,16 @@ class Loop:
         shown = "  ".join(f"{name} {value:.4g}" for name, value in means.items())
         speed = f"{samples / seconds:.0f} images/s  data wait {wait:.0%}"
         log.info(f"epoch {at.epoch} {done:4.0%}  step {at.step}  {shown}  lr {rate:.3g}  {speed}")
+        self._advise(wait)
         if not math.isfinite(means["loss"]):
             raise RunError(f"The loss is {means['loss']} by step {at.step}. Lower TRAIN.BASE_LR, or try --disable_amp.")
+
+    def _advise(self, wait: float) -> None:
+        """Once, and only after several lines in a row: the first of an epoch always waits."""
+        if self._starved_lines < LINES_TO_TELL:
+            self._starved_lines = self._starved_lines + 1 if wait > HIGH_WAIT else 0
+            if self._starved_lines == LINES_TO_TELL:
+                log.warning(
+                    f"The model waits for data {wait:.0%} of the time. Raise DATA.NUM_WORKERS if cores are idle. If "
+                    "they are not, shrink the images with `pack --short-side 320`, or set AUG.REPEATS."
+                )

@@ -39,7 +39,8 @@ def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
             extra["betas"] = tuple(own.BETAS)
         elif KEYS["TRAIN.OPTIMIZER.BETAS"].default != own.BETAS:
             raise RunError(f"TRAIN.OPTIMIZER.BETAS is {own.BETAS}, but {own.NAME} takes {len(usual)} values.")
-        if own.NAME in ("adam", "adamw", "sgd") and next(model.parameters()).device.type in ("cpu", "cuda"):
+        # Not SGD: if the scaler skips its first step, the fused kernel leaves the momentum uninitialised.
+        if own.NAME in ("adam", "adamw") and next(model.parameters()).device.type in ("cpu", "cuda"):
             extra["fused"] = True  # Also lets float16 skip a step without waiting for the device.
         rate = config.TRAIN.BASE_LR * global_batch(config) / REFERENCE_BATCH
         return create_optimizer_v2(groups, own.NAME, lr=rate, momentum=own.MOMENTUM, **extra)

@@ -1,8 +1,9 @@
-"""Which floating-point type the forward pass runs in."""
+"""How the forward pass computes: its floating-point type and its memory layout."""
 
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 from yacs.config import CfgNode
 
 from utils.errors import RunError
@@ -30,6 +31,13 @@ def build_precision(config: CfgNode, device: torch.device) -> Precision:
     if images not in ("float32", name):
         raise RunError(f"DATA.IMG_DTYPE is {images}, but AMP_ENABLE and AMP_DTYPE make the model compute in {name}.")
     return Precision(device, getattr(torch, name))
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Like the batches. Only for convolutions: a position table also has four dimensions."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import yaml
 from yacs.config import CfgNode
 
 from data import Loader
@@ -30,6 +31,7 @@ def resume(config: CfgNode, path: Path, state: TrainState, loader: Loader) -> No
     contents = load_pickle(path) if is_pickle(path) else {}
     if is_ours(contents, path):
         _check_resumable(contents, path, loader)
+        _check_optimizer(yaml.safe_load(contents["config"]), yaml.safe_load(config.dump()), path)
         state.load(contents, path)
     else:  # Swin's and TinyViT's optimiser states list the parameters in another order.
         weights = weights_in(contents, str(path)) if contents else read_weights(str(path))
@@ -43,6 +45,17 @@ def resume(config: CfgNode, path: Path, state: TrainState, loader: Loader) -> No
     log.info(f"Resuming from {path}: epoch {at.epoch}, step {at.step}")
     if at.epoch + at.epoch_done >= config.TRAIN.EPOCHS:
         log.warning("This run has already finished. Raise TRAIN.EPOCHS to go on, or use another --tag.")
+
+
+def _check_optimizer(there: dict[str, Any], here: dict[str, Any], path: Path) -> None:
+    """The optimiser's saved state brings its settings along, which would silently win over these."""
+    for key in ("TRAIN.OPTIMIZER", "TRAIN.WEIGHT_DECAY", "TRAIN.LAYER_LR_DECAY", "TEXT.FROZEN", "TEXT.LR_SCALE"):
+        group, name = key.split(".")
+        if (was := there[group][name]) != here[group][name]:
+            raise RunError(
+                f"{path} was trained with {key} {was}; it is {here[group][name]} here. Restore that, or start a "
+                "new run from these weights with --pretrained and another --tag."
+            )
 
 
 def _check_resumable(checkpoint: dict[str, Any], path: Path, loader: Loader) -> None:

@@ -40,6 +40,8 @@ def teacher_config(config: CfgNode) -> CfgNode:
         own = load_config(distill.TEACHER, [*opts, "ONLY_CPU", config.ONLY_CPU])
         if output_root(own) == KEYS["OUTPUT"].default:
             own["OUTPUT"] = str(Path(output_root(config), own.MODEL.NAME, own.TAG))
+        if Path(own.OUTPUT).resolve() == Path(config.OUTPUT).resolve():  # The checkpoints there are the student's.
+            own.TRAIN["AUTO_RESUME"] = False
     else:
         own = config.clone()
     own.MODEL["RESUME"] = distill.TEACHER_WEIGHTS or own.MODEL.RESUME

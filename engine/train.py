@@ -20,14 +20,14 @@ from engine.contrastive import contrastive, set_classes
 from engine.evaluate import evaluate
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
-from engine.precision import Precision, build_precision
+from engine.precision import Precision, build_precision, use_channels_last
 from engine.resume import find_checkpoint, resume
 from engine.state import Progress, TrainState
 from engine.tasks import Classification, Distillation, Task
 from engine.teacher import load_teacher, teacher_config
 from models import build_model
 from models.classes import check_coverage
-from utils.distributed import check_same_on_all_ranks, rank, world_size
+from utils.distributed import check_same_on_all_ranks, from_first_rank, rank, world_size
 from utils.errors import RunError
 from utils.log import log
 from utils.metrics import Metrics
@@ -41,6 +41,7 @@ def place_model(config: CfgNode, precision: Precision, classes: list[str] | None
         log.warning("TRAIN.EVAL_BN_WHEN_TRAINING freezes batch norm at its initial values. Is --pretrained missing?")
     torch.manual_seed(config.SEED)
     model = build_model(config, classes).to(precision.device)
+    use_channels_last(model)
     if config.TRAIN.SYNC_BN:
         model = synchronise(model, precision.device)
     size = sum(parameter.numel() for parameter in model.parameters())
@@ -65,6 +66,10 @@ def train(config: CfgNode, device: torch.device) -> None:
             f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch(config)}. "
             "Lower --batch-size."
         )
+    if len(loader.dataset.classes) == 1 and not config.TEXT.ENABLED:
+        raise RunError(
+            f"{loader.dataset.classes[0]} is the only class. Put each image in a folder named for its class."
+        )
     check_coverage(loader.dataset.classes, val_loader.dataset.present_classes())
     check_same_on_all_ranks(loader.describe_plan())
     if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
@@ -81,9 +86,16 @@ def train(config: CfgNode, device: torch.device) -> None:
     if start:
         resume(config, start, state, loader)
     if rank() == 0:
-        checkpoints.set_aside(folder, start)
+        checkpoints.set_aside(folder, start, state.progress.step)
+    state.progress.best_acc1 = from_first_rank(checkpoints.best_accuracy(folder) if rank() == 0 else 0.0)
+    # Each kind of step may give this rank two sizes of batch.
+    shapes = 2 * len(loader.sampler.options) * max(1, len(config.DATA.ASPECT_BUCKETS))
     settings = LoopSettings(
-        config.SEED, config.TRAIN.CLIP_GRAD, config.PRINT_FREQ, config.COMPILE, config.TRAIN.EVAL_BN_WHEN_TRAINING
+        config.SEED,
+        config.TRAIN.CLIP_GRAD,
+        config.PRINT_FREQ,
+        shapes if config.COMPILE else 0,
+        config.TRAIN.EVAL_BN_WHEN_TRAINING,
     )
     loop = Loop(state, task, scheduler, precision, settings)
     save_config(config)
@@ -92,6 +104,8 @@ def train(config: CfgNode, device: torch.device) -> None:
     facts = {"config": config.dump(), "classes": loader.dataset.classes, "plan": loader.describe_plan()}
 
     def save(name: str) -> None:
+        if not torch.stack([parameter.isfinite().all() for parameter in model.parameters()]).all():
+            raise RunError(f"The weights are not finite at step {at.step}, and were not saved. Lower TRAIN.BASE_LR.")
         if rank() == 0:
             checkpoints.write_checkpoint(folder / name, state.state_dict() | facts)
             checkpoints.prune(folder, config.TRAIN.KEEP_CHECKPOINTS)

@@ -52,7 +52,8 @@ def load_trained(config: CfgNode, device: torch.device, role: str = "The model")
         config.MODEL.CLASS_ORDER_22K,
     )
     if source:
-        log.info(f"{role}: {source}")
+        passed_over = config.MODEL.PRETRAINED not in ("", source)
+        log.info(f"{role}: {source}" + (f", and not MODEL.PRETRAINED {config.MODEL.PRETRAINED}" if passed_over else ""))
         trained = _from_source(config, source, order)
     elif config.MODEL.TIMM.PRETRAINED and not config.TEXT.ENABLED:
         log.info(f"{role}: timm's pretrained {config.MODEL.TIMM.NAME}")

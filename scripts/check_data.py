@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
 from data import DataError, ImageDataset
 from data.build import build_transport
-from data.collate import start_worker
-from data.loader import as_is
+from data.loader import in_workers
 from data.splits import open_datasets
 from utils.distributed import gather_on_first_rank, rank, world_size
 from utils.errors import RunError
@@ -54,16 +53,8 @@ def check_data(config: CfgNode, device: torch.device) -> None:
 
 
 def _check(split: str, dataset: ImageDataset, config: CfgNode) -> dict[str, Any]:
-    transport = build_transport(config)
-    loader = DataLoader(
-        _Chunks(dataset),
-        batch_size=None,
-        sampler=range(rank() * CHUNK, len(dataset), world_size() * CHUNK),
-        collate_fn=as_is,
-        num_workers=transport.workers,
-        worker_init_fn=start_worker,
-        multiprocessing_context=transport.start_method if transport.workers else None,
-    )
+    firsts = range(rank() * CHUNK, len(dataset), world_size() * CHUNK)
+    loader = in_workers(_Chunks(dataset), firsts, build_transport(config))
     chunks = [chunk for part in gather_on_first_rank(list(progress(loader, split))) for chunk in part]
     counts = dict(zip(dataset.classes, dataset.class_counts().tolist(), strict=True))
     present = {name: count for name, count in counts.items() if count}

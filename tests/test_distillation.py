@@ -135,6 +135,25 @@ def test_stored_and_online_teachers_train_the_same_student(saved, capsys):
     assert "of the teacher" in capsys.readouterr().out
 
 
+def test_a_student_never_becomes_its_own_teacher(saved, capsys):
+    own = tiny_config("unused", {"DATA.IMG_SIZE": 64, "MODEL.PRETRAINED": saved.folder / "teacher.pth"})
+    (saved.folder / "teacher.yaml").write_text(own.dump())
+    for epochs in (1, 2):
+        saved.run("train", {"DISTILL.TEACHER_LOGITS_PATH": "none", "TRAIN.EPOCHS": epochs})
+    assert capsys.readouterr().out.count(f"The teacher: {saved.folder / 'teacher.pth'}") == 2
+
+
+def test_repeated_views_are_stored_and_checked(saved):
+    with pytest.raises(DataError, match="REPEATS: off in the store, 3 here"):
+        saved.loader({"AUG.REPEATS": 3})
+    shutil.rmtree(saved.store)
+    for command, batch in (("save-logits", 8), ("check-logits", 2), ("train", 4)):
+        saved.run(command, NAFLEX, {"AUG.REPEATS": 3, "DATA.BATCH_SIZE": batch, "DISTILL.CHECK_TOLERANCE": 1e-4})
+    batch = next(iter(saved.loader({"AUG.REPEATS": 3})))
+    assert batch.ids[0] == batch.ids[2]
+    assert not torch.equal(batch.teacher_logits[0], batch.teacher_logits[2])
+
+
 def test_the_loss_by_hand():
     """At temperature 2 the teacher's odds of 9 to 1 become 3 to 1, against a student at 1 to 1."""
     batch = SimpleNamespace(

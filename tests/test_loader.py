@@ -13,6 +13,7 @@ from timm.data.naflex_transforms import patchify_image
 from torchvision import transforms
 
 from data import DataError, build_loader
+from data.decode import decode
 from data.patches import patch_grid
 
 BICUBIC = transforms.InterpolationMode.BICUBIC
@@ -154,6 +155,16 @@ def test_kept_batches_are_not_overwritten_and_the_global_generator_is_left_alone
     assert len(kept) == 6
     assert all(torch.equal(batch.samples, copy) for batch, copy in kept)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("settings", "pattern"), [(PLAIN, "aaabbbcccddd"), ({}, "abababcdcdcd")])
+def test_repeats_are_different_views_of_one_decode(small_set, monkeypatch, settings, pattern):
+    decodes = []
+    monkeypatch.setattr("data.dataset.decode", lambda *args: decodes.append(1) or decode(*args))
+    batches = train_batches(small_set, settings, {"AUG.REPEATS": 3, "DATA.BATCH_SIZE": 12})
+    ids = batches[0].ids.tolist()
+    assert [ids.index(each) for each in ids] == [pattern.index(each) for each in pattern]
+    assert (len(batches), len(decodes), len(batches[0].samples.unique(dim=0))) == (4, 16, 12)
 
 
 def test_an_odd_batch_cannot_be_mixed(small_set):

@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
+from PIL.PngImagePlugin import PngInfo
 from support import NAFLEX, PLAIN, launch, metrics, picture, run_args, tiny_config, write_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from data import DataError, build_loader
 from data.decode import decode
+from data.jpeg import decode_top
 from data.preview import CAPTION, CELL, GAP
 from main import main
 
@@ -33,6 +35,35 @@ def saved(image, format, **options):
 def test_colour_modes_and_formats_decode_as_in_pillow(mode, format):
     data = saved(RGB.convert(mode), format)
     assert np.abs(decode(data).astype(int) - np.array(Image.open(io.BytesIO(data)).convert("RGB"))).max() <= 2
+
+
+def test_a_png_with_large_metadata():
+    notes = PngInfo()
+    notes.add_text("xmp", "x" * 3_000_000, zip=True)
+    assert (decode(saved(RGB, "PNG", pnginfo=notes)) == np.array(RGB)).all()
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"subsampling": 2}, {"restart_marker_rows": 1}, {"progressive": True}]
+)
+def test_decoding_only_the_top_gives_the_same_rows(options):
+    for image in (RGB, RGB.convert("L"), RGB.convert("CMYK")):
+        data = saved(image, "JPEG", **options)
+        for rows in range(1, 65):
+            top = decode(data, needed=lambda aspect, rows=rows: rows / 64 * aspect / 1.25)
+            assert top.shape == (64, 80, 3)
+            assert (top[:rows] == decode(data)[:rows]).all()
+    with pytest.raises(DataError, match="cut short"):
+        decode(saved(RGB, "JPEG", **options)[:-200], needed=lambda _: 0.1)
+
+
+def test_batches_do_not_depend_on_that_shortcut(small_set, monkeypatch):
+    shortcuts = []
+    monkeypatch.setattr("data.decode.decode_top", lambda *args: shortcuts.append(decode_top(*args)) or shortcuts[-1])
+    fast = list(map(tuple, build_loader(tiny_config(small_set))[2]))
+    assert sum(each is not None for each in shortcuts) == 48
+    monkeypatch.setattr("data.decode.decode_top", lambda *_: None)
+    torch.testing.assert_close(fast, list(map(tuple, build_loader(tiny_config(small_set))[2])), rtol=0, atol=0)
 
 
 def test_sixteen_bit_grey_is_scaled():
@@ -65,6 +96,8 @@ def test_exif_orientation(outside_data, tmp_path):
         assert len(dataset) == 8
         for index, (image, _) in enumerate(dataset):
             theirs = Image.open(dataset.name(index))
+            assert (dataset.sample(index, lambda _: 1).image == image).all()
+            assert dataset.aspect(index) == image.shape[1] / image.shape[0]
             assert (
                 np.abs(image.astype(int) - np.array(ImageOps.exif_transpose(theirs) if applied else theirs)).max() <= 2
             )

@@ -100,6 +100,22 @@ def test_a_stream_is_shuffled_and_no_pass_repeats_an_item(workers):
     assert sorted(label for batch in val_loader for label in batch.targets.tolist()) == list(range(11))
 
 
+def test_all_shards_are_read_alike_when_an_epoch_is_one_batch():
+    config = tiny_config("", STREAM, {"DATA.NUM_WORKERS": 2, "DATA.STREAM.SAMPLES": 8})
+    loader = build_loader(config, lambda shard: [(picture(0), shard.number)], VAL)[2]
+    assert [batch.targets[0].item() for _ in range(4) for batch in loader] == [0, 1, 0, 1]
+
+
+def test_workers_global_generators_follow_the_data_seed():
+    def draws(seed):
+        config = tiny_config("", STREAM, {"DATA.NUM_WORKERS": 1, "DATA.SEED": seed})
+        return next(
+            iter(build_loader(config, lambda _: [(picture(0), torch.randint(100, ()))], VAL)[2])
+        ).targets.tolist()
+
+    assert draws(0) == draws(0) != draws(1)
+
+
 class Naive(IterableDataset):
     def __iter__(self):
         return numbered()
@@ -109,6 +125,7 @@ class Naive(IterableDataset):
     ("stream", "settings", "message"),
     [
         (Naive(), {"DATA.NUM_WORKERS": 2}, "SHARDS_ITSELF"),
+        (numbered, {"DATA.NUM_WORKERS": 2}, "SHARDS_ITSELF"),
         (Naive(), {"DATA.STREAM.SAMPLES": 0}, "no length"),
         (Naive(), {"DISTILL.TEACHER_LOGITS_PATH": "logits"}, "which a stream does not promise"),
         (numbered(), {}, "only once"),

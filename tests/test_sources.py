@@ -125,6 +125,35 @@ def test_fname_format(tmp_path):
     assert len(datasets(tmp_path / "data", settings, {"DATA.FNAME_FORMAT": "x/{}.png"})[0]) == 1
 
 
+def test_a_number_does_not_hide_a_class_that_training_lacks(tmp_path):
+    files = {f"{name}/1.jpg": JPEG for name in ("cat", "dog", "fox")}
+    lists = {"train.txt": "cat/1.jpg 0\ndog/1.jpg 1", "val.txt": "cat/1.jpg 0\nfox/1.jpg 1"}
+    with pytest.raises(DataError, match=r"Class 1 is dog in .* but fox in"):
+        datasets(write(tmp_path, files | lists))
+
+
+def test_padded_numbers_are_names_and_not_places(tmp_path):
+    files = {f"train/{name}/1.jpg": JPEG for name in ("001", "002", "003")} | {"x.jpg": JPEG, "y.jpg": JPEG}
+    assert labels(datasets(write(tmp_path, files | {"val.csv": "x.jpg,001\ny.jpg,2"}))[1]) == [0, 1]
+
+
+def test_a_key_that_comes_twice_in_a_shard_keeps_both_labels(tmp_path):
+    first, second = (tar_bytes({"1.jpg": JPEG, "1.cls": label}).rstrip(b"\0") for label in (b"0", b"1"))
+    shard = first + bytes(511) + second + bytes(2047)
+    assert labels(datasets(write(tmp_path, {"train-0.tar": shard, "val-0.tar": shard}))[0]) == [0, 1]
+
+
+@pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
+def test_a_class_may_be_called_train(tmp_path, pack):
+    files = {f"train.{pack.__name__[:3]}": pack({"train/1.jpg": JPEG, "a/1.jpg": JPEG}), "val/a/1.jpg": JPEG}
+    assert datasets(write(tmp_path, files))[0].classes == ["a", "train"]
+
+
+def test_one_class_is_not_trained_on(tmp_path):
+    with pytest.raises(SystemExit, match="images is the only class"):
+        main(run_args(write_folders(tmp_path, train=8, classes=["images"]), tmp_path / "out"))
+
+
 def test_two_layouts_need_a_key(tmp_path):
     write(tmp_path, layouts.folder(image_set()) | layouts.swin_zip(image_set()))
     with pytest.raises(DataError, match=r"\(folder\) and .*\(zip\)\. Set DATA\.LAYOUT"):
@@ -219,6 +248,10 @@ def test_lists_as_people_save_them(tmp_path, text):
         (GOOD, "train", "one level too low. Pass --data-path .*set$"),
         (GOOD, "..", "one level too high. Pass --data-path .*set$"),
         ({"train/train/a/1.jpg": JPEG, "train/train/b/1.jpg": JPEG}, "", "one level too high"),
+        ({"train/seg_train/a/1.jpg": JPEG, "train/seg_test/a/1.jpg": JPEG}, "", "one level too high"),
+        (GOOD | {"train/all.zip": zip_bytes({"a/1.jpg": JPEG})}, "", "all.zip holds the class folders beside it"),
+        ({"train.tar": tar_bytes({"a/1.jpg": JPEG, "a/1.txt": b"CC-BY"})}, "", "webdataset.* and .*tar.*DATA.LAYOUT"),
+        ({"train.txt": "val/a/1.jpg brown bear\nval/a/1.jpg a"}, "", "cannot tell path from label"),
         ({"train/a/notes.txt": ""}, "", "train holds no images"),
         ({"train.csv": "val/a/1.jpg,a\nval/a/1.jpg\n"}, "", "train.csv, line 2"),
         ({"train.csv": "val/a/1.jpg,a,b\n"}, "", "several columns"),

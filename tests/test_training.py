@@ -159,6 +159,8 @@ def test_resuming_on_other_data_is_refused(small_set, tmp_path, monkeypatch):
         train(small_set, tmp_path / "out", {"TRAIN.SAVE_STEPS": 1, "PRINT_FREQ": 3})
     with pytest.raises(SystemExit, match=r"DATA\.SEED: 0 there, 1 here"):
         train(small_set, tmp_path / "out", {"DATA.SEED": 1})
+    with pytest.raises(SystemExit, match=r"WEIGHT_DECAY 0\.05; it is 0\.5 here"):
+        train(small_set, tmp_path / "out", {"TRAIN.WEIGHT_DECAY": 0.5})
     with pytest.raises(SystemExit, match="other classes"):
         train(write_folders(tmp_path / "data", classes=("ant", "bee", "dog")), tmp_path / "out")
     with pytest.raises(SystemExit, match="holds another model"):
@@ -203,11 +205,10 @@ def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatc
             torch.zeros(()).item()
 
     monkeypatch.setattr(Loop, "train_epoch", watched)
-    monkeypatch.setattr(
-        "engine.train.draw_sheet", lambda *_: torch.zeros(1, 1, 3).numpy()
-    )  # Once a run, it reads a batch.
+    # The picture of the first batch does read it, once a run.
+    monkeypatch.setattr("engine.train.draw_sheet", lambda *_: torch.zeros(1, 1, 3).numpy())
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "TRAIN.EMA_DECAY": 0.9, "PRINT_FREQ": 100})
-    assert len(reads) == 2  # The one above, and the DataLoader's seed, which is on the host.
+    assert len(reads) == 3  # The one above, the checkpoint's, and the DataLoader's seed, which is on the host.
 
 
 @pytest.mark.parametrize(
@@ -222,6 +223,76 @@ def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatc
 def test_mistakes_end_in_a_message(small_set, tmp_path, flags, message):
     with pytest.raises(SystemExit, match=message):
         train(small_set, tmp_path, flags=flags)
+
+
+def test_weights_that_are_not_finite_replace_no_checkpoint(small_set, tmp_path):
+    with pytest.raises(SystemExit, match="not finite"):
+        train(small_set, tmp_path, {"TRAIN.BASE_LR": 1e30, "TRAIN.SAVE_STEPS": 1, "PRINT_FREQ": 100})
+    kept = [torch.load(path, weights_only=True)["model"] for path in tmp_path.glob("*/*/ckpt_*")]
+    assert kept
+    assert all(value.isfinite().all() for weights in kept for value in weights.values())
+
+
+def test_the_best_checkpoint_survives_a_restart_and_a_rewind(small_set, tmp_path, monkeypatch):
+    scores = [10, 20, 90, 30, 40, 40, 5, 5, 5]
+    monkeypatch.setattr("engine.train.evaluate", lambda *_: {"acc1": scores.pop(0)})
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 3})
+    folder = tmp_path / "naflexvit/default"
+    (folder / "ckpt_epoch_2.pth").unlink()  # As if SAVE_FREQ had skipped it.
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 4})
+    assert checkpoint(tmp_path, "ckpt_best.pth")["best_acc1"] == 90
+    train(
+        small_set,
+        tmp_path,
+        {"TRAIN.EPOCHS": 4, "TRAIN.AUTO_RESUME": False, "MODEL.RESUME": folder / "ckpt_epoch_1.pth"},
+    )
+    assert checkpoint(tmp_path, "ckpt_best.pth")["best_acc1"] == 5
+    assert torch.load(folder / "previous_1/ckpt_best.pth", weights_only=True)["best_acc1"] == 90
+
+
+@pytest.mark.parametrize(("wait", "warnings"), [(0.5, 1), (0.1, 0)])
+def test_a_starved_model_is_reported_once(small_set, tmp_path, monkeypatch, capsys, wait, warnings):
+    monkeypatch.setattr("utils.meters.Stopwatch.lap", lambda _: (1.0, wait))
+    train(small_set, tmp_path)
+    assert capsys.readouterr().out.count("Raise DATA.NUM_WORKERS") == warnings
+
+
+def test_channels_last_and_the_fused_optimiser_change_no_result(small_set, tmp_path, monkeypatch):
+    settings = RESNET, {"TRAIN.EPOCHS": 1, "TRAIN.BASE_LR": 0.01, "TRAIN.OPTIMIZER.EPS": 1e-3}
+    train(small_set, tmp_path / "tuned", *settings)
+    monkeypatch.setattr("engine.train.use_channels_last", lambda _: None)
+    train(small_set, tmp_path / "plain", *settings, {"TRAIN.OPTIMIZER.NAME": "adamwlegacy"})
+    tuned, plain = (checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("tuned", "plain"))
+    assert not all(value.is_contiguous() for value in tuned.values())
+    assert_same(tuned, plain, rtol=1e-2, atol=1e-4)
+
+
+def test_compiling_naflex_stops_after_the_schedules_shapes(small_set, tmp_path, monkeypatch):
+    graphs, counts, compile, train_epoch = [], [], torch.compile, Loop.train_epoch
+    torch._dynamo.reset()
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda model, **options: compile(model, backend=lambda graph, _: graphs.append(graph) or graph, **options),
+    )
+    monkeypatch.setattr(Loop, "train_epoch", lambda *args: (train_epoch(*args), counts.append(len(graphs))))
+    train(small_set, tmp_path, NAFLEX, {"COMPILE": True, "TRAIN.EPOCHS": 4, "DATA.BATCH_SIZE": 4})
+    assert 0 < counts[0] == counts[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "compiled"), [(1, False), (1, True), (2, False)])
+def test_a_gpu_run_follows_the_cpu_and_resumes(small_set, tmp_path, ranks, compiled):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip("NCCL needs a GPU for each rank")
+    settings = NAFLEX, SGD, {"TRAIN.EPOCHS": 2}
+    train(small_set, tmp_path / "cpu", *settings)
+    on_gpu = {"ONLY_CPU": False, "COMPILE": compiled, "DATA.BATCH_SIZE": 8 // ranks, "DATA.NUM_WORKERS": 2}
+    for attempt in ("whole", "resumed"):
+        launch(*run_args(small_set, tmp_path / "gpu", *settings, on_gpu), ranks=ranks)
+        cpu, gpu = ([line["loss"] for line in metrics(tmp_path / name, "train")] for name in ("cpu", "gpu"))
+        assert gpu == pytest.approx(cpu, abs=0.05), attempt
+        next(tmp_path.glob("gpu/*/*/ckpt_epoch_1.pth")).unlink()
 
 
 def test_throughput(small_set, tmp_path, capsys, monkeypatch):

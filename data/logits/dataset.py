@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 from ..build import build_look, eval_shape, open_store, reusable_epochs
 from ..dataset import Images
 from ..loader import to_batch
-from ..plan import Step, epoch_content, replayed_epoch
+from ..plan import Step, replayed_epoch
 from ..prefetch import Prefetcher
 from ..sampler import Work
 from .batches import StoreBatches
@@ -35,9 +35,9 @@ class DistillDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
         self.set_epoch(config.TRAIN.START_EPOCH)
 
     def set_epoch(self, epoch: int) -> None:
-        recipe, epoch = self.store.recipe, replayed_epoch(epoch, self._reusable)
+        epoch = replayed_epoch(epoch, self._reusable)
         self._epoch.fill_(epoch)
-        self._ids.numpy()[:] = epoch_content(len(self.store.dataset), recipe.seed, epoch, pair=bool(recipe.mixing))
+        self._ids.numpy()[:] = self.store.content.ids(epoch)
 
     def __len__(self) -> int:
         return self.store.epoch_length

@@ -62,6 +62,7 @@ def describe_content(config: CfgNode, recipe: Recipe, dataset: Images) -> dict[s
         names += ["SCALE", "RATIO", "CROP_FOLLOWS_ASPECT"] * (recipe.crop == "random")
         names += ["COLOR_JITTER", "COLOR_JITTER_PROB"] * bool(recipe.jitter)
         names += ["MIXUP", "CUTMIX", "CUTMIX_MINMAX", "MIXUP_PROB", "MIXUP_SWITCH_PROB"] * bool(recipe.mixing)
+        names += ["REPEATS"] * (recipe.repeats > 1)
         names += ["REMODE", "RECOUNT"] * bool(recipe.erasing)
     content: dict[str, Any] = {
         "version of the draws": DRAWS_VERSION,

@@ -11,7 +11,6 @@ from yacs.config import CfgNode
 
 from ..dataset import Images
 from ..errors import DataError
-from ..plan import content_length, epoch_content
 from ..recipe import Framing, build_recipe
 from .manifest import describe_content, differences, read_manifest
 from .probes import find_drift, take_probes
@@ -30,7 +29,8 @@ class LogitStore:
         self.manifest = read_manifest(self.folder)
         self.recipe = build_recipe(config, Framing(**self.manifest.framing))
         self.record = record_type(self.manifest.topk, len(self.manifest.classes))
-        self.epoch_length = content_length(len(dataset), self.recipe.mixing is not None)
+        self.content = self.recipe.content(len(dataset))
+        self.epoch_length = self.content.length
         names = (re.fullmatch(r"epoch_(\d+)\.logits", path.name) for path in self.folder.iterdir())
         self.epochs = sorted(int(name[1]) for name in names if name)
         self._check(config)
@@ -88,7 +88,7 @@ class LogitStore:
     def _check_first_images(self) -> None:
         """All of a small data set. In a large one, the other images are checked as they are used."""
         for epoch in self.epochs[:1]:
-            ids = epoch_content(len(self.dataset), self.recipe.seed, epoch)[:IMAGES_CHECKED_AT_START]
+            ids = self.content.ids(epoch)[:IMAGES_CHECKED_AT_START]
             self.read(epoch, np.arange(len(ids)), ids, [image_check(self.dataset.raw(index)) for index in ids.tolist()])
 
     def _refuse(self, changes: list[str]) -> None:

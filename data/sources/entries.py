@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import DataError
 
@@ -43,6 +43,7 @@ class Listing:
     origin: Path
     entries: Callable[[Watch], Iterator[Entry]]
     detail: str = ""  # Whatever else the entries depend on.
+    packed: dict[str, Any] | None = None  # What `pack` recorded, such as the class list.
 
 
 def is_hidden(name: str) -> bool:
@@ -68,11 +69,14 @@ def path_parts(member: str) -> list[str]:
     return [] if any(map(is_hidden, parts)) else parts
 
 
-def class_and_name(parts: list[str], archive: Path) -> tuple[str, str]:
-    """Of a member in an archive of class folders, which may lie under a folder named for the split."""
+def split_folder_depth(members: Sequence[list[str]], archive: Path) -> int:
+    """How many parts of each path lead to the class folders: none, unless all lie in one named for the split."""
     own = {archive.stem.lower()}.union(*(names for names in SPLIT_NAMES.values() if archive.stem.lower() in names))
-    above = [depth for depth, part in enumerate(parts[:-1]) if part.lower() in own]
-    parts = parts[above[0] + 1 :] if above else parts
+    shared = os.path.commonprefix([parts[:-1] for parts in members])  # noqa: RUF071 - lists, not strings
+    return next((depth for depth, part in enumerate(shared, 1) if part.lower() in own), 0)
+
+
+def class_and_name(parts: list[str], archive: Path) -> tuple[str, str]:
     if len(parts) < 2:
         raise unlabelled(f"{parts[0]} in {archive}")
     return parts[0], "/".join(parts[1:])

@@ -37,7 +37,12 @@ def list_folder(split: Path, watch: Watch) -> Iterator[Entry]:
         elif lower.endswith((".tar", ".zip")):
             if path.stem in unpacked:
                 raise DataError(f"{path} and the folder {path.stem} beside it hold the same class. Remove one.")
-            yield from (list_class_tar if lower.endswith(".tar") else list_class_zip)(path, watch)
+            for entry in (list_class_tar if lower.endswith(".tar") else list_class_zip)(path, watch):
+                if not unpacked.isdisjoint(entry.name.split("/")[:-1]):
+                    raise DataError(
+                        f"{path} holds the class folders beside it, and would be a class too. Move it away."
+                    )
+                yield entry
         elif lower.endswith(COMPRESSED):
             raise compressed_tar(path)
         elif is_image(lower):

@@ -11,8 +11,9 @@ from .entries import SPLIT_NAMES, Listing, is_hidden, is_image, unlabelled, visi
 from .flat import DEVKIT, SOLUTION, list_flat
 from .folder import list_folder
 from .lists import LIST_SUFFIXES, list_rows
+from .packed import DESCRIPTION, list_packed, read_description
 from .tar import COMPRESSED, compressed_tar, list_tar, read_members
-from .webdataset import is_shard, list_shards
+from .webdataset import label_suffix, list_shards
 from .zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip
 
 KAGGLE_FOLDER = "ILSVRC/Data/CLS-LOC"
@@ -53,19 +54,13 @@ class Finder:
         return chosen[0]
 
     def _fits(self, path: Path, split: str) -> Iterator[Listing]:
-        lower, official = path.name.lower(), path.name.lower().startswith("ilsvrc2012_img")
+        lower = path.name.lower()
         if path.is_dir():
             yield from self._folder_fits(path, split)
         elif lower.endswith(COMPRESSED):
             raise compressed_tar(path)
         elif lower.endswith(".tar"):
-            first = next((each for each in read_members(path, lambda _: None) if _holds_images(each.parts[-1])), None)
-            if is_shard(path):
-                yield _shards(path, [path], self.captions and split == "train")
-            elif first and is_image(first.parts[-1]) and all(_names_split(part, split) for part in first.parts[:-1]):
-                yield from _flat_fits(path, split, f"{first.parts[-1]} in {path}")
-            else:
-                yield Listing("ilsvrc" if official else "tar", path, partial(list_tar, path))
+            yield from self._tar_fits(path, split)
         elif lower.endswith(".zip"):
             labels = _child(path.parent, f"{path.stem}_map.txt")
             entries = partial(list_mapped_zip, path, labels) if labels else partial(list_zip, path)
@@ -76,13 +71,33 @@ class Finder:
         else:
             raise DataError(f"{path} is not a folder, a tar, a zip or a list. Pass --data-path one of those.")
 
+    def _tar_fits(self, path: Path, split: str) -> Iterator[Listing]:
+        if suffix := label_suffix(path):
+            yield _shards(path, [path], self.captions and split == "train")
+        if suffix == "cls":
+            return
+        found = (each.parts for each in read_members(path, lambda _: None) if _holds_images(each.parts[-1]))
+
+        def is_loose(parts: list[str]) -> bool:
+            return is_image(parts[-1]) and all(_names_split(part, split) for part in parts[:-1])
+
+        # An image under train/ is loose only if all are: that may also be a class.
+        if (first := next(found, None)) and is_loose(first) and (len(first) == 1 or all(map(is_loose, found))):
+            if not suffix:
+                yield from _flat_fits(path, split, f"{first[-1]} in {path}")
+        else:  # Also with .txt files, which may be notes beside the images of class folders.
+            official = path.name.lower().startswith("ilsvrc2012_img")
+            yield Listing("ilsvrc" if official else "tar", path, partial(list_tar, path))
+
     def _folder_fits(self, path: Path, split: str) -> Iterator[Listing]:
         children = visible(path)
         tars = [Path(child.path) for child in children if child.name.lower().endswith(".tar")]
         loose = next((child.path for child in children if is_image(child.name) and not child.is_dir()), None)
-        if names := _child(path, NAMES_FILE):
+        if (path / DESCRIPTION).exists():
+            yield Listing("packed", path, partial(list_packed, path), packed=read_description(path))
+        elif names := _child(path, NAMES_FILE):
             yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
-        elif tars and is_shard(tars[0]):
+        elif tars and label_suffix(tars[0]):
             yield _shards(path, tars, self.captions and split == "train")
         elif loose and not any(child.is_dir() for child in children):
             yield from _flat_fits(path, split, loose)

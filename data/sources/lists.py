@@ -3,6 +3,7 @@
 import csv
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -67,8 +68,8 @@ def _columns(path: Path, head: list[str]) -> tuple[int, str, int, int, int]:
                 others = [titles.index(title) for title in _LABEL_TITLES if title in titles][:1]
             if not others:
                 raise DataError(f"{path} has several columns beside the path. Title the right one `label`.")
-            if unlabelled := [each for each in head[:skip] if is_image(each.strip())]:
-                raise DataError(f"{path}: {unlabelled[0].strip()!r} has no label.")
+            if rows := [each for each in head[:skip] if any(map(is_image, re.split(r'[\s,;|"]', each)))]:
+                raise DataError(f"{path}: cannot tell path from label in {rows[0].strip()!r}. Put a tab between them.")
             return skip, separator, max(len(cells), len(titles)), images[0], others[0]
     raise DataError(f"{path} has no line with an image's path and a label, such as `cats/1.jpg,cat`.")
 

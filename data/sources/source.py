@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ..errors import DataError
-from .entries import FILE, SPAN, Listing, Watch
+from .entries import FILE, SPAN, SPLIT_NAMES, Listing, Watch
 from .index import Index, build_index
 from .index_file import IndexFile, cached_index
 from .zip import read_member
@@ -21,8 +22,8 @@ log = logging.getLogger("vitkiln")
 class Source:
     """One split: a length, `read(i)`, classes and names. It keeps no file open, so any process may read."""
 
-    def __init__(self, origin: Path, file: IndexFile) -> None:
-        self.origin, self._file = origin, file
+    def __init__(self, origin: Path, file: IndexFile, declared_classes: list[str] | None = None) -> None:
+        self.origin, self._file, self.declared_classes = origin, file, declared_classes
 
     @property
     def index(self) -> Index:
@@ -74,7 +75,7 @@ class Source:
             watch(self._file.path)
             return self.index.select(choose(self.index))
 
-        return Source(self.origin, cached_index(f"{self._file.path.name} {purpose}", build))
+        return Source(self.origin, cached_index(f"{self._file.path.name} {purpose}", build), self.declared_classes)
 
 
 def open_source(listing: Listing, rebuild: bool = False) -> Source:
@@ -86,14 +87,25 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
             raise DataError(f"Cannot read {error.filename or listing.origin}: {error.strerror or error}.") from None
         if not len(index.records):
             raise DataError(f"{listing.origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.")
-        if (
-            len(index.classes) == 1
-            and len({index.name(each).rpartition("/")[0] for each in (0, len(index.records) - 1)}) > 1
-        ):
-            raise DataError(
-                f"{listing.origin} holds the single class {index.classes[0]}, with folders inside it. If those are the "
-                "classes, the path is one level too high: move them up, or pass --data-path a deeper folder."
-            )
+        _refuse_wrong_level(index, listing.origin)
         return index
 
-    return Source(listing.origin, cached_index(f"{listing.layout} {listing.origin} {listing.detail}", build, rebuild))
+    return Source(
+        listing.origin,
+        cached_index(f"{listing.layout} {listing.origin} {listing.detail}", build, rebuild),
+        listing.packed["classes"] if listing.packed else None,
+    )
+
+
+def _refuse_wrong_level(index: Index, origin: Path) -> None:
+    """Folders inside a class are fine, unless the classes look like a wrapper folder or like splits."""
+    if "/" not in index.name(0) or len(index.classes) > 8:
+        return
+    words = set(re.split(r"[\W_]", " ".join(index.classes).lower()))
+    splits = words & {*SPLIT_NAMES["train"]} and words & {*SPLIT_NAMES["val"], "test"}
+    folders = {index.name(each).rpartition("/")[0] for each in (0, len(index.records) - 1)}
+    if splits or (len(index.classes) == 1 and len(folders) > 1):
+        raise DataError(
+            f"{origin} has only the classes {', '.join(index.classes)}, with folders inside them. If those are the "
+            "classes, the path is one level too high: pass --data-path a deeper folder, unpacking an archive first."
+        )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from ..errors import DataError
-from .entries import SPAN, Entry, Watch, class_and_name, is_image, path_parts
+from .entries import SPAN, Entry, Watch, class_and_name, is_image, path_parts, split_folder_depth
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
@@ -61,9 +61,11 @@ def read_members(path: Path, watch: Watch) -> Iterator[Member]:
 
 
 def list_tar(path: Path, watch: Watch) -> Iterator[Entry]:
-    for parts, offset, size in read_members(path, watch):
+    found = list(read_members(path, watch))
+    depth = split_folder_depth([member.parts for member in found if is_image(member.parts[-1])], path)
+    for parts, offset, size in found:
         if is_image(parts[-1]):
-            yield Entry(*class_and_name(parts, path), str(path), SPAN, offset, size)
+            yield Entry(*class_and_name(parts[depth:], path), str(path), SPAN, offset, size)
         elif parts[-1].lower().endswith(".tar"):
             with open(path, "rb") as file:
                 yield from _one_class(parts[-1][:-4], path, members(file, f"{parts[-1]} in {path}", offset, size))

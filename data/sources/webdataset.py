@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,12 +19,14 @@ def _key(member: Member) -> tuple[str, str]:
     return key, suffix.lower()
 
 
-def is_shard(path: Path) -> bool:
-    """Whether an image among its first members has a label file, and not just notes beside a class folder's image."""
+def label_suffix(path: Path) -> str | None:
+    """`cls` or `txt`, if the tar's first images have such files beside them."""
     first = list(itertools.islice(read_members(path, lambda _: None), 64))
     keys = {_key(member) for member in first}
     images = [_key(member)[0] for member in first if is_image(member.parts[-1])]
-    return any((key, "cls") in keys for key in images) or sum((key, "txt") in keys for key in images) > len(images) / 2
+    if any((key, "cls") in keys for key in images):
+        return "cls"
+    return "txt" if sum((key, "txt") in keys for key in images) > len(images) / 2 else None
 
 
 def list_shards(shards: Sequence[Path], captions: bool, watch: Watch) -> Iterator[Entry]:
@@ -31,11 +34,13 @@ def list_shards(shards: Sequence[Path], captions: bool, watch: Watch) -> Iterato
     labels: list[str] = []
     for shard in shards:
         found = list(read_members(shard, watch))
-        by_key = {_key(member): member for member in found}
+        by_key: dict[tuple[str, str], deque[Member]] = defaultdict(deque)  # A key may come more than once.
+        for member in found:
+            by_key[_key(member)].append(member)
         with open(shard, "rb") as file:
             for image in (member for member in found if is_image(member.parts[-1])):
                 key = _key(image)[0]
-                number, text = by_key.get((key, "cls")), by_key.get((key, "txt"))
+                number, text = (own.popleft() if (own := by_key[key, suffix]) else None for suffix in ("cls", "txt"))
                 if captions and text and not number:
                     label = NO_CLASS
                 elif named := number or text:

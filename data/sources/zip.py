@@ -10,7 +10,17 @@ from pathlib import Path
 
 from ..decode import inflate
 from ..errors import DataError
-from .entries import ZIP_DEFLATED, ZIP_STORED, Entry, Watch, class_and_name, hint_of, is_image, path_parts
+from .entries import (
+    ZIP_DEFLATED,
+    ZIP_STORED,
+    Entry,
+    Watch,
+    class_and_name,
+    hint_of,
+    is_image,
+    path_parts,
+    split_folder_depth,
+)
 from .lists import read_lines, read_rows
 
 NAMES_FILE = "in22k_image_names.txt"
@@ -50,9 +60,10 @@ def read_member(descriptor: int, kind: int, offset: int, size: int) -> bytes:
 
 
 def list_zip(path: Path, watch: Watch) -> Iterator[Entry]:
-    for member, place in directory(path, watch).items():
-        if is_image(member):
-            yield Entry(*class_and_name(member.split("/"), path), str(path), *place)
+    images = [(member.split("/"), place) for member, place in directory(path, watch).items() if is_image(member)]
+    depth = split_folder_depth([parts for parts, _ in images], path)
+    for parts, place in images:
+        yield Entry(*class_and_name(parts[depth:], path), str(path), *place)
 
 
 def list_class_zip(path: Path, watch: Watch) -> Iterator[Entry]:

@@ -1,0 +1,121 @@
+"""The loaders that vitkiln is compared with, all on the default recipe."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import torch
+from timm.data import (
+    IMAGENET_DEFAULT_MEAN,
+    IMAGENET_DEFAULT_STD,
+    FastCollateMixup,
+    Mixup,
+    NaFlexMixup,
+    create_dataset,
+    create_loader,
+    create_naflex_loader,
+    create_transform,
+)
+from timm.data.random_erasing import RandomErasing
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+
+AUGMENT: dict[str, Any] = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+
+
+@dataclass(frozen=True)
+class Job:
+    root: Path
+    batch: int
+    workers: int
+    trains: bool = True
+    seq_lens: tuple[int, ...] = ()  # NaFlex, if any.
+    device: str = "cpu"
+
+    @property
+    def mixing(self) -> dict[str, Any]:
+        return {"mixup_alpha": 0.8, "cutmix_alpha": 1.0, "num_classes": max(1000, len(os.listdir(self.root / "train")))}
+
+
+def timms(job: Job) -> Any:
+    """Its `.loader` gives the uint8 batches."""
+    dataset = create_dataset("", str(job.root), split="train", is_training=job.trains)
+    common = {
+        "batch_size": job.batch,
+        "num_workers": job.workers,
+        "is_training": job.trains,
+        "interpolation": "bicubic",
+    }
+    options: dict[str, Any] = {
+        **common,
+        "device": torch.device(job.device),
+        "pin_memory": job.device != "cpu",
+        **(AUGMENT if job.trains else {}),
+    }
+    if job.seq_lens:
+        return create_naflex_loader(
+            dataset, 16, train_seq_lens=job.seq_lens, mixup_fn=NaFlexMixup(**job.mixing), **options
+        )
+    return create_loader(
+        dataset, (3, 224, 224), collate_fn=FastCollateMixup(**job.mixing) if job.trains else None, **options
+    )
+
+
+def swins(job: Job) -> Iterator[Any]:
+    """`ImageFolder`, timm's transform in the workers and `Mixup` after them. Swin starts its workers for each epoch."""
+    transform = create_transform(224, job.trains, interpolation="bicubic", **(AUGMENT if job.trains else {}))
+    mixup = Mixup(**job.mixing)
+    for samples, labels in DataLoader(
+        ImageFolder(job.root / "train", transform), job.batch, job.trains, num_workers=job.workers, drop_last=True
+    ):
+        yield mixup(samples, labels) if job.trains else (samples, labels)
+
+
+def _only_decode(path: str) -> int:
+    cv2.setNumThreads(0)
+    return int(cv2.imread(path, cv2.IMREAD_COLOR_RGB) is not None)
+
+
+def decoding_alone(job: Job) -> Any:
+    folder = ImageFolder(job.root / "train", loader=_only_decode)
+    return DataLoader(folder, job.batch, num_workers=job.workers, persistent_workers=job.workers > 0)
+
+
+class Dali:
+    """NVIDIA DALI on the CPU, with a thread for each worker. It has no Mixup or erasing, so timm's follow it."""
+
+    def __init__(self, job: Job, normalised: bool) -> None:
+        from nvidia.dali import fn, pipeline_def, types
+        from nvidia.dali.auto_aug import rand_augment
+
+        def graph() -> Any:
+            files, labels = fn.readers.file(file_root=str(job.root / "train"), random_shuffle=job.trains, name="files")
+            filters = {"interp_type": types.INTERP_CUBIC, "antialias": True}
+            if job.trains:
+                images = fn.decoders.image_random_crop(files, random_area=[0.08, 1], random_aspect_ratio=[3 / 4, 4 / 3])
+                images = fn.flip(fn.resize(images, size=[224, 224], **filters), horizontal=fn.random.coin_flip())
+                # It applies each operation that it draws; timm applies half of its two.
+                images = rand_augment.rand_augment(images, n=1, m=27, shape=[224, 224], interp_type=types.INTERP_LINEAR)
+            else:
+                images = fn.crop(fn.resize(fn.decoders.image(files), resize_shorter=256, **filters), crop=[224, 224])
+            if normalised:
+                mean, std = (
+                    [255 * each for each in values] for values in (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+                )
+                images = fn.crop_mirror_normalize(images, mean=mean, std=std)
+            return images, labels
+
+        self._pipeline = pipeline_def(enable_conditionals=True)(graph)(
+            batch_size=job.batch, num_threads=job.workers, device_id=None
+        )
+        self._pipeline.build()
+        self._steps, self._mixes = self._pipeline.epoch_size("files") // job.batch, job.trains and normalised
+        self._mixup, self._erase = Mixup(**job.mixing), RandomErasing(0.25, mode="pixel", device="cpu")
+
+    def __iter__(self) -> Iterator[Any]:
+        for _ in range(self._steps):
+            images, labels = (torch.from_numpy(each.as_array()) for each in self._pipeline.run())
+            yield self._mixup(self._erase(images), labels[:, 0].long()) if self._mixes else (images, labels)

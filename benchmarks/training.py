@@ -1,0 +1,132 @@
+"""Whole training against a plain timm loop with the same model, recipe, workers and precision.
+
+    python benchmarks/training.py FOLDER
+
+On a GPU it trains TinyViT-5M and a NaFlex ViT-S. On a CPU, where those leave the loader idle, it trains them on few
+images, and also two very small models, for which data is the limit.
+"""
+
+import argparse
+import contextlib
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from timm.loss import SoftTargetCrossEntropy
+from timm.optim import create_optimizer_v2
+from yacs.config import CfgNode
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
+
+from benchmarks.peers import Job, timms
+from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread
+from data import build_loader
+from engine.loop import Loop, LoopSettings
+from engine.optimizer import build_optimizer, build_scheduler
+from engine.precision import Precision, build_precision
+from engine.state import TrainState
+from engine.tasks import Classification
+from engine.train import place_model
+from models import build_model
+from utils.metrics import Metrics
+
+
+class Case(NamedTuple):
+    config: str
+    images: int
+    batch: int
+    seq_lens: tuple[int, ...] = ()
+    settings: dict[str, Any] | None = None
+
+
+LENGTHS, TINY_VIT, NAFLEX = (128, 256, 576), "tiny_vit/5m_1k.yaml", "naflex/vit_small.yaml"
+SMALL = {"MODEL.NAFLEXVIT.EMBED_DIM": 16, "MODEL.NAFLEXVIT.DEPTH": 1, "MODEL.NAFLEXVIT.NUM_HEADS": 1}
+ON_GPU = {"TinyViT-5M": Case(TINY_VIT, 16384, 256), "NaFlex ViT-S": Case(NAFLEX, 16384, 64, LENGTHS)}
+ON_CPU = {
+    "TinyViT-5M": Case(TINY_VIT, 64, 8),
+    "NaFlex ViT-S at 128": Case(NAFLEX, 48, 8, (128,)),
+    "One-block ViT, 224 pixels": Case(NAFLEX, 1024, 32, (), SMALL),
+    "One-block NaFlex ViT": Case(NAFLEX, 1024, 16, LENGTHS, SMALL),
+}
+
+
+def our_epochs(config: CfgNode, precision: Precision, metrics: Metrics) -> Callable[[int], int]:
+    loader: Any = build_loader(config)[2]
+    model = place_model(config, precision, None)
+    state = TrainState(model, None, build_optimizer(config, model), precision.scaler())
+    scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
+    loop = Loop(state, Classification(0.1), scheduler, precision, LoopSettings(0, 5.0, config.PRINT_FREQ))
+
+    def run(epoch: int) -> int:
+        state.progress.epoch, state.progress.position = epoch, 0
+        loop.train_epoch(loader, metrics, lambda _: None)
+        return state.progress.position
+
+    return run
+
+
+def timm_epochs(config: CfgNode, precision: Precision, job: Job) -> Callable[[int], int]:
+    config.MODEL["NUM_CLASSES"] = job.mixing["num_classes"]
+    loader, model, scaler = timms(job), build_model(config).to(precision.device), precision.scaler()
+    optimizer, criterion = create_optimizer_v2(model, "adamw", 1e-6, 0.05), SoftTargetCrossEntropy()
+
+    def run(epoch: int) -> int:
+        set_epoch(loader, epoch)
+        images = 0
+        for samples, targets in loader:
+            with precision.autocast():
+                loss = criterion(model(samples), targets)
+            optimizer.zero_grad()
+            torch.autograd.backward(scaler.scale(loss))
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
+            scaler.step(optimizer)
+            scaler.update()
+            images += len(targets)
+        return images
+
+    return run
+
+
+def timed(run: Callable[[int], int], device: torch.device) -> Callable[[int], float]:
+    def rate(epoch: int) -> float:
+        start, images = time.perf_counter(), run(epoch)
+        torch.get_device_module(device).synchronize()
+        return images / (time.perf_counter() - start)
+
+    return rate
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    print(f"On {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}, with {args.workers} workers\n")
+    print("| Model | vitkiln, images/s | timm loop, images/s | Ratio |\n|---|---|---|---|")
+    for name, case in (ON_GPU if device.type == "cuda" else ON_CPU).items():
+        with tempfile.TemporaryDirectory() as scratch, contextlib.closing(Metrics(Path(scratch))) as metrics:
+            root = repeat_photos(args.photos, Path(scratch, "data"), case.images)
+            job = Job(root, case.batch, args.workers, seq_lens=case.seq_lens, device=device.type)
+            config = config_for(job, case.config, case.settings)
+            precision = build_precision(config, device)
+            with contextlib.redirect_stdout(sys.stderr):
+                runs = {"ours": our_epochs(config, precision, metrics), "timm": timm_epochs(config, precision, job)}
+                own, theirs = compare({key: timed(run, device) for key, run in runs.items()}, args.rounds).values()
+        print(
+            f"| {name} | {spread(own)} | {spread(theirs)} | {statistics.median(own) / statistics.median(theirs):.2f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

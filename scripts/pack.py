@@ -1,0 +1,107 @@
+"""`pack`: turns a data set into indexed tar shards, shrunk if asked."""
+
+import itertools
+import json
+import shutil
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from yacs.config import CfgNode
+
+from data import DataError
+from data.build import build_transport
+from data.errors import over_budget
+from data.files import atomic_write
+from data.loader import in_workers
+from data.packing import Packable, PackableSplit, ShardWriter, Shrinking, is_written
+from data.parquet import ParquetSplit, find_parquet
+from data.sources.packed import DESCRIPTION, FORMAT_VERSION, read_description
+from data.splits import data_root, open_datasets
+from utils.distributed import world_size
+from utils.errors import RunError
+from utils.log import log, progress
+
+SAMPLE_IMAGES = 64
+TAR_OVERHEAD = 1792  # For each image: two headers, the label's block and half a block of padding.
+
+
+def pack(config: CfgNode, device: torch.device, to: Path | None, short_side: int | None, quality: int) -> None:
+    if to is None or not 0 < quality <= 100 or (short_side is not None and short_side < 1) or world_size() > 1:
+        raise RunError(
+            "Usage, in one process: pack --data-path DATA --to FOLDER [--short-side PIXELS] [--quality 1..100]"
+        )
+    splits, shrink = _open_splits(config), Shrinking(short_side, quality, config.DATA.APPLY_EXIF)
+    to.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(to / ".lock", timeout=0):
+            left = {name: _begin(split, to / name, shrink) for name, split in splits.items()}
+            needed = sum(
+                _estimate(splits[name], shrink) * len(parts) / splits[name].parts for name, parts in left.items()
+            )
+            free = shutil.disk_usage(to).free
+            log.info(
+                f"{sum(map(len, left.values()))} shards left, about {needed / 1e6:,.1f} MB; {free / 1e6:,.0f} MB free"
+            )
+            if needed > free:
+                raise RunError(f"{to} has too little room. Free some, or pass a smaller --short-side.")
+            for name, parts in left.items():
+                _write(
+                    ShardWriter(splits[name], to / name, shrink, name == "train" and config.DATA.MAX_BAD_IMAGES > 0),
+                    parts,
+                    config,
+                )
+    except Timeout:
+        raise RunError(f"Another job is packing into {to}.") from None
+    log.info(f"Done. Train with --data-path {to}")
+
+
+def _open_splits(config: CfgNode) -> dict[str, Packable]:
+    if files := find_parquet(data_root(config)):
+        log.info(f"Reading {files['train'][0].name} and {files['val'][0].name} with their like")
+        return {name: ParquetSplit(paths) for name, paths in files.items()}
+    datasets = dict(zip(("train", "val"), open_datasets(config, trains=None), strict=True))
+    return {name: PackableSplit(dataset) for name, dataset in datasets.items() if dataset}
+
+
+def _begin(split: Packable, folder: Path, shrink: Shrinking) -> list[int]:
+    """Describes the split, or checks that an earlier attempt was the same. Returns the shards still to write."""
+    described = {"format_version": FORMAT_VERSION, **asdict(shrink), "source": split.fingerprint, "shards": split.parts}
+    described |= {"captions": split.captions, "classes": split.classes}
+    if (folder / DESCRIPTION).exists():
+        earlier = read_description(folder)
+        if changed := [
+            f"{key}: {earlier[key]!s:.40} there, {own!s:.40} here"
+            for key, own in described.items()
+            if earlier[key] != own
+        ]:
+            raise RunError(f"{folder} was begun differently ({'; '.join(changed)}). Pack into another folder.")
+    elif folder.exists() and any(folder.glob("[!.]*")):
+        raise RunError(f"{folder} holds other files. Pack into another folder.")
+    folder.mkdir(exist_ok=True)
+    if left := [part for part in range(split.parts) if not is_written(folder, part)]:
+        with atomic_write(folder / DESCRIPTION) as file:
+            file.write(json.dumps(described, indent=1).encode())
+    return left
+
+
+def _estimate(split: Packable, shrink: Shrinking) -> float:
+    sizes = []
+    for item in itertools.islice(split.items(0), SAMPLE_IMAGES):
+        with suppress(DataError):
+            sizes.append(len(shrink(item.encoded)) + TAR_OVERHEAD)
+    return split.count * sum(sizes) / max(1, len(sizes))
+
+
+def _write(writer: ShardWriter, parts: list[int], config: CfgNode) -> None:
+    left_out: list[str] = []
+    for result in progress(in_workers(writer, parts, build_transport(config)), writer.folder.name):
+        if isinstance(result, Exception):
+            raise result
+        for message in result:
+            log.warning(f"{message} It is left out.")
+        left_out += result
+        if len(left_out) > config.DATA.MAX_BAD_IMAGES:
+            raise over_budget(left_out, config.DATA.MAX_BAD_IMAGES)

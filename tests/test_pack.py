@@ -1,0 +1,103 @@
+import json
+
+import layouts
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import webdataset
+from PIL import Image
+from support import picture, write_folders
+from test_sources import contents, datasets, expected, labels
+
+from data import DataError
+from main import main
+
+
+@pytest.fixture(autouse=True)
+def small_shards(monkeypatch):
+    monkeypatch.setattr("data.packing.SHARD_IMAGES", 4)
+
+
+def pack(source, target, *flags, opts=()):
+    main(["pack", "--data-path", str(source), "--to", str(target), *flags, "--opts", "DATA.NUM_WORKERS", "0", *opts])
+    return target
+
+
+@pytest.mark.parametrize("layout", [layouts.ilsvrc, layouts.swin_zip, layouts.csv_list])
+@pytest.mark.parametrize("classes", [tuple(layouts.WNIDS_1K), ("ant", "bee", "cat")])
+def test_packing_keeps_images_names_and_labels(tmp_path, layout, classes):
+    source = layouts.write(tmp_path / "source", layout(layouts.image_set(classes)))
+    target = pack(source, tmp_path / "packed", opts=["DATA.NUM_WORKERS", "2"])
+    for packed, original in zip(datasets(target), datasets(source), strict=True):
+        assert (contents(packed), packed.classes) == (contents(original), original.classes)
+    assert datasets(target)[0].fingerprint == datasets(source)[0].fingerprint
+
+
+def test_webdataset_reads_the_shards(tmp_path):
+    images = layouts.image_set()
+    target = pack(layouts.write(tmp_path / "source", layouts.folder(images)), tmp_path / "packed")
+    theirs = webdataset.WebDataset(sorted(map(str, target.glob("train/*.tar"))), shardshuffle=False).decode("rgb8")
+    assert sorted((item["jpg"].tobytes(), item["cls"]) for item in theirs) == sorted(
+        expected(images["train"], layouts.WNIDS_1K)
+    )
+
+
+def test_a_packed_22k_is_still_validated_on_1k(tmp_path):
+    layouts.write(tmp_path / "ImageNet", layouts.folder(layouts.image_set()))
+    source = layouts.write(tmp_path / "22k", layouts.tars_22k(layouts.image_set(layouts.WNIDS)))
+    train, val = datasets(pack(source, tmp_path / "packed", opts=["DATA.DATASET", "imagenet22k"]))
+    assert (len(train.classes), len(contents(train)), labels(val)) == (21841, 9, [1, 224, 999, 999])
+
+
+def test_shrinking_and_its_estimate(small_set, tmp_path, capsys):
+    packed, _ = datasets(pack(small_set, tmp_path, "--short-side", "64"))
+    for index, (image, _) in enumerate(packed):
+        original = Image.open(datasets(small_set)[0].name(index))
+        assert min(image.shape[:2]) == min(64, *original.size)
+        assert image.shape[1] / image.shape[0] == pytest.approx(original.width / original.height, abs=0.02)
+        assert np.abs(image - np.array(original.resize(image.shape[1::-1], Image.BICUBIC), int)).mean() < 3
+    assert "16 shards left, about 0.2 MB" in capsys.readouterr().err
+
+
+def test_an_interrupted_pack_is_unreadable_and_goes_on(small_set, tmp_path):
+    pack(small_set, tmp_path)
+    whole = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in tmp_path.glob("train/*.tar")}
+    (tmp_path / "train/000001.json").unlink()
+    (tmp_path / "train/000002.tar").write_bytes(b"cut")
+    with pytest.raises(DataError, match=r"000001\.tar or its index is missing"):
+        datasets(tmp_path)
+    with pytest.raises(SystemExit, match="short_side: None there, 32 here"):
+        pack(small_set, tmp_path, "--short-side", "32")
+    pack(small_set, tmp_path)
+    assert all(path.read_bytes() == data for path, (data, _) in whole.items())
+    assert sorted(path.stem for path, (_, time) in whole.items() if path.stat().st_mtime_ns != time) == [
+        "000001",
+        "000002",
+    ]
+
+
+def test_bad_images_and_a_target_in_use(tmp_path):
+    source = write_folders(tmp_path / "source")
+    (source / "train/ant/bad.jpg").write_text("no")
+    with pytest.raises(SystemExit, match=r"ant/bad\.jpg"):
+        pack(source, tmp_path / "packed")
+    assert len(datasets(pack(source, tmp_path / "packed", opts=["DATA.MAX_BAD_IMAGES", "1"]))[0]) == 12
+    with pytest.raises(SystemExit, match="holds other files"):
+        pack(source, source)
+
+
+def test_hugging_face_parquet(tmp_path):
+    features = {"img": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["zebra", "ant", "unseen"]}}
+    (tmp_path / "hub/data").mkdir(parents=True)
+    for name, numbers in (
+        ("train-00000-of-00002", (0, 1)),
+        ("train-00001-of-00002", (2,)),
+        ("test-00000-of-00001", (3,)),
+    ):
+        rows = [{"img": {"bytes": layouts.encoded(n, "PNG"), "path": None}, "label": n % 2} for n in numbers]
+        table = pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps({"info": {"features": features}})})
+        pyarrow.parquet.write_table(table, tmp_path / f"hub/data/{name}.parquet")
+    train, val = datasets(pack(tmp_path / "hub", tmp_path / "packed"))
+    assert train.classes == ["zebra", "ant", "unseen"]
+    assert sorted(contents(train) + contents(val)) == sorted((picture(n).tobytes(), n % 2) for n in range(4))
