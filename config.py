@@ -334,6 +334,8 @@ KEYS: dict[str, Key] = {
     "TRAIN.SYNC_BN": Key(False, _switch, "Batch norm over all ranks."),
     "TRAIN.EMA_DECAY": Key(0.0, _rate, "Decay of a moving average of the weights; 0 keeps none."),
     "TRAIN.AUTO_RESUME": Key(True, _switch, "Go on from the newest checkpoint in the output folder."),
+    "TRAIN.ALLOW_CHANGES": Key(False, _switch, "Resume even if this config changes the run."),
+    "TRAIN.MAX_SKIPPED_STEPS": Key(10, _whole(), "Steps in a row with a non-finite loss, each of which is skipped, that stop the run."),
     "TRAIN.SAVE_STEPS": Key(0, _whole(0), "Also checkpoint every so many steps; 0 never."),
     "TRAIN.KEEP_CHECKPOINTS": Key(3, _whole(0), "Epoch checkpoints kept, besides the best; 0 keeps all."),
     "TRAIN.LR_SCHEDULER.NAME": Key("cosine", _choice("cosine", "linear", "step", "multistep"), "The schedule after the warm-up."),
@@ -410,6 +412,7 @@ _SWITCH_FLAGS = {
     "throughput": ("THROUGHPUT_MODE", True),
     "only_cpu": ("ONLY_CPU", True),
     "zip": ("DATA.ZIP_MODE", True),
+    "allow_changes": ("TRAIN.ALLOW_CHANGES", True),
     "ema": ("TEST.USE_EMA", True),
     "use_sync_bn": ("TRAIN.SYNC_BN", True),
     "use_wandb": ("USE_WANDB", True),
@@ -445,8 +448,8 @@ def get_stored_config(text: str, args: Namespace) -> CfgNode:
         setting for name, raw in _parse_yaml(text, args.resume).items() for setting in _convert(name, raw, args.resume)
     ]
     stored = [setting for setting in _unjoin_output(stored) if not (moved and setting.key in _DATA_PLACE)]
-    # A file from someone else must not choose code to run.
-    stored = [setting for setting in stored if setting.key != "DATA.FACTORY"]
+    # A file from someone else must not choose code to run, and leave to change a run is given anew each time.
+    stored = [setting for setting in stored if setting.key not in ("DATA.FACTORY", "TRAIN.ALLOW_CHANGES")]
     return _resolve(args.resume, stored, overrides)
 
 

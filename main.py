@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,6 +43,7 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     add("--optim", help="the optimiser's name in timm")
     add("--eval", action="store_true", help="only evaluate")
     add("--throughput", action="store_true", help="only measure the model's inference speed")
+    add("--allow-changes", action="store_true", help="resume even if this config changes the run")
     add("--ema", action="store_true", help="use the checkpoint's EMA weights")
     add("--use-checkpoint", action="store_true", help="recompute activations to save memory")
     add("--use-sync-bn", action="store_true", help="batch norm over all ranks")
@@ -108,12 +110,19 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Imported late: --help need not wait for torch, and spawned workers import this file again.
     from data import DataError
     from models import ModelError
-    from utils.errors import RunError
+    from utils.errors import RunError, explain
 
     try:
         run(args)
     except (ConfigError, DataError, ModelError, RunError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except RuntimeError as error:
+        if cause := explain(error):
+            sys.exit(f"Error: {cause}")
+        raise
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 if __name__ == "__main__":

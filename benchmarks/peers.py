@@ -34,10 +34,18 @@ class Job:
     trains: bool = True
     seq_lens: tuple[int, ...] = ()  # NaFlex, if any.
     device: str = "cpu"
+    size: int = 224
+    patch: int = 16
+    classes: int = 1000
+    seed: int = 42
 
     @property
     def mixing(self) -> dict[str, Any]:
-        return {"mixup_alpha": 0.8, "cutmix_alpha": 1.0, "num_classes": max(1000, len(os.listdir(self.root / "train")))}
+        return {
+            "mixup_alpha": 0.8,
+            "cutmix_alpha": 1.0,
+            "num_classes": max(self.classes, len(os.listdir(self.root / "train"))),
+        }
 
 
 def timms(job: Job) -> Any:
@@ -57,10 +65,15 @@ def timms(job: Job) -> Any:
     }
     if job.seq_lens:
         return create_naflex_loader(
-            dataset, 16, train_seq_lens=job.seq_lens, mixup_fn=NaFlexMixup(**job.mixing), **options
+            dataset,
+            job.patch,
+            seed=job.seed,
+            train_seq_lens=job.seq_lens,
+            mixup_fn=NaFlexMixup(**job.mixing),
+            **options,
         )
     return create_loader(
-        dataset, (3, 224, 224), collate_fn=FastCollateMixup(**job.mixing) if job.trains else None, **options
+        dataset, (3, job.size, job.size), collate_fn=FastCollateMixup(**job.mixing) if job.trains else None, **options
     )
 
 

@@ -17,5 +17,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A full disk names no file by itself.
+        raise
     finally:
         draft.unlink(missing_ok=True)

@@ -1,7 +1,9 @@
 """The loader that `build_loader` returns, and its batches."""
 
 import logging
+import signal
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +87,12 @@ def as_is(fields: Any) -> Any:
     return fields
 
 
+def _start_deaf_worker(number: int) -> None:
+    start_worker(number)
+    for each in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        signal.signal(each, signal.SIG_IGN)
+
+
 def in_workers(jobs: Dataset[Any], which: Sequence[int], transport: Transport) -> DataLoader[Any]:
     """`jobs[i]` for each `i`, in order, computed in parallel."""
     method = transport.start_method if transport.workers else None
@@ -153,6 +161,17 @@ class Loader(Prefetcher):
             if batch.ends_step:
                 self._consumed = batch.step.start + batch.step.size
             yield batch
+
+    @contextmanager
+    def outliving_signals(self) -> Iterator[None]:
+        """For a caller that handles signals itself. Schedulers send them to the workers too, which must stay alive."""
+        self.loader.worker_init_fn = _start_deaf_worker
+        try:
+            yield
+        finally:  # They would also ignore the signal that Python ends them with at exit.
+            if self.loader._iterator is not None:
+                self.loader._iterator._shutdown_workers()
+            self.loader._iterator, self.loader.worker_init_fn = None, start_worker
 
     def describe_plan(self) -> dict[str, Any]:
         """What a position inside a training epoch depends on."""

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,32 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
-    with atomic_write(path) as file:
-        torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+    try:
+        with atomic_write(path) as file:
+            torch.save({"format_version": FORMAT_VERSION, **contents}, file)
+    except (RuntimeError, OSError) as error:  # torch hides a full disk behind an error of its own.
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        raise RunError(f"Cannot write {path}: {cause}. The checkpoints before it are whole.") from None
+
+
+def is_whole(path: Path) -> bool:
+    """A checkpoint is a zip, whose checksums torch writes but does not check."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return False
+
+
+def newest_whole(folder: Path) -> Path | None:
+    paths = list_checkpoints(folder)
+    for path in reversed(paths):
+        if is_whole(path):
+            return path
+        log.warning("%s is damaged. Falling back to the checkpoint before it.", path)
+    if paths:
+        raise RunError(f"Every checkpoint in {folder} is damaged. Move them away to start afresh.")
+    return None
 
 
 def is_ours(contents: dict[str, Any], origin: str | Path) -> bool:
@@ -64,8 +89,9 @@ def set_aside(folder: Path, resumed: Path | None, step: int) -> None:
     start = resumed and resumed.resolve()
     stale = paths[paths.index(start) + 1 :] if start in paths else paths
     # After a plain restart the best may lie ahead of the newest checkpoint, and is still this run's.
-    if best.exists() and start != best and (start not in paths or (stale and load_pickle(best)["step"] > step)):
-        stale.append(best)
+    if best.exists() and start != best:
+        foreign = start not in paths or not is_whole(best)
+        stale += [best] if foreign or (stale and load_pickle(best)["step"] > step) else []
     if not stale:
         return
     aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())

@@ -17,10 +17,16 @@ from engine.train import place_model, save_config
 from engine.trained import load_trained
 from models.classes import check_coverage
 from utils.distributed import gather_on_first_rank, rank
+from utils.lock import own_folder
 from utils.metrics import Metrics
 
 
 def run_evaluation(config: CfgNode, device: torch.device) -> None:
+    with own_folder(Path(config.OUTPUT)):
+        _evaluate(config, device)
+
+
+def _evaluate(config: CfgNode, device: torch.device) -> None:
     folder, precision = Path(config.OUTPUT), build_precision(config, device)
     trained = load_trained(config, device)
     loader = build_loader(config, classes=None if trained.prompted else trained.classes)[3]

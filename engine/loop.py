@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -14,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from data import Batch, Loader
 from data.draws import Draws
 from engine.batch_norm import freeze_statistics
+from engine.finite import FiniteGuard
 from engine.precision import Precision
 from engine.state import TrainState
 from engine.tasks import Task
 from models.image_text import ImageTextModel
 from utils.distributed import mean_in_rank_order, rank, world_size
-from utils.errors import RunError
 from utils.log import log, progress
 from utils.meters import Stopwatch, Sums
 from utils.metrics import Metrics
@@ -34,6 +33,7 @@ class LoopSettings:
     print_freq: int
     compiled_shapes: int = 0  # The most batch shapes to compile for. 0 does not compile.
     freeze_batch_norm: bool = False
+    max_skipped_steps: int = 10
 
 
 class Loop:
@@ -52,6 +52,7 @@ class Loop:
             self._ddp.register_comm_hook(None, mean_in_rank_order)
         self._forward: Any = self._ddp or state.model
         self._starved_lines = 0
+        self.guard = FiniteGuard(state.model, settings.max_skipped_steps)
         if settings.compiled_shapes:
             # A graph for each of the schedule's few shapes is faster than one for any shape.
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, settings.compiled_shapes)
@@ -72,15 +73,21 @@ class Loop:
             if starts_step:
                 self._seed_step()
                 self.scheduler.step_update(at.epoch * sampler.epoch_length + batch.step.start)
-            sums.add(len(batch.ids) if batch.weights is None else batch.weights.sum(), self._accumulate(batch))
+                losses = []
+            self.guard.note_batch(batch.ids)
+            values = self._accumulate(batch)
+            losses.append(values["loss"].detach())
+            finite, count = losses[-1].isfinite(), len(batch.ids) if batch.weights is None else batch.weights.sum()
+            sums.add(count * finite, {name: value.detach().where(finite, 0) for name, value in values.items()})
             starts_step = batch.ends_step
             if not batch.ends_step:
                 continue
-            self._update()
             at.step += 1
+            self.guard.end_step(at.step, self._update() | ~torch.stack(losses).isfinite().all())
             at.position = batch.step.start + batch.step.size
             at.epoch_done = batch.step == sampler.steps[-1]
             if at.step % self.settings.print_freq == 0 or at.epoch_done:
+                self.guard.review(loader.dataset)
                 self._report(sums, stopwatch, metrics, at.position / sampler.epoch_length)
             after_step(batch)
 
@@ -99,16 +106,28 @@ class Loop:
             torch.autograd.backward(self.state.scaler.scale(sums["loss"] * (world_size() / batch.step.size)))
         return sums
 
-    def _update(self) -> None:
-        state = self.state
+    def _update(self) -> torch.Tensor:
+        """Skips a non-finite gradient, which after DDP's mean all ranks have. Returns whether that is a fault."""
+        state, optimizer = self.state, self.state.optimizer
+        state.scaler.unscale_(optimizer)
+        parameters = [each for each in state.model.parameters() if each.grad is not None]
+        norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
         if self.settings.clip_grad:
-            state.scaler.unscale_(state.optimizer)
-            nn.utils.clip_grad_norm_(state.model.parameters(), self.settings.clip_grad)
-        state.scaler.step(state.optimizer)
-        state.scaler.update()
-        state.optimizer.zero_grad()
+            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad, norm)
+        bad: torch.Tensor = ~norm.isfinite()
+        if state.scaler.is_enabled():
+            state.scaler.step(optimizer)
+            state.scaler.update()
+            bad = torch.zeros_like(bad)  # Overflowing is how the scaler finds its scale.
+        elif optimizer.defaults.get("fused"):
+            optimizer.found_inf = bad.float()  # type: ignore[attr-defined]  # As the scaler tells it, without waiting.
+            optimizer.step()
+        elif not bad:
+            optimizer.step()
+        optimizer.zero_grad()
         if state.ema:
-            state.ema.update(state.model, state.progress.step + 1)
+            state.ema.update(state.model, state.progress.step)
+        return bad
 
     def _report(self, sums: Sums, stopwatch: Stopwatch, metrics: Metrics, done: float) -> None:
         at, means = self.state.progress, sums.means()
@@ -122,8 +141,6 @@ class Loop:
         speed = f"{samples / seconds:.0f} images/s  data wait {wait:.0%}"
         log.info(f"epoch {at.epoch} {done:4.0%}  step {at.step}  {shown}  lr {rate:.3g}  {speed}")
         self._advise(wait)
-        if not math.isfinite(means["loss"]):
-            raise RunError(f"The loss is {means['loss']} by step {at.step}. Lower TRAIN.BASE_LR, or try --disable_amp.")
 
     def _advise(self, wait: float) -> None:
         """Once, and only after several lines in a row: the first of an epoch always waits."""

@@ -1,4 +1,4 @@
-"""The `train` command: set-up, epochs, evaluation and checkpoints."""
+"""The `train` command: putting a run together."""
 
 from contextlib import closing
 from pathlib import Path
@@ -8,27 +8,27 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from yacs.config import CfgNode
 
-from data import Batch, Loader, build_loader
+from data import Loader, build_loader
 from data.build import global_batch
 from data.files import atomic_write
 from data.logits.batches import StoreBatches
-from data.preview import draw_sheet
 from engine import checkpoints
-from engine.bad_images import list_bad_images
 from engine.batch_norm import synchronise
 from engine.contrastive import contrastive, set_classes
-from engine.evaluate import evaluate
+from engine.epochs import Epochs
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
 from engine.precision import Precision, build_precision, use_channels_last
 from engine.resume import find_checkpoint, resume
 from engine.state import Progress, TrainState
+from engine.stopping import stop_requests
 from engine.tasks import Classification, Distillation, Task
 from engine.teacher import load_teacher, teacher_config
 from models import build_model
 from models.classes import check_coverage
 from utils.distributed import check_same_on_all_ranks, from_first_rank, rank, world_size
 from utils.errors import RunError
+from utils.lock import own_folder
 from utils.log import log
 from utils.metrics import Metrics
 
@@ -58,9 +58,27 @@ def save_config(config: CfgNode) -> None:
 
 def train(config: CfgNode, device: torch.device) -> None:
     folder, precision = Path(config.OUTPUT), build_precision(config, device)
-    online = teacher_config(config) if config.DISTILL.TEACHER and not config.DISTILL.TEACHER_LOGITS_PATH else None
-    _, _, loader, val_loader, _ = build_loader(config, teacher=online)
-    assert loader is not None
+    with own_folder(folder):
+        online = teacher_config(config) if config.DISTILL.TEACHER and not config.DISTILL.TEACHER_LOGITS_PATH else None
+        _, _, loader, val_loader, _ = build_loader(config, teacher=online)
+        assert loader is not None
+        _check_data(config, loader, val_loader)
+        task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
+        loop = _build_loop(config, loader, task, precision)
+        save_config(config)
+        at = loop.state.progress
+        with (
+            closing(Metrics(folder, at.step, at.epoch_done, config if config.USE_WANDB else None)) as metrics,
+            stop_requests() as stop_requested,
+            loader.outliving_signals(),
+            val_loader.outliving_signals(),
+        ):
+            Epochs(config, loop, loader, val_loader, metrics, stop_requested, teacher_acc1).run()
+    synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
+    log.info(f"Done. Best top-1 {at.best_acc1:.2f}%{' on synthetic data' * synthetic}. The run's files are in {folder}")
+
+
+def _check_data(config: CfgNode, loader: Loader, val_loader: Loader) -> None:
     if not len(loader):
         raise RunError(
             f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch(config)}. "
@@ -72,74 +90,32 @@ def train(config: CfgNode, device: torch.device) -> None:
         )
     check_coverage(loader.dataset.classes, val_loader.dataset.present_classes())
     check_same_on_all_ranks(loader.describe_plan())
-    if config.TRAIN.WARMUP_EPOCHS >= config.TRAIN.EPOCHS:
+
+
+def _build_loop(config: CfgNode, loader: Loader, task: Task, precision: Precision) -> Loop:
+    """At the start of the run, or where its checkpoint left it."""
+    own, folder = config.TRAIN, Path(config.OUTPUT)
+    if own.WARMUP_EPOCHS >= own.EPOCHS:
         log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
-    task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
     start = find_checkpoint(config, training=True)
     model = place_model(config, precision, loader.dataset.classes, resuming=bool(start))
-    ema = ModelEmaV3(model, config.TRAIN.EMA_DECAY, use_warmup=True) if config.TRAIN.EMA_DECAY else None
+    ema = ModelEmaV3(model, own.EMA_DECAY, use_warmup=True) if own.EMA_DECAY else None
     for each in (model, ema and ema.module):
         set_classes(each, config, loader.dataset.classes)
     optimizer = build_optimizer(config, model)
     scheduler = build_scheduler(config, optimizer, loader.sampler.epoch_length)
-    state = TrainState(model, ema, optimizer, precision.scaler(), Progress(config.TRAIN.START_EPOCH))
+    state = TrainState(model, ema, optimizer, precision.scaler(), Progress(own.START_EPOCH))
     if start:
         resume(config, start, state, loader)
     if rank() == 0:
         checkpoints.set_aside(folder, start, state.progress.step)
     state.progress.best_acc1 = from_first_rank(checkpoints.best_accuracy(folder) if rank() == 0 else 0.0)
     # Each kind of step may give this rank two sizes of batch.
-    shapes = 2 * len(loader.sampler.options) * max(1, len(config.DATA.ASPECT_BUCKETS))
+    shapes = 2 * len(loader.sampler.options) * max(1, len(config.DATA.ASPECT_BUCKETS)) if config.COMPILE else 0
     settings = LoopSettings(
-        config.SEED,
-        config.TRAIN.CLIP_GRAD,
-        config.PRINT_FREQ,
-        shapes if config.COMPILE else 0,
-        config.TRAIN.EVAL_BN_WHEN_TRAINING,
+        config.SEED, own.CLIP_GRAD, config.PRINT_FREQ, shapes, own.EVAL_BN_WHEN_TRAINING, own.MAX_SKIPPED_STEPS
     )
-    loop = Loop(state, task, scheduler, precision, settings)
-    save_config(config)
-
-    at = state.progress
-    facts = {"config": config.dump(), "classes": loader.dataset.classes, "plan": loader.describe_plan()}
-
-    def save(name: str) -> None:
-        if not torch.stack([parameter.isfinite().all() for parameter in model.parameters()]).all():
-            raise RunError(f"The weights are not finite at step {at.step}, and were not saved. Lower TRAIN.BASE_LR.")
-        if rank() == 0:
-            checkpoints.write_checkpoint(folder / name, state.state_dict() | facts)
-            checkpoints.prune(folder, config.TRAIN.KEEP_CHECKPOINTS)
-
-    def after_step(batch: Batch) -> None:
-        if at.step == 1 and rank() == 0:
-            metrics.write_image("train/first_batch", at.step, draw_sheet([batch], loader))
-        if config.DATA.MAX_BAD_IMAGES and (at.step % config.PRINT_FREQ == 0 or at.epoch_done):
-            list_bad_images(loader, folder / "bad_images.txt")
-        if at.epoch_done and ((at.epoch + 1) % config.SAVE_FREQ == 0 or at.epoch + 1 == config.TRAIN.EPOCHS):
-            save(checkpoints.checkpoint_name(at.epoch))
-        elif config.TRAIN.SAVE_STEPS and at.step % config.TRAIN.SAVE_STEPS == 0:
-            save(checkpoints.checkpoint_name(at.epoch, at.step))
-
-    with closing(
-        Metrics(folder, at.step, redo_val=at.epoch_done, wandb=config if config.USE_WANDB else None)
-    ) as metrics:
-        while True:
-            if not at.epoch_done:
-                loop.train_epoch(loader, metrics, after_step)
-            # The checkpoint came first, so a failure here loses no training.
-            result = evaluate(model, loader.dataset.classes, val_loader, precision, ema.module if ema else None)
-            if teacher_acc1 is not None:
-                log.info(f"top-1 of the student {result['acc1']:.2f}%, of the teacher {teacher_acc1:.2f}%")
-                result["teacher_acc1"] = teacher_acc1
-            metrics.write("val", at.epoch, at.step, result)
-            if (accuracy := max(result["acc1"], result.get("ema_acc1", 0))) > at.best_acc1:
-                at.best_acc1 = accuracy
-                save(checkpoints.BEST)
-            if at.epoch + 1 >= config.TRAIN.EPOCHS:
-                break
-            at.epoch, at.position, at.epoch_done = at.epoch + 1, 0, False
-    data = " on synthetic data" if config.DATA.DATASET == "synthetic" and not config.DATA.DATA_PATH else ""
-    log.info(f"Done. Best top-1 {at.best_acc1:.2f}%{data}. Checkpoints and metrics are in {folder}")
+    return Loop(state, task, scheduler, precision, settings)
 
 
 def _build_task(

@@ -2,12 +2,17 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
@@ -97,3 +102,37 @@ def unpatch(samples, index, size):
     for (row, column), patch in zip(coords.tolist(), patches, strict=True):
         image[row * size : (row + 1) * size, column * size : (column + 1) * size] = patch
     return image
+
+
+@contextmanager
+def started(*args, ranks=1, launcher=(), **options):
+    """A run in the background, whose `output()` is what it has printed. Nothing of it outlives the block."""
+    with tempfile.TemporaryFile("w+") as log:
+        line = command(*args, ranks=ranks)
+        line[3:3] = launcher
+        options = {"env": environment(), "stdout": log, "stderr": log, "start_new_session": True} | options
+        process = subprocess.Popen(line, **options)
+        process.output = lambda: os.pread(log.fileno(), 1 << 24, 0).decode()
+        try:
+            yield process
+        finally:
+            for pid in [*descendants(process.pid), process.pid] if process.poll() is None else []:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            process.wait()
+
+
+def wait_until(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, process.output()
+        time.sleep(0.005)
+
+
+def descendants(pid):
+    """Children first, then theirs."""
+    try:
+        children = psutil.Process(pid).children()
+    except psutil.NoSuchProcess:
+        return []
+    return [child.pid for child in children] + [each for child in children for each in descendants(child.pid)]

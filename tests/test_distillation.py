@@ -257,7 +257,7 @@ def test_an_interrupted_job_goes_on_with_other_ranks(original, saved, monkeypatc
         append(writer, records)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr(EpochWriter, "append", append_and_die)
         saved.run("save-logits --skip-eval")
     with open(saved.store / "epoch_1.logits.partial", "ab") as file:

@@ -124,7 +124,7 @@ def test_three_ranks_with_batch_norm_resume_exactly(small_set, tmp_path):
 def test_what_a_run_writes(small_set, tmp_path):
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 4, "TRAIN.KEEP_CHECKPOINTS": 2, "TRAIN.SAVE_STEPS": 2})
     folder = tmp_path / "naflexvit/default"
-    kept = {path.name for path in folder.iterdir() if not path.name.startswith("events")}
+    kept = {path.name for path in folder.iterdir() if not path.name.startswith(("events", ".lock"))}
     assert kept == {
         "ckpt_epoch_2.pth",
         "ckpt_epoch_3.pth",
@@ -154,17 +154,17 @@ def test_evaluation_takes_its_classes_from_the_checkpoint(tmp_path):
 
 
 def test_resuming_on_other_data_is_refused(small_set, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Loop, "_report", lambda *_: signal.raise_signal(signal.SIGINT))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Loop, "_report", MagicMock(side_effect=KeyboardInterrupt))
         train(small_set, tmp_path / "out", {"TRAIN.SAVE_STEPS": 1, "PRINT_FREQ": 3})
     with pytest.raises(SystemExit, match=r"DATA\.SEED: 0 there, 1 here"):
         train(small_set, tmp_path / "out", {"DATA.SEED": 1})
-    with pytest.raises(SystemExit, match=r"WEIGHT_DECAY 0\.05; it is 0\.5 here"):
+    with pytest.raises(SystemExit, match=r"WEIGHT_DECAY: 0\.05 there, 0\.5 here"):
         train(small_set, tmp_path / "out", {"TRAIN.WEIGHT_DECAY": 0.5})
     with pytest.raises(SystemExit, match="other classes"):
         train(write_folders(tmp_path / "data", classes=("ant", "bee", "dog")), tmp_path / "out")
     with pytest.raises(SystemExit, match="holds another model"):
-        train(small_set, tmp_path / "out", {"MODEL.NAFLEXVIT.DEPTH": 3})
+        train(small_set, tmp_path / "out", {"MODEL.NAFLEXVIT.DEPTH": 3}, flags=["--allow-changes"])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -206,7 +206,7 @@ def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatc
 
     monkeypatch.setattr(Loop, "train_epoch", watched)
     # The picture of the first batch does read it, once a run.
-    monkeypatch.setattr("engine.train.draw_sheet", lambda *_: torch.zeros(1, 1, 3).numpy())
+    monkeypatch.setattr("engine.epochs.draw_sheet", lambda *_: torch.zeros(1, 1, 3).numpy())
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "TRAIN.EMA_DECAY": 0.9, "PRINT_FREQ": 100})
     assert len(reads) == 3  # The one above, the checkpoint's, and the DataLoader's seed, which is on the host.
 
@@ -217,7 +217,7 @@ def test_no_value_is_read_back_between_log_lines(small_set, tmp_path, monkeypatc
         (["--eval"], "has no weights"),
         (["--batch-size", "64"], "51 training images do not fill one global batch of 64"),
         (["--resume", TINY], "tiny.yaml is damaged, or is not a checkpoint"),
-        (["--opts", "TRAIN.BASE_LR", "1e30"], "The loss is nan"),
+        (["--opts", "TRAIN.BASE_LR", "1e30"], "not finite"),
     ],
 )
 def test_mistakes_end_in_a_message(small_set, tmp_path, flags, message):
@@ -235,7 +235,7 @@ def test_weights_that_are_not_finite_replace_no_checkpoint(small_set, tmp_path):
 
 def test_the_best_checkpoint_survives_a_restart_and_a_rewind(small_set, tmp_path, monkeypatch):
     scores = [10, 20, 90, 30, 40, 40, 5, 5, 5]
-    monkeypatch.setattr("engine.train.evaluate", lambda *_: {"acc1": scores.pop(0)})
+    monkeypatch.setattr("engine.epochs.evaluate", lambda *_: {"acc1": scores.pop(0)})
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 3})
     folder = tmp_path / "naflexvit/default"
     (folder / "ckpt_epoch_2.pth").unlink()  # As if SAVE_FREQ had skipped it.

@@ -35,7 +35,12 @@ def process_group(only_cpu: bool) -> Iterator[torch.device]:
     joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if joins:
         backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, device_id=None if accelerator is None else device)
+        store, own, world = next(dist.rendezvous("env://"))
+        # torchrun keeps its store over a restart, and the dead ranks' addresses are still in it.
+        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group(
+            backend, store=store, rank=own, world_size=world, device_id=None if accelerator is None else device
+        )
     yield device
     if joins:  # Not after an error: the others may be inside a collective, and this would wait for them.
         dist.barrier()

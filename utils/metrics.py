@@ -5,6 +5,7 @@ import json
 import math
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,20 @@ class Metrics:
             return
         if wandb:
             self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0)
+        kept = []
         if resume_step is not None and self._path.exists():
             # The last piece is empty, or a line that a kill cut short.
-            lines = [(text, json.loads(text)) for text in self._path.read_bytes().split(b"\n")[:-1]]
+            lines = map(json.loads, self._path.read_bytes().split(b"\n")[:-1])
+            kept = [line for line in lines if line["step"] + (redo_val and line["split"] == "val") <= resume_step]
             with atomic_write(self._path) as file:
-                for text, line in lines:
-                    if line["step"] + (redo_val and line["split"] == "val") <= resume_step:
-                        file.write(text + b"\n")
-        self._board = SummaryWriter(str(folder), purge_step=None if resume_step is None else resume_step + 1)
+                file.write("".join(json.dumps(line) + "\n" for line in kept).encode())
+        # TensorBoard can only forget a whole step, so that step's other lines are told to it again.
+        self._board = SummaryWriter(str(folder), purge_step=resume_step)
+        for line in kept:
+            if line["step"] == resume_step:
+                self._to_board(
+                    line["split"], line["step"], {key: line[key] for key in line.keys() - {"split", "epoch", "step"}}
+                )
 
     def write(self, split: str, epoch: int, step: int, values: dict[str, float]) -> None:
         if self._board is None:
@@ -50,8 +57,14 @@ class Metrics:
             self._wandb.log(
                 {"step": step, "epoch": epoch, **{f"{split}/{name}": value for name, value in values.items()}}
             )
+        self._to_board(split, step, valid)
+
+    def _to_board(self, split: str, step: int, values: Mapping[str, float | None]) -> None:
         for name, value in values.items():
-            self._board.add_scalar(f"{split}/{name}", value, step)
+            self._board.add_scalar(f"{split}/{name}", math.nan if value is None else value, step)
+
+    def flush(self) -> None:
+        self._board.flush()
 
     def write_image(self, name: str, step: int, image: Image) -> None:
         if self._board is not None:

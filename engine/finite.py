@@ -1,0 +1,54 @@
+"""Steps whose loss is not finite: undoing what they did to batch norm, and telling which images they held."""
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from data.dataset import Images
+from utils.distributed import gather_on_first_rank, sum_over_ranks
+from utils.errors import RunError
+from utils.log import log
+
+IMAGES_NAMED = 256
+
+
+class FiniteGuard:
+    """Keeps its flags on the device until `review`."""
+
+    def __init__(self, model: nn.Module, limit: int) -> None:
+        layers = [each for each in model.modules() if isinstance(each, _BatchNorm)]
+        self._statistics = [own for each in layers for own in (each.running_mean, each.running_var) if own is not None]
+        self._before = torch.empty(0)
+        self._limit, self.in_a_row = limit, 0
+        self._ids: list[torch.Tensor] = []
+        self._steps: list[tuple[int, torch.Tensor, list[torch.Tensor]]] = []
+
+    def note_batch(self, ids: torch.Tensor) -> None:
+        """Before its forward pass."""
+        if self._statistics and not self._ids:
+            self._before = torch.cat(self._statistics)
+        self._ids.append(ids)
+
+    def end_step(self, step: int, bad: torch.Tensor) -> None:
+        if self._statistics:
+            kept = torch.where(bad, self._before, torch.cat(self._statistics))
+            torch._foreach_copy_(self._statistics, kept.split([len(each) for each in self._statistics]))
+        self._steps.append((step, bad, self._ids))
+        self._ids = []
+
+    def review(self, dataset: Images) -> None:
+        """All ranks call this at the same step. It waits for the device."""
+        steps, self._steps = self._steps, []
+        flags = sum_over_ranks(torch.stack([bad for _, bad, _ in steps]).float()).tolist() if steps else []
+        for (step, _, ids), bad in zip(steps, flags, strict=True):
+            self.in_a_row = self.in_a_row + 1 if bad else 0
+            if bad:
+                log.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
+            if self.in_a_row >= self._limit:
+                own = [dataset.name(index) for index in torch.cat(ids).tolist()]
+                names = [name for part in gather_on_first_rank(own) for name in part]
+                raise RunError(
+                    f"The loss was not finite for {self._limit} steps in a row, up to step {step}. None changed "
+                    "the weights. Lower TRAIN.BASE_LR, or try --disable_amp. The last one's images:"
+                    + "".join(f"\n  {name}" for name in list(dict.fromkeys(names))[:IMAGES_NAMED])
+                )
