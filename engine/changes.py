@@ -39,6 +39,9 @@ def check_changes(checkpoint: dict[str, Any], path: Path, config: CfgNode, loade
     replanned = _differences(checkpoint["plan"], loader.describe_plan())
     changed = _differences(*(_flatten(yaml.safe_load(text)) for text in (checkpoint["config"], config.dump())))
     changed = {key: line for key, line in changed.items() if not _among(key, _HARMLESS)} | replanned
+    if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= config.TRAIN.EPOCHS:
+        # No step is left, so a finished run may be started again on any number of ranks.
+        changed = {key: line for key, line in changed.items() if not key.startswith("global batch")}
     if fixed := [line for key, line in changed.items() if _among(key, _FIXED)]:
         raise RunError(
             f"{path} has another optimiser:{_listed(fixed)}\nRestore these, or start anew with --pretrained."

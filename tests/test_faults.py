@@ -139,6 +139,7 @@ def test_kills_inside_index_and_pack_writes(small_set, tmp_path):
 
 def test_a_changed_config_is_refused_unless_harmless_or_allowed(small_set, tmp_path):
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 4})  # Finished, so nothing could change.
     with pytest.raises(
         SystemExit, match=r"(?s)AUG.MIXUP: 0.8 there, 0.2 here.*BASE_LR: 0.1 there, 1.0 here.*global batch"
     ):
