@@ -9,7 +9,8 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
-from config import ConfigError, get_config, get_stored_config
+from config import ConfigError, get_config
+from config.load import get_stored_config
 
 # Each command's function, which takes the config and the device, and the flags that it takes besides.
 COMMANDS: dict[str, tuple[str, ...]] = {

@@ -12,7 +12,7 @@ from timm.scheduler.scheduler import Scheduler
 from torch import nn
 from yacs.config import CfgNode
 
-from config import KEYS
+from config.keys import KEYS
 from data.build import global_batch
 from models.image_text import ImageTextModel
 from utils.errors import RunError

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from config import KEYS, load_config, output_root
+from config import load_config
+from config.keys import KEYS
+from config.load import output_root
 from data.build import build_eval_loader, eval_shape
 from data.dataset import Images
 from engine.evaluate import evaluate

@@ -4,7 +4,8 @@ from argparse import Namespace
 import pytest
 from support import ROOT
 
-from config import KEYS, ConfigError, get_config, load_config
+from config import ConfigError, get_config, load_config
+from config.keys import KEYS
 from main import parse_args
 from utils.log import log_to_console
 

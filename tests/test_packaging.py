@@ -9,7 +9,7 @@ PROJECT = {"config", "data", "models", "engine", "utils", "scripts", "main", "vi
 
 
 def test_leaves_import_nothing_from_the_project():
-    for path in [ROOT / "config.py", *ROOT.glob("data/**/*.py"), *ROOT.glob("models/**/*.py")]:
+    for path in [path for leaf in ("config", "data", "models") for path in ROOT.glob(f"{leaf}/**/*.py")]:
         depth = len(path.relative_to(ROOT).parts) - 1
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
