@@ -86,9 +86,9 @@ def choose_command(args: argparse.Namespace, config: CfgNode) -> tuple[str, ...]
     if args.check_saved_logits:
         return COMMANDS["check-logits"]
     if config.THROUGHPUT_MODE:
-        return ("engine.inference:run_throughput",)
+        return ("engine.throughput:run_throughput",)
     if config.EVAL_MODE:
-        return ("engine.inference:run_evaluation",)
+        return ("engine.scoring:run_evaluation",)
     return COMMANDS["save-logits" if config.DISTILL.SAVE_TEACHER_LOGITS else "train"]
 
 
@@ -112,14 +112,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     from data import DataError
     from models import ModelError
     from utils.errors import RunError, explain
+    from utils.log import fail
 
     try:
         run(args)
-    except (ConfigError, DataError, ModelError, RunError, OSError) as error:
-        sys.exit(f"Error: {error}")
-    except RuntimeError as error:
-        if cause := explain(error):
-            sys.exit(f"Error: {cause}")
+    except (ConfigError, DataError, ModelError, RunError) as error:
+        fail(error)
+    except (RuntimeError, OSError, EOFError) as error:
+        if (cause := explain(error)) or isinstance(error, OSError):
+            fail(cause or error)
         raise
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

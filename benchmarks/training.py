@@ -29,10 +29,10 @@ from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spr
 from data import build_loader
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
+from engine.placement import place_model
 from engine.precision import Precision, build_precision
 from engine.state import TrainState
 from engine.tasks import Classification
-from engine.train import place_model
 from models import build_model
 from utils.metrics import Metrics
 

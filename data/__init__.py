@@ -1,10 +1,11 @@
 """The data pipeline. The names below are its public interface."""
 
+from .batch import Batch
 from .buckets import group_by_aspect
 from .build import build_loader
 from .dataset import ImageDataset
 from .errors import DataError
-from .loader import Batch, Loader
+from .loader import Loader
 from .logits.dataset import DistillDataset
 from .multi_image import MultiImageCollate
 from .pixels import Normalisation, Pixels

@@ -13,7 +13,7 @@ from .buckets import BucketEvalSampler, Buckets, BucketStepSampler
 from .collate import EvalBatches, Look, TrainBatches
 from .dataset import Images
 from .errors import DataError
-from .loader import Loader, Transport
+from .loader import Loader
 from .logits.batches import StoreBatches
 from .logits.store import LogitStore
 from .own_data import open_data
@@ -24,6 +24,7 @@ from .recipe import SMALL_IMAGE, build_recipe
 from .sampler import EvalSampler, StepSampler, SweepSampler, rank_and_world
 from .streams import StreamImages, WholeStream
 from .text import Prompts, TextBatches
+from .workers import Transport
 
 log = logging.getLogger("vitkiln")
 

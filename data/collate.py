@@ -1,14 +1,11 @@
 """The workers' job: turn a `Work` into one uint8 batch."""
 
-import ctypes
 import math
-import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
-import cv2
 import numpy as np
 from torch.utils.data import Dataset
 
@@ -26,8 +23,6 @@ from .views import Box, View, crop_bottom, draw_view
 
 Fields = dict[str, Any]
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
 
 @dataclass(frozen=True)
 class Look:
@@ -35,14 +30,6 @@ class Look:
 
     normalisation: Normalisation
     interpolation: str = "bicubic"
-
-
-def start_worker(_: int) -> None:
-    cv2.setNumThreads(0)  # Workers already fill the cores.
-    if platform.libc_ver()[0] == "glibc":
-        # By default it hands each decoded image's memory back to the kernel, and faults it in again for the next.
-        for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
-            ctypes.CDLL(None).mallopt(option, 32 << 20)
 
 
 class Batches(Dataset[Any]):

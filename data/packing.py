@@ -75,14 +75,6 @@ class Shrinking:
         return cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, self.quality])[1].tobytes()
 
 
-def is_written(folder: Path, part: int) -> bool:
-    shard = shard_path(folder, part)
-    try:
-        return bool(json.loads(shard.with_suffix(".json").read_bytes())["bytes"] == shard.stat().st_size)
-    except (FileNotFoundError, ValueError):
-        return False
-
-
 class ShardWriter(Dataset[Any]):
     """Item `part` writes that shard. It gives the images that were left out, or the error that stopped it."""
 

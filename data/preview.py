@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from .batch import Batch
 from .classes import readable
-from .loader import Batch, Loader
+from .loader import Loader
 from .patches import frame_size
 from .pixels import Normalisation
 from .plan import Patches

@@ -1,4 +1,4 @@
-"""What may differ between a checkpoint's run and the one that resumes it."""
+"""What makes a run the same run: on all of its machines, and when it is resumed."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,13 @@ import yaml
 from yacs.config import CfgNode
 
 from data import Loader
+from data.errors import class_difference, differences, listed
+from utils.distributed import from_first_rank, rank
 from utils.errors import RunError
 from utils.log import log
 
-# Keys and groups that leave what is learned alone, up to rounding. Where the data lies and how a step is split
-# are among them, since the plan holds the data's fingerprint and the global batch.
+# Keys and groups that leave what is learned alone, up to rounding. Where data and teacher lie and how a step is
+# split are among them, since their fingerprints and the global batch are compared instead.
 _HARMLESS = """
     OUTPUT TAG LOCAL_RANK PRINT_FREQ SAVE_FREQ USE_WANDB COMPILE ONLY_CPU AMP_ENABLE AMP_DTYPE AMP_OPT_LEVEL
     FUSED_WINDOW_PROCESS FUSED_LAYERNORM TEST MODEL.NAME MODEL.RESUME MODEL.PRETRAINED MODEL.TIMM.PRETRAINED
@@ -19,41 +21,60 @@ _HARMLESS = """
     DATA.BATCH_SIZE DATA.NUM_WORKERS DATA.START_METHOD DATA.PIN_MEMORY DATA.IMG_DTYPE DATA.MAX_BAD_IMAGES
     DATA.NAFLEX.EVAL_SEQ_LEN TRAIN.ACCUMULATION_STEPS TRAIN.USE_CHECKPOINT TRAIN.AUTO_RESUME TRAIN.SAVE_STEPS
     TRAIN.KEEP_CHECKPOINTS TRAIN.START_EPOCH TRAIN.ALLOW_CHANGES TRAIN.MAX_SKIPPED_STEPS
+    DISTILL.TEACHER DISTILL.TEACHER_WEIGHTS DISTILL.TEACHER_LOGITS_PATH
     DISTILL.SKIP_EVAL DISTILL.LOGITS_TOPK DISTILL.CHECK_SAMPLES DISTILL.CHECK_TOLERANCE
 """
-# Making a run longer and moving a teacher's files are common, and are only reported.
-_REPORTED = "TRAIN.EPOCHS DISTILL.TEACHER DISTILL.TEACHER_WEIGHTS DISTILL.TEACHER_LOGITS_PATH"
+# Making a run longer is common, and is only reported.
+_REPORTED = "TRAIN.EPOCHS"
 # The optimiser's saved state brings these along, and would silently win.
 _FIXED = "TRAIN.OPTIMIZER TRAIN.WEIGHT_DECAY TRAIN.LAYER_LR_DECAY TEXT.FROZEN TEXT.LR_SCALE"
 
 
-def check_changes(checkpoint: dict[str, Any], path: Path, config: CfgNode, loader: Loader) -> bool:
+def describe_run(config: CfgNode, loader: Loader, teacher: dict[str, Any]) -> dict[str, Any]:
+    """What a checkpoint says of its run. `teacher` is empty without one."""
+    classes = loader.dataset.classes
+    return {"config": config.dump(), "classes": classes, "plan": loader.describe_plan(), "teacher": teacher}
+
+
+def check_machines(run: dict[str, Any], val_loader: Loader) -> None:
+    """Each machine has its own command line and perhaps its own copy of the data, and those may differ."""
+    own = _decisive(run) | {"validation images": val_loader.dataset.fingerprint}
+    if changed := differences(from_first_rank(own), own).values():
+        raise RunError(f"The machines disagree. Rank 0 is there and rank {rank()} here:{listed(changed)}")
+
+
+def check_changes(checkpoint: dict[str, Any], run: dict[str, Any], path: Path) -> bool:
     """Refuses what is not allowed. Returns whether the checkpoint's position in its epoch still holds."""
-    there, here = checkpoint["classes"], loader.dataset.classes
-    if there != here:
-        odd = ", ".join(sorted(set(there) ^ set(here))[:5])
+    if checkpoint["classes"] != run["classes"]:
         raise RunError(
-            f"{path} was trained on other classes: {len(there)} there, {len(here)} here; only one side has {odd}. "
+            f"{path} was trained on other classes: {class_difference(checkpoint['classes'], run['classes'])}. "
             "Use another --tag for a new run."
         )
-    replanned = _differences(checkpoint["plan"], loader.describe_plan())
-    changed = _differences(*(_flatten(yaml.safe_load(text)) for text in (checkpoint["config"], config.dump())))
-    changed = {key: line for key, line in changed.items() if not _among(key, _HARMLESS)} | replanned
-    if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= config.TRAIN.EPOCHS:
+    changed, settings = differences(_decisive(checkpoint), _decisive(run)), _settings(run)
+    if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= settings["TRAIN.EPOCHS"]:
         # No step is left, so a finished run may be started again on any number of ranks.
         changed = {key: line for key, line in changed.items() if not key.startswith("global batch")}
     if fixed := [line for key, line in changed.items() if _among(key, _FIXED)]:
+        raise RunError(f"{path} has another optimiser:{listed(fixed)}\nRestore these, or start anew with --pretrained.")
+    if not settings["TRAIN.ALLOW_CHANGES"] and not all(_among(key, _REPORTED) for key in changed):
         raise RunError(
-            f"{path} has another optimiser:{_listed(fixed)}\nRestore these, or start anew with --pretrained."
-        )
-    if not config.TRAIN.ALLOW_CHANGES and not all(_among(key, _REPORTED) for key in changed):
-        raise RunError(
-            f"This config changes the run in {path}:{_listed(list(changed.values()))}\n"
+            f"This config changes the run in {path}:{listed(changed.values())}\n"
             "Restore these, pass --allow-changes to go on with them, or use another --tag for a new run."
         )
     for line in changed.values():
         log.warning("Changed since the checkpoint: %s", line)
-    return not replanned
+    return not differences(checkpoint["plan"], run["plan"])
+
+
+def _decisive(run: dict[str, Any]) -> dict[str, Any]:
+    """All that has a say in what is learned."""
+    keys = {key: value for key, value in _settings(run).items() if not _among(key, _HARMLESS)}
+    teacher = {f"the teacher's {name}": value for name, value in run.get("teacher", {}).items() if name != "name"}
+    return {**keys, **run["plan"], **teacher}
+
+
+def _settings(run: dict[str, Any]) -> dict[str, Any]:
+    return _flatten(yaml.safe_load(run["config"]))
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -67,14 +88,5 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _differences(there: dict[str, Any], here: dict[str, Any]) -> dict[str, str]:
-    """A key that only one side has came with another release."""
-    return {key: f"{key}: {was} there, {here[key]} here" for key, was in there.items() if here.get(key, was) != was}
-
-
 def _among(key: str, names: str) -> bool:
     return f"{key}.".startswith(tuple(f"{name}." for name in names.split()))
-
-
-def _listed(lines: list[str]) -> str:
-    return "".join(f"\n  {line}" for line in lines)

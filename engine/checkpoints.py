@@ -1,16 +1,19 @@
-"""Checkpoint files: their names, atomic writing, safe reading and pruning."""
+"""Checkpoint files: their names, atomic writing, the newest usable one, and pruning."""
 
 import itertools
 import math
 import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from yacs.config import CfgNode
 
+from data.errors import too_new
 from data.files import atomic_write
-from models.weights import is_pickle, load_pickle
+from models import ModelError
+from models.weights import Weights, is_whole, read_weights
+from utils.distributed import rank
 from utils.errors import RunError
 from utils.log import log
 
@@ -36,23 +39,29 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
         with atomic_write(path) as file:
             torch.save({"format_version": FORMAT_VERSION, **contents}, file)
     except (RuntimeError, OSError) as error:  # torch hides a full disk behind an error of its own.
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
+        if not isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
+            raise
         raise RunError(f"Cannot write {path}: {cause}. The checkpoints before it are whole.") from None
 
 
-def is_whole(path: Path) -> bool:
-    """A checkpoint is a zip, whose checksums torch writes but does not check."""
+def save_config(config: CfgNode) -> None:
+    if rank() == 0:
+        with atomic_write(Path(config.OUTPUT) / "config.yaml") as file:
+            file.write(config.dump().encode())
+
+
+def is_usable(path: Path) -> bool:
+    """Checksums do not cover the zip's own directory, so it is also loaded."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+        return is_whole(path) and bool(read_weights(str(path)).tensors)
+    except ModelError:
         return False
 
 
-def newest_whole(folder: Path) -> Path | None:
+def newest_usable(folder: Path) -> Path | None:
     paths = list_checkpoints(folder)
     for path in reversed(paths):
-        if is_whole(path):
+        if is_usable(path):
             return path
         log.warning("%s is damaged. Falling back to the checkpoint before it.", path)
     if paths:
@@ -60,18 +69,18 @@ def newest_whole(folder: Path) -> Path | None:
     return None
 
 
-def is_ours(contents: dict[str, Any], origin: str | Path) -> bool:
-    if (version := contents.get("format_version", 0)) > FORMAT_VERSION:
-        raise RunError(f"{origin} has format {version}; this vitkiln reads {FORMAT_VERSION}. Upgrade it.")
-    return "format_version" in contents
+def is_ours(weights: Weights) -> bool:
+    if (version := weights.checkpoint.get("format_version", 0)) > FORMAT_VERSION:
+        raise too_new(weights.origin, version, FORMAT_VERSION)
+    return bool(version)
 
 
 def stored_config(source: str) -> str:
-    path = Path(source).expanduser()
-    contents = load_pickle(path) if is_pickle(path) else {}
-    if not is_ours(contents, path):
-        raise RunError(f"{source} is {'not a vitkiln checkpoint: pass --cfg too' if path.exists() else 'not a file'}.")
-    return str(contents["config"])
+    if not (path := Path(source).expanduser()).exists():
+        raise RunError(f"{source} is not a file.")
+    if not is_ours(weights := read_weights(str(path))):
+        raise RunError(f"{source} is not a vitkiln checkpoint: pass --cfg too.")
+    return str(weights.checkpoint["config"])
 
 
 def prune(folder: Path, keep: int) -> None:
@@ -90,8 +99,8 @@ def set_aside(folder: Path, resumed: Path | None, step: int) -> None:
     stale = paths[paths.index(start) + 1 :] if start in paths else paths
     # After a plain restart the best may lie ahead of the newest checkpoint, and is still this run's.
     if best.exists() and start != best:
-        foreign = start not in paths or not is_whole(best)
-        stale += [best] if foreign or (stale and load_pickle(best)["step"] > step) else []
+        foreign = start not in paths or not is_usable(best)
+        stale += [best] if foreign or (stale and read_weights(str(best)).checkpoint["step"] > step) else []
     if not stale:
         return
     aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())
@@ -106,4 +115,5 @@ def set_aside(folder: Path, resumed: Path | None, step: int) -> None:
 
 def best_accuracy(folder: Path) -> float:
     """The score to beat is that of the file that would be replaced."""
-    return float(load_pickle(folder / BEST)["best_acc1"]) if (folder / BEST).exists() else -1.0
+    best = folder / BEST
+    return float(read_weights(str(best)).checkpoint["best_acc1"]) if best.exists() else -1.0

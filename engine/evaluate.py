@@ -1,12 +1,13 @@
 """Evaluation: each validation image once, on any number of ranks."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from data import Loader
+from data import Batch, Loader
 from engine.precision import Precision
 from engine.tasks import hits
 from models.classes import in_classes
@@ -24,11 +25,12 @@ def evaluate(
     ema: nn.Module | None = None,
     name: str = "val",
     outcomes: Counter[tuple[int, int]] | None = None,
+    through: Callable[[Iterable[Batch]], Iterable[Batch]] = iter,
 ) -> dict[str, float]:
     """`samples`, `loss`, `acc1` and `acc5`, and the last three with `ema_` before them if there is an `ema`.
 
     `classes` are the model's. Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
-    `outcomes` gets this rank's count of each pair of label and prediction.
+    `outcomes` gets this rank's count of each pair of label and prediction. The batches pass `through` a function.
     """
     models = {"": model} | ({"ema_": ema} if ema else {})
     models = {prefix: in_classes(each, classes, loader.dataset.classes) for prefix, each in models.items()}
@@ -36,7 +38,7 @@ def evaluate(
         share_buffers(each)
         each.train().eval()  # Only train() clears TinyViT's cached attention biases.
     sums = Sums(loader.device, [prefix + key for prefix in models for key in ("loss", "acc1", "acc5")])
-    for batch in progress(loader, name):
+    for batch in through(progress(loader, name)):
         values = {}
         for prefix, each in models.items():
             with precision.autocast():

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from engine.precision import Precision
 from engine.state import TrainState
 from engine.tasks import Task
 from models.image_text import ImageTextModel
-from utils.distributed import mean_in_rank_order, rank, world_size
+from utils.distributed import mean_in_rank_order, rank, sum_over_ranks, world_size
 from utils.log import log, progress
 from utils.meters import Stopwatch, Sums
 from utils.metrics import Metrics
@@ -34,25 +35,21 @@ class LoopSettings:
     compiled_shapes: int = 0  # The most batch shapes to compile for. 0 does not compile.
     freeze_batch_norm: bool = False
     max_skipped_steps: int = 10
+    folder: Path = Path()  # Where the images of a step that stops the run are listed.
 
 
 class Loop:
     def __init__(
         self, state: TrainState, task: Task, scheduler: Scheduler, precision: Precision, settings: LoopSettings
     ) -> None:
-        self.state, self.task, self.scheduler, self.precision, self.settings = (
-            state,
-            task,
-            scheduler,
-            precision,
-            settings,
-        )
+        self.state, self.task, self.scheduler = state, task, scheduler
+        self.precision, self.settings = precision, settings
         self._ddp = DistributedDataParallel(state.model, gradient_as_bucket_view=True) if world_size() > 1 else None
         if self._ddp and precision.device.type == "cpu":
             self._ddp.register_comm_hook(None, mean_in_rank_order)
         self._forward: Any = self._ddp or state.model
         self._starved_lines = 0
-        self.guard = FiniteGuard(state.model, settings.max_skipped_steps)
+        self.guard = FiniteGuard(state.model, settings.max_skipped_steps, settings.folder / "non_finite_images.txt")
         if settings.compiled_shapes:
             # A graph for each of the schedule's few shapes is faster than one for any shape.
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, settings.compiled_shapes)
@@ -83,7 +80,7 @@ class Loop:
             if not batch.ends_step:
                 continue
             at.step += 1
-            self.guard.end_step(at.step, self._update() | ~torch.stack(losses).isfinite().all())
+            self.guard.end_step(at.step, self._update(losses))
             at.position = batch.step.start + batch.step.size
             at.epoch_done = batch.step == sampler.steps[-1]
             if at.step % self.settings.print_freq == 0 or at.epoch_done:
@@ -103,14 +100,16 @@ class Loop:
             with self.precision.autocast():
                 sums = self.task(self._forward, batch)
             # DDP averages over ranks. This makes it the mean over the step's samples, however they were split.
-            torch.autograd.backward(self.state.scaler.scale(sums["loss"] * (world_size() / batch.step.size)))
+            # An infinite loss can have a finite gradient. NaN makes that one's step void too, on all ranks.
+            weight = torch.where(sums["loss"].isfinite(), world_size() / batch.step.size, torch.nan)
+            torch.autograd.backward(self.state.scaler.scale(sums["loss"] * weight))
         return sums
 
-    def _update(self) -> torch.Tensor:
+    def _update(self, losses: list[torch.Tensor]) -> torch.Tensor:
         """Skips a non-finite gradient, which after DDP's mean all ranks have. Returns whether that is a fault."""
         state, optimizer = self.state, self.state.optimizer
         state.scaler.unscale_(optimizer)
-        parameters = [each for each in state.model.parameters() if each.grad is not None]
+        parameters = list(state.model.parameters())
         norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
         if self.settings.clip_grad:
             nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad, norm)
@@ -118,7 +117,8 @@ class Loop:
         if state.scaler.is_enabled():
             state.scaler.step(optimizer)
             state.scaler.update()
-            bad = torch.zeros_like(bad)  # Overflowing is how the scaler finds its scale.
+            # Gradients that overflow are how the scaler finds its scale, so here only a loss can be at fault.
+            bad = ~sum_over_ranks(torch.stack(losses).sum()).isfinite()
         elif optimizer.defaults.get("fused"):
             optimizer.found_inf = bad.float()  # type: ignore[attr-defined]  # As the scaler tells it, without waiting.
             optimizer.step()
@@ -131,7 +131,8 @@ class Loop:
 
     def _report(self, sums: Sums, stopwatch: Stopwatch, metrics: Metrics, done: float) -> None:
         at, means = self.state.progress, sums.means()
-        samples = means.pop("samples")
+        if not (samples := means.pop("samples")):  # Every step was skipped.
+            means = dict.fromkeys(means, torch.nan)
         seconds, wait = stopwatch.lap()
         rate = max(group["lr"] for group in self.state.optimizer.param_groups)
         metrics.write(

@@ -14,6 +14,7 @@ from yacs.config import CfgNode
 
 from config.keys import KEYS
 from data.build import global_batch
+from models.decay import exempt_from_decay
 from models.image_text import ImageTextModel
 from utils.errors import RunError
 
@@ -49,8 +50,7 @@ def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def _parameter_groups(model: nn.Module, decay: float, layer_decay: float) -> list[dict[str, Any]]:
-    exempt = set(getattr(model, "no_weight_decay", set)())
-    exempt |= {f"*{word}*" for word in getattr(model, "no_weight_decay_keywords", set)()}
+    exempt = exempt_from_decay(model)
     if layer_decay < 1 and not isinstance(model, TinyVit | SwinTransformer | SwinTransformerV2):
         return list(param_groups_layer_decay(model, decay, no_weight_decay_list=exempt, layer_decay=layer_decay))
     groups = list(param_groups_weight_decay(model, decay, no_weight_decay_list=exempt))

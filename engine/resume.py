@@ -1,15 +1,15 @@
 """Which checkpoint a run starts from, and whether it may."""
 
 from pathlib import Path
+from typing import Any
 
 from yacs.config import CfgNode
 
-from data import Loader
 from engine.changes import check_changes
-from engine.checkpoints import is_ours, newest_whole
+from engine.checkpoints import is_ours, newest_usable
 from engine.state import TrainState
 from models.load import load_weights
-from models.weights import is_pickle, load_pickle, read_weights, weights_in
+from models.weights import read_weights
 from utils.distributed import from_first_rank, rank
 from utils.log import log
 
@@ -19,26 +19,26 @@ def find_checkpoint(config: CfgNode, *, training: bool) -> Path | None:
     asked = Path(config.MODEL.RESUME) if config.MODEL.RESUME else None
     if not config.TRAIN.AUTO_RESUME or (asked and not training):
         return asked
-    own = from_first_rank(newest_whole(Path(config.OUTPUT)) if rank() == 0 else None)
+    own = from_first_rank(newest_usable(Path(config.OUTPUT)) if rank() == 0 else None)
     if own and asked and asked.resolve() != own.resolve():
         log.warning("Going on from %s, not %s. Set TRAIN.AUTO_RESUME to false to prevent that.", own, asked)
     return own or asked
 
 
-def resume(config: CfgNode, path: Path, state: TrainState, loader: Loader) -> None:
-    contents = load_pickle(path) if is_pickle(path) else {}
-    if is_ours(contents, path):
-        same_plan = check_changes(contents, path, config, loader)
-        state.load(contents, path)
+def resume(config: CfgNode, path: Path, state: TrainState, run: dict[str, Any]) -> None:
+    """`run` is this run's `describe_run`."""
+    weights = read_weights(str(path))
+    if is_ours(weights):
+        same_plan = check_changes(weights.checkpoint, run, path)
+        state.load(weights.checkpoint, path)
         if not same_plan and not state.progress.epoch_done:
             log.warning("The epoch is laid out differently now, so it starts again.")
             state.progress.position = 0
     else:  # Swin's and TinyViT's optimiser states list the parameters in another order.
-        weights = weights_in(contents, str(path)) if contents else read_weights(str(path))
-        load_weights(state.model, weights, loader.dataset.classes, config.MODEL.CLASS_ORDER_22K)
+        load_weights(state.model, weights, run["classes"], config.MODEL.CLASS_ORDER_22K)
         if state.ema:
             state.ema.set(state.model)
-        if isinstance(epoch := contents.get("epoch"), int):
+        if isinstance(epoch := weights.checkpoint.get("epoch"), int):
             state.progress.epoch, state.progress.epoch_done = epoch, True
         log.warning(f"{path} is not a vitkiln checkpoint: taking its weights and epoch, with a fresh optimiser.")
     at = state.progress

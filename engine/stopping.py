@@ -1,9 +1,9 @@
 """Stopping on request: SIGTERM or SIGUSR1 to any rank ends the run on all, at the same step."""
 
+import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,24 +11,50 @@ import torch.distributed as dist
 from utils.distributed import world_size
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_ORPHANED = signal.SIGHUP
+
+T = TypeVar("T")
 
 
-@contextmanager
-def stop_requests() -> Iterator[Callable[[], int]]:
-    """Gives a function that all ranks call at each step: the number of the signal that any has had, or 0."""
-    received: list[int] = []
-    # On the hosts, so that asking does not wait for a GPU.
-    group: Any = dist.new_group(backend="gloo") if world_size() > 1 else None
+class Stopped(Exception):
+    def __init__(self, number: int) -> None:
+        super().__init__("the end of torchrun" if number == _ORPHANED else signal.Signals(number).name)
+        self.exit_status = 128 + number
 
-    def requested() -> int:
-        number = torch.tensor(max(received, default=0))
-        if group is not None:
-            dist.all_reduce(number, dist.ReduceOp.MAX, group)
-        return int(number.numpy())
 
-    earlier = {each: signal.signal(each, lambda number, _: received.append(number)) for each in STOP_SIGNALS}
-    try:
-        yield requested
-    finally:
-        for each, handler in earlier.items():
+class StopRequests:
+    """Handles the signals until it is closed."""
+
+    def __init__(self) -> None:
+        self._received = 0
+        # SIGUSR1 and SIGKILL end torchrun alone. Its ranks would train on unseen, and keep the output folder.
+        self._launcher = os.getppid() if dist.is_torchelastic_launched() else None
+        # On the hosts, so that asking does not wait for a GPU.
+        self._group: Any = dist.new_group(backend="gloo") if world_size() > 1 else None
+        self._earlier = {each: signal.signal(each, self._receive) for each in STOP_SIGNALS}
+
+    def _receive(self, number: int, _: Any) -> None:
+        self._received = number
+
+    def _own_request(self) -> int:
+        return self._received or (0 if self._launcher in (None, os.getppid()) else _ORPHANED)
+
+    def check(self) -> None:
+        """Raises `Stopped` on all ranks if any has had a request. All call this at the same point."""
+        number = torch.tensor(self._own_request())
+        if self._group is not None:
+            dist.all_reduce(number, dist.ReduceOp.MAX, self._group)
+        if agreed := int(number.numpy()):
+            raise Stopped(agreed)
+
+    def interruptible(self, items: Iterable[T]) -> Iterator[T]:
+        """For work that ranks do on their own. Each leaves it on its own request, and then all `check`."""
+        for item in items:
+            if self._own_request():
+                break
+            yield item
+        self.check()
+
+    def close(self) -> None:
+        for each, handler in self._earlier.items():
             signal.signal(each, handler)

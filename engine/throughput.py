@@ -4,16 +4,28 @@ import time
 
 import torch
 from torch import nn
+from yacs.config import CfgNode
 
-from data import Loader
-from engine.precision import Precision
+from data import Loader, build_loader
+from engine.contrastive import set_classes
+from engine.placement import place_model
+from engine.precision import Precision, build_precision
 from utils.log import log
 
 WARMUP_SECONDS, MEASURE_SECONDS = 1.0, 3.0
 
 
+def run_throughput(config: CfgNode, device: torch.device) -> None:
+    precision, loader = build_precision(config, device), build_loader(config)[3]
+    model = place_model(config, precision, None)
+    set_classes(model, config, loader.dataset.classes)
+    if config.COMPILE:
+        model.compile()
+    _report(model, loader, precision)
+
+
 @torch.no_grad()
-def report_throughput(model: nn.Module, loader: Loader, precision: Precision) -> None:
+def _report(model: nn.Module, loader: Loader, precision: Precision) -> None:
     batch = next(iter(loader), None)
     if batch is None:
         return

@@ -2,58 +2,34 @@
 
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import torch
 from timm.utils import ModelEmaV3
-from torch import nn
 from yacs.config import CfgNode
 
 from data import Loader, build_loader
 from data.build import global_batch
-from data.files import atomic_write
 from data.logits.batches import StoreBatches
 from engine import checkpoints
-from engine.batch_norm import synchronise
+from engine.changes import check_machines, describe_run
 from engine.contrastive import contrastive, set_classes
 from engine.epochs import Epochs
 from engine.loop import Loop, LoopSettings
 from engine.optimizer import build_optimizer, build_scheduler
-from engine.precision import Precision, build_precision, use_channels_last
+from engine.placement import place_model
+from engine.precision import Precision, build_precision
 from engine.resume import find_checkpoint, resume
 from engine.state import Progress, TrainState
-from engine.stopping import stop_requests
+from engine.stopping import StopRequests
 from engine.tasks import Classification, Distillation, Task
 from engine.teacher import load_teacher, teacher_config
-from models import build_model
 from models.classes import check_coverage
-from utils.distributed import check_same_on_all_ranks, from_first_rank, rank, world_size
+from utils.distributed import from_first_rank, rank
 from utils.errors import RunError
 from utils.lock import own_folder
 from utils.log import log
 from utils.metrics import Metrics
-
-
-def place_model(config: CfgNode, precision: Precision, classes: list[str] | None, resuming: bool = False) -> nn.Module:
-    if resuming:  # The pretrained weights are of no more use, and may be gone.
-        config = config.clone()
-        config.MODEL["PRETRAINED"], config.MODEL.TIMM["PRETRAINED"] = "", False
-    elif config.TRAIN.EVAL_BN_WHEN_TRAINING and not (config.MODEL.PRETRAINED or config.MODEL.TIMM.PRETRAINED):
-        log.warning("TRAIN.EVAL_BN_WHEN_TRAINING freezes batch norm at its initial values. Is --pretrained missing?")
-    torch.manual_seed(config.SEED)
-    model = build_model(config, classes).to(precision.device)
-    use_channels_last(model)
-    if config.TRAIN.SYNC_BN:
-        model = synchronise(model, precision.device)
-    size = sum(parameter.numel() for parameter in model.parameters())
-    where = f"{world_size()} x {precision.device.type}, {str(precision.dtype).removeprefix('torch.')}"
-    log.info(f"Model: {config.MODEL.NAME}, {size:,} parameters, on {where}")
-    return model
-
-
-def save_config(config: CfgNode) -> None:
-    if rank() == 0:
-        with atomic_write(Path(config.OUTPUT) / "config.yaml") as file:
-            file.write(config.dump().encode())
 
 
 def train(config: CfgNode, device: torch.device) -> None:
@@ -63,17 +39,19 @@ def train(config: CfgNode, device: torch.device) -> None:
         _, _, loader, val_loader, _ = build_loader(config, teacher=online)
         assert loader is not None
         _check_data(config, loader, val_loader)
-        task, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
-        loop = _build_loop(config, loader, task, precision)
-        save_config(config)
+        task, teacher, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
+        run = describe_run(config, loader, teacher)
+        check_machines(run, val_loader)
+        loop = _build_loop(config, loader, task, precision, run)
+        checkpoints.save_config(config)
         at = loop.state.progress
         with (
             closing(Metrics(folder, at.step, at.epoch_done, config if config.USE_WANDB else None)) as metrics,
-            stop_requests() as stop_requested,
+            closing(StopRequests()) as stop,
             loader.outliving_signals(),
             val_loader.outliving_signals(),
         ):
-            Epochs(config, loop, loader, val_loader, metrics, stop_requested, teacher_acc1).run()
+            Epochs(config, run, loop, loader, val_loader, metrics, stop, teacher_acc1).run()
     synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
     log.info(f"Done. Best top-1 {at.best_acc1:.2f}%{' on synthetic data' * synthetic}. The run's files are in {folder}")
 
@@ -89,10 +67,9 @@ def _check_data(config: CfgNode, loader: Loader, val_loader: Loader) -> None:
             f"{loader.dataset.classes[0]} is the only class. Put each image in a folder named for its class."
         )
     check_coverage(loader.dataset.classes, val_loader.dataset.present_classes())
-    check_same_on_all_ranks(loader.describe_plan())
 
 
-def _build_loop(config: CfgNode, loader: Loader, task: Task, precision: Precision) -> Loop:
+def _build_loop(config: CfgNode, loader: Loader, task: Task, precision: Precision, run: dict[str, Any]) -> Loop:
     """At the start of the run, or where its checkpoint left it."""
     own, folder = config.TRAIN, Path(config.OUTPUT)
     if own.WARMUP_EPOCHS >= own.EPOCHS:
@@ -106,33 +83,35 @@ def _build_loop(config: CfgNode, loader: Loader, task: Task, precision: Precisio
     scheduler = build_scheduler(config, optimizer, loader.sampler.epoch_length)
     state = TrainState(model, ema, optimizer, precision.scaler(), Progress(own.START_EPOCH))
     if start:
-        resume(config, start, state, loader)
+        resume(config, start, state, run)
     if rank() == 0:
         checkpoints.set_aside(folder, start, state.progress.step)
     state.progress.best_acc1 = from_first_rank(checkpoints.best_accuracy(folder) if rank() == 0 else 0.0)
     # Each kind of step may give this rank two sizes of batch.
     shapes = 2 * len(loader.sampler.options) * max(1, len(config.DATA.ASPECT_BUCKETS)) if config.COMPILE else 0
     settings = LoopSettings(
-        config.SEED, own.CLIP_GRAD, config.PRINT_FREQ, shapes, own.EVAL_BN_WHEN_TRAINING, own.MAX_SKIPPED_STEPS
+        config.SEED, own.CLIP_GRAD, config.PRINT_FREQ, shapes, own.EVAL_BN_WHEN_TRAINING, own.MAX_SKIPPED_STEPS, folder
     )
     return Loop(state, task, scheduler, precision, settings)
 
 
 def _build_task(
     config: CfgNode, online: CfgNode | None, loader: Loader, val_loader: Loader, precision: Precision
-) -> tuple[Task, float | None]:
-    """The task, and the teacher's validation top-1 where there is one."""
+) -> tuple[Task, dict[str, Any], float | None]:
+    """The task and, where there is a teacher, what identifies it and its validation top-1."""
     labels, own = Classification(config.MODEL.LABEL_SMOOTHING), config.DISTILL
     if config.TEXT.ENABLED:
-        return contrastive, None
+        return contrastive, {}, None
     if not own.ENABLED:
-        return labels, None
+        return labels, {}, None
     if online:
         teacher = load_teacher(online, loader.dataset, precision)
         accuracy = {} if own.SKIP_EVAL else teacher.accuracy(val_loader.dataset)
+        identity = teacher.identity() | {"top classes": "all"}
     elif isinstance(loader.batches, StoreBatches):
-        teacher, accuracy = None, (manifest := loader.batches.store.manifest).teacher_accuracy
+        manifest = loader.batches.store.manifest
+        teacher, accuracy, identity = None, manifest.teacher_accuracy, manifest.teacher | {"top classes": manifest.topk}
         log.info(f"Distilling from the stored top {manifest.topk} of {manifest.teacher['name']}")
     else:
         raise RunError("DISTILL.ENABLED needs a store in DISTILL.TEACHER_LOGITS_PATH, or a config in DISTILL.TEACHER.")
-    return Distillation(labels, own.TEMPERATURE, own.HARD_LABEL_WEIGHT, teacher), accuracy.get("acc1")
+    return Distillation(labels, own.TEMPERATURE, own.HARD_LABEL_WEIGHT, teacher), identity, accuracy.get("acc1")

@@ -1,7 +1,6 @@
 """A trained model with its own head and classes: what `--eval` scores, a teacher is and `predict` runs."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +10,11 @@ from yacs.config import CfgNode
 from engine.checkpoints import is_ours
 from engine.contrastive import set_classes
 from engine.resume import find_checkpoint
-from models.build import build_model, create
+from models.build import build_model, create, without_pretrained
 from models.by_name import build_by_name
 from models.classes import imagenet_classes
 from models.load import load_as_trained, load_towers
-from models.weights import Weights, is_pickle, load_pickle, read_weights, weights_in
+from models.weights import Weights, read_weights
 from utils.errors import RunError
 from utils.log import log
 
@@ -45,50 +44,49 @@ class Trained:
         return data_classes
 
 
-def load_trained(config: CfgNode, device: torch.device, role: str = "The model") -> Trained:
+def load_trained(config: CfgNode, device: torch.device, role: str = "The model", also_ema: bool = False) -> Trained:
     """From `--resume`, else the run's newest checkpoint, else `--pretrained`, else timm's pretrained weights."""
-    source, order = (
-        str(find_checkpoint(config, training=False) or config.MODEL.PRETRAINED),
-        config.MODEL.CLASS_ORDER_22K,
-    )
-    if source:
-        passed_over = config.MODEL.PRETRAINED not in ("", source)
-        log.info(f"{role}: {source}" + (f", and not MODEL.PRETRAINED {config.MODEL.PRETRAINED}" if passed_over else ""))
-        trained = _from_source(config, source, order)
-    elif config.MODEL.TIMM.PRETRAINED and not config.TEXT.ENABLED:
-        log.info(f"{role}: timm's pretrained {config.MODEL.TIMM.NAME}")
+    own = config.MODEL
+    if source := str(find_checkpoint(config, training=False) or own.PRETRAINED):
+        passed_over = own.PRETRAINED not in ("", source)
+        log.info(f"{role}: {source}" + (f", and not MODEL.PRETRAINED {own.PRETRAINED}" if passed_over else ""))
+        trained = _from_weights(config, read_weights(source), also_ema)
+    elif own.TIMM.PRETRAINED and not config.TEXT.ENABLED:
+        if config.TEST.USE_EMA:
+            raise _no_ema(own.TIMM.NAME)
+        log.info(f"{role}: timm's pretrained {own.TIMM.NAME}")
         model = build_by_name(config, None, pretrained=True)
-        trained = Trained(model, model.pretrained_cfg.get("label_names") or imagenet_classes(model.num_classes, order))
+        named = model.pretrained_cfg.get("label_names")
+        trained = Trained(model, named or imagenet_classes(model.num_classes, own.CLASS_ORDER_22K))
     else:
         raise RunError(
             f"{role} has no weights: {config.OUTPUT} holds no checkpoint. Train it first, or give it MODEL.RESUME "
             "(--resume), MODEL.PRETRAINED or, for a teacher, DISTILL.TEACHER_WEIGHTS."
         )
-    if config.TEST.USE_EMA:
-        if not trained.ema:
-            raise RunError(f"--ema: {source or config.MODEL.TIMM.NAME} holds no EMA weights.")
-        trained = replace(trained, model=trained.ema, ema=None)
     for each in filter(None, (trained.model, trained.ema)):
         each.to(device).eval()
     return trained
 
 
-def _from_source(config: CfgNode, source: str, order: str) -> Trained:
-    contents = load_pickle(Path(source)) if is_pickle(source) else {}
-    weights = weights_in(contents, source) if contents else read_weights(source)
-    config = config.clone()
-    config.MODEL["PRETRAINED"], config.MODEL.TIMM["PRETRAINED"] = "", False
+def _from_weights(config: CfgNode, weights: Weights, also_ema: bool) -> Trained:
+    config = without_pretrained(config)
     config.MODEL["NUM_CLASSES"] = len(weights.classes or range(config.MODEL.NUM_CLASSES))
-
-    def load(weights: Weights) -> Trained:
-        if config.TEXT.ENABLED:
-            load_towers(model := build_model(config), weights)
-            return Trained(model, weights.classes, prompted=config)
-        return Trained(model := create(config), load_as_trained(model, weights, order))
-
-    trained = load(weights)
-    if is_ours(contents, source):
-        trained.epoch, trained.step = contents["epoch"], contents["step"]
-        if "model_ema" in contents:
-            trained.ema = load(replace(weights, origin="its EMA", tensors=contents["model_ema"])).model
+    saved = weights.checkpoint if is_ours(weights) else {}
+    ema = replace(weights, origin="its EMA", tensors=saved["model_ema"]) if "model_ema" in saved else None
+    if (chosen := ema if config.TEST.USE_EMA else weights) is None:
+        raise _no_ema(weights.origin)
+    trained = replace(_load(config, chosen), epoch=saved.get("epoch", 0), step=saved.get("step", 0))
+    if also_ema and ema and ema is not chosen:
+        trained.ema = _load(config, ema).model
     return trained
+
+
+def _load(config: CfgNode, weights: Weights) -> Trained:
+    if config.TEXT.ENABLED:
+        load_towers(model := build_model(config), weights)
+        return Trained(model, weights.classes, prompted=config)
+    return Trained(model := create(config), load_as_trained(model, weights, config.MODEL.CLASS_ORDER_22K))
+
+
+def _no_ema(source: str) -> RunError:
+    return RunError(f"--ema: {source} holds no EMA weights.")

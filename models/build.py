@@ -46,14 +46,19 @@ def build_model(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Mod
     return model
 
 
+def without_pretrained(config: CfgNode) -> CfgNode:
+    """A copy, for a caller that brings the weights itself."""
+    config = config.clone()
+    config.MODEL["PRETRAINED"], config.MODEL.TIMM["PRETRAINED"] = "", False
+    return config
+
+
 def _image_text(config: CfgNode) -> nn.Module:
     """`MODEL.PRETRAINED` is for the image tower, unless it holds both."""
     weights = read_weights(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None
     both = weights is not None and "log_scale" in weights.tensors
-    tower = config.clone()
+    tower = without_pretrained(config) if both else config.clone()
     tower.TEXT["ENABLED"], tower.MODEL["NUM_CLASSES"] = False, config.TEXT.EMBED_DIM
-    if both:
-        tower.MODEL["PRETRAINED"], tower.MODEL.TIMM["PRETRAINED"] = "", False
     model = ImageTextModel(build_model(tower, classes=[]), config.TEXT)
     if weights and both:
         load_towers(model, weights)

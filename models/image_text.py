@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from yacs.config import CfgNode
 
+from .decay import exempt_from_decay
 from .errors import ModelError
 
 _PROMPTS_A_PASS = 512
@@ -36,9 +37,7 @@ class ImageTextModel(nn.Module):
         return self
 
     def no_weight_decay(self) -> set[str]:
-        names = set(getattr(self.image, "no_weight_decay", set)())
-        names |= {f"*{word}*" for word in getattr(self.image, "no_weight_decay_keywords", set)()}
-        return {f"image.{name}" for name in names}
+        return {f"image.{name}" for name in exempt_from_decay(self.image)}
 
     def embed_texts(self, input_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         output = self.text(input_ids=input_ids, attention_mask=mask)

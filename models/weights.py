@@ -1,11 +1,13 @@
 """Reading weights from a checkpoint, a safetensors file, an exported folder or timm's hub."""
 
 import json
-import pickle
 import re
+import struct
+import zipfile
+import zlib
 from argparse import Namespace
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +30,26 @@ class Weights:
     origin: str
     tensors: Tensors
     classes: list[str] | None = None  # Of the head, if the source names them.
+    checkpoint: dict[str, Any] = field(default_factory=dict)  # All that the file holds.
 
 
-def load_pickle(path: Path) -> dict[str, Any]:
+def is_whole(path: Path) -> bool:
+    """A checkpoint is a zip, whose checksums torch writes but does not check."""
+    with open(path, "rb") as file:
+        try:
+            return zipfile.ZipFile(file).testzip() is None
+        except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError):
+            return False
+
+
+def _load_pickle(path: Path) -> dict[str, Any]:
     """Unpickles only tensors and plain data."""
-    if not path.is_file():
-        raise ModelError(f"{path}: no such file.")
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, LookupError) as error:
+    except PermissionError:
+        raise
+    except Exception as error:  # Damaged bytes make the unpickler raise nearly anything.
         if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
             raise ModelError(
                 f"{path} would run {unsafe[1]} when loaded. Save its tensors alone, and pass those."
@@ -45,17 +57,15 @@ def load_pickle(path: Path) -> dict[str, Any]:
         raise ModelError(f"{path} is damaged, or is not a checkpoint.") from None
     if not isinstance(contents, dict):
         raise ModelError(f"{path} is not a checkpoint.")
+    if "format_version" in contents and not is_whole(path):  # Others' files may have been saved without checksums.
+        raise ModelError(f"{path} is damaged: its checksums fail. Restore it, or use an earlier checkpoint.")
     return contents
-
-
-def is_pickle(source: str | Path) -> bool:
-    return Path(source).is_file() and Path(source).suffix.lower() != ".safetensors"
 
 
 def read_weights(source: str) -> Weights:
     path = Path(source)
-    if is_pickle(path):
-        return weights_in(load_pickle(path), source)
+    if path.is_file() and path.suffix.lower() != ".safetensors":
+        return _weights_in(_load_pickle(path), source)
     if path.exists():
         return _read_safetensors(path / "model.safetensors" if path.is_dir() else path)
     if not source.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not timm.is_model(source):
@@ -67,17 +77,17 @@ def read_weights(source: str) -> Weights:
     return Weights(source, model.state_dict(), model.pretrained_cfg.get("label_names"))
 
 
-def weights_in(contents: dict[str, Any], origin: str) -> Weights:
+def _weights_in(contents: dict[str, Any], origin: str) -> Weights:
     tensors = next((contents[key] for key in ("model", "state_dict") if isinstance(contents.get(key), dict)), contents)
     wrappers = re.compile(r"^(module\.|_orig_mod\.)+")  # Of DDP and torch.compile.
     bare = {wrappers.sub("", str(name)): value for name, value in tensors.items() if isinstance(value, torch.Tensor)}
-    return Weights(origin, bare, contents.get("classes"))
+    return Weights(origin, bare, contents.get("classes"), contents)
 
 
 def _read_safetensors(path: Path) -> Weights:
     beside = path.with_name("config.json")
     try:
         described = json.loads(beside.read_bytes()) if path.name == "model.safetensors" and beside.exists() else {}
-        return weights_in({"model": load_file(path), "classes": described.get("label_names")}, str(path))
+        return _weights_in({"model": load_file(path), "classes": described.get("label_names")}, str(path))
     except (SafetensorError, OSError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None

@@ -12,8 +12,8 @@ from yacs.config import CfgNode
 
 from data import DataError, ImageDataset
 from data.build import build_transport
-from data.loader import in_workers
 from data.splits import open_datasets
+from data.workers import in_workers
 from utils.distributed import gather_on_first_rank, rank, world_size
 from utils.errors import RunError
 from utils.log import log, progress

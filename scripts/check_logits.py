@@ -8,6 +8,7 @@ from yacs.config import CfgNode
 
 from data.build import build_sweep_loader
 from data.draws import Draws
+from data.errors import listed
 from data.logits.records import TopK
 from data.logits.store import LogitStore
 from data.logits.writer import teacher_changes
@@ -53,7 +54,7 @@ def check_logits(config: CfgNode, device: torch.device) -> None:
         if not means["kl"] <= tolerance or outliers:
             problems.append(f"epoch {epoch}: {summary}")
     if problems:
-        raise RunError(f"{store.folder} does not match this teacher:" + "".join(f"\n  {each}" for each in problems))
+        raise RunError(f"{store.folder} does not match this teacher:{listed(problems)}")
     log.info("The store matches the teacher.")
 
 

@@ -8,20 +8,20 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 from yacs.config import CfgNode
 
 from data import DataError
 from data.build import build_transport
-from data.errors import over_budget
+from data.errors import differences, over_budget
 from data.files import atomic_write
-from data.loader import in_workers
-from data.packing import Packable, PackableSplit, ShardWriter, Shrinking, is_written
+from data.packing import Packable, PackableSplit, ShardWriter, Shrinking
 from data.parquet import ParquetSplit, find_parquet
-from data.sources.packed import DESCRIPTION, FORMAT_VERSION, read_description
+from data.sources.packed import DESCRIPTION, FORMAT_VERSION, read_description, read_shard_index, shard_path
 from data.splits import data_root, open_datasets
+from data.workers import in_workers
 from utils.distributed import world_size
 from utils.errors import RunError
+from utils.lock import own_folder
 from utils.log import log, progress
 
 SAMPLE_IMAGES = 64
@@ -34,27 +34,16 @@ def pack(config: CfgNode, device: torch.device, to: Path | None, short_side: int
             "Usage, in one process: pack --data-path DATA --to FOLDER [--short-side PIXELS] [--quality 1..100]"
         )
     splits, shrink = _open_splits(config), Shrinking(short_side, quality, config.DATA.APPLY_EXIF)
-    to.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(to / ".lock", timeout=0):
-            left = {name: _begin(split, to / name, shrink) for name, split in splits.items()}
-            needed = sum(
-                _estimate(splits[name], shrink) * len(parts) / splits[name].parts for name, parts in left.items()
-            )
-            free = shutil.disk_usage(to).free
-            log.info(
-                f"{sum(map(len, left.values()))} shards left, about {needed / 1e6:,.1f} MB; {free / 1e6:,.0f} MB free"
-            )
-            if needed > free:
-                raise RunError(f"{to} has too little room. Free some, or pass a smaller --short-side.")
-            for name, parts in left.items():
-                _write(
-                    ShardWriter(splits[name], to / name, shrink, name == "train" and config.DATA.MAX_BAD_IMAGES > 0),
-                    parts,
-                    config,
-                )
-    except Timeout:
-        raise RunError(f"Another job is packing into {to}.") from None
+    with own_folder(to, "--to"):
+        left = {name: _begin(split, to / name, shrink) for name, split in splits.items()}
+        needed = sum(_estimate(splits[name], shrink) * len(parts) / splits[name].parts for name, parts in left.items())
+        free, count = shutil.disk_usage(to).free, sum(map(len, left.values()))
+        log.info(f"{count} shards left, about {needed / 1e6:,.1f} MB; {free / 1e6:,.0f} MB free")
+        if needed > free:
+            raise RunError(f"{to} has too little room. Free some, or pass a smaller --short-side.")
+        for name, parts in left.items():
+            skips_bad = name == "train" and config.DATA.MAX_BAD_IMAGES > 0
+            _write(ShardWriter(splits[name], to / name, shrink, skips_bad), parts, config)
     log.info(f"Done. Train with --data-path {to}")
 
 
@@ -71,17 +60,12 @@ def _begin(split: Packable, folder: Path, shrink: Shrinking) -> list[int]:
     described = {"format_version": FORMAT_VERSION, **asdict(shrink), "source": split.fingerprint, "shards": split.parts}
     described |= {"captions": split.captions, "classes": split.classes}
     if (folder / DESCRIPTION).exists():
-        earlier = read_description(folder)
-        if changed := [
-            f"{key}: {earlier[key]!s:.40} there, {own!s:.40} here"
-            for key, own in described.items()
-            if earlier[key] != own
-        ]:
+        if changed := differences(read_description(folder), described).values():
             raise RunError(f"{folder} was begun differently ({'; '.join(changed)}). Pack into another folder.")
     elif folder.exists() and any(folder.glob("[!.]*")):
         raise RunError(f"{folder} holds other files. Pack into another folder.")
     folder.mkdir(exist_ok=True)
-    if left := [part for part in range(split.parts) if not is_written(folder, part)]:
+    if left := [part for part in range(split.parts) if not read_shard_index(shard_path(folder, part))]:
         with atomic_write(folder / DESCRIPTION) as file:
             file.write(json.dumps(described, indent=1).encode())
     return left

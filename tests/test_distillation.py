@@ -16,7 +16,6 @@ import data.dataset
 from data import DataError, DistillDataset, Normalisation, build_loader, ops
 from data.classes import imagenet_wnids
 from data.logits.records import record_checks, record_type
-from data.logits.writer import EpochWriter
 from data.plan import epoch_content
 from engine.checkpoints import write_checkpoint
 from engine.tasks import Classification, Distillation
@@ -249,26 +248,33 @@ def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
             original.loader()
 
 
-def test_an_interrupted_job_goes_on_with_other_ranks(original, saved, monkeypatch):
+def test_a_job_killed_inside_a_write_goes_on_with_other_ranks(saved):
+    saved.loader()  # Indexes the data, so that the records are the only writes.
     (saved.store / "epoch_1.logits").unlink()
-    append = EpochWriter.append
-
-    def append_and_die(writer, records):
-        append(writer, records)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
-        patch.setattr(EpochWriter, "append", append_and_die)
-        saved.run("save-logits --skip-eval")
+    args = run_args(saved.data, saved.folder / "out", saved.settings)
+    launch(2, "save-logits", "--skip-eval", *args, script="tests/killed_in_writes.py")
+    assert (saved.store / "epoch_1.logits.partial").stat().st_size % record_type(3, 3).itemsize
     with open(saved.store / "epoch_1.logits.partial", "ab") as file:
         file.write(bytes(60))  # What a power cut may leave.
     with pytest.raises(DataError, match="lacks 1"):
         saved.loader()
-    log = launch("save-logits", "--batch-size", 3, *run_args(saved.data, saved.folder / "out", saved.settings), ranks=3)
+    log = launch("save-logits", "--batch-size", 3, *args, ranks=3)
     assert "epoch 0: already saved" in log
-    assert "going on from view 8" in log
+    assert "going on from view 12" in log
     assert {path.name for path in saved.store.glob("[!.]*")} == {"manifest.json", "epoch_0.logits", "epoch_1.logits"}
     saved.run("--check-saved-logits", {"DISTILL.CHECK_TOLERANCE": 1e-4})
+
+
+def test_a_run_resumes_with_its_store_moved_but_not_with_another_teachers(saved):
+    saved.run("train", {"TRAIN.EPOCHS": 1})
+    write_teacher(saved.folder, ["ant", "bee", "cat"], seed=1)
+    teacher = {"DISTILL.TEACHER_WEIGHTS": saved.folder / "teacher.pth"}
+    other = {"DISTILL.TEACHER_LOGITS_PATH": saved.folder / "other"}
+    saved.run("save-logits --skip-eval", teacher, other)
+    with pytest.raises(SystemExit, match=r"the teacher's weights: \w{16} there, \w{16} here"):
+        saved.run("train", other)
+    saved.run("train", {"DISTILL.TEACHER_LOGITS_PATH": saved.store.rename(saved.folder / "renamed")})
+    assert len(metrics(saved.folder / "out", "val")) == 2
 
 
 def test_jobs_share_a_store_by_epoch(saved, capsys):

@@ -1,25 +1,51 @@
 """What a cluster does to a run, done to real processes."""
 
 import os
+import random
+import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import psutil
 import pytest
 import torch
 from soak import last_step, soak
-from support import NAFLEX, ROOT, checkpoint, descendants, environment, metrics, run_args, started, wait_until
+from support import (
+    NAFLEX,
+    ROOT,
+    checkpoint,
+    descendants,
+    environment,
+    launch,
+    metrics,
+    run_args,
+    started,
+    tiny_config,
+    wait_until,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_training import RESNET, SGD, assert_same, train
 
-from engine.tasks import Classification
+from data import build_loader
+from engine.checkpoints import is_usable
+from engine.tasks import Classification, hits
 from main import main
+from models import ModelError
+from models.weights import read_weights
+from utils.errors import explain
 
 LONG = {"TRAIN.EPOCHS": 10_000, "SAVE_FREQ": 10_000, "DATA.NUM_WORKERS": 1, "DATA.BATCH_SIZE": 4}
+
+
+def hear_ctrl_c():
+    """A shell starts background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def alive(pids):
@@ -48,7 +74,7 @@ def test_a_signal_to_one_rank_checkpoints_all_and_one_rank_goes_on_with_the_same
 )
 def test_a_signal_to_all_processes_leaves_none_behind(small_set, tmp_path, number, message):
     args = run_args(small_set, tmp_path, LONG)
-    with started(*args, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler)) as process:
+    with started(*args, preexec_fn=hear_ctrl_c) as process:
         wait_until(lambda: last_step(tmp_path) >= 14, process)
         with pytest.raises(SystemExit, match="Another job is writing"):
             main(args)
@@ -59,6 +85,39 @@ def test_a_signal_to_all_processes_leaves_none_behind(small_set, tmp_path, numbe
         assert "Traceback" not in process.output()
     assert (len(workers), alive(workers)) == (2, [])
     assert len(list(tmp_path.glob("*/*/ckpt_step_*"))) == (number == signal.SIGTERM)
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_torchrun_leaves_no_rank_behind(small_set, tmp_path, number):
+    with started(*run_args(small_set, tmp_path, LONG), ranks=2, preexec_fn=hear_ctrl_c) as process:
+        wait_until(lambda: last_step(tmp_path) >= 2, process)
+        others, deadline = descendants(process.pid), time.monotonic() + 60
+        process.send_signal(number)
+        while alive(others) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for pid in (left := alive(others)):
+            os.kill(pid, signal.SIGKILL)
+        assert len(others) >= 4 and not left
+    if number == signal.SIGUSR1:
+        assert checkpoint(tmp_path, "ckpt_step_*.pth")["step"] == last_step(tmp_path)
+
+
+def test_a_signal_cuts_an_evaluation_short_and_loses_no_step(small_set, tmp_path, monkeypatch):
+    settings, scored = {"SAVE_FREQ": 5, "DATA.BATCH_SIZE": 4}, []
+
+    def signalling(*args):
+        scored.append(signal.raise_signal(signal.SIGTERM))
+        return hits(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr("engine.evaluate.hits", signalling)
+        train(small_set, tmp_path / "stopped", settings)
+    assert len(scored) == 2  # Top-1 and top-5 of the first batch of three.
+    assert metrics(tmp_path / "stopped", "val") == []
+    assert checkpoint(tmp_path / "stopped", "ckpt_step_*.pth")["step"] == 13
+    for name in ("stopped", "whole"):
+        train(small_set, tmp_path / name, settings)
+    assert metrics(tmp_path / "stopped", "val") == metrics(tmp_path / "whole", "val")
 
 
 def test_a_dead_worker_and_a_dead_rank_end_the_job_and_torchrun_goes_on(small_set, tmp_path):
@@ -72,6 +131,18 @@ def test_a_dead_worker_and_a_dead_rank_end_the_job_and_torchrun_goes_on(small_se
         assert "A loader process died" in process.output()
 
 
+def test_a_worker_that_dies_with_a_batch_in_transit_is_named():
+    fork = torch.multiprocessing.get_context("fork")
+    queue = fork.SimpleQueue()
+    worker = fork.Process(target=lambda: (queue.put(torch.ones(3)), os.kill(os.getpid(), signal.SIGKILL)))
+    worker.start()
+    worker.join()
+    with pytest.raises(OSError) as caught:
+        queue.get()
+    assert explain(caught.value).startswith("A loader process died")
+    assert explain(ConnectionResetError(104, "Connection reset by peer")) is None
+
+
 def test_too_little_shared_memory(small_set, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -82,19 +153,21 @@ def test_too_little_shared_memory(small_set, tmp_path):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_a_full_disk_keeps_the_checkpoint_before(small_set, tmp_path):
+def test_a_full_disk_ends_all_ranks_and_keeps_the_checkpoint_before(small_set, tmp_path):
     folder = tmp_path / "naflexvit/default"
-    folder.mkdir(parents=True)
-    (folder / ".ckpt_epoch_1.pth.draft").symlink_to("/dev/full")
-    with pytest.raises(SystemExit, match=r"ckpt_epoch_1\.pth: .*No space left"):
-        train(small_set, tmp_path)
-    train(small_set, tmp_path)
-    assert [line["step"] for line in metrics(tmp_path, "train")] == list(range(1, 13))
+    with started(*run_args(small_set, tmp_path, LONG, {"SAVE_FREQ": 1}), ranks=2) as process:
+        wait_until((folder / "config.yaml").exists, process)
+        (folder / ".ckpt_epoch_3.pth.vitkiln-draft").symlink_to("/dev/full")
+        assert process.wait(60) != 0
+        assert re.search(r"Error: Cannot write .*ckpt_epoch_3\.pth: .*No space left", process.output())
+    assert "No space left" in (folder / "log_rank0.txt").read_text()
+    with open(folder / "metrics.jsonl", "ab") as file:
+        file.write(b'{"split": "tra\0\0\0\n')
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 4})
+    assert [line["step"] for line in metrics(tmp_path, "train")] == list(range(1, 25))
     events = EventAccumulator(str(folder)).Reload()
-    assert [[event.step for event in events.Scalars(tag)] for tag in ("train/loss", "val/loss")] == [
-        list(range(1, 13)),
-        [6, 12],
-    ]
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 25))
+    assert [event.step for event in events.Scalars("val/loss")] == [6, 12, 18, 24]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:5000], lambda data: data[:9000] + bytes(3000) + data[12000:]])
@@ -108,33 +181,40 @@ def test_a_damaged_newest_checkpoint_falls_back(small_set, tmp_path, capsys, dam
     assert_same(checkpoint(tmp_path, "ckpt_epoch_1.pth")["model"], whole["model"])
 
 
-# Forks a run for each of the first four writes, which dies half-way through that write.
-KILLED_IN_A_WRITE = """
-import itertools, os, signal, sys
-import scripts.pack
-from main import main
-for fatal in range(4):
-    if not (child := os.fork()):
-        writes = itertools.count()
-        def fsync(descriptor):
-            if next(writes) == fatal:
-                os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
-                os.kill(os.getpid(), signal.SIGKILL)
-        os.fsync = fsync
-        main(sys.argv[1:])
-        os._exit(0)
-    assert os.waitpid(child, 0)[1] == signal.SIGKILL
-main(sys.argv[1:])
-"""
+def test_a_damaged_checkpoint_is_never_loaded(small_set, tmp_path):
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
+    path, rng = tmp_path / "naflexvit/default/ckpt_epoch_0.pth", random.Random(0)
+    original, tensors, refused = path.read_bytes(), read_weights(str(path)).tensors, 0
+    for _ in range(60):
+        at = rng.randrange(len(original))
+        path.write_bytes(original[:at] + rng.randbytes(2) + original[at + 2 :])
+        try:
+            assert_same(read_weights(str(path)).tensors, tensors)  # Padding may change.
+        except ModelError:
+            refused += 1
+            assert not is_usable(path)
+    assert refused > 40
 
 
-def test_kills_inside_index_and_pack_writes(small_set, tmp_path):
-    args = ["pack", "--data-path", small_set, "--to", tmp_path / "packed", "--opts", "DATA.NUM_WORKERS", "0"]
-    own = environment() | {"VITKILN_CACHE": str(tmp_path / "cache")}
-    subprocess.run([sys.executable, "-c", KILLED_IN_A_WRITE, *args], env=own, check=True)
+def test_kills_inside_index_and_pack_writes(small_set, tmp_path, monkeypatch):
+    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
+    args = ["pack", "--data-path", str(small_set), "--to", str(tmp_path / "packed"), "--opts", "DATA.NUM_WORKERS", "0"]
+    launch(4, *args, script="tests/killed_in_writes.py")
+    main(args)
     for root, name in ((small_set, "loose"), (tmp_path / "packed", "packed")):
         train(root, tmp_path / name / "out", {"TRAIN.EPOCHS": 1})
     assert metrics(tmp_path / "packed/out", "val") == metrics(tmp_path / "loose/out", "val")
+
+
+def test_kills_inside_checkpoint_writes(small_set, tmp_path):
+    settings = {"TRAIN.SAVE_STEPS": 2}
+    train(small_set, tmp_path / "whole", settings)
+    log = launch(5, *run_args(small_set, tmp_path / "killed", settings), script="tests/killed_in_writes.py")
+    assert "Resuming from" in log
+    assert list(tmp_path.glob("killed/*/*/.ckpt*"))
+    train(small_set, tmp_path / "killed", settings)
+    assert_same(*(checkpoint(tmp_path / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "killed")))
+    assert {path.name for path in tmp_path.glob("killed/*/*/.*")} == {".lock"}
 
 
 def test_a_changed_config_is_refused_unless_harmless_or_allowed(small_set, tmp_path):
@@ -185,27 +265,53 @@ def test_a_non_finite_step_changes_nothing_and_repeated_ones_stop_the_run(small_
     ]
 
 
+def test_a_non_finite_loss_on_one_rank_skips_the_step_on_both(small_set, tmp_path):
+    settings = {"TRAIN.MAX_SKIPPED_STEPS": 2, "TRAIN.SAVE_STEPS": 1, "DATA.BATCH_SIZE": 4, "TRAIN.WARMUP_EPOCHS": 0}
+    log = launch(*run_args(small_set, tmp_path, RESNET, settings), ranks=2, script="tests/poisoned_rank.py", fails=True)
+    assert re.findall(r"Step (\d) was skipped", log) == ["2", "5", "6"]
+    assert "Error: The loss was not finite for 2 steps in a row" in log
+    last_good = checkpoint(tmp_path, "ckpt_step_4_*")
+    assert {state["step"].item() for state in last_good["optimizer"]["state"].values()} == {3}
+    dataset, _, loader, *_ = build_loader(tiny_config(small_set))
+    expected = {dataset.name(index) for index in list(loader)[5].ids.tolist()}
+    assert set(next(tmp_path.glob("*/*/non_finite_images.txt")).read_text().splitlines()) == expected
+
+
+def on_two_machines(folder, *arguments):
+    """A torchrun agent for each list of arguments, each with its own cache. Returns their statuses and errors."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    with ExitStack() as stack:
+        agents = []
+        for node, args in enumerate(arguments):
+            launcher = ["--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+            line = [sys.executable, "-m", "torch.distributed.run", *launcher, ROOT / "main.py", *args]
+            own = environment() | {"VITKILN_CACHE": str(folder / f"cache{node}")}
+            errors = stack.enter_context(open(folder / "errors.txt", "a"))
+            agents.append(stack.enter_context(subprocess.Popen(line, env=own, stderr=errors)))
+            stack.callback(agents[-1].terminate)
+        return [agent.wait(180) for agent in agents], (folder / "errors.txt").read_text()
+
+
 def test_two_machines_with_their_own_caches_train_and_save_logits(small_set, tmp_path):
     store = {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits", "TRAIN.EPOCHS": 1}
     for args in (run_args(small_set, tmp_path / "out"), ["save-logits", *run_args(small_set, tmp_path / "out", store)]):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        with ExitStack() as stack:
-            agents = []
-            for node in (0, 1):
-                launcher = ["--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1", f"--master_port={port}"]
-                line = [sys.executable, "-m", "torch.distributed.run", *launcher, ROOT / "main.py", *args]
-                agents.append(
-                    stack.enter_context(
-                        subprocess.Popen(line, env=environment() | {"VITKILN_CACHE": str(tmp_path / f"cache{node}")})
-                    )
-                )
-                stack.callback(agents[-1].terminate)
-            assert [agent.wait(180) for agent in agents] == [0, 0]
+        statuses, errors = on_two_machines(tmp_path, args, args)
+        assert statuses == [0, 0], errors
     assert [line["step"] for line in metrics(tmp_path / "out", "val")] == [3, 6]
     assert all(list(tmp_path.glob(f"cache{node}/index-*")) for node in (0, 1))
     main(["check-logits", *run_args(small_set, tmp_path / "out", store)])
+
+
+def test_machines_that_disagree_are_refused(small_set, tmp_path):
+    copy = shutil.copytree(small_set, tmp_path / "copy")
+    next(copy.glob("val/ant/*")).unlink()
+    arguments = run_args(small_set, tmp_path / "out"), run_args(copy, tmp_path / "out", {"AUG.HFLIP": 0})
+    statuses, errors = on_two_machines(tmp_path, *arguments)
+    assert all(statuses)
+    assert re.search(r"machines disagree.*\n  AUG.HFLIP: 0.5 there, 0.0 here\n  validation images", errors)
+    assert "Another rank has died" in errors
 
 
 def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):

@@ -235,7 +235,7 @@ def test_weights_that_are_not_finite_replace_no_checkpoint(small_set, tmp_path):
 
 def test_the_best_checkpoint_survives_a_restart_and_a_rewind(small_set, tmp_path, monkeypatch):
     scores = [10, 20, 90, 30, 40, 40, 5, 5, 5]
-    monkeypatch.setattr("engine.epochs.evaluate", lambda *_: {"acc1": scores.pop(0)})
+    monkeypatch.setattr("engine.epochs.evaluate", lambda *_, **__: {"acc1": scores.pop(0)})
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 3})
     folder = tmp_path / "naflexvit/default"
     (folder / "ckpt_epoch_2.pth").unlink()  # As if SAVE_FREQ had skipped it.
@@ -260,7 +260,7 @@ def test_a_starved_model_is_reported_once(small_set, tmp_path, monkeypatch, caps
 def test_channels_last_and_the_fused_optimiser_change_no_result(small_set, tmp_path, monkeypatch):
     settings = RESNET, {"TRAIN.EPOCHS": 1, "TRAIN.BASE_LR": 0.01, "TRAIN.OPTIMIZER.EPS": 1e-3}
     train(small_set, tmp_path / "tuned", *settings)
-    monkeypatch.setattr("engine.train.use_channels_last", lambda _: None)
+    monkeypatch.setattr("engine.placement.use_channels_last", lambda _: None)
     train(small_set, tmp_path / "plain", *settings, {"TRAIN.OPTIMIZER.NAME": "adamwlegacy"})
     tuned, plain = (checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("tuned", "plain"))
     assert not all(value.is_contiguous() for value in tuned.values())

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -60,11 +60,9 @@ def from_first_rank(value: T) -> T:
     return box[0]
 
 
-def check_same_on_all_ranks(facts: dict[str, Any]) -> None:
-    """Each machine lists its own copy of the data, and the copies may differ."""
-    for name, first in from_first_rank(facts).items():
-        if facts[name] != first:
-            raise RunError(f"The machines disagree on {name}: {first} on rank 0, {facts[name]} on rank {rank()}.")
+def wait_for_all_ranks() -> None:
+    if world_size() > 1:
+        dist.barrier()
 
 
 def share_buffers(model: nn.Module) -> None:

@@ -1,9 +1,10 @@
 """Coloured logs and progress bars on the first rank's console, and a log file for each rank."""
 
 import logging
+import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TextIO, TypeVar
+from typing import NoReturn, TextIO, TypeVar
 
 from termcolor import colored
 from tqdm import tqdm
@@ -19,6 +20,7 @@ class _Console(logging.Handler):
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self.stream = stream
+        self.addFilter(lambda record: record.levelno < logging.ERROR)  # `fail` prints those, on every rank.
 
     def emit(self, record: logging.LogRecord) -> None:
         stamp = colored(logging.Formatter().formatTime(record, "%H:%M:%S"), "green")
@@ -44,6 +46,13 @@ def log_to_file(folder: Path) -> None:
     handler = logging.FileHandler(folder / f"log_rank{rank()}.txt", encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
+    logging.raiseExceptions = False  # On a full disk it would print a traceback for each line.
+
+
+def fail(cause: object) -> NoReturn:
+    """Ends the process, with the cause on stderr and in this rank's log file."""
+    log.error("%s", cause)
+    sys.exit(f"Error: {cause}")
 
 
 def progress(items: Iterable[T], label: str) -> Iterable[T]:

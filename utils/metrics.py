@@ -5,7 +5,8 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,7 @@ class Metrics:
             self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0)
         kept = []
         if resume_step is not None and self._path.exists():
-            # The last piece is empty, or a line that a kill cut short.
-            lines = map(json.loads, self._path.read_bytes().split(b"\n")[:-1])
+            lines = _whole_lines(self._path)
             kept = [line for line in lines if line["step"] + (redo_val and line["split"] == "val") <= resume_step]
             with atomic_write(self._path) as file:
                 file.write("".join(json.dumps(line) + "\n" for line in kept).encode())
@@ -75,6 +75,13 @@ class Metrics:
             self._board.close()
         if self._wandb:
             self._wandb.finish()
+
+
+def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A kill or a full disk can cut a line short, and a power cut can leave zeros."""
+    for line in path.read_bytes().splitlines():
+        with suppress(ValueError):
+            yield json.loads(line)
 
 
 def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:

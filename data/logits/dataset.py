@@ -8,9 +8,9 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
+from ..batch import to_batch
 from ..build import build_look, eval_shape, open_store, reusable_epochs
 from ..dataset import Images
-from ..loader import to_batch
 from ..plan import Step, replayed_epoch
 from ..prefetch import Prefetcher
 from ..sampler import Work

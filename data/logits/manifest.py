@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 
 from ..dataset import Images
 from ..draws import DRAWS_VERSION
-from ..errors import DataError
+from ..errors import DataError, too_new
 from ..recipe import Recipe
 
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ def read_manifest(folder: Path) -> Manifest:
             return Manifest(**fields)
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"{path} is damaged ({error}). Restore it, or save the logits again.") from None
-    raise DataError(f"{path} has format {version}; this vitkiln reads {FORMAT_VERSION}. Upgrade it.")
+    raise too_new(path, version, FORMAT_VERSION)
 
 
 def refuse_tinyvit(folder: Path) -> None:
@@ -76,7 +76,7 @@ def describe_content(config: CfgNode, recipe: Recipe, dataset: Images) -> dict[s
     return dict(json.loads(json.dumps(content)))
 
 
-def differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+def store_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     def comparable(value: Any) -> Any:
         return sorted(value.split("-")) if isinstance(value, str) else value  # A policy's options have no order.
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from ..dataset import Images
-from ..errors import DataError
+from ..errors import DataError, class_difference, listed
 from ..recipe import Framing, build_recipe
-from .manifest import describe_content, differences, read_manifest
+from .manifest import describe_content, read_manifest, store_differences
 from .probes import find_drift, take_probes
 from .records import Records, TopK, decode, image_check, record_checks, record_type
 
@@ -64,16 +64,14 @@ class LogitStore:
 
     def _check(self, config: CfgNode) -> None:
         stored, dataset = self.manifest, self.dataset
-        self._refuse(differences(stored.content, describe_content(config, self.recipe, dataset)))
+        self._refuse(store_differences(stored.content, describe_content(config, self.recipe, dataset)))
         if stored.classes != dataset.classes:
-            odd = ", ".join(sorted(set(stored.classes) ^ set(dataset.classes))[:5])
-            counts = f"{len(stored.classes)} in the store, {len(dataset.classes)} here"
-            self._refuse([f"classes: {counts}; only one side has {odd}"])
+            self._refuse([f"classes: {class_difference(stored.classes, dataset.classes, 'in the store')}"])
         for epoch in self.epochs:
             if (size := self.path(epoch).stat().st_size) != (whole := self.epoch_length * self.record.itemsize):
                 raise DataError(f"{self.path(epoch)} has {size} bytes, not {whole}. Delete it and save it again.")
 
-        changes = differences({"data fingerprint": stored.fingerprint}, {"data fingerprint": dataset.fingerprint})
+        changes = store_differences({"data fingerprint": stored.fingerprint}, {"data fingerprint": dataset.fingerprint})
         try:
             self._check_first_images()
         except DataError as error:
@@ -93,5 +91,6 @@ class LogitStore:
 
     def _refuse(self, changes: list[str]) -> None:
         if changes:
-            listed = "".join(f"\n  {change}" for change in changes)
-            raise DataError(f"{self.folder} was saved for other views:{listed}\nRestore these, or save another store.")
+            raise DataError(
+                f"{self.folder} was saved for other views:{listed(changes)}\nRestore these, or save another store."
+            )

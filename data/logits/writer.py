@@ -1,6 +1,5 @@
 """Creating a logit store and appending to its epochs. Several jobs may write to one store."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -15,9 +14,9 @@ from yacs.config import CfgNode
 
 from ..dataset import Images
 from ..errors import DataError
-from ..files import atomic_write
+from ..files import atomic_write, try_lock
 from ..recipe import build_recipe, own_framing
-from .manifest import MANIFEST, Manifest, describe_content, differences, read_manifest, refuse_tinyvit
+from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, store_differences
 from .probes import take_probes
 from .records import Records, record_checks
 from .store import LogitStore
@@ -50,14 +49,15 @@ def create_store(dataset: Images, config: CfgNode, teacher: dict[str, Any]) -> N
                 file.write(manifest.to_json())
     stored = read_manifest(folder)
     changes = teacher_changes(stored, teacher)
-    changes += differences({"DISTILL.LOGITS_TOPK": stored.topk}, {"DISTILL.LOGITS_TOPK": topk})
+    changes += store_differences({"DISTILL.LOGITS_TOPK": stored.topk}, {"DISTILL.LOGITS_TOPK": topk})
     if changes:
         raise DataError(f"{folder} was begun differently ({'; '.join(changes)}). Save into another folder.")
 
 
 def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
     return [
-        f"the teacher's {change}" for change in differences(stored.teacher, teacher | {"name": stored.teacher["name"]})
+        f"the teacher's {change}"
+        for change in store_differences(stored.teacher, teacher | {"name": stored.teacher["name"]})
     ]
 
 
@@ -102,12 +102,7 @@ def write_epoch(store: LogitStore, epoch: int) -> Iterator[EpochWriter | None]:
         yield None
         return
     with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
-        try:
-            # Unlike flock, this lock is not inherited by forked workers, which could outlive a killed job.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            taken = False
-        except (BlockingIOError, PermissionError):
-            taken = True
+        taken = not try_lock(file)
         if taken or final.exists():
             if not taken:  # Another job finished it a moment ago.
                 partial.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import DataError
+from ..errors import DataError, too_new
 from .entries import NO_CLASS, SPAN, Entry, Watch
 
 FORMAT_VERSION = 1
@@ -24,32 +24,27 @@ def read_description(split: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise DataError(f"{path} is damaged. Pack the data again.") from None
     if version > FORMAT_VERSION:
-        raise DataError(f"{path} has format {version}; this vitkiln reads {FORMAT_VERSION}. Upgrade it.")
+        raise too_new(path, version, FORMAT_VERSION)
     return described
+
+
+def read_shard_index(shard: Path) -> dict[str, Any] | None:
+    """None unless the shard is whole."""
+    try:
+        index: dict[str, Any] = json.loads(shard.with_suffix(".json").read_bytes())
+        return index if shard.stat().st_size == index["bytes"] else None
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def list_packed(split: Path, watch: Watch) -> Iterator[Entry]:
     watch(split / DESCRIPTION)
     described = read_description(split)
     for number in range(described["shards"]):
-        shard = shard_path(split, number)
-        watch(shard)
-        try:
-            index = json.loads(shard.with_suffix(".json").read_bytes())
-            whole = shard.stat().st_size == index["bytes"]
-        except (FileNotFoundError, ValueError):
-            whole = False
-        if not whole:
+        watch(shard := shard_path(split, number))
+        if (index := read_shard_index(shard)) is None:
             raise DataError(f"{shard} or its index is missing or cut short. Run the same pack command again.")
-        for label, name, offset, size, *caption in index["images"]:
+        for label, name, offset, size, *text in index["images"]:
             class_name = described["classes"][label] if label >= 0 else NO_CLASS
-            yield Entry(
-                class_name,
-                name,
-                str(shard),
-                SPAN,
-                offset,
-                size,
-                None,
-                tuple(caption) if described["captions"] else None,
-            )
+            caption = tuple(text) if described["captions"] else None
+            yield Entry(class_name, name, str(shard), SPAN, offset, size, caption=caption)

@@ -1,4 +1,4 @@
-"""`--eval` and `--throughput`: runs that need no training split."""
+"""`--eval`: scores a trained model, with no training split."""
 
 from collections import Counter
 from contextlib import closing
@@ -8,12 +8,10 @@ import torch
 from yacs.config import CfgNode
 
 from data import build_loader
-from engine.contrastive import set_classes
+from engine.checkpoints import save_config
 from engine.evaluate import evaluate
 from engine.precision import build_precision
 from engine.report import write_report
-from engine.throughput import report_throughput
-from engine.train import place_model, save_config
 from engine.trained import load_trained
 from models.classes import check_coverage
 from utils.distributed import gather_on_first_rank, rank
@@ -28,7 +26,7 @@ def run_evaluation(config: CfgNode, device: torch.device) -> None:
 
 def _evaluate(config: CfgNode, device: torch.device) -> None:
     folder, precision = Path(config.OUTPUT), build_precision(config, device)
-    trained = load_trained(config, device)
+    trained = load_trained(config, device, also_ema=True)
     loader = build_loader(config, classes=None if trained.prompted else trained.classes)[3]
     classes = trained.classes_for(loader.dataset.classes)
     check_coverage(classes, loader.dataset.present_classes())
@@ -41,12 +39,3 @@ def _evaluate(config: CfgNode, device: torch.device) -> None:
     outcomes = sum(gather_on_first_rank(outcomes), Counter())
     if rank() == 0:
         write_report(outcomes, loader.dataset.classes, folder)
-
-
-def run_throughput(config: CfgNode, device: torch.device) -> None:
-    precision, loader = build_precision(config, device), build_loader(config)[3]
-    model = place_model(config, precision, None)
-    set_classes(model, config, loader.dataset.classes)
-    if config.COMPILE:
-        model.compile()
-    report_throughput(model, loader, precision)
