@@ -14,8 +14,11 @@
 set -u
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun torchrun --nnodes "$SLURM_NNODES" --nproc_per_node gpu --max-restarts 3 \
-  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:29500" main.py "$@" &
+port=$((20000 + SLURM_JOB_ID % 10000))     # Jobs may share a node.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240  # Seconds that torchrun gives the ranks to checkpoint.
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
+  torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --max-restarts 3 \
+  --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:$port" main.py "$@" &
 step=$!
 
 requeue() {
@@ -26,4 +29,6 @@ requeue() {
   exit 0
 }
 trap requeue USR1
+# Pre-emption and scancel signal the step themselves. The job must last until it has checkpointed.
+trap 'wait "$step"; exit' TERM
 wait "$step"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -50,14 +50,18 @@ def tiny_config(root, *settings):
     return load_config(TINY, words({"DATA.DATA_PATH": root}, *settings))
 
 
-def command(*args, ranks=1, script="main.py"):
-    if ranks == 1:
-        return [sys.executable, str(ROOT / script), *map(str, args)]
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
-    return [sys.executable, *launcher, f"--master_port={port}", str(ROOT / script), *map(str, args)]
+        return probe.getsockname()[1]
+
+
+def command(*args, ranks=1, script="main.py", launcher=()):
+    """Through torchrun for several ranks, or with the flags `launcher`."""
+    if ranks > 1:
+        launcher = [f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    torchrun = ["-m", "torch.distributed.run", *launcher] if launcher else []
+    return [sys.executable, *torchrun, str(ROOT / script), *map(str, args)]
 
 
 def environment():
@@ -108,10 +112,8 @@ def unpatch(samples, index, size):
 def started(*args, ranks=1, launcher=(), **options):
     """A run in the background, whose `output()` is what it has printed. Nothing of it outlives the block."""
     with tempfile.TemporaryFile("w+") as log:
-        line = command(*args, ranks=ranks)
-        line[3:3] = launcher
         options = {"env": environment(), "stdout": log, "stderr": log, "start_new_session": True} | options
-        process = subprocess.Popen(line, **options)
+        process = subprocess.Popen(command(*args, ranks=ranks, launcher=launcher), **options)
         process.output = lambda: os.pread(log.fileno(), 1 << 24, 0).decode()
         try:
             yield process
@@ -120,6 +122,19 @@ def started(*args, ranks=1, launcher=(), **options):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             process.wait()
+
+
+@contextmanager
+def two_machines(folder, *arguments, restarts=0):
+    """A torchrun agent for each list of arguments, each with its own cache, meeting as in scripts/slurm.sh."""
+    launcher = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    launcher += ["--local-addr=127.0.0.1", f"--max-restarts={restarts}"]
+    with ExitStack() as stack:
+        caches = (environment() | {"VITKILN_CACHE": str(folder / f"cache{node}")} for node in (0, 1))
+        yield [
+            stack.enter_context(started(*args, launcher=launcher, env=own))
+            for args, own in zip(arguments, caches, strict=True)
+        ]
 
 
 def wait_until(condition, process, seconds=120):

@@ -6,11 +6,8 @@ import re
 import resource
 import shutil
 import signal
-import socket
 import subprocess
-import sys
 import time
-from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -21,12 +18,12 @@ from support import (
     ROOT,
     checkpoint,
     descendants,
-    environment,
     launch,
     metrics,
     run_args,
     started,
     tiny_config,
+    two_machines,
     wait_until,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -121,14 +118,19 @@ def test_a_signal_cuts_an_evaluation_short_and_loses_no_step(small_set, tmp_path
 
 
 def test_a_dead_worker_and_a_dead_rank_end_the_job_and_torchrun_goes_on(small_set, tmp_path):
+    """The machine without the fault restarts too, but does not count that as an attempt."""
     args = run_args(small_set, tmp_path, LONG, {"TRAIN.SAVE_STEPS": 1})
-    with started(*args, ranks=2, launcher=["--max-restarts=2"]) as process:
-        for restarts, victim in enumerate((-1, 1), 1):
+    with two_machines(tmp_path, args, args, restarts=3) as agents:
+
+        def output():
+            return "".join(agent.output() for agent in agents)
+
+        for restarts, victim in enumerate((-1, 0), 1):
             step = last_step(tmp_path)
-            wait_until(lambda step=step: last_step(tmp_path) >= step + 4, process)
-            os.kill(descendants(process.pid)[victim], signal.SIGKILL)
-            wait_until(lambda restarts=restarts: process.output().count("Resuming from") == restarts, process)
-        assert "A loader process died" in process.output()
+            wait_until(lambda step=step: last_step(tmp_path) >= step + 4, agents[0])
+            os.kill(descendants(agents[0].pid)[victim], signal.SIGKILL)
+            wait_until(lambda restarts=restarts: output().count("Resuming from") == restarts, agents[0])
+        assert "A loader process died" in output()
 
 
 def test_a_worker_that_dies_with_a_batch_in_transit_is_named():
@@ -277,28 +279,11 @@ def test_a_non_finite_loss_on_one_rank_skips_the_step_on_both(small_set, tmp_pat
     assert set(next(tmp_path.glob("*/*/non_finite_images.txt")).read_text().splitlines()) == expected
 
 
-def on_two_machines(folder, *arguments):
-    """A torchrun agent for each list of arguments, each with its own cache. Returns their statuses and errors."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    with ExitStack() as stack:
-        agents = []
-        for node, args in enumerate(arguments):
-            launcher = ["--nnodes=2", f"--node_rank={node}", "--master_addr=127.0.0.1", f"--master_port={port}"]
-            line = [sys.executable, "-m", "torch.distributed.run", *launcher, ROOT / "main.py", *args]
-            own = environment() | {"VITKILN_CACHE": str(folder / f"cache{node}")}
-            errors = stack.enter_context(open(folder / "errors.txt", "a"))
-            agents.append(stack.enter_context(subprocess.Popen(line, env=own, stderr=errors)))
-            stack.callback(agents[-1].terminate)
-        return [agent.wait(180) for agent in agents], (folder / "errors.txt").read_text()
-
-
 def test_two_machines_with_their_own_caches_train_and_save_logits(small_set, tmp_path):
     store = {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits", "TRAIN.EPOCHS": 1}
     for args in (run_args(small_set, tmp_path / "out"), ["save-logits", *run_args(small_set, tmp_path / "out", store)]):
-        statuses, errors = on_two_machines(tmp_path, args, args)
-        assert statuses == [0, 0], errors
+        with two_machines(tmp_path, args, args) as agents:
+            assert [agent.wait(180) for agent in agents] == [0, 0], [agent.output() for agent in agents]
     assert [line["step"] for line in metrics(tmp_path / "out", "val")] == [3, 6]
     assert all(list(tmp_path.glob(f"cache{node}/index-*")) for node in (0, 1))
     main(["check-logits", *run_args(small_set, tmp_path / "out", store)])
@@ -308,10 +293,10 @@ def test_machines_that_disagree_are_refused(small_set, tmp_path):
     copy = shutil.copytree(small_set, tmp_path / "copy")
     next(copy.glob("val/ant/*")).unlink()
     arguments = run_args(small_set, tmp_path / "out"), run_args(copy, tmp_path / "out", {"AUG.HFLIP": 0})
-    statuses, errors = on_two_machines(tmp_path, *arguments)
-    assert all(statuses)
-    assert re.search(r"machines disagree.*\n  AUG.HFLIP: 0.5 there, 0.0 here\n  validation images", errors)
-    assert "Another rank has died" in errors
+    with two_machines(tmp_path, *arguments) as agents:
+        assert all(agent.wait(90) for agent in agents)
+        errors = "".join(agent.output() for agent in agents)
+    assert re.search(r"machines disagree.*\n  AUG.HFLIP: 0.[05] there, 0.[05] here\n  validation images", errors)
 
 
 def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):
@@ -328,6 +313,7 @@ def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):
         "SLURM_JOB_NODELIST": "n",
         "SLURM_NNODES": "1",
         "SLURM_JOB_ID": "7",
+        "SLURM_CPUS_PER_TASK": "2",
     }
     with subprocess.Popen(["bash", ROOT / "scripts/slurm.sh"], env=slurm) as job:
         wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), job)

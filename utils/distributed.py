@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from utils.errors import RunError
+from utils.rendezvous import fresh_store
 
 T = TypeVar("T")
 
@@ -36,8 +37,7 @@ def process_group(only_cpu: bool) -> Iterator[torch.device]:
     if joins:
         backend = dist.get_default_backend_for_device(device)
         store, own, world = next(dist.rendezvous("env://"))
-        # torchrun keeps its store over a restart, and the dead ranks' addresses are still in it.
-        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        store = fresh_store(store, own, world)
         dist.init_process_group(
             backend, store=store, rank=own, world_size=world, device_id=None if accelerator is None else device
         )
