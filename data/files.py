@@ -11,18 +11,31 @@ _DRAFT = ".vitkiln-draft"
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """For writes: the error of a full disk names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    with naming(path), open(path, "ab") as file:
+        yield file
+
+
+@contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """What was at `path` stays until all of the new file is on the disk."""
     draft = path.with_name(f".{path.name}{_DRAFT}")
     try:
-        with open(draft, "wb") as file:
+        with naming(path), open(draft, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
-        error.filename = error.filename or str(path)  # A full disk names no file by itself.
-        raise
     finally:
         draft.unlink(missing_ok=True)
 

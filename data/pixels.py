@@ -61,7 +61,7 @@ def empty_uint8(*shape: int) -> torch.Tensor:
         storage = torch.UntypedStorage._new_shared(math.prod(shape))
     except RuntimeError as error:
         raise DataError(
-            f"Too little shared memory for a batch of {math.prod(shape) / 1e6:.0f} MB. Enlarge /dev/shm (Docker: "
+            f"Too little shared memory for a batch of {math.prod(shape) / 1e6:.1f} MB. Enlarge /dev/shm (Docker: "
             f"--shm-size), or lower DATA.NUM_WORKERS or --batch-size. {error}"
         ) from None
     if sys.platform == "linux":  # One call maps all pages, in place of a fault for each. Old kernels just refuse.

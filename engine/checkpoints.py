@@ -41,7 +41,7 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
     except (RuntimeError, OSError) as error:  # torch hides a full disk behind an error of its own.
         if not isinstance(cause := error if isinstance(error, OSError) else error.__context__, OSError):
             raise
-        raise RunError(f"Cannot write {path}: {cause}. The checkpoints before it are whole.") from None
+        raise RunError(f"Cannot write {path}: {cause.strerror}. The checkpoints before it are whole.") from None
 
 
 def save_config(config: CfgNode) -> None:

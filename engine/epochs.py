@@ -81,7 +81,6 @@ class Epochs:
         if not torch.stack([parameter.isfinite().all() for parameter in state.model.parameters()]).all():
             raise RunError(f"The weights are not finite at step {state.progress.step}. Lower TRAIN.BASE_LR.")
         if rank() == 0:
-            self.metrics.flush()
             checkpoints.write_checkpoint(folder / name, state.state_dict() | self.description)
             checkpoints.prune(folder, self.config.TRAIN.KEEP_CHECKPOINTS)
         if name != checkpoints.BEST:

@@ -12,6 +12,7 @@ from yacs.config import CfgNode
 
 from data import DataError, ImageDataset
 from data.build import build_transport
+from data.files import atomic_write
 from data.splits import open_datasets
 from data.workers import in_workers
 from utils.distributed import gather_on_first_rank, rank, world_size
@@ -45,7 +46,8 @@ def check_data(config: CfgNode, device: torch.device) -> None:
     if rank() != 0:
         return
     path = Path(config.OUTPUT) / "check_data.json"
-    path.write_text(json.dumps(report, indent=1))
+    with atomic_write(path) as file:
+        file.write(json.dumps(report, indent=1).encode())
     log.info(f"The whole report is in {path}")
     if bad := sum(len(each["bad"]) for each in report.values()):
         raise RunError(f"{bad} bad files, listed above. Replace or remove them.")

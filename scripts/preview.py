@@ -1,7 +1,6 @@
 """`preview`: a PNG sheet of real training batches."""
 
 import itertools
-from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -10,10 +9,10 @@ from yacs.config import CfgNode
 from data.build import build_train_loader
 from data.own_data import open_data
 from data.preview import draw_sheet
+from utils.board import Board
 from utils.distributed import rank
 from utils.errors import RunError
 from utils.log import log
-from utils.metrics import Metrics
 
 BATCHES = 4
 
@@ -29,6 +28,5 @@ def preview(config: CfgNode, device: torch.device) -> None:
     if rank() == 0:
         path = Path(config.OUTPUT) / "preview.png"
         draw_sheet(batches, loader).save(path)
-        with closing(Metrics(path.parent)) as metrics:
-            metrics.write_image("train/first_batch", 0, draw_sheet(batches[:1], loader))
+        Board(path.parent).add_image("train/first_batch", 0, draw_sheet(batches[:1], loader))
         log.info(f"Wrote {path}")

@@ -10,13 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import yaml
 from PIL.Image import Image
-from torch.utils.tensorboard import SummaryWriter
 from yacs.config import CfgNode
 
-from data.files import atomic_write
+from data.files import appending, atomic_write
+from utils.board import Board
 from utils.distributed import rank
 from utils.errors import RunError
 
@@ -27,7 +26,7 @@ class Metrics:
     ) -> None:
         """Forgets the lines after `resume_step`, and with `redo_val` that step's evaluation: they come again."""
         self._path = folder / "metrics.jsonl"
-        self._board: Any = None
+        self._board: Board | None = None
         self._wandb: Any = None
         if rank() != 0:
             return
@@ -40,7 +39,7 @@ class Metrics:
             with atomic_write(self._path) as file:
                 file.write("".join(json.dumps(line) + "\n" for line in kept).encode())
         # TensorBoard can only forget a whole step, so that step's other lines are told to it again.
-        self._board = SummaryWriter(str(folder), purge_step=resume_step)
+        self._board = Board(folder, forget_from=resume_step)
         for line in kept:
             if line["step"] == resume_step:
                 self._to_board(
@@ -51,8 +50,8 @@ class Metrics:
         if self._board is None:
             return
         valid = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with open(self._path, "a", encoding="utf-8") as file:
-            file.write(json.dumps({"split": split, "epoch": epoch, "step": step, **valid}) + "\n")
+        with appending(self._path) as file:
+            file.write(json.dumps({"split": split, "epoch": epoch, "step": step, **valid}).encode() + b"\n")
         if self._wandb:
             self._wandb.log(
                 {"step": step, "epoch": epoch, **{f"{split}/{name}": value for name, value in values.items()}}
@@ -60,19 +59,15 @@ class Metrics:
         self._to_board(split, step, valid)
 
     def _to_board(self, split: str, step: int, values: Mapping[str, float | None]) -> None:
+        assert self._board is not None
         for name, value in values.items():
-            self._board.add_scalar(f"{split}/{name}", math.nan if value is None else value, step)
-
-    def flush(self) -> None:
-        self._board.flush()
+            self._board.add_scalar(f"{split}/{name}", step, math.nan if value is None else value)
 
     def write_image(self, name: str, step: int, image: Image) -> None:
         if self._board is not None:
-            self._board.add_image(name, np.array(image), step, dataformats="HWC")
+            self._board.add_image(name, step, image)
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
         if self._wandb:
             self._wandb.finish()
 

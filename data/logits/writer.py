@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 
 from ..dataset import Images
 from ..errors import DataError
-from ..files import atomic_write, try_lock
+from ..files import atomic_write, naming, try_lock
 from ..recipe import build_recipe, own_framing
 from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, store_differences
 from .probes import take_probes
@@ -101,7 +101,7 @@ def write_epoch(store: LogitStore, epoch: int) -> Iterator[EpochWriter | None]:
     if final.exists():
         yield None
         return
-    with open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+    with naming(partial), open(os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
         taken = not try_lock(file)
         if taken or final.exists():
             if not taken:  # Another job finished it a moment ago.

@@ -1,0 +1,35 @@
+"""A TensorBoard event file, written at once.
+
+`SummaryWriter` writes from a thread, which loses events in a kill and meets a full disk with a traceback.
+"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from data.files import appending
+
+
+class Board:
+    def __init__(self, folder: Path, forget_from: int | None = None) -> None:
+        """TensorBoard will drop what earlier files hold from the step `forget_from` on."""
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._write(file_version="brain.Event:2")
+        if forget_from is not None:
+            self._write(step=forget_from, session_log=SessionLog(status=SessionLog.START))
+
+    def add_scalar(self, name: str, step: int, value: float) -> None:
+        self._write(step=step, summary=summary.scalar(name, value))
+
+    def add_image(self, name: str, step: int, image: Image) -> None:
+        self._write(step=step, summary=summary.image(name, np.array(image), dataformats="HWC"))
+
+    def _write(self, **fields: Any) -> None:
+        with appending(self._path) as file:
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
