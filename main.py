@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from config import ConfigError, get_config
 from config.load import get_stored_config
+from utils.launcher import note_launcher
 
 # Each command's function, which takes the config and the device, and the flags that it takes besides.
 COMMANDS: dict[str, tuple[str, ...]] = {
@@ -94,6 +95,7 @@ def choose_command(args: argparse.Namespace, config: CfgNode) -> tuple[str, ...]
 
 def run(args: argparse.Namespace) -> None:
     from engine.checkpoints import stored_config
+    from engine.machines import check_same_config
     from utils.distributed import process_group
     from utils.log import log_to_console, log_to_file
 
@@ -103,10 +105,12 @@ def run(args: argparse.Namespace) -> None:
     with process_group(config.ONLY_CPU) as device:
         if args.command not in _NOT_A_RUN:
             log_to_file(Path(config.OUTPUT))
+        check_same_config(config)
         pkgutil.resolve_name(function)(config, device, **{flag: getattr(args, flag) for flag in flags})
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    note_launcher()
     args = parse_args(argv)
     # Imported late: --help need not wait for torch, and spawned workers import this file again.
     from data import DataError

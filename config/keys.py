@@ -215,3 +215,8 @@ KEYS: dict[str, Key] = {
     "TEST.SHUFFLE": Key(False, switch, "Does nothing: order has no effect on evaluation."),
 }
 # fmt: on
+
+
+def among(key: str, names: str) -> bool:
+    """Whether it is one of the `names`, which spaces separate, or lies in a group that they name."""
+    return f"{key}.".startswith(tuple(f"{name}." for name in names.split()))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from yacs.config import CfgNode
 
 from .errors import ConfigError
@@ -50,6 +51,19 @@ def get_stored_config(text: str, args: Namespace) -> CfgNode:
 def output_root(config: CfgNode) -> str:
     """`OUTPUT` as it was given, without the model's name and the tag."""
     return root_of(config.OUTPUT, config.MODEL.NAME, config.TAG)
+
+
+def flatten(dumped: str) -> dict[str, Any]:
+    """The values in a config's `dump()`, by their keys' full names."""
+
+    def walk(name: str, value: Any) -> dict[str, Any]:
+        if name in KEYS or not isinstance(value, dict):
+            return {name: value}
+        return {
+            key: own for leaf, item in value.items() for key, own in walk(f"{name}.{leaf}".lstrip("."), item).items()
+        }
+
+    return walk("", yaml.safe_load(dumped))
 
 
 def _resolve(file: str, settings: list[Setting], overrides: list[Setting]) -> CfgNode:

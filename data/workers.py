@@ -1,8 +1,11 @@
 """Worker processes: how they start, and a `DataLoader` that only runs jobs in them."""
 
 import ctypes
+import multiprocessing
+import os
 import platform
 import signal
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +30,18 @@ class Transport:
 
 def start_worker(_: int) -> None:
     cv2.setNumThreads(0)  # Workers already fill the cores.
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     if platform.libc_ver()[0] == "glibc":
         # By default it hands each decoded image's memory back to the kernel, and faults it in again for the next.
         for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD):
             ctypes.CDLL(None).mallopt(option, 32 << 20)
+
+
+def _exit_with_parent() -> None:
+    """torch's own watch fails while a batch is stuck in the pipe, and the worker holds its rank's sockets open."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def start_deaf_worker(number: int) -> None:

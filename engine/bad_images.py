@@ -2,20 +2,15 @@
 
 from pathlib import Path
 
-import torch.distributed as dist
-
 from data import Loader
 from data.errors import over_budget
 from data.files import atomic_write
-from utils.distributed import rank, world_size
+from utils.distributed import from_all_ranks, rank
 
 
 def list_bad_images(loader: Loader, path: Path) -> None:
     """Every rank calls this at the same step, so that all stop together when their sum is past the budget."""
-    found: list[dict[int, str]] = [loader.bad_images] * world_size()
-    if world_size() > 1:
-        dist.all_gather_object(found, loader.bad_images)
-    messages = {message for each in found for message in each.values()}
+    messages = {message for each in from_all_ranks(loader.bad_images) for message in each.values()}
     if messages and rank() == 0:
         earlier = path.read_text("utf-8").splitlines() if path.exists() else []
         with atomic_write(path) as file:

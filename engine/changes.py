@@ -1,14 +1,14 @@
-"""What makes a run the same run: on all of its machines, and when it is resumed."""
+"""What may differ between a checkpoint's run and the one that resumes it."""
 
 from pathlib import Path
 from typing import Any
 
-import yaml
 from yacs.config import CfgNode
 
+from config.keys import among
+from config.load import flatten
 from data import Loader
 from data.errors import class_difference, differences, listed
-from utils.distributed import from_first_rank, rank
 from utils.errors import RunError
 from utils.log import log
 
@@ -36,13 +36,6 @@ def describe_run(config: CfgNode, loader: Loader, teacher: dict[str, Any]) -> di
     return {"config": config.dump(), "classes": classes, "plan": loader.describe_plan(), "teacher": teacher}
 
 
-def check_machines(run: dict[str, Any], val_loader: Loader) -> None:
-    """Each machine has its own command line and perhaps its own copy of the data, and those may differ."""
-    own = _decisive(run) | {"validation images": val_loader.dataset.fingerprint}
-    if changed := differences(from_first_rank(own), own).values():
-        raise RunError(f"The machines disagree. Rank 0 is there and rank {rank()} here:{listed(changed)}")
-
-
 def check_changes(checkpoint: dict[str, Any], run: dict[str, Any], path: Path) -> bool:
     """Refuses what is not allowed. Returns whether the checkpoint's position in its epoch still holds."""
     if checkpoint["classes"] != run["classes"]:
@@ -50,13 +43,13 @@ def check_changes(checkpoint: dict[str, Any], run: dict[str, Any], path: Path) -
             f"{path} was trained on other classes: {class_difference(checkpoint['classes'], run['classes'])}. "
             "Use another --tag for a new run."
         )
-    changed, settings = differences(_decisive(checkpoint), _decisive(run)), _settings(run)
+    changed, settings = differences(_decisive(checkpoint), _decisive(run)), flatten(run["config"])
     if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= settings["TRAIN.EPOCHS"]:
         # No step is left, so a finished run may be started again on any number of ranks.
         changed = {key: line for key, line in changed.items() if not key.startswith("global batch")}
-    if fixed := [line for key, line in changed.items() if _among(key, _FIXED)]:
+    if fixed := [line for key, line in changed.items() if among(key, _FIXED)]:
         raise RunError(f"{path} has another optimiser:{listed(fixed)}\nRestore these, or start anew with --pretrained.")
-    if not settings["TRAIN.ALLOW_CHANGES"] and not all(_among(key, _REPORTED) for key in changed):
+    if not settings["TRAIN.ALLOW_CHANGES"] and not all(among(key, _REPORTED) for key in changed):
         raise RunError(
             f"This config changes the run in {path}:{listed(changed.values())}\n"
             "Restore these, pass --allow-changes to go on with them, or use another --tag for a new run."
@@ -68,25 +61,6 @@ def check_changes(checkpoint: dict[str, Any], run: dict[str, Any], path: Path) -
 
 def _decisive(run: dict[str, Any]) -> dict[str, Any]:
     """All that has a say in what is learned."""
-    keys = {key: value for key, value in _settings(run).items() if not _among(key, _HARMLESS)}
+    keys = {key: value for key, value in flatten(run["config"]).items() if not among(key, _HARMLESS)}
     teacher = {f"the teacher's {name}": value for name, value in run.get("teacher", {}).items() if name != "name"}
     return {**keys, **run["plan"], **teacher}
-
-
-def _settings(run: dict[str, Any]) -> dict[str, Any]:
-    return _flatten(yaml.safe_load(run["config"]))
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in tree.items():
-        flat |= (
-            _flatten(value, f"{prefix}{name}.")
-            if isinstance(value, dict) and name != "ARGS"
-            else {prefix + name: value}
-        )
-    return flat
-
-
-def _among(key: str, names: str) -> bool:
-    return f"{key}.".startswith(tuple(f"{name}." for name in names.split()))

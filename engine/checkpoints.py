@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -45,23 +46,26 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
 
 
 def save_config(config: CfgNode) -> None:
+    config = config.clone()
+    config.TRAIN["ALLOW_CHANGES"] = False  # Leave to change a run is given anew each time.
     if rank() == 0:
         with atomic_write(Path(config.OUTPUT) / "config.yaml") as file:
             file.write(config.dump().encode())
 
 
-def is_usable(path: Path) -> bool:
-    """Checksums do not cover the zip's own directory, so it is also loaded."""
+def read_if_usable(path: Path) -> dict[str, Any] | None:
+    """It is also loaded, since checksums do not cover the zip's own directory."""
     try:
-        return is_whole(path) and bool(read_weights(str(path)).tensors)
+        weights = read_weights(str(path))
     except ModelError:
-        return False
+        return None
+    return weights.checkpoint if is_ours(weights) or is_whole(path) else None  # Reading has checked ours.
 
 
 def newest_usable(folder: Path) -> Path | None:
     paths = list_checkpoints(folder)
     for path in reversed(paths):
-        if is_usable(path):
+        if read_if_usable(path):
             return path
         log.warning("%s is damaged. Falling back to the checkpoint before it.", path)
     if paths:
@@ -83,37 +87,43 @@ def stored_config(source: str) -> str:
     return str(weights.checkpoint["config"])
 
 
-def prune(folder: Path, keep: int) -> None:
-    """Keeps the last `keep` epochs (all if 0), and the last step checkpoints after them."""
+def prune(folder: Path, keep: int, named: str) -> None:
+    """Keeps the last `keep` epochs (all if 0), the last step checkpoints after them, and the one `named` to resume."""
     paths = list_checkpoints(folder)
     epochs = [path for path in paths if "_step_" not in path.name]
     steps = paths[paths.index(epochs[-1]) + 1 :] if epochs else paths
     for path in set(paths) - set(epochs[-keep:]) - set(steps[-_KEPT_STEP_CHECKPOINTS:]):
-        path.unlink()
+        if path.resolve() != Path(named).resolve():
+            path.unlink()
 
 
-def set_aside(folder: Path, resumed: Path | None, step: int) -> None:
-    """Moves away what an earlier run saved beyond our start, or the next auto-resume would take it for ours."""
-    paths, best = [path.resolve() for path in list_checkpoints(folder)], (folder / BEST).resolve()
-    start = resumed and resumed.resolve()
-    stale = paths[paths.index(start) + 1 :] if start in paths else paths
+def set_aside(folder: Path, resumed: Path | None, step: int, foreign: bool) -> None:
+    """Moves away what an earlier run saved beyond our start, or the next auto-resume would take it for ours.
+
+    Swin and TinyViT name their checkpoints as we do. When we start from such a `foreign` one, pruning must spare all.
+    """
+    paths, best = list_checkpoints(folder), folder / BEST
+    start = next((path for path in (*paths, best) if resumed and path.resolve() == resumed.resolve()), None)
+    ours = paths[: paths.index(start) + 1] if start in paths and not foreign else [start]
+    stale = [path for path in paths if path not in ours]
     # After a plain restart the best may lie ahead of the newest checkpoint, and is still this run's.
     if best.exists() and start != best:
-        foreign = start not in paths or not is_usable(best)
-        stale += [best] if foreign or (stale and read_weights(str(best)).checkpoint["step"] > step) else []
-    if not stale:
+        saved = read_if_usable(best) if start in paths and not foreign else None
+        stale += [best] if saved is None or (stale and saved["step"] > step) else []
+    copied = [start] if start and foreign else []
+    if not stale and not copied:
         return
     aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())
     aside.mkdir()
     for path in stale:
         path.rename(aside / path.name)
-    for path in (folder / "metrics.jsonl", folder / "config.yaml"):
+    for path in (*copied, folder / "metrics.jsonl", folder / "config.yaml"):
         if path.exists():
-            (aside / path.name).write_bytes(path.read_bytes())
+            shutil.copyfile(path, aside / path.name)
     log.warning("Moved an earlier run's checkpoints to %s", aside)
 
 
 def best_accuracy(folder: Path) -> float:
     """The score to beat is that of the file that would be replaced."""
     best = folder / BEST
-    return float(read_weights(str(best)).checkpoint["best_acc1"]) if best.exists() else -1.0
+    return float(read_weights(str(best)).checkpoint.get("best_acc1", -1)) if best.exists() else -1.0

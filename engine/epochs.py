@@ -36,7 +36,7 @@ class Epochs:
         self._saved_step = at.step
         try:
             while True:
-                if not at.epoch_done:
+                if not at.epoch_done and at.epoch < self.config.TRAIN.EPOCHS:
                     self.loop.train_epoch(self.loader, self.metrics, self._after_step)
                 self._evaluate()  # After the epoch's checkpoint, so that a failure here loses no training.
                 if at.epoch + 1 >= self.config.TRAIN.EPOCHS:
@@ -82,6 +82,6 @@ class Epochs:
             raise RunError(f"The weights are not finite at step {state.progress.step}. Lower TRAIN.BASE_LR.")
         if rank() == 0:
             checkpoints.write_checkpoint(folder / name, state.state_dict() | self.description)
-            checkpoints.prune(folder, self.config.TRAIN.KEEP_CHECKPOINTS)
+            checkpoints.prune(folder, self.config.TRAIN.KEEP_CHECKPOINTS, self.config.MODEL.RESUME)
         if name != checkpoints.BEST:
             self._saved_step = state.progress.step

@@ -59,7 +59,7 @@ class FiniteGuard:
                 file.write("".join(f"{name}\n" for name in names).encode(errors="surrogateescape"))
         wait_for_all_ranks()
         return RunError(
-            f"The loss was not finite for {self._limit} steps in a row, up to step {step}. None changed the weights. "
-            f"Lower TRAIN.BASE_LR, or try --disable_amp. {self._listing} has all of that step's images, among them:"
-            + listed(names[:IMAGES_SHOWN])
+            f"The loss or gradient was not finite for {self._limit} steps in a row, up to step {step}. None changed "
+            f"the weights. Lower TRAIN.BASE_LR, or try --disable_amp. {self._listing} has all of that step's images, "
+            f"among them:{listed(names[:IMAGES_SHOWN])}"
         )

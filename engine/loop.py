@@ -115,10 +115,11 @@ class Loop:
             nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad, norm)
         bad: torch.Tensor = ~norm.isfinite()
         if state.scaler.is_enabled():
+            # Gradients that overflow are how the scaler finds its scale. That is no fault until the scale is below 1.
+            bad &= state.scaler.scale(torch.ones_like(norm)) < 1
+            bad |= ~sum_over_ranks(torch.stack(losses).sum()).isfinite()
             state.scaler.step(optimizer)
             state.scaler.update()
-            # Gradients that overflow are how the scaler finds its scale, so here only a loss can be at fault.
-            bad = ~sum_over_ranks(torch.stack(losses).sum()).isfinite()
         elif optimizer.defaults.get("fused"):
             optimizer.found_inf = bad.float()  # type: ignore[attr-defined]  # As the scaler tells it, without waiting.
             optimizer.step()

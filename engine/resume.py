@@ -25,8 +25,8 @@ def find_checkpoint(config: CfgNode, *, training: bool) -> Path | None:
     return own or asked
 
 
-def resume(config: CfgNode, path: Path, state: TrainState, run: dict[str, Any]) -> None:
-    """`run` is this run's `describe_run`."""
+def resume(config: CfgNode, path: Path, state: TrainState, run: dict[str, Any]) -> bool:
+    """`run` is this run's `describe_run`. Returns whether the checkpoint is vitkiln's."""
     weights = read_weights(str(path))
     if is_ours(weights):
         same_plan = check_changes(weights.checkpoint, run, path)
@@ -45,3 +45,4 @@ def resume(config: CfgNode, path: Path, state: TrainState, run: dict[str, Any]) 
     log.info(f"Resuming from {path}: epoch {at.epoch}, step {at.step}")
     if at.epoch + at.epoch_done >= config.TRAIN.EPOCHS:
         log.warning("This run has already finished. Raise TRAIN.EPOCHS to go on, or use another --tag.")
+    return is_ours(weights)

@@ -1,6 +1,5 @@
 """Stopping on request: SIGTERM or SIGUSR1 to any rank ends the run on all, at the same step."""
 
-import os
 import signal
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from utils.distributed import world_size
+from utils.launcher import launcher_is_gone
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _ORPHANED = signal.SIGHUP
@@ -27,8 +27,6 @@ class StopRequests:
 
     def __init__(self) -> None:
         self._received = 0
-        # SIGUSR1 and SIGKILL end torchrun alone. Its ranks would train on unseen, and keep the output folder.
-        self._launcher = os.getppid() if dist.is_torchelastic_launched() else None
         # On the hosts, so that asking does not wait for a GPU.
         self._group: Any = dist.new_group(backend="gloo") if world_size() > 1 else None
         self._earlier = {each: signal.signal(each, self._receive) for each in STOP_SIGNALS}
@@ -37,7 +35,7 @@ class StopRequests:
         self._received = number
 
     def _own_request(self) -> int:
-        return self._received or (0 if self._launcher in (None, os.getppid()) else _ORPHANED)
+        return self._received or (_ORPHANED if launcher_is_gone() else 0)
 
     def check(self) -> None:
         """Raises `Stopped` on all ranks if any has had a request. All call this at the same point."""

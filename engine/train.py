@@ -12,10 +12,11 @@ from data import Loader, build_loader
 from data.build import global_batch
 from data.logits.batches import StoreBatches
 from engine import checkpoints
-from engine.changes import check_machines, describe_run
+from engine.changes import describe_run
 from engine.contrastive import contrastive, set_classes
 from engine.epochs import Epochs
 from engine.loop import Loop, LoopSettings
+from engine.machines import check_same_inputs
 from engine.optimizer import build_optimizer, build_scheduler
 from engine.placement import place_model
 from engine.precision import Precision, build_precision
@@ -40,8 +41,8 @@ def train(config: CfgNode, device: torch.device) -> None:
         assert loader is not None
         _check_data(config, loader, val_loader)
         task, teacher, teacher_acc1 = _build_task(config, online, loader, val_loader, precision)
+        check_same_inputs(loader, val_loader, teacher, precision)
         run = describe_run(config, loader, teacher)
-        check_machines(run, val_loader)
         loop = _build_loop(config, loader, task, precision, run)
         checkpoints.save_config(config)
         at = loop.state.progress
@@ -82,10 +83,9 @@ def _build_loop(config: CfgNode, loader: Loader, task: Task, precision: Precisio
     optimizer = build_optimizer(config, model)
     scheduler = build_scheduler(config, optimizer, loader.sampler.epoch_length)
     state = TrainState(model, ema, optimizer, precision.scaler(), Progress(own.START_EPOCH))
-    if start:
-        resume(config, start, state, run)
+    foreign = start is not None and not resume(config, start, state, run)
     if rank() == 0:
-        checkpoints.set_aside(folder, start, state.progress.step)
+        checkpoints.set_aside(folder, start, state.progress.step, foreign)
     state.progress.best_acc1 = from_first_rank(checkpoints.best_accuracy(folder) if rank() == 0 else 0.0)
     # Each kind of step may give this rank two sizes of batch.
     shapes = 2 * len(loader.sampler.options) * max(1, len(config.DATA.ASPECT_BUCKETS)) if config.COMPILE else 0

@@ -1,10 +1,9 @@
 """Reading weights from a checkpoint, a safetensors file, an exported folder or timm's hub."""
 
+import errno
 import json
 import re
-import struct
 import zipfile
-import zlib
 from argparse import Namespace
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -35,11 +34,20 @@ class Weights:
 
 def is_whole(path: Path) -> bool:
     """A checkpoint is a zip, whose checksums torch writes but does not check."""
-    with open(path, "rb") as file:
-        try:
-            return zipfile.ZipFile(file).testzip() is None
-        except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, ValueError, RuntimeError):
-            return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except Exception as error:
+        if not _is_damage(error):
+            raise
+        return False
+
+
+def _is_damage(error: Exception) -> bool:
+    """Damaged bytes make a reader raise nearly anything. A failing disk or a lack of memory is not the file's fault."""
+    if isinstance(error, OSError):
+        return error.errno in (None, errno.EINVAL)  # A seek to an offset that cannot be.
+    return not isinstance(error, MemoryError) and "can't allocate memory" not in str(error)
 
 
 def _load_pickle(path: Path) -> dict[str, Any]:
@@ -47,9 +55,9 @@ def _load_pickle(path: Path) -> dict[str, Any]:
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             contents = torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError:
-        raise
-    except Exception as error:  # Damaged bytes make the unpickler raise nearly anything.
+    except Exception as error:
+        if not _is_damage(error):
+            raise
         if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
             raise ModelError(
                 f"{path} would run {unsafe[1]} when loaded. Save its tensors alone, and pass those."

@@ -65,10 +65,16 @@ def _begin(split: Packable, folder: Path, shrink: Shrinking) -> list[int]:
     elif folder.exists() and any(folder.glob("[!.]*")):
         raise RunError(f"{folder} holds other files. Pack into another folder.")
     folder.mkdir(exist_ok=True)
-    if left := [part for part in range(split.parts) if not read_shard_index(shard_path(folder, part))]:
+    if left := [part for part in range(split.parts) if not _is_complete(shard_path(folder, part))]:
         with atomic_write(folder / DESCRIPTION) as file:
             file.write(json.dumps(described, indent=1).encode())
     return left
+
+
+def _is_complete(shard: Path) -> bool:
+    """One that lacks images is written again: they may have been mended, and otherwise count against the budget."""
+    index = read_shard_index(shard)
+    return index is not None and not index["left_out"]
 
 
 def _estimate(split: Packable, shrink: Shrinking) -> float:

@@ -4,9 +4,7 @@ import os
 import random
 import re
 import resource
-import shutil
 import signal
-import subprocess
 import time
 
 import psutil
@@ -15,23 +13,20 @@ import torch
 from soak import last_step, soak
 from support import (
     NAFLEX,
-    ROOT,
     checkpoint,
     descendants,
     launch,
     metrics,
     run_args,
     started,
-    tiny_config,
     two_machines,
     wait_until,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_training import RESNET, SGD, assert_same, train
+from test_training import SGD, assert_same, train
 
-from data import build_loader
-from engine.checkpoints import is_usable
-from engine.tasks import Classification, hits
+from engine.checkpoints import read_if_usable
+from engine.tasks import hits
 from main import main
 from models import ModelError
 from models.weights import read_weights
@@ -43,6 +38,16 @@ LONG = {"TRAIN.EPOCHS": 10_000, "SAVE_FREQ": 10_000, "DATA.NUM_WORKERS": 1, "DAT
 def hear_ctrl_c():
     """A shell starts background jobs with SIGINT ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def survivors(pids, seconds):
+    """Those that do not end in time, which are then killed."""
+    deadline = time.monotonic() + seconds
+    while alive(pids) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for pid in (left := alive(pids)):
+        os.kill(pid, signal.SIGKILL)
+    return left
 
 
 def alive(pids):
@@ -88,13 +93,9 @@ def test_a_signal_to_all_processes_leaves_none_behind(small_set, tmp_path, numbe
 def test_a_signal_to_torchrun_leaves_no_rank_behind(small_set, tmp_path, number):
     with started(*run_args(small_set, tmp_path, LONG), ranks=2, preexec_fn=hear_ctrl_c) as process:
         wait_until(lambda: last_step(tmp_path) >= 2, process)
-        others, deadline = descendants(process.pid), time.monotonic() + 60
+        others = descendants(process.pid)
         process.send_signal(number)
-        while alive(others) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        for pid in (left := alive(others)):
-            os.kill(pid, signal.SIGKILL)
-        assert len(others) >= 4 and not left
+        assert len(others) >= 4 and not survivors(others, 60)
     if number == signal.SIGUSR1:
         assert checkpoint(tmp_path, "ckpt_step_*.pth")["step"] == last_step(tmp_path)
 
@@ -143,6 +144,16 @@ def test_a_worker_that_dies_with_a_batch_in_transit_is_named():
         queue.get()
     assert explain(caught.value).startswith("A loader process died")
     assert explain(ConnectionResetError(104, "Connection reset by peer")) is None
+
+
+def test_a_killed_rank_takes_its_workers_along(small_set, tmp_path):
+    """Batches large enough to fill the pipe, where torch's own watch on the parent does not get to act."""
+    large = {"DATA.IMG_SIZE": 224, "DATA.BATCH_SIZE": 16, "AUG.REPROB": 1}
+    with started(*run_args(small_set, tmp_path, LONG, large)) as process:
+        wait_until(lambda: last_step(tmp_path) >= 1, process)
+        workers = descendants(process.pid)
+        process.kill()
+        assert workers and not survivors(workers, 15)
 
 
 def test_too_little_shared_memory(small_set, tmp_path):
@@ -194,7 +205,7 @@ def test_a_damaged_checkpoint_is_never_loaded(small_set, tmp_path):
             assert_same(read_weights(str(path)).tensors, tensors)  # Padding may change.
         except ModelError:
             refused += 1
-            assert not is_usable(path)
+            assert not read_if_usable(path)
     assert refused > 40
 
 
@@ -217,109 +228,6 @@ def test_kills_inside_checkpoint_writes(small_set, tmp_path):
     train(small_set, tmp_path / "killed", settings)
     assert_same(*(checkpoint(tmp_path / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "killed")))
     assert {path.name for path in tmp_path.glob("killed/*/*/.*")} == {".lock"}
-
-
-def test_a_changed_config_is_refused_unless_harmless_or_allowed(small_set, tmp_path):
-    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
-    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 4})  # Finished, so nothing could change.
-    with pytest.raises(
-        SystemExit, match=r"(?s)AUG.MIXUP: 0.8 there, 0.2 here.*BASE_LR: 0.1 there, 1.0 here.*global batch"
-    ):
-        train(small_set, tmp_path, {"AUG.MIXUP": 0.2, "TRAIN.BASE_LR": 1, "DATA.BATCH_SIZE": 4})
-    train(small_set, tmp_path, {"DATA.BATCH_SIZE": 4, "TRAIN.ACCUMULATION_STEPS": 2, "PRINT_FREQ": 5})
-    train(small_set, tmp_path, {"AUG.MIXUP": 0.2, "TRAIN.EPOCHS": 3}, flags=["--allow-changes"])
-    assert [line["step"] for line in metrics(tmp_path, "val")] == [6, 12, 18]
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, SGD, {"AMP_DTYPE": "float16", "DATA.IMG_SIZE": 16}], ids=["fused", "sgd", "scaler"]
-)
-def test_a_non_finite_step_changes_nothing_and_repeated_ones_stop_the_run(small_set, tmp_path, monkeypatch, settings):
-    call, seen = Classification.__call__, []
-
-    def poisoned(self, model, batch):
-        seen.append(
-            (
-                batch.ids,
-                {name: value.clone() for name, value in model.state_dict().items() if value.is_floating_point()},
-            )
-        )
-        if len(seen) in (2, 5, 6):
-            batch.samples[0, 0, 0, 0] = torch.nan
-        return call(self, model, batch)
-
-    monkeypatch.setattr(Classification, "__call__", poisoned)
-    with pytest.raises(SystemExit, match="2 steps in a row, up to step 6") as caught:
-        train(
-            small_set,
-            tmp_path,
-            RESNET,
-            settings,
-            {"TRAIN.MAX_SKIPPED_STEPS": 2, "TRAIN.SAVE_STEPS": 1, "PRINT_FREQ": 4},
-        )
-    assert_same(seen[1][1], seen[2][1])
-    assert not torch.equal(seen[2][1]["bn1.running_mean"], seen[3][1]["bn1.running_mean"])
-    files = sorted(small_set.glob("train/*/*"))
-    assert all(str(files[index]) in str(caught.value) for index in seen[-1][0])
-    assert metrics(tmp_path, "train")[0]["loss"] < 5
-    assert sorted(path.name for path in tmp_path.glob("*/*/ckpt*")) == [
-        f"ckpt_step_{step}_epoch_0.pth" for step in (3, 4)
-    ]
-
-
-def test_a_non_finite_loss_on_one_rank_skips_the_step_on_both(small_set, tmp_path):
-    settings = {"TRAIN.MAX_SKIPPED_STEPS": 2, "TRAIN.SAVE_STEPS": 1, "DATA.BATCH_SIZE": 4, "TRAIN.WARMUP_EPOCHS": 0}
-    log = launch(*run_args(small_set, tmp_path, RESNET, settings), ranks=2, script="tests/poisoned_rank.py", fails=True)
-    assert re.findall(r"Step (\d) was skipped", log) == ["2", "5", "6"]
-    assert "Error: The loss was not finite for 2 steps in a row" in log
-    last_good = checkpoint(tmp_path, "ckpt_step_4_*")
-    assert {state["step"].item() for state in last_good["optimizer"]["state"].values()} == {3}
-    dataset, _, loader, *_ = build_loader(tiny_config(small_set))
-    expected = {dataset.name(index) for index in list(loader)[5].ids.tolist()}
-    assert set(next(tmp_path.glob("*/*/non_finite_images.txt")).read_text().splitlines()) == expected
-
-
-def test_two_machines_with_their_own_caches_train_and_save_logits(small_set, tmp_path):
-    store = {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits", "TRAIN.EPOCHS": 1}
-    for args in (run_args(small_set, tmp_path / "out"), ["save-logits", *run_args(small_set, tmp_path / "out", store)]):
-        with two_machines(tmp_path, args, args) as agents:
-            assert [agent.wait(180) for agent in agents] == [0, 0], [agent.output() for agent in agents]
-    assert [line["step"] for line in metrics(tmp_path / "out", "val")] == [3, 6]
-    assert all(list(tmp_path.glob(f"cache{node}/index-*")) for node in (0, 1))
-    main(["check-logits", *run_args(small_set, tmp_path / "out", store)])
-
-
-def test_machines_that_disagree_are_refused(small_set, tmp_path):
-    copy = shutil.copytree(small_set, tmp_path / "copy")
-    next(copy.glob("val/ant/*")).unlink()
-    arguments = run_args(small_set, tmp_path / "out"), run_args(copy, tmp_path / "out", {"AUG.HFLIP": 0})
-    with two_machines(tmp_path, *arguments) as agents:
-        assert all(agent.wait(90) for agent in agents)
-        errors = "".join(agent.output() for agent in agents)
-    assert re.search(r"machines disagree.*\n  AUG.HFLIP: 0.[05] there, 0.[05] here\n  validation images", errors)
-
-
-def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):
-    mocks = {
-        "srun": f"cd {tmp_path}; trap 'echo saved >> calls; exit 1' TERM; echo $$ > pid; while :; do sleep 0.05; done",
-        "scancel": f"kill $(cat {tmp_path}/pid)",
-        "scontrol": f'echo node; echo "$1" >> {tmp_path}/calls',
-    }
-    for name, body in mocks.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    slurm = {
-        "PATH": f"{tmp_path}:{os.environ['PATH']}",
-        "SLURM_JOB_NODELIST": "n",
-        "SLURM_NNODES": "1",
-        "SLURM_JOB_ID": "7",
-        "SLURM_CPUS_PER_TASK": "2",
-    }
-    with subprocess.Popen(["bash", ROOT / "scripts/slurm.sh"], env=slurm) as job:
-        wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), job)
-        job.send_signal(signal.SIGUSR1)
-        assert job.wait(20) == 0
-    assert (tmp_path / "calls").read_text().split()[-2:] == ["saved", "requeue"]
 
 
 def test_a_short_soak(tmp_path):

@@ -83,6 +83,10 @@ def test_bad_images_and_a_target_in_use(tmp_path):
     with pytest.raises(SystemExit, match=r"ant/bad\.jpg"):
         pack(source, tmp_path / "packed")
     assert len(datasets(pack(source, tmp_path / "packed", opts=["DATA.MAX_BAD_IMAGES", "1"]))[0]) == 12
+    with pytest.raises(SystemExit, match=r"ant/bad\.jpg"):  # A second run does not forget it.
+        pack(source, tmp_path / "packed")
+    (source / "train/ant/bad.jpg").write_bytes(next(source.glob("val/ant/*")).read_bytes())
+    assert len(datasets(pack(source, tmp_path / "packed"))[0]) == 13
     with pytest.raises(SystemExit, match="holds other files"):
         pack(source, source)
 

@@ -60,6 +60,13 @@ def from_first_rank(value: T) -> T:
     return box[0]
 
 
+def from_all_ranks(value: T) -> list[T]:
+    values = [value] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
 def wait_for_all_ranks() -> None:
     if world_size() > 1:
         dist.barrier()

@@ -2,6 +2,9 @@
 
 import traceback
 
+import torch
+from torch.distributed import DistError
+
 
 class RunError(RuntimeError):
     """A run cannot start or go on. The message names the cause and the way out."""
@@ -17,6 +20,10 @@ def explain(error: Exception) -> str | None:
         sign in text for sign in ("closed by peer", "reset by peer", "Broken pipe")
     ):
         return f"Another rank has died; its own message tells why. {text}"
+    if isinstance(error, DistError) or "Timed out waiting" in text:
+        return f"The ranks cannot reach each other. Check the other machines' output, and the network. {text}"
+    if isinstance(error, torch.OutOfMemoryError):
+        return f"Lower --batch-size and raise --accumulation-steps, or pass --use-checkpoint. {text}"
     return None
 
 

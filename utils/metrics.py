@@ -5,7 +5,7 @@ import json
 import math
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,52 +24,56 @@ class Metrics:
     def __init__(
         self, folder: Path, resume_step: int | None = None, redo_val: bool = False, wandb: CfgNode | None = None
     ) -> None:
-        """Forgets the lines after `resume_step`, and with `redo_val` that step's evaluation: they come again."""
+        """Forgets the lines after `resume_step`, and with `redo_val` that step's evaluation: they come again.
+
+        Without a `resume_step` nothing is trained. Lines are then only added, and TensorBoard's curves left alone.
+        """
         self._path = folder / "metrics.jsonl"
         self._board: Board | None = None
-        self._wandb: Any = None
-        if rank() != 0:
+        self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0) if wandb and rank() == 0 else None
+        if rank() != 0 or resume_step is None:
             return
-        if wandb:
-            self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0)
-        kept = []
-        if resume_step is not None and self._path.exists():
-            lines = _whole_lines(self._path)
-            kept = [line for line in lines if line["step"] + (redo_val and line["split"] == "val") <= resume_step]
+        kept: dict[tuple[str, int], dict[str, Any]] = {}
+        if self._path.exists():
+            for line in _whole_lines(self._path):
+                if line["step"] + (redo_val and line["split"] == "val") <= resume_step:
+                    kept.setdefault((line["split"], line["step"]), line)  # A second one is from `--eval`.
             with atomic_write(self._path) as file:
-                file.write("".join(json.dumps(line) + "\n" for line in kept).encode())
+                file.writelines(map(_encoded, kept.values()))
         # TensorBoard can only forget a whole step, so that step's other lines are told to it again.
         self._board = Board(folder, forget_from=resume_step)
-        for line in kept:
+        for line in kept.values():
             if line["step"] == resume_step:
-                self._to_board(
-                    line["split"], line["step"], {key: line[key] for key in line.keys() - {"split", "epoch", "step"}}
-                )
+                self._to_board(line)
 
     def write(self, split: str, epoch: int, step: int, values: dict[str, float]) -> None:
-        if self._board is None:
+        if rank() != 0:
             return
-        valid = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        line: dict[str, Any] = {"split": split, "epoch": epoch, "step": step}
+        line |= {name: value if math.isfinite(value) else None for name, value in values.items()}
         with appending(self._path) as file:
-            file.write(json.dumps({"split": split, "epoch": epoch, "step": step, **valid}).encode() + b"\n")
+            file.write(_encoded(line))
         if self._wandb:
-            self._wandb.log(
-                {"step": step, "epoch": epoch, **{f"{split}/{name}": value for name, value in values.items()}}
-            )
-        self._to_board(split, step, valid)
+            named = {f"{split}/{name}": value for name, value in values.items()}
+            self._wandb.log({"step": step, "epoch": epoch, **named})
+        self._to_board(line)
 
-    def _to_board(self, split: str, step: int, values: Mapping[str, float | None]) -> None:
-        assert self._board is not None
-        for name, value in values.items():
-            self._board.add_scalar(f"{split}/{name}", step, math.nan if value is None else value)
+    def _to_board(self, line: dict[str, Any]) -> None:
+        for name, value in line.items():
+            if self._board and name not in ("split", "epoch", "step"):
+                self._board.add_scalar(f"{line['split']}/{name}", line["step"], math.nan if value is None else value)
 
     def write_image(self, name: str, step: int, image: Image) -> None:
-        if self._board is not None:
+        if self._board:
             self._board.add_image(name, step, image)
 
     def close(self) -> None:
         if self._wandb:
             self._wandb.finish()
+
+
+def _encoded(line: dict[str, Any]) -> bytes:
+    return json.dumps(line).encode() + b"\n"
 
 
 def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:

@@ -20,11 +20,13 @@ def fresh_store(store: dist.Store, rank: int, world: int) -> dist.Store:
         attempt = store.get(f"vitkiln/answer/{name}").decode()
         store.add(f"{attempt}/joined", 1)
     else:
+        asks = [f"vitkiln/asks/{other}" for other in range(1, world)]
         deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
-        while (joined := 1 + store.add(f"{attempt}/joined", 0)) < world:
+        while store.add(f"{attempt}/joined", 0) < len(asks):
             if time.monotonic() > deadline:
-                raise RunError(f"Only {joined} of {world} ranks have started. See the other machines' output.")
-            for asker in store.multi_get([f"vitkiln/asks/{other}" for other in range(1, world)]):
-                store.set(f"vitkiln/answer/{asker.decode()}", attempt)
+                raise RunError(f"Not all {world} ranks have started. See the other machines' output.")
+            if store.check(asks):
+                for asker in store.multi_get(asks):
+                    store.set(f"vitkiln/answer/{asker.decode()}", attempt)
             time.sleep(0.05)
     return dist.PrefixStore(attempt, store)

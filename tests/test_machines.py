@@ -1,0 +1,69 @@
+"""Several machines on loopback, and the Slurm template."""
+
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from support import (
+    ROOT,
+    environment,
+    free_port,
+    metrics,
+    run_args,
+    started,
+    two_machines,
+    wait_until,
+)
+
+from main import main
+
+
+def test_two_machines_with_their_own_caches_train_and_save_logits(small_set, tmp_path):
+    store = {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits", "TRAIN.EPOCHS": 1}
+    for args in (run_args(small_set, tmp_path / "out"), ["save-logits", *run_args(small_set, tmp_path / "out", store)]):
+        with two_machines(tmp_path, args, args) as agents:
+            assert [agent.wait(180) for agent in agents] == [0, 0], [agent.output() for agent in agents]
+    assert [line["step"] for line in metrics(tmp_path / "out", "val")] == [3, 6]
+    assert all(list(tmp_path.glob(f"cache{node}/index-*")) for node in (0, 1))
+    main(["check-logits", *run_args(small_set, tmp_path / "out", store)])
+
+
+@pytest.mark.parametrize(
+    ("other", "message"), [({"PRINT_FREQ": 7}, "PRINT_FREQ: 1 there, 7 here"), ({}, "validation images")]
+)
+def test_machines_that_disagree_are_refused(small_set, tmp_path, other, message):
+    copy = shutil.copytree(small_set, tmp_path / "copy")
+    next(copy.glob("val/ant/*")).unlink()
+    group = environment() | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    with (
+        started(*run_args(small_set, tmp_path / "out"), env=group | {"RANK": "0"}) as first,
+        started(*run_args(copy, tmp_path / "out", other), env=group | {"RANK": "1"}) as second,
+    ):
+        for process in (first, second):
+            assert process.wait(90) == 1
+            assert f"Error: The machines disagree. Rank 0 is there and rank 1 here:\n  {message}" in process.output()
+
+
+def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):
+    mocks = {
+        "srun": f"cd {tmp_path}; trap 'echo saved >> calls; exit 1' TERM; echo $$ > pid; while :; do sleep 0.05; done",
+        "scancel": f"kill $(cat {tmp_path}/pid)",
+        "scontrol": f'echo node; echo "$1" >> {tmp_path}/calls',
+    }
+    for name, body in mocks.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "SLURM_JOB_NODELIST": "n",
+        "SLURM_NNODES": "1",
+        "SLURM_JOB_ID": "7",
+        "SLURM_CPUS_PER_TASK": "2",
+    }
+    with subprocess.Popen(["bash", ROOT / "scripts/slurm.sh"], env=slurm) as job:
+        wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), job)
+        job.send_signal(signal.SIGUSR1)
+        assert job.wait(20) == 0
+    assert (tmp_path / "calls").read_text().split()[-2:] == ["saved", "requeue"]

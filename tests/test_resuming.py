@@ -1,0 +1,80 @@
+"""What a second run in one output folder keeps, refuses and leaves alone."""
+
+import errno
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from support import checkpoint, metrics
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_training import train
+
+from main import main
+
+RUN = "naflexvit/default"
+
+
+def test_a_changed_config_is_refused_unless_harmless_or_allowed(small_set, tmp_path):
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 4})  # Finished, so nothing could change.
+    with pytest.raises(
+        SystemExit, match=r"(?s)AUG.MIXUP: 0.8 there, 0.2 here.*BASE_LR: 0.1 there, 1.0 here.*global batch"
+    ):
+        train(small_set, tmp_path, {"AUG.MIXUP": 0.2, "TRAIN.BASE_LR": 1, "DATA.BATCH_SIZE": 4})
+    train(small_set, tmp_path, {"DATA.BATCH_SIZE": 4, "TRAIN.ACCUMULATION_STEPS": 2, "PRINT_FREQ": 5})
+    train(small_set, tmp_path, {"AUG.MIXUP": 0.2, "TRAIN.EPOCHS": 3}, flags=["--allow-changes"])
+    assert [line["step"] for line in metrics(tmp_path, "val")] == [6, 12, 18]
+    with pytest.raises(SystemExit, match="This config changes the run"):  # That leave was for one run.
+        main(["--cfg", str(tmp_path / RUN / "config.yaml"), "--opts", "TRAIN.BASE_LR", "5"])
+
+
+def test_a_command_that_names_its_checkpoint_can_be_repeated(small_set, tmp_path):
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1, "TRAIN.KEEP_CHECKPOINTS": 1})
+    for epochs in "34":
+        main(["--resume", str(tmp_path / RUN / "ckpt_epoch_0.pth"), "--opts", "TRAIN.EPOCHS", epochs])
+    assert sorted(path.name for path in tmp_path.glob("*/*/ckpt_epoch*")) == ["ckpt_epoch_0.pth", "ckpt_epoch_3.pth"]
+
+
+def test_swins_checkpoints_in_the_output_folder_are_all_kept(small_set, tmp_path):
+    train(small_set, tmp_path / "ours", {"TRAIN.EPOCHS": 1})
+    weights, folder = checkpoint(tmp_path / "ours", "ckpt_epoch_0.pth")["model"], tmp_path / "swin" / RUN
+    folder.mkdir(parents=True)
+    for epoch in range(3):
+        torch.save({"model": weights, "epoch": epoch}, folder / f"ckpt_epoch_{epoch}.pth")
+    theirs = {path.name: path.read_bytes() for path in folder.iterdir()}
+    train(small_set, tmp_path / "swin", {"TRAIN.EPOCHS": 4, "TRAIN.KEEP_CHECKPOINTS": 1})
+    assert {line["epoch"] for line in metrics(tmp_path / "swin", "train")} == {3}
+    assert {path.name: path.read_bytes() for path in (folder / "previous_1").iterdir()} == theirs
+
+
+def test_a_link_to_another_runs_checkpoint_is_moved_and_not_its_target(small_set, tmp_path):
+    train(small_set, tmp_path / "first", {"TRAIN.EPOCHS": 1})
+    target, folder = tmp_path / "first" / RUN / "ckpt_best.pth", tmp_path / "second" / RUN
+    folder.mkdir(parents=True)
+    (folder / "ckpt_best.pth").symlink_to(target)
+    train(small_set, tmp_path / "second", {"TRAIN.EPOCHS": 1})
+    assert target.exists()
+    assert (folder / "previous_1/ckpt_best.pth").is_symlink()
+
+
+def test_a_failing_disk_is_not_taken_for_a_damaged_checkpoint(small_set, tmp_path, monkeypatch):
+    train(small_set, tmp_path)
+    monkeypatch.setattr(torch, "load", MagicMock(side_effect=OSError(errno.ESTALE, "Stale file handle")))
+    with pytest.raises(SystemExit, match="Stale file handle"):
+        train(small_set, tmp_path)
+
+
+def test_an_evaluation_in_between_leaves_no_step_twice(small_set, tmp_path):
+    train(small_set, tmp_path)
+    main(["--eval", "--resume", str(tmp_path / RUN / "ckpt_epoch_0.pth")])
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 3})
+    assert [line["step"] for line in metrics(tmp_path, "val")] == [6, 12, 18]
+    assert [event.step for event in EventAccumulator(str(tmp_path / RUN)).Reload().Scalars("val/loss")] == [6, 12, 18]
+
+
+def test_a_run_that_is_past_its_new_end_trains_no_further(small_set, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr("engine.epochs.StopRequests.check", MagicMock(side_effect=[None] * 8 + [KeyboardInterrupt]))
+        train(small_set, tmp_path, {"TRAIN.SAVE_STEPS": 1})
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
+    assert metrics(tmp_path, "train")[-1]["step"] == 8

@@ -1,0 +1,15 @@
+"""Whether torchrun is still there. SIGUSR1 and SIGKILL end it alone, and its ranks would train on unseen."""
+
+import os
+
+_parent: int | None = None
+
+
+def note_launcher() -> None:
+    """Call this before the slow imports: once torchrun has died, its pid cannot be learned."""
+    global _parent
+    _parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+
+
+def launcher_is_gone() -> bool:
+    return _parent not in (None, os.getppid())
