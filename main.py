@@ -93,6 +93,14 @@ def choose_command(args: argparse.Namespace, config: CfgNode) -> tuple[str, ...]
     return COMMANDS["save-logits" if config.DISTILL.SAVE_TEACHER_LOGITS else "train"]
 
 
+def answer_to_installed_names() -> None:
+    """A user's factory imports `vitkiln.data`, which must be our `data` and not a copy with classes of its own."""
+    import vitkiln
+
+    for leaf in ("config", "data", "models"):
+        setattr(vitkiln, leaf, sys.modules.setdefault(f"vitkiln.{leaf}", sys.modules[leaf]))
+
+
 def run(args: argparse.Namespace) -> None:
     from engine.checkpoints import stored_config
     from engine.machines import check_same_config
@@ -101,6 +109,8 @@ def run(args: argparse.Namespace) -> None:
 
     log_to_console(sys.stderr if args.command in _NOT_A_RUN else sys.stdout)
     config = get_stored_config(stored_config(args.resume), args) if args.resume and not args.cfg else get_config(args)
+    if config.DATA.FACTORY:
+        answer_to_installed_names()
     function, *flags = choose_command(args, config)
     with process_group(config.ONLY_CPU) as device:
         if args.command not in _NOT_A_RUN:

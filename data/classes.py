@@ -80,7 +80,8 @@ def labels_in(classes: Sequence[str], source: Source, train: Source | None = Non
         return list(numbers)
     if unknown := [name for name in names if name not in label_of]:
         raise DataError(
-            f"{source.origin} has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}. "
+            f"{source.origin} has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}"
+            f"{' and more' * (len(unknown) > 5)}. "
             f"The model's classes begin with {', '.join(classes[:3])}. Rename or remove the others."
         )
     labels = [label_of[name] for name in names]

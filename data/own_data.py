@@ -46,7 +46,10 @@ def _call_factory(config: CfgNode) -> tuple[Any, Any]:
     try:
         factory = pkgutil.resolve_name(config.DATA.FACTORY)
     except (ImportError, AttributeError, ValueError) as error:
-        raise DataError(f"DATA.FACTORY: cannot find {config.DATA.FACTORY}, as module:function: {error}") from None
+        raise DataError(
+            f"DATA.FACTORY: cannot find {config.DATA.FACTORY}, as module:function: {error}. "
+            "The module must not be named like one of vitkiln's, such as data or utils."
+        ) from None
     made = factory(config)
     if not isinstance(made, tuple) or len(made) != 2:
         raise DataError(f"DATA.FACTORY: {config.DATA.FACTORY} must return (train, val).")

@@ -81,7 +81,7 @@ def is_ours(weights: Weights) -> bool:
 
 def stored_config(source: str) -> str:
     if not (path := Path(source).expanduser()).exists():
-        raise RunError(f"{source} is not a file.")
+        raise RunError(f"{source} is not a file. If it is a name in timm, pass --cfg too.")
     if not is_ours(weights := read_weights(str(path))):
         raise RunError(f"{source} is not a vitkiln checkpoint: pass --cfg too.")
     return str(weights.checkpoint["config"])

@@ -7,6 +7,9 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
+from config.load import flatten
+from data.build import build_look
+from data.errors import differences
 from engine.checkpoints import is_ours
 from engine.contrastive import set_classes
 from engine.resume import find_checkpoint
@@ -72,6 +75,7 @@ def _from_weights(config: CfgNode, weights: Weights, also_ema: bool) -> Trained:
     config = without_pretrained(config)
     config.MODEL["NUM_CLASSES"] = len(weights.classes or range(config.MODEL.NUM_CLASSES))
     saved = weights.checkpoint if is_ours(weights) else {}
+    _warn_of_other_input(config, weights)
     ema = replace(weights, origin="its EMA", tensors=saved["model_ema"]) if "model_ema" in saved else None
     if (chosen := ema if config.TEST.USE_EMA else weights) is None:
         raise _no_ema(weights.origin)
@@ -79,6 +83,24 @@ def _from_weights(config: CfgNode, weights: Weights, also_ema: bool) -> Trained:
     if also_ema and ema and ema is not chosen:
         trained.ema = _load(config, ema).model
     return trained
+
+
+def _warn_of_other_input(config: CfgNode, weights: Weights) -> None:
+    """Our checkpoints and timm's folders say what they were trained on. The config wins, as it may be meant to."""
+    described = weights.checkpoint.get("pretrained_cfg", {})
+    there = {"DATA.IMG_SIZE": described["input_size"][-1]} if "input_size" in described else {}
+    there |= {"the mean of DATA.MEAN_AND_STD_TYPE": described["mean"]} if "mean" in described else {}
+    if is_ours(weights):
+        there = flatten(weights.checkpoint.get("config", "{}"))
+    here = {
+        "DATA.MEAN_AND_STD_TYPE": config.DATA.MEAN_AND_STD_TYPE,
+        "the mean of DATA.MEAN_AND_STD_TYPE": list(build_look(config).normalisation.mean),
+        "DATA.NAFLEX.ENABLED": config.DATA.NAFLEX.ENABLED,
+    }
+    if not config.DATA.NAFLEX.ENABLED:
+        here["DATA.IMG_SIZE"] = config.DATA.IMG_SIZE
+    for line in differences(there, here).values():
+        log.warning("%s was made for other input. %s", weights.origin, line)
 
 
 def _load(config: CfgNode, weights: Weights) -> Trained:

@@ -96,6 +96,6 @@ def _read_safetensors(path: Path) -> Weights:
     beside = path.with_name("config.json")
     try:
         described = json.loads(beside.read_bytes()) if path.name == "model.safetensors" and beside.exists() else {}
-        return _weights_in({"model": load_file(path), "classes": described.get("label_names")}, str(path))
+        return _weights_in({**described, "model": load_file(path), "classes": described.get("label_names")}, str(path))
     except (SafetensorError, OSError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None

@@ -68,16 +68,18 @@ def environment():
     return {
         **os.environ,
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
         "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
     }
 
 
 def launch(*args, ranks=1, script="main.py", fails=False):
-    """Runs real processes and returns what they printed."""
-    done = subprocess.run(
-        command(*args, ranks=ranks, script=script), env=environment(), capture_output=True, text=True, timeout=240
-    )
+    """Runs real processes and returns what they printed. torchrun forks the ranks, to import the libraries once."""
+    line = command(*args, ranks=ranks, script=script)
+    if ranks > 1:
+        preloaded = "import timm, torch.distributed.run as torchrun; torchrun.main()"
+        line[1:3] = ["-c", preloaded, "--start-method=fork", "--run-path"]
+    done = subprocess.run(line, env=environment(), capture_output=True, text=True, timeout=240)
     assert (done.returncode != 0) == fails, done.stdout + done.stderr
     return done.stdout + done.stderr
 

@@ -137,3 +137,16 @@ def test_the_report_by_hand(tmp_path, caplog):
     assert "at chance" not in caplog.text
     write_report(Counter({(0, 0): 90, (1, 0): 10}), ["a", "b"], tmp_path)
     assert "at chance (90.00%)" in caplog.text
+
+
+def test_weights_that_were_made_for_other_input_say_so(small_set, tmp_path, capsys):
+    main(run_args(small_set, tmp_path / "out", {"TRAIN.EPOCHS": 1}))
+    best = str(tmp_path / "out/naflexvit/default/ckpt_best.pth")
+    main(["export", "--resume", best, "--to", str(tmp_path / "exported")])
+    for weights in (best, str(tmp_path / "exported")):
+        for settings, warnings in (({}, 0), ({"DATA.IMG_SIZE": 32, "DATA.MEAN_AND_STD_TYPE": "clip"}, 2)):
+            capsys.readouterr()
+            main(["--eval", "--resume", weights, *run_args(small_set, tmp_path / "eval", settings)])
+            printed = capsys.readouterr().out
+            assert printed.count("made for other input") == warnings
+        assert "DATA.IMG_SIZE: 48 there, 32 here" in printed

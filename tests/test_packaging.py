@@ -3,7 +3,7 @@ import subprocess
 import sys
 import zipfile
 
-from support import ROOT, environment, metrics, run_args
+from support import ROOT, TINY, environment, launch, metrics, picture, run_args
 
 PROJECT = {"config", "data", "models", "engine", "utils", "scripts", "main", "vitkiln", "benchmarks"}
 
@@ -16,6 +16,22 @@ def test_leaves_import_nothing_from_the_project():
                 assert not {alias.name.split(".")[0] for alias in node.names} & PROJECT, path
             elif isinstance(node, ast.ImportFrom):
                 assert node.level <= depth if node.level else node.module.split(".")[0] not in PROJECT, path
+
+
+def strict_factory(config):
+    from vitkiln.data import map_dataset
+
+    def load(number):
+        return (picture(number), number % 2) if number else None
+
+    return map_dataset(range(1, 9), load), map_dataset(range(4), load)
+
+
+def test_a_factory_that_imports_the_installed_name_gets_the_running_classes(tmp_path):
+    """With a copy of them, validation would swap in another image for the rejected one."""
+    factory = ["DATA.FACTORY", "test_packaging:strict_factory"]
+    log = launch("--cfg", TINY, "--output", tmp_path, "--opts", *factory, fails=True)
+    assert "Error: Item 0 was rejected by the mapping function, and no substitute" in log
 
 
 def test_the_wheel_works_outside_the_checkout(small_set, tmp_path):

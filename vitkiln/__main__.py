@@ -1,13 +1,13 @@
 """`vitkiln` and `python -m vitkiln`."""
 
 import sys
-from pathlib import Path
+
+import vitkiln
 
 
 def run() -> None:
     # The engine imports `config`, `data` and `utils` by those names, as it does in a checkout.
-    here = Path(__file__).resolve().parent
-    sys.path.insert(0, str(here if (here / "main.py").exists() else here.parent))
+    sys.path.insert(0, vitkiln.__path__[-1])
     from main import main
 
     main()
