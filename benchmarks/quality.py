@@ -31,6 +31,7 @@ SIZE, PATCH, LENGTHS = 36, 9, (12, 16, 25)  # Above 32 pixels, where both sides 
 
 def accuracy(root: Path, samples: int, naflex: bool, loader_name: str, seed: int) -> float:
     torch.set_num_threads(1)
+    sys.stdout = sys.stderr  # timm prints, and stdout is for the table.
     job = Job(
         root, 64 if naflex else 96, 0, seq_lens=LENGTHS if naflex else (), size=SIZE, patch=PATCH, classes=10, seed=seed
     )
@@ -88,7 +89,7 @@ def accuracy(root: Path, samples: int, naflex: bool, loader_name: str, seed: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--samples", type=int, default=60_000)
+    parser.add_argument("--samples", type=int, default=480_000)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     print("| Batches | vitkiln, top-1 | timm, top-1 | Difference | Welch's p |\n|---|---|---|---|---|")
