@@ -44,6 +44,7 @@ class Job:
         return {
             "mixup_alpha": 0.8,
             "cutmix_alpha": 1.0,
+            "label_smoothing": 0.1,  # The default of timm's other mixers, but not of its NaFlex one.
             "num_classes": max(self.classes, len(os.listdir(self.root / "train"))),
         }
 
