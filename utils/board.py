@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
@@ -24,8 +25,10 @@ class Board:
         if forget_from is not None:
             self._write(step=forget_from, session_log=SessionLog(status=SessionLog.START))
 
-    def add_scalar(self, name: str, step: int, value: float) -> None:
-        self._write(step=step, summary=summary.scalar(name, value))
+    def add_scalars(self, step: int, values: dict[str, float]) -> None:
+        """As one event, since each opens the file, which may lie on a shared file system."""
+        scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+        self._write(step=step, summary=Summary(value=scalars))
 
     def add_image(self, name: str, step: int, image: Image) -> None:
         self._write(step=step, summary=summary.image(name, np.array(image), dataformats="HWC"))

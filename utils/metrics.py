@@ -59,9 +59,13 @@ class Metrics:
         self._to_board(line)
 
     def _to_board(self, line: dict[str, Any]) -> None:
-        for name, value in line.items():
-            if self._board and name not in ("split", "epoch", "step"):
-                self._board.add_scalar(f"{line['split']}/{name}", line["step"], math.nan if value is None else value)
+        if self._board:
+            values = {
+                f"{line['split']}/{name}": math.nan if value is None else value
+                for name, value in line.items()
+                if name not in ("split", "epoch", "step")
+            }
+            self._board.add_scalars(line["step"], values)
 
     def write_image(self, name: str, step: int, image: Image) -> None:
         if self._board:
