@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from support import brightness_gap, metrics, tiny_config, words
+import yaml
+from support import brightness_gap, checkpoint, metrics, tiny_config, words
 
+from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.render.frames import resize
 from vitkiln.main import main
@@ -16,6 +19,10 @@ V1 = Path(__file__).parent / "formats/v1"
 V2 = V1.with_name("v2")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 STORE_OF_V1 = {"DISTILL.TEACHER_LOGITS_PATH": V1 / "logits", "DISTILL.REUSE_EPOCHS": True, "TRAIN.EPOCHS": 2}
+# Runs that SIGTERM stopped inside an epoch. Their commands work in this folder. The figures are those of the same
+# commands left to finish: `order` is of the stopped epoch, and `distance` is how far the weights moved after the stop.
+RUNS = V2 / "runs"
+STOPPED = json.loads((RUNS / "expected.json").read_text())
 
 
 def flags(tmp_path):
@@ -49,14 +56,14 @@ def test_the_store_still_matches_its_views_and_teacher(tmp_path, capsys):
 
 
 def test_shards_of_pixels_hold_the_packed_set_and_the_store_serves_them(tmp_path):
-    checkpoint = ["--resume", str(V1 / "checkpoint.pth"), "--output", str(tmp_path)]
+    resume = ["--resume", str(V1 / "checkpoint.pth"), "--output", str(tmp_path)]
     pixels, originals = (
         build_loader(tiny_config(path, {"DATA.BATCH_SIZE": 2}))[0] for path in (V2 / "decoded", V1 / "packed")
     )
     for (image, label), (original, original_label) in zip(pixels, originals, strict=True):
         assert label == original_label
         assert brightness_gap(image, resize(original, *image.shape[:2], "bicubic")) < 1.5
-    main([*checkpoint, "--data-path", str(V2 / "decoded"), "--allow-changes", "--opts", *words(STORE_OF_V1)])
+    main([*resume, "--data-path", str(V2 / "decoded"), "--allow-changes", "--opts", *words(STORE_OF_V1)])
     assert len(metrics(tmp_path, "train")) == len(EXPECTED["next_losses"])
 
 
@@ -73,3 +80,70 @@ def test_the_store_of_embeddings_of_unlabelled_images_still_matches_and_teaches(
 def test_the_multi_label_shards_keep_their_labels():
     dataset = build_loader(tiny_config(V2 / "multi_label", {"DATA.MULTI_LABEL": True, "DATA.BATCH_SIZE": 2}))[0]
     assert (dataset.classes, sorted(label for _, label in dataset)) == (["a", "b"], [(), (0,), (0, 1)])
+
+
+@pytest.fixture
+def among_the_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RUNS, tmp_path / "runs"))
+
+
+def file_name(location):
+    return re.search(r"\b\d+\.png", location)[0]
+
+
+def finish(name):
+    """Resumes a stopped run with its own command, and checks it. Returns its checkpoints from before and after."""
+    expected, output = STOPPED[name], Path("out", name)
+    stopped, earlier_lines = checkpoint(output, "ckpt_step_*"), metrics(output, "train")
+    main(expected["command"].split())
+
+    lines = metrics(output, "train")
+    assert lines[: expected["stopped_after"]] == earlier_lines  # With their timings, so it did not start afresh.
+    lines = lines[expected["stopped_after"] :]
+    assert [line["lr"] for line in lines] == pytest.approx(expected["rates"], rel=1e-6)
+    assert [line["loss"] for line in lines] == pytest.approx(expected["losses"], abs=3e-3)
+    line = metrics(output, "val")[-1]
+    for key, value in expected["val"].items():
+        is_percentage = key not in ("epoch", "step", "samples", "loss")  # Rounding may tip one image over.
+        assert line[key] == pytest.approx(value, abs=101 / line["samples"] if is_percentage else 3e-3), key
+
+    last = checkpoint(output, f"ckpt_epoch_{line['epoch']}.pth")
+    moves = [
+        (last["model"][key] - value).flatten() for key, value in stopped["model"].items() if key.endswith("weight")
+    ]
+    assert torch.cat(moves).norm().item() == pytest.approx(expected["distance"], rel=0.02)
+    assert last["classes"] == expected["classes"]
+    assert last["plan"]["training images"].endswith(expected["fingerprints"][0])
+    assert last["val_fingerprint"] == expected["fingerprints"][1]
+    held_out = [row for path in output.glob("*/*/held_out.txt") for row in path.read_text().splitlines()]
+    assert list(map(file_name, held_out)) == expected["held_out"]
+    return stopped, last
+
+
+@pytest.mark.parametrize("name", ["multi_label", "embedding", "decoded", "finetune"])
+def test_a_stopped_run_finds_its_images_in_the_same_order(among_the_runs, name):
+    expected = STOPPED[name]
+    train_set, val_set, loader, *_ = build_loader(load_config(next(Path("out", name).glob("*/*/config.yaml"))))
+    assert [train_set.fingerprint, val_set.fingerprint] == expected["fingerprints"]
+    for dataset, names in ((train_set, expected["train_images"]), (val_set, expected["val_images"])):
+        assert [file_name(dataset.name(index)) for index in range(len(dataset))] == names
+    loader.sampler.set_epoch(expected["epoch"])
+    assert [index for batch in loader for index in batch.ids.tolist()] == expected["order"]
+
+
+@pytest.mark.parametrize("name", ["multi_label", "embedding", "decoded"])
+def test_a_stopped_run_ends_as_it_would_have(among_the_runs, name):
+    finish(name)
+
+
+def test_a_run_begun_on_measurements_keeps_them_as_its_classes(among_the_runs):
+    """Its labels are fractions, nearly all different. Whatever becomes of new runs on those, this one must go on."""
+    finish("measurements")
+
+
+def test_a_run_begun_from_a_shipped_recipe_keeps_its_values(among_the_runs):
+    """Its command names finetune.yaml, which may have changed since."""
+    before, after = (yaml.safe_load(saved["config"]) for saved in finish("finetune"))
+    for group in ("AUG", "TRAIN"):
+        values = {key: value for key, value in before[group].items() if not isinstance(value, dict)}
+        assert {key: after[group][key] for key in values} == values
