@@ -6,10 +6,12 @@ import sys
 import time
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from PIL import Image
 from support import (
     NAFLEX,
     PLAIN,
@@ -37,6 +39,29 @@ from vitkiln.engine.parallelize import TrainStep, parallelize
 from vitkiln.engine.tasks.classification import Classification
 from vitkiln.main import main
 from vitkiln.models import build_model
+
+# On `tinted_set` the loss falls through both epochs. Erasing is by a colour, since each device has its own noise.
+LEARNING = SGD | NAFLEX | {"TRAIN.EPOCHS": 2, "TRAIN.BASE_LR": 2, "TRAIN.LR_SCHEDULER.NAME": "step"}
+LEARNING |= {"AUG.AUTO_AUGMENT": "none", "AUG.REMODE": "const"}
+
+
+@pytest.fixture(scope="module")
+def tinted_set(tmp_path_factory):
+    """Each class has a colour, which a few steps can learn."""
+    root = write_folders(tmp_path_factory.mktemp("tinted"), train=17, classes="012")
+    for path in root.glob("*/*/*"):
+        pixels = np.array(Image.open(path)) // 2
+        pixels[..., int(path.parent.name)] += 100
+        Image.fromarray(pixels).save(path, quality=90)
+    return root
+
+
+def assert_learns_alike(output, reference):
+    """Losses near chance would agree for any two models, so the reference's must fall by far more than the margin."""
+    for split in ("train", "val"):
+        ours, theirs = ([line["loss"] for line in metrics(run, split)] for run in (output, reference))
+        assert theirs[-1] < theirs[0] - 0.2
+        assert ours == pytest.approx(theirs, abs=0.02), split
 
 
 @pytest.mark.parametrize("mixing", [{}, PLAIN])
@@ -166,12 +191,12 @@ def test_resuming_on_other_data_is_refused(small_set, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("cpu", [True, pytest.param(False, marks=pytest.mark.gpu)])
-def test_mixed_precision_follows_float32(small_set, tmp_path, dtype, cpu):
-    train(small_set, tmp_path / "full", SGD, NAFLEX)
-    train(small_set, tmp_path / "half", SGD, NAFLEX, {"AMP_DTYPE": dtype, "ONLY_CPU": cpu})
+def test_mixed_precision_follows_float32(tinted_set, tmp_path, dtype, cpu):
+    train(tinted_set, tmp_path / "full", LEARNING)
+    train(tinted_set, tmp_path / "half", LEARNING, {"AMP_DTYPE": dtype, "ONLY_CPU": cpu})
     full, half = ([line["loss"] for line in metrics(tmp_path / name, "train")] for name in ("full", "half"))
     assert half != full
-    assert half == pytest.approx(full, abs=0.05)
+    assert_learns_alike(tmp_path / "half", tmp_path / "full")
     assert bool(checkpoint(tmp_path / "half", "ckpt_epoch_0.pth")["scaler"]) == (dtype == "float16")
 
 
@@ -277,16 +302,14 @@ def test_buffers_are_broadcast_at_each_step_only_if_a_users_layer_has_one(monkey
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("ranks", "compiled"), [(1, False), (1, True), (2, False), (2, True)])
-def test_a_gpu_run_follows_the_cpu_and_resumes(small_set, tmp_path, ranks, compiled):
+def test_a_gpu_run_follows_the_cpu_and_resumes(tinted_set, tmp_path, ranks, compiled):
     if torch.cuda.device_count() < ranks:
         pytest.skip("NCCL needs a GPU for each rank")
-    settings = NAFLEX, SGD, {"TRAIN.EPOCHS": 2}
-    train(small_set, tmp_path / "cpu", *settings)
+    train(tinted_set, tmp_path / "cpu", LEARNING)
     on_gpu = {"ONLY_CPU": False, "COMPILE": compiled, "DATA.BATCH_SIZE": 8 // ranks, "DATA.NUM_WORKERS": 2}
-    for attempt in ("whole", "resumed"):
-        launch(*run_args(small_set, tmp_path / "gpu", *settings, on_gpu), ranks=ranks)
-        cpu, gpu = ([line["loss"] for line in metrics(tmp_path / name, "train")] for name in ("cpu", "gpu"))
-        assert gpu == pytest.approx(cpu, abs=0.05), attempt
+    for _ in ("whole", "resumed"):
+        launch(*run_args(tinted_set, tmp_path / "gpu", LEARNING, on_gpu), ranks=ranks)
+        assert_learns_alike(tmp_path / "gpu", tmp_path / "cpu")
         next(tmp_path.glob("gpu/*/*/ckpt_epoch_1.pth")).unlink()
 
 

@@ -136,8 +136,9 @@ def test_the_cache_keeps_the_place_of_an_unreadable_image(tmp_path):
 
 
 def test_two_ranks_make_the_cache_once(small_set, tmp_path):
-    output = launch(*run_args(small_set, tmp_path / "out", CACHE, {"TRAIN.EPOCHS": 1}), ranks=2)
-    assert output.count("shards left") <= 1 and len(shard_times(tmp_path)) == 1
+    args = run_args(small_set, tmp_path / "out", CACHE, {"TRAIN.EPOCHS": 1})
+    output = launch(*args, ranks=2, script="tests/programs/slow_shards.py")
+    assert re.findall(r"writes the shard (\d+\.pixels)", output) == list(shard_times(tmp_path)) == ["000000.pixels"]
     assert metrics(tmp_path / "out", "val")[0]["samples"] == 10
 
 
