@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def run(args: Namespace) -> None:
+    from vitkiln.data.reading_rules import UNRECORDED_VERSION
     from vitkiln.engine.checkpoint.files import read_stored_config
     from vitkiln.engine.guards.rank_agreement import check_same_config
     from vitkiln.models.weights.read import WeightsReader
@@ -67,7 +68,9 @@ def run(args: Namespace) -> None:
         if args.resume and not args.cfg and not config.DATA.READ_VERSION:
             # These commands need not load the weights, but must split the data as the checkpoint's run did.
             set_value(
-                config, "DATA.READ_VERSION", reader.read(Path(args.resume).expanduser()).contents.get("read_version", 1)
+                config,
+                "DATA.READ_VERSION",
+                reader.read(Path(args.resume).expanduser()).contents.get("read_version", UNRECORDED_VERSION),
             )
 
     with process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device:

@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, config_values, is_set, set_value
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
+from vitkiln.data.reading_rules import UNRECORDED_VERSION
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_by_name import describe_pretrained
@@ -29,14 +30,14 @@ def recorded_by(weights: Weights) -> Recorded:
     contents = weights.contents
     stored_config = contents.get("config")
     if isinstance(stored_config, str) and (is_ours(weights) or "plan" in contents):
-        values = config_values(stored_config) | {"DATA.READ_VERSION": contents.get("read_version", 1)}
+        values = config_values(stored_config) | {"DATA.READ_VERSION": contents.get("read_version", UNRECORDED_VERSION)}
         if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
             values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
     else:
         described, ours = (contents.get(name) for name in ("pretrained_cfg", "vitkiln"))
         values = recorded_by_timm(described) if isinstance(described, dict) else {}
         if isinstance(ours, dict):
-            ours = {"read_version": 1} | ours  # The first release's exports do not say it.
+            ours = {"read_version": UNRECORDED_VERSION} | ours
             values |= {name: ours[entry] for entry, name in EXPORTED_KEYS.items() if entry in ours}
     recorded = {name: value for name, value in values.items() if value is not None}
     for name in recorded.keys() & {"DATA.MEAN", "DATA.STD"}:

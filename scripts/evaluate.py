@@ -15,6 +15,7 @@ from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.parts import BatchPart
+from vitkiln.data.reading_rules import UNRECORDED_VERSION
 from vitkiln.engine.checkpoint.compatibility import warn_if_holdout_moved
 from vitkiln.engine.checkpoint.files import save_config
 from vitkiln.engine.evaluate import evaluate, scored_classes
@@ -150,7 +151,7 @@ def _has_the_runs_images(trained: TrainedModel, val_set: Images, folder: Path) -
     if Path(trained.origin).resolve().parent == folder.resolve():
         if "val_fingerprint" in trained.run:
             return bool(trained.run["val_fingerprint"] == val_set.fingerprint)
-        if trained.run.get("read_version", 1) != val_set.decoding.version:
+        if trained.run.get("read_version", UNRECORDED_VERSION) != val_set.decoding.version:
             return False
     # Without a fingerprint there is only the number of images to go by.
     counts = [line.get("samples") for line in own_val_lines(folder)]
@@ -165,7 +166,7 @@ def _same(name: str, saved: Any, current: Any) -> bool:
 
 def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images) -> None:
     warn_if_trained_on(trained.run, trained.origin, config, val_set)
-    is_by_position = config.DATA.VAL_HOLDOUT and config.DATA.READ_VERSION == 1
+    is_by_position = config.DATA.VAL_HOLDOUT and not val_set.decoding.rules.holds_out_by_name
     if is_by_position and "plan" in trained.run and isinstance(trained.run.get("config"), str):
         train_set, _ = open_data(config, trained.fixed_classes, trains=True)
         assert train_set is not None

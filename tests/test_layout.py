@@ -12,6 +12,7 @@ ORDER = [
     "utils",
     "config",
     "data.shapes",
+    "data.reading_rules",
     "data.sources",
     "data.datasets",
     "data.sampling",

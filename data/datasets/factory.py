@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.user_code import load_function, user_code
 
+from ..reading_rules import rules_of
 from ..sources.decode import Decoding
 from .custom import CustomImages, declared_classes
 from .holdout import hold_out_items
@@ -30,13 +31,8 @@ def open_data(
         if not config.DATA.FACTORY:
             return open_data_path(config, classes, trains=trains)
         train, val = _call_factory(config)
-    # The first release ignored the key here, so its runs have a validation set of their own.
-    if (
-        config.DATA.VAL_HOLDOUT
-        and train is not None
-        and config.DATA.READ_VERSION != 1
-        and not isinstance(train, Images)
-    ):
+    holds_out = config.DATA.VAL_HOLDOUT and rules_of(config).holds_out_own_data
+    if holds_out and train is not None and not isinstance(train, Images):
         if is_stream(train):
             raise DataError("DATA.VAL_HOLDOUT needs a map-style data set. Give a stream a validation set of its own.")
         # A substitute for a rejected training item could be a held-out one.

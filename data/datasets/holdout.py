@@ -13,17 +13,18 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
 
+from ..reading_rules import ReadingRules, holdout_by_position
 from ..sources.entries import FILE, TAG, canonical, tags_of
-from ..sources.index import Index
 from ..sources.source import Source
 
 
-def hold_out(source: Source, share: float, seed: int, version: int) -> tuple[Source, Source]:
+def hold_out(source: Source, share: float, seed: int, rules: ReadingRules) -> tuple[Source, Source]:
     """The training and the validation split."""
 
     @cache
     def held_out() -> NDArray[np.bool_]:
-        mask = _by_name(source, share, seed) if version > 1 else _same_share_of_each_class(source.index, share, seed)
+        by_name = rules.holds_out_by_name
+        mask = _by_name(source, share, seed) if by_name else holdout_by_position(source.index.class_rows, share, seed)
         if mask.all() or not mask.any():
             raise DataError(
                 f"DATA.VAL_HOLDOUT {share} holds out {mask.sum()} of the {len(mask)} images in {source.origin}. "
@@ -31,7 +32,7 @@ def hold_out(source: Source, share: float, seed: int, version: int) -> tuple[Sou
             )
         return mask
 
-    purpose = f"holdout {version} {share} {seed}"
+    purpose = f"holdout {rules.version} {share} {seed}"
     train = source.select(f"{purpose} train", lambda _: ~held_out())
     val = source.select(f"{purpose} val", lambda _: held_out())
     log.info(f"val: {len(val)} of the {len(source)} training images, held out")
@@ -65,17 +66,6 @@ def _by_name(source: Source, share: float, seed: int) -> NDArray[np.bool_]:
             folder = "" if folder.startswith(TAG) else folder
         path = canonical(f"{folder}/{index.name(number)}").encode("utf-8", "surrogateescape")
         mask[number] = Draws(f"holdout {path.hex()}", seed).chance(share)
-    return mask
-
-
-def _same_share_of_each_class(index: Index, share: float, seed: int) -> NDArray[np.bool_]:
-    """The split of `READ_VERSION` 1. It is drawn by position, so it changes throughout when an image is added."""
-    counts = np.bincount(index.class_rows)
-    ends = np.cumsum(counts)
-    quotas = np.minimum(np.diff(np.round(ends * share), prepend=0).astype(int), counts - 1)
-    mask = np.zeros(len(index.class_rows), bool)
-    for row, (count, end, quota) in enumerate(zip(counts.tolist(), ends, quotas, strict=True)):
-        mask[end - count + Draws("holdout", seed, row).permutation(count)[:quota]] = True
     return mask
 
 

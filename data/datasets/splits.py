@@ -14,6 +14,7 @@ from vitkiln.config import is_set
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
+from ..reading_rules import ReadingRules, rules_of
 from ..sources.decode import Decoding
 from ..sources.entries import NO_CLASS, Listing, NoLabels
 from ..sources.index import Index
@@ -50,10 +51,9 @@ def open_datasets(
     try:
         splits = _open_splits(config, finder, bool(classes), trains, reindex)
     except DataError:
-        if not finder.lenient:
+        if finder.rules.finds_tables:
             raise
-        # The first release could not read this data at all, so no run of it depends on its rules here.
-        splits = _open_splits(config, replace(finder, lenient=False), bool(classes), trains, reindex)
+        splits = _open_splits(config, replace(finder, rules=finder.rules.with_tables()), bool(classes), trains, reindex)
     train, val = splits.train, splits.val
     if any(split and NO_CLASS in split.classes and not len(split.index.captions) for split in (train, val)):
         raise NoLabels(f"{(train or val).origin} was packed without labels. Only distillation can train on it.")
@@ -81,34 +81,34 @@ def open_datasets(
 def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: bool | None, reindex: bool) -> Splits:
     data, root = config.DATA, data_root(config)
     val_listing, val_is_borrowed = find_val(data, root, finder, only_evaluates=trains is False)
-    version = Decoding.from_config(config).version
-    val = _open(val_listing, reindex, version) if val_listing else None
+    rules = finder.rules
+    val = _open(val_listing, reindex, rules) if val_listing else None
 
     train_listing = None
     if trains is not False or val is None or _needs_training_classes(val, has_classes, data.DATASET):
         train_listing = find_train(data, root, finder, required=bool(trains or not val))
     _report_layouts(finder, data, {"train": train_listing, "val": val_listing})
-    train = _open(train_listing, reindex, version) if train_listing else None
+    train = _open(train_listing, reindex, rules) if train_listing else None
 
     is_confirmed = val and train and not set(val.classes).isdisjoint(train.classes)
-    if train and train_listing and finder.layout == "auto" and not (finder.lenient or is_confirmed):
+    if train and train_listing and finder.layout == "auto" and rules.finds_tables and not is_confirmed:
         refuse_folders_that_are_no_classes(train, train_listing)
     if val is None:
         assert train is not None
-        train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, version)
+        train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, rules)
     return checked_splits(Splits(train, val, val_is_borrowed), data)
 
 
 def build_finder(config: CfgNode) -> Finder:
     data = config.DATA
     names_a_table = any(is_set(config, f"DATA.TABLE.{name}") for name in data.TABLE)
-    lenient = Decoding.from_config(config).version == 1 and not (names_a_table or data.MULTI_LABEL)
+    rules = rules_of(config).with_tables() if names_a_table or data.MULTI_LABEL else rules_of(config)
     return Finder(
         "zip" if data.ZIP_MODE else data.LAYOUT,
         data.FNAME_FORMAT,
         config.TEXT.ENABLED,
         data.TABLE,
-        lenient,
+        rules,
         data.MULTI_LABEL,
     )
 
@@ -124,9 +124,9 @@ def checked_splits(splits: Splits, data: CfgNode) -> Splits:
     return Splits(train, val, val_is_borrowed)
 
 
-def _open(listing: Listing, reindex: bool, version: int) -> Source:
+def _open(listing: Listing, reindex: bool, rules: ReadingRules) -> Source:
     source = open_source(listing, reindex)
-    if version > 1 or not re.search(rb"(?i)\.avif", source.index.names.data):
+    if rules.reads_avif or not re.search(rb"(?i)\.avif", source.index.names.data):
         return source
 
     def without_avif(index: Index) -> Index:
@@ -235,11 +235,11 @@ def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = F
             return found, True
         raise DataError(f"ImageNet-22k is validated on ImageNet-1k, which is not in {other}. Set DATA.VAL_PATH to it.")
 
-    train = find_train(data, root, finder, required=not root.is_dir()) if not finder.lenient else None
+    train = find_train(data, root, finder, required=not root.is_dir()) if finder.rules.finds_tables else None
     if train and train.table and (found := _val_of_table(train.table, finder)):
         return found, False
     is_bare = not root.is_dir() or not (train or split_is_deeper(root, "val") or split_is_deeper(root, "train"))
-    if only_evaluates and is_bare and not finder.lenient:
+    if only_evaluates and is_bare and finder.rules.finds_tables:
         return finder.as_split(root, "val"), True
     if not root.is_dir():
         raise NoLabels(f"{root} is one split. Pass --data-path its folder, or set DATA.VAL_PATH or DATA.VAL_HOLDOUT.")

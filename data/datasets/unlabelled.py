@@ -8,7 +8,8 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 
-from ..sources.decode import READ_VERSION, Decoding
+from ..reading_rules import TODAY
+from ..sources.decode import Decoding
 from ..sources.entries import NO_CLASS, Listing, NoLabels, visible
 from ..sources.source import Source, open_source
 from ..sources.split_names import holds_classes, named_for, numbered_shards
@@ -44,7 +45,7 @@ def open_unlabelled(
         data["VAL_HOLDOUT"] = data.VAL_HOLDOUT or next(
             share for least, share in _DEFAULT_HOLDOUT.items() if len(train) >= least
         )
-        train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, READ_VERSION)
+        train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, TODAY)
     train, val, _ = checked_splits(Splits(train, val, False), data)
 
     if val.classes == [NO_CLASS]:

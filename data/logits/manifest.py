@@ -15,6 +15,7 @@ from vitkiln.utils.random import DRAWS_VERSION
 
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
+from ..reading_rules import UNRECORDED_VERSION
 from .records import RecordFormat, record_format
 
 FORMAT_VERSION = 2  # It added the fields below. A store that needs none of them is still written as version 1.
@@ -123,7 +124,7 @@ def follow_store(config: CfgNode) -> list[str] | None:
     manifest = existing_manifest(config)
     if manifest is None:
         return None
-    config.DATA["READ_VERSION"] = config.DATA.READ_VERSION or manifest.probes.get("read_version", 1)
+    config.DATA["READ_VERSION"] = config.DATA.READ_VERSION or manifest.probes.get("read_version", UNRECORDED_VERSION)
     if config.DATA.UNLABELLED is None and manifest.unlabelled:
         config.DATA["UNLABELLED"] = True
     return manifest.classes if config.DATA.UNLABELLED else None

@@ -9,6 +9,7 @@ from typing import Any
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import indented
 
+from ..reading_rules import TODAY, ReadingRules
 from .entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
@@ -42,12 +43,12 @@ class Finder:
     name_format: str = "{}.jpeg"
     captions: bool = False
     table_keys: Mapping[str, Any] = field(default_factory=dict)  # Those under `DATA.TABLE`.
-    lenient: bool = False  # The rules of `DATA.READ_VERSION` 1, which sought no tables and checked no labels.
+    rules: ReadingRules = TODAY
     multi_label: bool = False
 
     @property
     def _seeks_tables(self) -> bool:
-        return not self.lenient and self.layout in ("auto", "list")
+        return self.rules.finds_tables and self.layout in ("auto", "list")
 
     def known_table(self, path: Path, split: str) -> Table | None:
         """The table that the keys name for the split, or that of a known download."""
@@ -79,7 +80,7 @@ class Finder:
             raise
         if table := self._sought_table(root, split):
             return self.listing_of(table)
-        parts = [] if self.lenient else split_parts(root, split)
+        parts = split_parts(root, split) if self.rules.finds_tables else []
         return folders_listing(parts) if parts else None
 
     def as_split(self, path: Path, split: str) -> Listing:
@@ -87,13 +88,13 @@ class Finder:
         return self._choose([path], split, [])
 
     def listing_of(self, table: Table) -> Listing:
-        table = replace(with_keys(table, self.table_keys), lenient=self.lenient, multi_label=self.multi_label)
+        table = replace(with_keys(table, self.table_keys), rules=self.rules, multi_label=self.multi_label)
         return replace(table_listing(table), table=table)
 
     def other_rows(self, train: Table) -> Listing | None:
         """The validation rows of the training table, if it has a column for the split."""
         train = with_keys(train, self.table_keys)
-        columns = None if self.lenient else columns_of(train)
+        columns = columns_of(train) if self.rules.finds_tables else None
         if columns is None or columns.split is None:
             return None
         return self.listing_of(replace(train, split="val", split_values=SPLIT_NAMES["val"]))
@@ -145,8 +146,8 @@ class Finder:
             yield from self._tar_readings(path, split)
         elif lower.endswith(".zip"):
             labels = _child(path.parent, f"{path.stem}_map.txt")
-            entries = partial(list_mapped_zip, path, labels, self.lenient) if labels else partial(list_zip, path)
-            yield Listing("zip", path, entries, f"{labels} {self.lenient}")
+            entries = partial(list_mapped_zip, path, labels, self.rules) if labels else partial(list_zip, path)
+            yield Listing("zip", path, entries, f"{labels} {self.rules}")
         elif lower.endswith(TABLE_SUFFIXES):
             yield self.listing_of((self._seeks_tables and download_table(path, split)) or table_at(path, split))
         elif lower.endswith(".parquet"):
@@ -188,13 +189,13 @@ class Finder:
             yield Listing("packed", path, partial(list_packed, path), packed=read_description(path))
         elif names := _child(path, NAMES_FILE):
             yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
-        elif tars and self.layout != "folder" and are_shards(tars, self.lenient):
+        elif tars and self.layout != "folder" and are_shards(tars, self.rules):
             yield self._shards(path, tars, split)
         elif self._seeks_tables and (table := self._with_labels(tables_beside_images(path, children, split))):
             yield self.listing_of(table)
         elif loose and not folders:
             yield from _flat_readings(path, split, loose)
-        elif not self.lenient and len(folders) == 1 and not tars and _only_wraps_images(path, folders[0]):
+        elif self.rules.finds_tables and len(folders) == 1 and not tars and _only_wraps_images(path, folders[0]):
             raise unlabelled(f"An image in {path}/{folders[0]}")
         else:
             kaggle = path.parent.match(KAGGLE_FOLDER)
@@ -211,7 +212,7 @@ class Finder:
             origin.parent / names if names else None,
             self.multi_label,
             self.table_keys.get("TAG_SEPARATOR", ""),
-            self.lenient,
+            self.rules,
         )
         return Listing("webdataset", origin, partial(list_shards, shards), repr(shards))
 

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from vitkiln.utils.errors import DataError
 
+from ..reading_rules import ReadingRules
 from .entries import (
     NO_CLASS,
     SPAN,
@@ -49,7 +50,7 @@ class Shards:
     class_names: Path | None
     multi_label: bool
     tag_separator: str
-    lenient: bool  # For `DATA.READ_VERSION` 1: labels are taken as they are written, and never from a `.json`.
+    rules: ReadingRules
 
 
 def _key(member: Member) -> tuple[str, str]:
@@ -69,9 +70,9 @@ def label_suffix(path: Path, members: int = 64) -> str | None:
     )
 
 
-def are_shards(tars: list[Path], lenient: bool) -> bool:
+def are_shards(tars: list[Path], rules: ReadingRules) -> bool:
     """As opposed to a tar for each class, which may be numbered too, but not as shards are."""
-    if lenient:
+    if not rules.finds_tables:
         return label_suffix(tars[0]) in ("cls", "txt")
     names = [_SHARD_NAME.fullmatch(path.stem) for path in tars]
     is_series = all(names) and len({name["prefix"] for name in names if name}) == 1
@@ -117,7 +118,7 @@ def _label(file: BinaryIO, image: Member, sidecars: dict[str, Member], shards: S
     where, label = f"{'/'.join(image.parts)} in {file.name}", None
     if "cls" in sidecars and not (shards.label_field and "json" in sidecars):
         label = _read_text(file, sidecars["cls"])
-    elif "json" in sidecars and not shards.lenient:
+    elif "json" in sidecars and shards.rules.cleans_labels:
         label = _field(parse_json(_read_text(file, sidecars["json"], 1 << 24), f"The .json of {where}"), shards, where)
     if label is None and "txt" in sidecars:
         label = NO_CLASS if shards.captions else _read_text(file, sidecars["txt"])
@@ -132,7 +133,7 @@ def _label(file: BinaryIO, image: Member, sidecars: dict[str, Member], shards: S
             "DATA.TABLE.LABEL_COLUMN. If each tar is one class, set DATA.LAYOUT to folder."
         )
     try:
-        return label if shards.lenient else clean_label(label)
+        return clean_label(label) if shards.rules.cleans_labels else label
     except ValueError as problem:
         raise DataError(f"{where}: {problem}.") from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vitkiln.utils.errors import DataError
 
+from ..reading_rules import ReadingRules
 from .decode import inflate
 from .entries import (
     ZIP_DEFLATED,
@@ -82,9 +83,9 @@ def _images_in(path: Path, scan: Scan) -> Iterator[tuple[str, tuple[int, int, in
             scan.skip(member)
 
 
-def list_mapped_zip(path: Path, labels: Path, lenient: bool, scan: Scan) -> Iterator[Entry]:
+def list_mapped_zip(path: Path, labels: Path, rules: ReadingRules, scan: Scan) -> Iterator[Entry]:
     places = directory(path, scan)
-    for line, member, label in labelled_rows(Table(labels, "val", labels.parent, lenient=lenient), scan, is_image):
+    for line, member, label in labelled_rows(Table(labels, "val", labels.parent, rules=rules), scan, is_image):
         if not (parts := path_parts(member)):
             continue
         if (place := places.get("/".join(parts))) is None:

@@ -83,7 +83,7 @@ def _changed_images(checkpoint: dict[str, Any], run: dict[str, Any], dataset: Im
 
 def warn_if_holdout_moved(checkpoint: dict[str, Any], train_set: Images) -> None:
     """A holdout of `DATA.READ_VERSION` 1 is drawn afresh whenever the data changes."""
-    if train_set.decoding.version > 1 or not config_values(checkpoint["config"]).get("DATA.VAL_HOLDOUT"):
+    if train_set.decoding.rules.holds_out_by_name or not config_values(checkpoint["config"]).get("DATA.VAL_HOLDOUT"):
         return
     if checkpoint["plan"].get("training images") != describe_images(train_set):
         log.warning(

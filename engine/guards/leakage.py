@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 from vitkiln.config import config_values
 from vitkiln.data.datasets.checksums import sample_checksums, sampled_ids
 from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.reading_rules import UNRECORDED_VERSION
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import differences
@@ -20,7 +21,9 @@ def warn_if_trained_on(checkpoint: dict[str, Any], origin: str, config: CfgNode,
     """Does nothing unless `checkpoint` is ours, and its run or this one holds images out."""
     if not isinstance(checkpoint.get("config"), str) or "plan" not in checkpoint or rank() != 0:
         return
-    recorded = config_values(checkpoint["config"]) | {"DATA.READ_VERSION": checkpoint.get("read_version", 1)}
+    recorded = config_values(checkpoint["config"]) | {
+        "DATA.READ_VERSION": checkpoint.get("read_version", UNRECORDED_VERSION)
+    }
     if not (recorded.get("DATA.VAL_HOLDOUT") or config.DATA.VAL_HOLDOUT):
         return
     current = {f"DATA.{name}": config.DATA[name] for name in ("VAL_HOLDOUT", "HOLDOUT_SEED")}

@@ -105,7 +105,7 @@ class _Chooser:
         has_it = is_number(self.table.split_column) or self.table.split_column.lower() in map(str.lower, self.titles)
         if self.table.split_column and (has_it or not is_optional):
             return self.named("SPLIT_COLUMN", self.table.split_column)
-        if self.table.lenient:
+        if not self.table.rules.finds_tables:
             return None
         for column, values in enumerate(self.values):
             are_splits = {str(value).lower() for value in values} <= SPLIT_WORDS | {""}
@@ -135,7 +135,7 @@ class _Chooser:
     def certainly_one_hot(self, others: list[int]) -> list[int]:
         """This comes before any title is read, because a class may have any name, even "target" or "note"."""
         flags = [column for column in others if self.title(column).lower() not in ("", "id", "index")]
-        if len(flags) < 2 or not self.is_one_hot(flags) or self.table.lenient:
+        if len(flags) < 2 or not self.is_one_hot(flags) or not self.table.rules.finds_tables:
             return []
         rows = zip(*(self.values[column] for column in flags), strict=True)
         has_one_each = all(sum(ONE_HOT.get(value, 0) for value in row) == 1 for row in rows)
@@ -173,7 +173,8 @@ class _Chooser:
 
     def may_be_labels(self, column: int) -> bool:
         values = self.values[column]
-        if self.table.lenient or column >= len(self.titles):
+        takes_any = not self.table.rules.finds_tables
+        if takes_any or column >= len(self.titles):
             counts_the_rows = len(values) >= 10 and values == [str(row + 1) for row in range(len(values))]
-            return any(values) and (self.table.lenient or column > 0 or not counts_the_rows)
+            return any(values) and (takes_any or column > 0 or not counts_the_rows)
         return self.title(column).lower() not in _NEVER_LABELS and not is_image(str(values[0]))

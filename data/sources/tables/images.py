@@ -106,7 +106,7 @@ class ImageFolders:
         elsewhere = [folder for folder in self._subfolders if _holds(folder, cell)]
         if (
             "/" not in as_path(cell)
-            and not self._table.lenient
+            and self._table.rules.finds_tables
             and (self._table.images or not elsewhere)
             and self.search(cell)
         ):

@@ -83,7 +83,7 @@ def _rows_with_labels(table: Table, scan: Scan, is_path: Callable[[Any], bool]) 
             if not isinstance(written, str):
                 written = _only_label(written)
             if (label := cleaned.get(written)) is None:
-                label = cleaned[written] = written if table.lenient and written else clean_label(written)
+                label = cleaned[written] = clean_label(written) if table.rules.cleans_labels or not written else written
         except ValueError as problem:
             raise DataError(f"{table.file}, line {line}: {problem}: {cells!s:.200}. Correct or remove it.") from None
         yield line, path, label
@@ -162,7 +162,7 @@ def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
         _note_unlisted_images(table, scan)
     order = np.argsort(files)
     clashes = (np.diff(np.asarray(files)[order]) == 0) & (np.diff(np.asarray(labels)[order]) != 0)
-    if clashes.any() and not table.lenient:
+    if clashes.any() and table.rules.cleans_labels:
         _refuse_two_labels(table, files[order[clashes.argmax()]])
 
 
@@ -220,13 +220,13 @@ def _located_rows(table: Table, scan: Scan) -> Iterator[tuple[int, str, str, str
             home = folders.choose(line, cell)
             scan.note(f"{table.file}: its images are {f'under {home}' if home else 'found by name'}", logging.INFO)
         if place is None:
-            place = places[listed] = _place(home or "", listed, table.lenient)
+            place = places[listed] = _place(home or "", listed, table.rules.finds_tables)
         folder, hint = place
 
         if home and not may_be_elsewhere and is_image(name):
             yield line, cell, label, folder, name, hint
             continue
-        names = [name] if is_image(name) else [] if table.lenient else extensions.complete(folder, name)
+        names = [name] if is_image(name) else extensions.complete(folder, name) if table.rules.finds_tables else []
         if not home or (may_be_elsewhere and not listed and not (names and os.path.exists(f"{folder}/{names[0]}"))):
             names = folders.search(name)
             if len(names) == 1:
@@ -236,10 +236,10 @@ def _located_rows(table: Table, scan: Scan) -> Iterator[tuple[int, str, str, str
         yield line, cell, label, folder, names[0], hint
 
 
-def _place(home: str, listed: str, lenient: bool) -> tuple[str, str]:
+def _place(home: str, listed: str, may_be_relative: bool) -> tuple[str, str]:
     """The folder on disk for a listed one, and the class that its name suggests."""
     folder = os.path.join(home, listed.lstrip("/"))
-    if listed.startswith("/") and (lenient or not os.path.isdir(folder)):
+    if listed.startswith("/") and not (may_be_relative and os.path.isdir(folder)):
         folder = listed  # It is absolute, and does not just begin with a slash.
     parts = [part for part in listed.split("/") if part not in ("", ".", "..")]
     return os.path.normpath(folder) if ".." not in folder else folder.rstrip("/"), "".join(parts[-1:])

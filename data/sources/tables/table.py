@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ...reading_rules import TODAY, ReadingRules
 from ..entries import SPLIT_NAMES
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -32,7 +33,7 @@ class Table:
     ignores_labels: bool = False
     multi_label: bool = False
     tag_separator: str = ""
-    lenient: bool = False  # For `DATA.READ_VERSION` 1: labels are taken as they are written.
+    rules: ReadingRules = TODAY
 
 
 def with_keys(table: Table, keys: Mapping[str, Any]) -> Table:
