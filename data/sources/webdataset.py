@@ -31,7 +31,7 @@ from .entries import (
 )
 from .tables.columns import LABEL_TITLES
 from .tables.formats import as_cell, parse_json
-from .tables.labels import ONE_HOT, clean_label, note_odd_labels, read_class_names
+from .tables.labels import ONE_HOT, clean_label, note_odd_labels, table_class_names
 from .tables.tags import named_separator, split_tags
 from .tar import Member, read_members
 
@@ -88,7 +88,7 @@ def are_shards(tars: list[Path], rules: ReadingRules) -> bool:
 def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
     first_labels: list[str] = []
     labels = Counter[str]()
-    names = read_class_names(shards.class_names, scan) if shards.class_names else {}
+    names = table_class_names(shards.class_names, scan) if shards.class_names else {}
     for shard in shards.paths:
         with open(shard, "rb") as file:
             for image, sidecars in _samples(list(read_members(shard, scan)), scan):

@@ -3,12 +3,9 @@
 import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-from vitkiln.utils.errors import DataError
-
+from ..class_names import read_class_names
 from ..entries import Scan, canonical, is_number
-from .formats import parse_json, read_lines
 
 ONE_HOT = {"0": False, "0.0": False, "False": False, "FALSE": False, "false": False,
            "1": True, "1.0": True, "True": True, "TRUE": True, "true": True}  # fmt: skip
@@ -45,25 +42,6 @@ def note_odd_labels(labels: Collection[str], origin: Path, scan: Scan) -> None:
     )
 
 
-def read_class_names(path: Path, scan: Scan) -> dict[str, str]:
-    """By number. Each line has a name and its number in either order, or only a name. JSON is a list or an object."""
-    text = "".join(read_lines(path, scan))
-    pairs: list[Any]
-    if path.suffix.lower() == ".json":
-        contents = parse_json(text, str(path))
-        pairs = list(contents.items() if isinstance(contents, dict) else enumerate(contents))
-    else:
-        lines = [line.strip() for line in text.splitlines() if line.strip()]
-        patterns = (r"(\d+)[,;\t]\s*([^,;\t]+).*", r"(\d+)[\s:]+(.+)", r"(.+?)[\s,;:]+(\d+)")
-        readings = ([re.fullmatch(pattern, line) for line in lines] for pattern in patterns)
-        # The first line may be titles.
-        titles = bool(lines and re.search(r"[,;\t]|\b(id|name)\b", lines[0], re.IGNORECASE))
-        matches = next((found for found in readings if all(found[titles:]) and any(found)), None)
-        pairs = [match.groups() for match in matches if match] if matches else list(enumerate(lines))
-    names = {}
-    for pair in pairs:
-        number, name = map(str, pair if is_number(str(pair[0])) else reversed(pair))
-        names[str(int(number)) if is_number(number) else number] = name.strip('"').lstrip("/")
-    if len(set(names.values())) < len(pairs):
-        raise DataError(f"DATA.TABLE.CLASS_NAMES: {path} has a name or a number twice.")
-    return names
+def table_class_names(path: Path, scan: Scan) -> dict[str, str]:
+    scan.watch(path)
+    return read_class_names(path, "DATA.TABLE.CLASS_NAMES")

@@ -22,7 +22,7 @@ from ..walking import walk
 from .columns import Columns, choose_columns, split_in_path
 from .formats import Row, Rows, read_table
 from .images import Extensions, ImageFolders, as_path
-from .labels import ONE_HOT, clean_label, note_odd_labels, read_class_names
+from .labels import ONE_HOT, clean_label, note_odd_labels, table_class_names
 from .table import FOLDER, Table
 from .tags import tags_by_file
 
@@ -188,7 +188,7 @@ def _refuse_two_labels(table: Table, file_hash: int) -> None:
 
 def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
     names_file = table.root / table.class_names if table.class_names and not table.multi_label else None
-    class_names = read_class_names(names_file, scan) if names_file and not table.ignores_labels else None
+    class_names = table_class_names(names_file, scan) if names_file and not table.ignores_labels else None
     may_be_numbered = table.label_column != FOLDER and not table.ignores_labels  # A folder called 7 is just a name.
     for line, cell, label, folder, name, hint in _located_rows(table, scan):
         if name[0] == "n" and (wnid := WNID.match(name)):

@@ -10,7 +10,7 @@ from vitkiln.utils.messages import indented
 
 from ..entries import TAG_SEPARATORS, Scan, as_opts, is_number, tag_set
 from .images import as_path
-from .labels import ONE_HOT, clean_label, note_odd_labels, read_class_names
+from .labels import ONE_HOT, clean_label, note_odd_labels, table_class_names
 from .table import Table
 
 Written = str | list[str]  # A cell that may hold several labels, or labels that are already apart.
@@ -30,7 +30,7 @@ def tags_by_file(rows: Iterator[tuple[int, str, Written]], table: Table, scan: S
         return [tag for cell in written for tag in (split_tags(cell, separators) if isinstance(cell, str) else cell)]
 
     are_vectors = _are_vectors(tags_in(written) for _, written in files.values())
-    names = read_class_names(table.root / table.class_names, scan) if table.class_names else None
+    names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
     cleaned: dict[str, str] = {}
     for path, (line, written) in files.items():
         tags = [tag for tag in tags_in(written) if tag]

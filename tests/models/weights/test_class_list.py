@@ -36,6 +36,7 @@ def test_a_head_in_image_folders_order_scores_the_same_with_its_class_list(tmp_p
     [
         "\ufeffbig cat\r\n\r\n n01440764 tench, Tinca tinca \r\n",
         '["big cat", "n01440764"]',
+        "id,name\n1,n01440764\n0,big cat",
         '{"n01440764": 1, "big cat": 0}',
         '{"1": "n01440764", "0": "big cat"}',
     ],
@@ -43,6 +44,12 @@ def test_a_head_in_image_folders_order_scores_the_same_with_its_class_list(tmp_p
 def test_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "classes").write_text(text)
     assert read_class_list(tmp_path / "classes") == ["big cat", "n01440764"]
+
+
+@pytest.mark.parametrize("names", [["Boeing 707", "Airbus 320"], ["grade 0", "grade 1"], ["10", "2"]])
+def test_numbers_that_are_no_indices_belong_to_the_names(tmp_path, names):
+    (tmp_path / "classes").write_text("\n".join(names))
+    assert read_class_list(tmp_path / "classes") == names
 
 
 @pytest.mark.parametrize(
