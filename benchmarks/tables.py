@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also 
 
 from vitkiln.data.sources.layouts import Finder
 from vitkiln.data.sources.source import open_source
+from vitkiln.data.targets.one_class import OneClass
 
 
 def measure(rows: int) -> str:
@@ -33,7 +34,7 @@ def measure(rows: int) -> str:
         with open(table, newline="") as file:
             collections.deque(csv.reader(file), 0)
         parsed, memory = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        source = open_source(Finder().as_split(table, "train"))
+        source = open_source(Finder(OneClass()).as_split(table, "train"))
         seconds, memory = time.process_time() - parsed, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory
     return f"| {len(source):,} | {seconds:.1f} | {seconds / (parsed - start):.0f} | {memory / 1000:.0f} |"
 

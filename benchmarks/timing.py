@@ -24,7 +24,7 @@ def repeat_photos(photos: Path, target: Path, count: int) -> Path:
     split = next((photos / name for name in ("train", "val") if (photos / name).is_dir()), photos)
     entries = itertools.cycle(list_folder(split.resolve(), Scan()))
     for number, entry in zip(range(count), entries, strict=False):
-        link = target / "train" / entry.class_name / f"{number}{Path(entry.name).suffix}"
+        link = target / "train" / str(entry.label) / f"{number}{Path(entry.name).suffix}"
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(Path(entry.container, entry.name))
     # Validation is one image that is not among them. Evaluation is timed on the training images, by `ours`.

@@ -108,7 +108,7 @@ def build_train_loader(
         parts.append(teacher_input(teacher))
     if config.TEXT.ENABLED:
         parts.append(TextPart(build_prompts(config, dataset.classes), recipe.seed, few_shapes=config.COMPILE))
-    elif dataset.labelled:
+    else:
         parts.append(RequiredLabels(dataset))
     builder = BatchBuilder(
         dataset, build_input_format(config), TrainRenderer(recipe), parts, config.DATA.MAX_BAD_IMAGES
@@ -129,8 +129,7 @@ def build_eval_loader(
     config: CfgNode, dataset: Images, parts: Sequence[BatchPart] = (), other_crops: Sequence[EvalCrop] = ()
 ) -> EvalLoader:
     """`other_crops` are for the renderings that `parts` add."""
-    if dataset.labelled:
-        parts = [*parts, RequiredLabels(dataset)]
+    parts = [*parts, RequiredLabels(dataset)]
     builder = BatchBuilder(
         dataset, build_input_format(config), EvalRenderer([build_eval_crop(config), *other_crops]), parts
     )

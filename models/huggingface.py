@@ -16,11 +16,11 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import is_set
-from vitkiln.data.datasets.classes import from_label_texts
 from vitkiln.data.logits.probes import probe_chart
 from vitkiln.data.render.evaluation import EvalCrop, render_square
 from vitkiln.data.render.frames import resize
 from vitkiln.data.sources.entries import canonical
+from vitkiln.data.targets.class_names import from_label_texts
 from vitkiln.utils.errors import ModelError
 
 log = logging.getLogger("vitkiln")

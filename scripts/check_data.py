@@ -142,12 +142,12 @@ def _identical_files(datasets: dict[str, ImageDataset], findings: dict[str, _Fin
     hashes, counts = np.unique(
         np.concatenate([found.images["hash"] for found in findings.values()]), return_counts=True
     )
-    groups: dict[bytes, list[tuple[str, int, int]]] = defaultdict(list)
+    groups: dict[bytes, list[tuple[str, str, int]]] = defaultdict(list)
     for split, found in findings.items():
         copies = found.images[np.isin(found.images["hash"], hashes[counts > 1])]
         labels = datasets[split].labels_of(copies["index"])
         for digest, index, label in zip(
-            copies["hash"].tolist(), copies["index"].tolist(), labels.tolist(), strict=True
+            copies["hash"].tolist(), copies["index"].tolist(), map(str, labels.tolist()), strict=True
         ):
             groups[digest].append((split, label, index))
     return [

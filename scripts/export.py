@@ -18,9 +18,9 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
 from vitkiln.data.build import build_eval_crop, build_input_format, eval_size
-from vitkiln.data.datasets.classes import readable
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.targets.class_names import readable
 from vitkiln.engine.inference import TrainedModel, from_weights, load_trained
 from vitkiln.engine.preprocessing import EXPORTED_KEYS
 from vitkiln.models.classes import as_logits

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from vitkiln.data.build import build_eval_loader
-from vitkiln.data.datasets.classes import readable
 from vitkiln.data.datasets.image_files import ImageFiles
 from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.targets.class_names import readable
 from vitkiln.engine.evaluate import describe_batch
 from vitkiln.engine.inference import check_finite_outputs, load_trained
 from vitkiln.engine.precision import build_precision

@@ -14,6 +14,7 @@ ORDER = [
     "data.shapes",
     "data.reading_rules",
     "data.sources",
+    "data.targets",
     "data.datasets",
     "data.sampling",
     "data.augment",

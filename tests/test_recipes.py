@@ -8,7 +8,7 @@ from timm.loss import SoftTargetCrossEntropy
 
 from vitkiln.config import get_config, load_config
 from vitkiln.data import build_loader
-from vitkiln.data.datasets.classes import imagenet_wnids
+from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.engine.optimizer import build_optimizer
 from vitkiln.engine.tasks.classification import Classification
 from vitkiln.engine.tasks.image_text import ImageText

@@ -7,9 +7,9 @@ import torch
 
 from vitkiln.utils.random import Draws
 
-from ..datasets.images import UNLABELLED
 from ..loading.stacking import stack_images
 from ..loading.text import Prompts
+from ..targets.base import UNLABELLED
 
 
 class PromptCollate:

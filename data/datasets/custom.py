@@ -1,6 +1,5 @@
 """Users' own data sets as `Images`."""
 
-import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,8 @@ from vitkiln.utils.user_code import user_code
 
 from ..shapes import Image, Wanted
 from ..sources.decode import Decoding, cut_region, on_background, to_eight_bits
-from .images import UNLABELLED, Images, Label, Sample
+from ..targets.base import UNLABELLED, Label, Target
+from .images import Images, Sample
 
 
 def as_pixels(image: Any, decoding: Decoding | None = None) -> Image:
@@ -68,14 +68,23 @@ def _targets_of(dataset: Any) -> Any:
     return getattr(dataset, "targets", None)
 
 
+def unpack_item(item: Any, name: str) -> tuple[Any, Any, str | None]:
+    """Its image, label and caption."""
+    if isinstance(item, Mapping) and "image" in item:
+        return item["image"], item.get("label"), item.get("caption")
+    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+        raise DataError(f"The data set's {name} is not (image, label), or a dict with those keys.")
+    return item[0], item[1], item[2] if len(item) > 2 else None
+
+
 class CustomImages(Images):
     """A user's map-style data set. Items are `(image, label)`, `(image, label, caption)`, or dicts with those keys.
 
     An image may also be a path or encoded bytes, and a label may be a class name.
     """
 
-    def __init__(self, dataset: Any, classes: Sequence[str], decoding: Decoding) -> None:
-        self.dataset, self.classes, self.decoding = dataset, list(classes), decoding
+    def __init__(self, dataset: Any, classes: Sequence[str], decoding: Decoding, target: Target) -> None:
+        self.dataset, self.classes, self.decoding, self.target = dataset, list(classes), decoding, target
         self._label_of = {name: label for label, name in enumerate(classes)}
 
     def __len__(self) -> int:
@@ -87,11 +96,7 @@ class CustomImages(Images):
             return self.to_sample(index, self.dataset[index], needed)
 
     def to_sample(self, index: int, item: Any, needed: Wanted | None = None) -> Sample:
-        if isinstance(item, Mapping) and "image" in item:
-            item = (item["image"], item.get("label"), item.get("caption"))
-        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-            raise DataError(f"The data set's {self.name(index)} is not (image, label), or a dict with those keys.")
-        image, label, caption = (*item, None)[:3]
+        image, label, caption = unpack_item(item, self.name(index))
         label = UNLABELLED if label is None and caption else self._label(index, label)
 
         if isinstance(image, bytes):
@@ -117,32 +122,10 @@ class CustomImages(Images):
             )
         numbers: dict[Any, int] = {}
         of_image = [numbers.setdefault(self._label(*item), len(numbers)) for item in enumerate(targets)]
-        return [label if self.multi_label else (label,) for label in numbers], np.array(of_image)
+        return list(map(self.target.classes_in, numbers)), np.array(of_image)
 
     def _label(self, index: int, label: Any) -> Label:
-        return self._tags(index, label) if self.multi_label else self._class(index, label)
-
-    def _tags(self, index: int, label: Any) -> tuple[int, ...]:
-        """Class numbers are not taken: [0, 1] could be those or a vector."""
-        values = label.tolist() if isinstance(label, np.ndarray | torch.Tensor) else label
-        if isinstance(values, list | tuple | set):
-            if all(isinstance(value, str) for value in values):
-                return tuple(sorted({self._class(index, name) for name in values}))
-            if len(values) == len(self.classes) and all(value in (0, 1) for value in values):
-                return tuple(place for place, value in enumerate(values) if value)
-        raise DataError(
-            f"The data set's {self.name(index)} has the label {label!r:.80}. DATA.MULTI_LABEL needs a list of class "
-            f"names, or a 0 or 1 for each of the {len(self.classes)} classes."
-        )
-
-    def _class(self, index: int, label: Any) -> int:
         try:
-            number = self._label_of[label] if isinstance(label, str) else operator.index(label)
-        except (KeyError, TypeError):
-            number = -1
-        if not 0 <= number < len(self.classes):
-            raise DataError(
-                f"The data set's {self.name(index)} has the label {label!r}, which is not among {len(self.classes)} "
-                "classes. Pass build_loader `classes`, or set MODEL.NUM_CLASSES. A vector needs DATA.MULTI_LABEL."
-            )
-        return number
+            return self.target.from_item(label, self._label_of)
+        except ValueError as problem:
+            raise DataError(f"The data set's {self.name(index)} has the label {label!r:.80}, {problem}") from None

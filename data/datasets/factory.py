@@ -11,25 +11,33 @@ from vitkiln.utils.user_code import load_function, user_code
 
 from ..reading_rules import rules_of
 from ..sources.decode import Decoding
-from .custom import CustomImages, declared_classes
+from ..targets.build import target_for
+from .custom import CustomImages, declared_classes, unpack_item
 from .holdout import hold_out_items
 from .images import ImageDataset, Images
-from .splits import open_datasets
+from .splits import NOTHING_FOUND, FoundBySplit, open_datasets
 from .streams import StreamImages, StreamSettings
 from .unlabelled import open_unlabelled
 from .wrappers import MappedDataset, is_stream
 
 
 def open_data(
-    config: CfgNode, classes: Sequence[str] | None = None, train: Any = None, val: Any = None, *, trains: bool
+    config: CfgNode,
+    classes: Sequence[str] | None = None,
+    train: Any = None,
+    val: Any = None,
+    *,
+    trains: bool,
+    earlier: FoundBySplit = NOTHING_FOUND,
 ) -> tuple[Images | None, Images]:
     """The data sets given, else those that `DATA.FACTORY` returns, else those at the data path.
 
-    Unless the caller `trains`, there is no training set. `classes` fixes the class list.
+    Unless the caller `trains`, there is no training set. `classes` fixes the class list. Where the data could
+    be read in several ways, it is read as an `earlier` run did.
     """
     if train is None and val is None:
         if not config.DATA.FACTORY:
-            return open_data_path(config, classes, trains=trains)
+            return open_data_path(config, classes, trains=trains, earlier=earlier)
         train, val = _call_factory(config)
     holds_out = config.DATA.VAL_HOLDOUT and rules_of(config).holds_out_own_data
     if holds_out and train is not None and not isinstance(train, Images):
@@ -43,18 +51,23 @@ def open_data(
         raise DataError("There is a training set but none for validation. Give one, or set DATA.VAL_HOLDOUT.")
 
     with user_code("the data set, while opening it"):
-        classes = _choose_classes(classes, train, val, config.MODEL.NUM_CLASSES)
+        classes = _choose_classes(classes, train, val, config)
         train_set = _wrap(train, classes, config, trains=True) if trains else None
         if val is not None:
             return train_set, _wrap(val, classes, config, trains=False)
-    return train_set, open_datasets(config, classes, trains=False)[1]
+    return train_set, open_datasets(config, classes, trains=False, earlier=earlier)[1]
 
 
 def open_data_path(
-    config: CfgNode, classes: Sequence[str] | None = None, *, trains: bool | None, reindex: bool = False
+    config: CfgNode,
+    classes: Sequence[str] | None = None,
+    *,
+    trains: bool | None,
+    reindex: bool = False,
+    earlier: FoundBySplit = NOTHING_FOUND,
 ) -> tuple[ImageDataset | None, ImageDataset]:
     opener = open_unlabelled if config.DATA.UNLABELLED else open_datasets
-    return opener(config, classes, trains=trains, reindex=reindex)
+    return opener(config, classes, trains=trains, reindex=reindex, earlier=earlier)
 
 
 def _call_factory(config: CfgNode) -> tuple[Any, Any]:
@@ -66,28 +79,30 @@ def _call_factory(config: CfgNode) -> tuple[Any, Any]:
     return datasets
 
 
-def _choose_classes(given: Sequence[str] | None, train: Any, val: Any, count: int) -> Sequence[str]:
-    """The list that the caller or the data sets give, which must agree. Without any, the numbers below `count`."""
+def _choose_classes(given: Sequence[str] | None, train: Any, val: Any, config: CfgNode) -> Sequence[str]:
+    """The list that the caller or the data sets give, which must agree. Without any, the target names them."""
     lists = [list(classes) for classes in (declared_classes(train), declared_classes(val), given) if classes]
     for other in lists[1:]:
         if other != lists[0]:
             raise DataError(f"Two class lists differ, so labels would not match: {lists[0][:5]} and {other[:5]}.")
-    return lists[0] if lists else [str(number) for number in range(count)]
+
+    def first_label() -> Any:
+        dataset = val if train is None else train
+        items = _wrap_stream(dataset, [], config, trains=False).one_pass() if is_stream(dataset) else iter(dataset)
+        return next((unpack_item(item, "first item")[1] for item in items), None)
+
+    return lists[0] if lists else target_for(config).unnamed_classes(first_label, config.MODEL.NUM_CLASSES)
 
 
 def _wrap(dataset: Any, classes: Sequence[str], config: CfgNode, trains: bool) -> Images:
     if isinstance(dataset, Images):
         return dataset
-    wrapped: Images
     if is_stream(dataset):
-        wrapped = _wrap_stream(dataset, classes, config, trains)
-    elif not len(dataset):
+        return _wrap_stream(dataset, classes, config, trains)
+    if not len(dataset):
         raise DataError(f"The {'training' if trains else 'validation'} set is empty.")
-    else:
-        items = dataset if trains else _without_substitutes(dataset)
-        wrapped = CustomImages(items, classes, Decoding.from_config(config))
-    wrapped.multi_label = config.DATA.MULTI_LABEL
-    return wrapped
+    items = dataset if trains else _without_substitutes(dataset)
+    return CustomImages(items, classes, Decoding.from_config(config), target_for(config))
 
 
 def _wrap_stream(stream: Any, classes: Sequence[str], config: CfgNode, trains: bool) -> StreamImages:
@@ -103,7 +118,7 @@ def _wrap_stream(stream: Any, classes: Sequence[str], config: CfgNode, trains: b
         raise DataError("A stream has no length: set DATA.STREAM.SAMPLES to the number of samples in an epoch.")
     samples, buffer = (data.STREAM.SAMPLES, data.STREAM.SHUFFLE_BUFFER) if trains else (0, 0)
     settings = StreamSettings(samples, buffer, data.STREAM.SHARDS_ITSELF, data.NUM_WORKERS, data.SEED)
-    return StreamImages(stream, classes, Decoding.from_config(config), settings)
+    return StreamImages(stream, classes, Decoding.from_config(config), target_for(config), settings)
 
 
 def _without_substitutes(dataset: Any) -> Any:

@@ -14,7 +14,7 @@ from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
 
 from ..reading_rules import ReadingRules, holdout_by_position
-from ..sources.entries import FILE, TAG, canonical, tags_of
+from ..sources.entries import FILE, canonical
 from ..sources.source import Source
 
 
@@ -24,7 +24,7 @@ def hold_out(source: Source, share: float, seed: int, rules: ReadingRules) -> tu
     @cache
     def held_out() -> NDArray[np.bool_]:
         by_name = rules.holds_out_by_name
-        mask = _by_name(source, share, seed) if by_name else holdout_by_position(source.index.class_rows, share, seed)
+        mask = _by_name(source, share, seed) if by_name else holdout_by_position(source.index.group_rows, share, seed)
         if mask.all() or not mask.any():
             raise DataError(
                 f"DATA.VAL_HOLDOUT {share} holds out {mask.sum()} of the {len(mask)} images in {source.origin}. "
@@ -36,12 +36,8 @@ def hold_out(source: Source, share: float, seed: int, rules: ReadingRules) -> tu
     train = source.select(f"{purpose} train", lambda _: ~held_out())
     val = source.select(f"{purpose} val", lambda _: held_out())
     log.info(f"val: {len(val)} of the {len(source)} training images, held out")
-    counts = np.bincount(train.index.class_rows, minlength=len(train.classes))
-    emptied = [train.classes[row] for row in np.flatnonzero(counts == 0)]
-    if emptied and emptied[0].startswith(TAG):
-        trained = {tag for row in np.flatnonzero(counts) for tag in tags_of(train.classes[row])}
-        emptied = sorted({tag for name in emptied for tag in tags_of(name)} - trained)
-    if emptied:
+    val.found["holdout"] = share
+    if emptied := sorted(source.index.present_labels() - train.index.present_labels()):
         log.warning(
             f"All images of {len(emptied)} classes are held out, so the model cannot learn them: "
             f"{', '.join(emptied[:5])}. Add images, lower DATA.VAL_HOLDOUT or try another DATA.HOLDOUT_SEED."
@@ -59,11 +55,8 @@ def _by_name(source: Source, share: float, seed: int) -> NDArray[np.bool_]:
     homes = (source.origin.parent, source.origin)
     folders = ["" if Path(path) in homes else os.path.basename(path) for path in index.containers]
     for number, (container, kind, _, _) in enumerate(map(np.void.item, index.records)):
-        if kind == FILE:
-            folder = folders[container]
-        else:
-            folder = "" if index.numbers else index.classes[index.class_rows[number]]
-            folder = "" if folder.startswith(TAG) else folder
+        in_archive = "" if kind == FILE or index.numbers else index.folder_in_archive(number)
+        folder = folders[container] if kind == FILE else in_archive
         path = canonical(f"{folder}/{index.name(number)}").encode("utf-8", "surrogateescape")
         mask[number] = Draws(f"holdout {path.hex()}", seed).chance(share)
     return mask

@@ -10,14 +10,16 @@ from ..shapes import Wanted
 from ..sources.decode import Decoding
 from ..sources.entries import Scan, report_skipped
 from ..sources.walking import walk
-from .images import UNLABELLED, Images, Sample
+from ..targets.base import UNLABELLED
+from ..targets.no_labels import Unlabelled
+from .images import Images, Sample
 
 
 class ImageFiles(Images):
     """The files given, and the images under the folders given, in that order."""
 
     def __init__(self, paths: Sequence[str], decoding: Decoding) -> None:
-        self.classes, self.decoding, self.labelled = [], decoding, False
+        self.classes, self.decoding, self.target = [], decoding, Unlabelled()
         self.files: list[str] = []
         for path in paths:
             if not os.path.exists(path):

@@ -15,9 +15,8 @@ from ..sources.copies import Encoded
 from ..sources.decode import Decoding, decode_region, image_size
 from ..sources.reading import RETRY_SECONDS, ArchiveChanged, is_images_fault, is_transient, with_retries
 from ..sources.source import Source
-
-UNLABELLED = -1
-Label = Any  # The index of a class or, in multi-label data, a tuple of them.
+from ..targets.base import Label, Target, count_classes
+from ..targets.one_class import OneClass
 
 
 class Sample(NamedTuple):
@@ -40,8 +39,16 @@ class Images(Dataset[tuple[Image, int]]):
 
     classes: list[str]
     decoding: Decoding = Decoding()
-    labelled = True  # If not, every label is `UNLABELLED`, and `classes` are those of a teacher.
-    multi_label = False
+    target: Target = OneClass()
+
+    @property
+    def labelled(self) -> bool:
+        """If not, every label is -1, and `classes` are those of a teacher."""
+        return self.target.has_labels
+
+    @property
+    def multi_label(self) -> bool:
+        return self.target.lists_labels
 
     @property
     def exif(self) -> bool:
@@ -76,12 +83,7 @@ class Images(Dataset[tuple[Image, int]]):
         raise DataError("Balanced sampling and class weights from the counts need the labels of all images in advance.")
 
     def class_counts(self) -> NDArray[np.int64]:
-        sets, of_image = self.label_sets()
-        counts = np.zeros(len(self.classes), np.int64)
-        for labels, count in zip(sets, np.bincount(of_image, minlength=len(sets)).tolist(), strict=True):
-            for label in labels:
-                counts[label] += count
-        return counts
+        return count_classes(*self.label_sets(), len(self.classes))
 
     def aspect(self, index: int) -> float:
         return self.sample(index).aspect
@@ -119,30 +121,31 @@ class Images(Dataset[tuple[Image, int]]):
 
 
 class ImageDataset(Images):
-    """A split on disk, sorted by class and then by name."""
+    """A split on disk, in the order of its index."""
 
     def __init__(
         self,
         source: Source,
         classes: Sequence[str],
-        labels: Sequence[int],
+        labels: Sequence[Label],
         exif: bool = True,
         *,
         decoding: Decoding | None = None,
+        target: Target | None = None,
     ) -> None:
-        """`labels` has the index in `classes` of each of the source's classes. `decoding` takes the place of `exif`."""
+        """`labels` are from the target's `labels_in`. `decoding` takes the place of `exif`."""
         self.source, self.classes, self.decoding = source, list(classes), decoding or Decoding(exif)
-        self._labels = np.array(labels, np.int64)
-        self.tag_sets: list[tuple[int, ...]] = []  # In multi-label data, `labels` are indices into this.
+        self.group_labels, self.target = list(labels), target or OneClass()
 
     def __len__(self) -> int:
         return len(self.source)
 
     def sample(self, index: int, needed: Wanted | None = None) -> Sample:
-        label: Label = int(self._labels[self.source.index.class_rows[index]])
-        label = self.tag_sets[label] if self.multi_label else label
-        sample = self.decoded(index, label, lambda: self._read_for_decoding(index), needed)
+        sample = self.decoded(index, self.label(index), lambda: self._read_for_decoding(index), needed)
         return sample if sample.error else sample._replace(caption=with_retries(lambda: self.source.caption(index)))
+
+    def label(self, index: int) -> Label:
+        return self.target.label_at(self.group_labels, self.source.index, index)
 
     def _read_for_decoding(self, index: int) -> Encoded:
         return self.source.read(index)
@@ -156,6 +159,9 @@ class ImageDataset(Images):
 
     def present_classes(self) -> list[str]:
         return [self.classes[label] for label in np.flatnonzero(self.class_counts())]
+
+    def class_counts(self) -> NDArray[np.int64]:
+        return self.target.counts(self.group_labels, self.source.index, len(self.classes))
 
     def aspect(self, index: int) -> float:
         try:
@@ -175,9 +181,9 @@ class ImageDataset(Images):
         except (DataError, OSError) as error:
             raise DataError(self._cannot_read(index, error)) from error
 
-    def labels_of(self, ids: NDArray[np.int64]) -> NDArray[np.int64]:
-        return self._labels[self.source.index.class_rows[ids]]
+    def labels_of(self, ids: NDArray[np.int64]) -> NDArray[Any]:
+        """As a batch has them."""
+        return self.target.collate(list(map(self.label, ids)), len(self.classes))
 
     def label_sets(self) -> tuple[list[tuple[int, ...]], NDArray[np.int64]]:
-        sets = self.tag_sets or [(label,) if label != UNLABELLED else () for label in self._labels.tolist()]
-        return sets, self.source.index.class_rows.astype(np.int64)
+        return list(map(self.target.classes_in, self.group_labels)), self.source.index.group_rows.astype(np.int64)

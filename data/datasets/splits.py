@@ -1,9 +1,10 @@
 """From a config's data path to the training and validation sets."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -16,21 +17,26 @@ from vitkiln.utils.log import log
 
 from ..reading_rules import ReadingRules, rules_of
 from ..sources.decode import Decoding
-from ..sources.entries import NO_CLASS, Listing, NoLabels
+from ..sources.entries import NO_CLASS, Found, Listing, NoLabels
 from ..sources.index import Index
 from ..sources.layouts import Finder, folders_listing
 from ..sources.source import Source, open_source, refuse_folders_that_are_no_classes
 from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
 from ..sources.tables.downloads import download_table
 from ..sources.tables.table import Table
-from .classes import all_in_imagenet, class_list, imagenet_wnids, labels_in, validates_in_1k
+from ..targets.base import UNLABELLED, Target
+from ..targets.build import check_packed_kind, target_for
+from ..targets.class_names import all_in_imagenet, class_list, labels_in
+from ..targets.one_class import OneClass
 from .holdout import hold_out
-from .images import UNLABELLED, ImageDataset
-from .multi_label import check_single_label, tag_list, with_tags
+from .images import ImageDataset
 from .overlap import warn_of_shared_files
 from .synthetic import synthetic_folder
 
 DEBUG_IMAGES = 2048
+
+FoundBySplit = Mapping[str, Found]
+NOTHING_FOUND: FoundBySplit = MappingProxyType({})
 
 
 class Splits(NamedTuple):
@@ -40,14 +46,19 @@ class Splits(NamedTuple):
 
 
 def open_datasets(
-    config: CfgNode, classes: Sequence[str] | None = None, *, trains: bool | None, reindex: bool = False
+    config: CfgNode,
+    classes: Sequence[str] | None = None,
+    *,
+    trains: bool | None,
+    reindex: bool = False,
+    earlier: FoundBySplit = NOTHING_FOUND,
 ) -> tuple[ImageDataset | None, ImageDataset]:
     """Both splits, labelled in one class list. `classes` fixes that list.
 
     With `trains` true the training split must exist, with false it is not returned, and with None it is optional.
     """
-    data, decoding = config.DATA, Decoding.from_config(config)
-    finder = build_finder(config)
+    data, decoding, target = config.DATA, Decoding.from_config(config), target_for(config)
+    finder = build_finder(config, earlier)
     try:
         splits = _open_splits(config, finder, bool(classes), trains, reindex)
     except DataError:
@@ -60,17 +71,12 @@ def open_datasets(
     if train and NO_CLASS in train.classes:
         return _label_captioned(train if trains is not False else None, val, data, decoding)
 
-    if not data.MULTI_LABEL:
-        check_single_label(train or val)
-    classes = list(classes or _choose_classes(splits, data))
-    if len(classes) == 1 and not data.MULTI_LABEL:
-        log.warning("%s is the only class. If its images are not of one kind, the data has no labels.", classes[0])
-    val_set = label_validation(splits, classes, data, decoding)
-    train_set = None
-    if train and trains is not False and data.MULTI_LABEL:
-        train_set = with_tags(train, classes, decoding)
-    elif train and trains is not False:
-        train_set = ImageDataset(train, classes, labels_in(classes, train), decoding=decoding)
+    check_packed_kind(train or val, target)
+    target.check(train or val, data)
+    is_imagenets = splits.val_is_borrowed and not train
+    classes = list(classes or target.class_list(train or val, data, "imagenet" if is_imagenets else data.DATASET))
+    val_set = label_validation(splits, classes, config)
+    train_set = labelled(train, classes, target, decoding) if train and trains is not False else None
 
     counts = f"{len(train_set)} training and " if train_set else ""
     note = "; validation in ImageNet-1k's, matched by wnid" if val_set.classes != classes else ""
@@ -99,18 +105,12 @@ def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: boo
     return checked_splits(Splits(train, val, val_is_borrowed), data)
 
 
-def build_finder(config: CfgNode) -> Finder:
-    data = config.DATA
-    names_a_table = any(is_set(config, f"DATA.TABLE.{name}") for name in data.TABLE)
-    rules = rules_of(config).with_tables() if names_a_table or data.MULTI_LABEL else rules_of(config)
-    return Finder(
-        "zip" if data.ZIP_MODE else data.LAYOUT,
-        data.FNAME_FORMAT,
-        config.TEXT.ENABLED,
-        data.TABLE,
-        rules,
-        data.MULTI_LABEL,
-    )
+def build_finder(config: CfgNode, earlier: FoundBySplit) -> Finder:
+    data, target, rules = config.DATA, target_for(config), rules_of(config)
+    if target != OneClass() or any(is_set(config, f"DATA.TABLE.{name}") for name in data.TABLE):
+        rules = rules.with_tables()
+    layout = "zip" if data.ZIP_MODE else data.LAYOUT
+    return Finder(target, layout, data.FNAME_FORMAT, config.TEXT.ENABLED, data.TABLE, rules, earlier)
 
 
 def checked_splits(splits: Splits, data: CfgNode) -> Splits:
@@ -141,26 +141,22 @@ def _needs_training_classes(val: Source, has_classes: bool, dataset: str) -> boo
     """Whether evaluation needs the training split to know what its labels mean. Indexing that can take minutes."""
     if val.index.numbers:
         return True
-    return not has_classes and (dataset == "folder" or not all_in_imagenet(val.classes))
+    return not has_classes and (dataset == "folder" or not (val.classes and all_in_imagenet(val.classes)))
 
 
-def _choose_classes(splits: Splits, data: CfgNode) -> list[str]:
-    if data.MULTI_LABEL:
-        return tag_list(splits.train or splits.val)
-    if splits.train:
-        return class_list(splits.train, data.DATASET, data.COMPACT_LABELS)
-    return class_list(splits.val, "imagenet" if splits.val_is_borrowed else data.DATASET, data.COMPACT_LABELS)
+def labelled(
+    source: Source, classes: Sequence[str], target: Target, decoding: Decoding, train: Source | None = None
+) -> ImageDataset:
+    return ImageDataset(source, classes, target.labels_in(classes, source, train), decoding=decoding, target=target)
 
 
-def label_validation(splits: Splits, classes: list[str], data: CfgNode, decoding: Decoding) -> ImageDataset:
-    """In `classes`, except that a model of a larger ImageNet is validated in ImageNet-1k's classes."""
-    train, val = splits.train, splits.val
-    if data.MULTI_LABEL:
-        return with_tags(val, classes, decoding)
-    may_be_another_set = splits.val_is_borrowed or not train or val.declared_classes not in (None, classes)
-    if may_be_another_set and validates_in_1k(classes, val, data.DATASET):
-        classes, train = list(imagenet_wnids()), None
-    return ImageDataset(val, classes, labels_in(classes, val, train), decoding=decoding)
+def label_validation(splits: Splits, classes: list[str], config: CfgNode) -> ImageDataset:
+    train, val, target = splits.train, splits.val, target_for(config)
+    check_packed_kind(val, target)
+    if splits.val_is_borrowed or not train or val.declared_classes not in (None, classes):
+        own_classes = target.validation_classes(classes, val, config.DATA.DATASET)
+        classes, train = own_classes, train if own_classes is classes else None
+    return labelled(val, classes, target, Decoding.from_config(config), train)
 
 
 def _label_captioned(

@@ -15,6 +15,7 @@ from vitkiln.utils.user_code import user_code
 
 from ..shapes import Wanted
 from ..sources.decode import Decoding
+from ..targets.base import Target
 from .custom import CustomImages
 from .images import Sample
 from .wrappers import MappedStream, Portable
@@ -40,14 +41,16 @@ class StreamSettings:
 class StreamImages(CustomImages):
     """Each worker of each rank reads a shard of its own, and starts it again when it runs out."""
 
-    def __init__(self, stream: Any, classes: Sequence[str], decoding: Decoding, settings: StreamSettings) -> None:
+    def __init__(
+        self, stream: Any, classes: Sequence[str], decoding: Decoding, target: Target, settings: StreamSettings
+    ) -> None:
         """`stream` is an iterable, or a function that returns one and may take a `Shard`."""
         stream, self._maps = _unwrap_maps(stream)
         if isinstance(stream, Iterator):
             raise DataError("A generator can be read only once. Pass the function that makes it.")
         self._is_function = not isinstance(stream, Iterable)
         self._takes_shard = self._is_function and _requires_an_argument(stream)
-        super().__init__(Portable(stream) if self._is_function else stream, classes, decoding)
+        super().__init__(Portable(stream) if self._is_function else stream, classes, decoding, target)
         self.settings = settings
         self._rank, self._world = rank_and_world()
         self._shards_itself = self._takes_shard or getattr(stream, "shards_itself", settings.shards_itself)

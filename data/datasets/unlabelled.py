@@ -11,14 +11,26 @@ from vitkiln.utils.errors import DataError
 from ..reading_rules import TODAY
 from ..sources.decode import Decoding
 from ..sources.entries import NO_CLASS, Listing, NoLabels, visible
+from ..sources.layouts import Finder
 from ..sources.source import Source, open_source
 from ..sources.split_names import holds_classes, named_for, numbered_shards
 from ..sources.unlabelled import holds_images, unlabelled_listing, without_classes
-from .classes import class_list
+from ..targets.build import target_for
+from ..targets.no_labels import Unlabelled
 from .holdout import hold_out
-from .images import UNLABELLED, ImageDataset
-from .multi_label import tag_list
-from .splits import Splits, build_finder, checked_splits, data_root, find_train, find_val, label_validation
+from .images import ImageDataset
+from .splits import (
+    NOTHING_FOUND,
+    FoundBySplit,
+    Splits,
+    build_finder,
+    checked_splits,
+    data_root,
+    find_train,
+    find_val,
+    label_validation,
+    labelled,
+)
 
 log = logging.getLogger("vitkiln")
 
@@ -27,18 +39,27 @@ _DEFAULT_HOLDOUT = {200_000: 0.005, 200: 0.05, 0: 0.25}
 
 
 def open_unlabelled(
-    config: CfgNode, classes: Sequence[str] | None, *, trains: bool | None, reindex: bool = False
+    config: CfgNode,
+    classes: Sequence[str] | None,
+    *,
+    trains: bool | None,
+    reindex: bool = False,
+    earlier: FoundBySplit = NOTHING_FOUND,
 ) -> tuple[ImageDataset | None, ImageDataset]:
     """`classes` are the teacher's. Validation keeps its labels if it has any. This may set `DATA.VAL_HOLDOUT`."""
     data, root, decoding = config.DATA, data_root(config), Decoding.from_config(config)
     train_paths, val_paths = _find_images(root)
-    listed, val = _listed_training_images(config, root), None
+    finder, ignoring_labels = build_finder(config, earlier), Finder(Unlabelled())
+    listed, val = _listed_training_images(data, root, finder), None
     if not data.VAL_HOLDOUT and (data.VAL_PATH or data.TABLE.VAL or val_paths or listed):
-        val = _open_validation(config, root, val_paths, reindex)
+        val = _open_validation(data, root, finder, val_paths, reindex)
 
     train = None
     if trains is not False or val is None:
-        train = open_source(without_classes(listed) if listed else unlabelled_listing(train_paths), reindex)
+        listing = (
+            without_classes(listed, ignoring_labels) if listed else unlabelled_listing(train_paths, ignoring_labels)
+        )
+        train = open_source(listing, reindex)
         log.info(f"train: every image in {train.origin}, without labels")
     if val is None:
         assert train is not None
@@ -49,33 +70,26 @@ def open_unlabelled(
     train, val, _ = checked_splits(Splits(train, val, False), data)
 
     if val.classes == [NO_CLASS]:
-        val_set = _without_labels(val, classes or [], decoding)
+        val_set = labelled(val, classes or [], Unlabelled(), decoding)
     else:
-        classes = list(classes or (tag_list(val) if data.MULTI_LABEL else class_list(val, data.DATASET)))
-        val_set = label_validation(Splits(None, val, True), classes, data, decoding)
-    train_set = _without_labels(train, classes or [], decoding) if train and trains is not False else None
+        classes = list(classes or target_for(config).class_list(val, data, data.DATASET))
+        val_set = label_validation(Splits(None, val, True), classes, config)
+    train_set = labelled(train, classes or [], Unlabelled(), decoding) if train and trains is not False else None
     kind = "labelled" if val_set.labelled else "unlabelled"
     log.info(f"Data: {len(train_set or ())} unlabelled training and {len(val)} {kind} validation images")
     return train_set, val_set
 
 
-def _without_labels(source: Source, classes: Sequence[str], decoding: Decoding) -> ImageDataset:
-    dataset = ImageDataset(source, classes, [UNLABELLED], decoding=decoding)
-    dataset.labelled = False
-    return dataset
-
-
-def _listed_training_images(config: CfgNode, root: Path) -> Listing | None:
+def _listed_training_images(data: CfgNode, root: Path, finder: Finder) -> Listing | None:
     """A table or a list of folders also says which images are not for training."""
-    data = config.DATA
     try:
-        listing = find_train(data, root, build_finder(config), required=not root.is_dir())
+        listing = find_train(data, root, finder, required=not root.is_dir())
     except DataError:
         if data.TABLE.TRAIN or data.TRAIN_FOLDERS:
             raise
         return None
     if data.TRAIN_FOLDERS:
-        return unlabelled_listing([root / name for name in data.TRAIN_FOLDERS])
+        return unlabelled_listing([root / name for name in data.TRAIN_FOLDERS], finder)
     return listing if listing and listing.table else None
 
 
@@ -98,16 +112,16 @@ def _named_paths(root: Path, split: str) -> list[Path]:
     return numbered_shards(root, split) or named[:1]
 
 
-def _open_validation(config: CfgNode, root: Path, paths: list[Path], reindex: bool) -> Source | None:
+def _open_validation(data: CfgNode, root: Path, finder: Finder, paths: list[Path], reindex: bool) -> Source | None:
     try:
-        listing, _ = find_val(config.DATA, root, build_finder(config))
+        listing, _ = find_val(data, root, finder)
         assert listing is not None
         return open_source(listing, reindex)
     except NoLabels as cause:
-        if config.DATA.VAL_PATH:
-            other = Path(config.DATA.VAL_PATH).absolute()
+        if data.VAL_PATH:
+            other = Path(data.VAL_PATH).absolute()
             paths = (other.is_dir() and _named_paths(other, "val")) or [other]
         if not paths:
             return None
         log.info(f"Validating by agreement with the teacher. {cause}")
-        return open_source(unlabelled_listing(paths), reindex)
+        return open_source(unlabelled_listing(paths, Finder(Unlabelled())), reindex)

@@ -11,7 +11,6 @@ from ..datasets.images import Images
 from ..logits.records import TopK, spread
 from ..sampling.plan import Step
 
-IGNORED = -100  # The default `ignore_index` of torch's losses.
 # The loader fills these only in some batches, or only on the device. A batch part may not use their names.
 RESERVED_FIELDS = (
     "targets",
@@ -84,37 +83,11 @@ def to_batch(fields: Fields, dataset: Images, smoothing: float) -> Batch:
         num_classes=num_classes,
         labelled=dataset.labelled,
     )
-    if not dataset.labelled:
-        batch.targets = torch.full_like(batch.labels, IGNORED)
-    elif dataset.multi_label:
-        batch.targets = _multi_label_targets(batch.labels, batch.mix_weights, smoothing)
-    elif batch.mix_weights is None:
-        batch.label_smoothing = smoothing
-    else:
-        batch.targets = _mixed_targets(batch.labels, batch.mix_weights, num_classes, smoothing)
+    batch.targets, batch.label_smoothing = dataset.target.targets(
+        batch.labels, batch.mix_weights, num_classes, smoothing
+    )
     if batch.weights is not None:
-        # Blank the target of an unreadable image, so that a plain cross-entropy ignores it too.
-        if batch.targets.ndim == 2:
-            batch.targets = batch.targets * batch.weights[:, None]
-        else:
-            batch.targets = batch.targets.masked_fill(batch.weights == 0, IGNORED)
+        batch.targets = dataset.target.blanked(batch.targets, batch.weights)
     if batch.teacher_top is not None:
         batch.teacher_logits = spread(batch.teacher_top, num_classes)
     return batch
-
-
-def _mixed_targets(labels: torch.Tensor, mix_weights: torch.Tensor, num_classes: int, smoothing: float) -> torch.Tensor:
-    targets = torch.full((len(labels), num_classes), smoothing / num_classes, device=labels.device)
-    partners = labels.view(-1, 2).flip(1).flatten()
-    for classes, weights in ((labels, mix_weights), (partners, 1 - mix_weights)):
-        targets.scatter_add_(1, classes[:, None], weights[:, None] * (1 - smoothing))
-    return targets
-
-
-def _multi_label_targets(labels: torch.Tensor, mix_weights: torch.Tensor | None, smoothing: float) -> torch.Tensor:
-    """As in timm, smoothing moves each target towards a half."""
-    targets = labels.float()
-    if mix_weights is not None:
-        partners = targets.unflatten(0, (-1, 2)).flip(1).flatten(0, 1)
-        targets = partners.lerp(targets, mix_weights[:, None])
-    return targets * (1 - smoothing) + smoothing / 2

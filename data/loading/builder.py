@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.user_code import user_code
 
-from ..datasets.images import Images, Label, Sample
+from ..datasets.images import Images, Sample
 from ..render.canvas import Canvas, InputFormat
 from ..sampling.samplers import BatchRequest
 from ..shapes import Shape
+from ..targets.base import Label
 from .batch import RESERVED_FIELDS, Fields
 from .parts import BatchPart
 from .renderers import EvalRenderer, TrainRenderer
@@ -55,14 +55,6 @@ class BatchBuilder(Dataset[Fields | DataError]):
         except DataError as error:
             return error
 
-    def _stack_labels(self, labels: list[Label]) -> NDArray[Any]:
-        if not self.dataset.multi_label:
-            return np.array(labels, np.int64)
-        present = np.zeros((len(labels), len(self.dataset.classes)), bool)
-        for row, tags in zip(present, labels, strict=True):
-            row[list(tags)] = True
-        return present
-
     def _build(self, request: BatchRequest, samples: Iterator[Sample]) -> Fields:
         labels: list[Label] = []
         errors: list[str | None] = []
@@ -87,7 +79,8 @@ class BatchBuilder(Dataset[Fields | DataError]):
         }
         fields = self.renderer.render(request, noted_samples(), list(canvases.values()), self._needs_whole_images)
         fields |= {name: canvas.finish() for name, canvas in canvases.items()}
-        fields |= {"ids": request.ids, "labels": self._stack_labels(labels), "positions": request.positions}
+        fields["labels"] = self.dataset.target.collate(labels, len(self.dataset.classes))
+        fields |= {"ids": request.ids, "positions": request.positions}
         fields |= {"step": request.step, "ends_step": request.ends_step}
         if any(errors):
             fields["bad_images"] = {

@@ -8,7 +8,7 @@ import numpy as np
 
 from vitkiln.utils.errors import DataError
 
-from ..datasets.images import UNLABELLED, Images, Label, Sample
+from ..datasets.images import Images, Sample
 from ..logits.records import image_check
 from ..logits.store import LogitStore
 from ..logits.validation import ValidationOutputs
@@ -48,13 +48,13 @@ class RequiredLabels(BatchPart):
     needs_whole_image = False
     dataset: Images
 
-    def keep(self, sample: Sample) -> Label:
-        return sample.label
+    def keep(self, sample: Sample) -> bool:
+        return self.dataset.target.lacks_label(sample.label)
 
-    def fields(self, request: BatchRequest, kept: Sequence[int]) -> Fields:
-        if UNLABELLED in kept:
+    def fields(self, request: BatchRequest, kept: Sequence[bool]) -> Fields:
+        if any(kept):
             raise DataError(
-                f"{self.dataset.name(request.ids[kept.index(UNLABELLED)])} has a caption but no class. To train on "
+                f"{self.dataset.name(request.ids[kept.index(True)])} has a caption but no class. To train on "
                 "captions, set TEXT.ENABLED. Validation always needs classes."
             )
         return {}

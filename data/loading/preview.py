@@ -1,12 +1,11 @@
 """A sheet of training batches, drawn from the very tensors that the model gets."""
 
-import textwrap
 from collections.abc import Sequence
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from ..datasets.classes import readable
+from ..datasets.images import Images
 from ..render.canvas import Normalisation
 from ..shapes import Patches, frame_size
 from .batch import Batch
@@ -34,7 +33,7 @@ def draw_sheet(batches: Sequence[Batch], loader: TrainLoader) -> Image.Image:
             sheet.paste(tile, (left, top + CAPTION // 2 + CELL - tile.height))
             pen.text(
                 (left, top + CAPTION // 2 + CELL),
-                _caption(batch, slot, loader.dataset.classes),
+                _caption(batch, slot, loader.dataset),
                 "black",
                 font,
                 spacing=1,
@@ -78,20 +77,7 @@ def _title(batch: Batch) -> str:
     return "A batch of {} at {} by {} pixels".format(len(batch.ids), *reversed(frame_size(shape, 1)))
 
 
-def _caption(batch: Batch, slot: int, classes: Sequence[str]) -> str:
+def _caption(batch: Batch, slot: int, dataset: Images) -> str:
     if batch.weights is not None and not batch.weights[slot]:
         return "unreadable"
-    if batch.labels.ndim == 2:
-        tags = ", ".join(readable(classes[label]) for label in batch.labels[slot].nonzero().flatten().tolist())
-        share = "" if batch.mix_weights is None else f"{float(batch.mix_weights[slot]):.0%} "
-        return textwrap.fill(share + (tags or "(no labels)"), 32, max_lines=2)
-    if batch.labels[slot] < 0:
-        return "(a caption)" if batch.labelled else "(no label)"
-    if batch.targets.ndim == 1:
-        return readable(classes[int(batch.labels[slot])])[:30]
-    target = batch.targets[slot].cpu()
-    labels = {int(batch.labels[slot]), int(batch.labels[slot ^ 1])}
-    floor = target.min() if len(classes) > len(labels) else 0  # What label smoothing gave every class.
-    shares = {label: float((target[label] - floor) / (target - floor).sum()) for label in labels}
-    ranked = sorted(shares.items(), key=lambda item: -item[1])
-    return "\n".join(f"{share:.0%} {readable(classes[label])[:26]}" for label, share in ranked if share >= 0.005)
+    return dataset.target.caption(batch, slot, dataset.classes)

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
 
-from ..datasets.classes import readable
-from ..datasets.images import UNLABELLED, Sample
+from ..datasets.images import Sample
 from ..sampling.samplers import BatchRequest
+from ..targets.base import UNLABELLED
+from ..targets.class_names import readable
 from .batch import DistinctTexts, Fields
 from .parts import BatchPart
 

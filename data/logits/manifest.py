@@ -16,6 +16,7 @@ from vitkiln.utils.random import DRAWS_VERSION
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
 from ..reading_rules import UNRECORDED_VERSION
+from ..targets.build import target_for
 from .records import RecordFormat, record_format
 
 FORMAT_VERSION = 2  # It added the fields below. A store that needs none of them is still written as version 1.
@@ -132,5 +133,4 @@ def follow_store(config: CfgNode) -> list[str] | None:
 
 def target_of(config: CfgNode) -> str:
     """What a store for this config holds."""
-    has_independent_classes = config.DATA.MULTI_LABEL and config.DISTILL.TARGET == "logits"
-    return "multi-label logits" if has_independent_classes else str(config.DISTILL.TARGET)
+    return "embedding" if config.DISTILL.TARGET == "embedding" else target_for(config).stored_as

@@ -63,7 +63,7 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
         data.HOLDOUT_SEED,
         data.DEBUG,
         data.DATASET,
-        data.MULTI_LABEL,
+        dataset.target.lists_labels,
         data.UNLABELLED,
         dict(data.TABLE),
         data.TRAIN_FOLDERS,

@@ -10,8 +10,8 @@ from typing import Any
 
 from vitkiln.utils.errors import DataError
 
-from ..datasets.classes import from_label_texts
 from ..sources.entries import SPLIT_NAMES, is_hidden, stamp_of
+from ..targets.class_names import from_label_texts
 from .splits import Item
 
 
@@ -46,10 +46,10 @@ class ParquetSplit:
     """A shard for each file."""
 
     captions = False
-    tags: list[str] | None = None
 
     def __init__(self, files: list[Path]) -> None:
         self._files, self.parts = files, len(files)
+        self.description: dict[str, Any] = {}
         self.count = sum(_open(path).metadata.num_rows for path in files)
         names_and_sizes = [(path.name, path.stat().st_size) for path in files]
         self.fingerprint = hashlib.sha256(str(names_and_sizes).encode()).hexdigest()[:16]
@@ -75,6 +75,5 @@ class ParquetSplit:
             if label is None or not 0 <= label < len(self.classes):
                 raise DataError(f"{path}, row {number}, has no label ({label}). Only labelled splits can be packed.")
             image = image or {}
-            yield Item(
-                label, image.get("path") or f"{path.stem}-{number}", f"{path}, row {number}", image.get("bytes") or b""
-            )
+            name, where = image.get("path") or f"{path.stem}-{number}", f"{path}, row {number}"
+            yield Item(label, name, where, image.get("bytes") or b"", sidecars=(("cls", str(label)),))

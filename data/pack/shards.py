@@ -22,7 +22,6 @@ from ..render.frames import resize
 from ..shapes import Box, Region
 from ..sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy, unreadable_copy
 from ..sources.decode import Decoding, decode_region, read_header, unzipped
-from ..sources.entries import tags_of
 from ..sources.packed import read_shard_index, shard_path
 from .splits import Item, Packable, PackableSplit
 
@@ -108,20 +107,22 @@ class ShardWriter(Dataset[Any]):
         return True
 
     def _write(self, part: int, stamp: int) -> list[str]:
-        shard, rows, left_out, checksum = self.path(part), [], [], 0
+        shard, rows, values, left_out, checksum = self.path(part), [], [], [], 0
         with atomic_write(shard) as file, (_concatenating if self.convert.decoded else _tarring)(file) as append:
             for number, item in enumerate(self.split.items(part)):
                 checksum = _add_to_checksum(checksum, item)
                 try:
                     # Number the members. An image's own name may hold a dot, at which WebDataset would end its key.
                     rows.append(self._add_item(append, f"{part:06}_{number:06}", item))
+                    values.append([None if math.isnan(value) else value for value in item.values])
                 except DataError as error:
                     if self.unreadable == "error":
                         raise DataError(f"{error} Replace or remove it, then pack again.") from None
                     left_out.append(str(error))
             shard.with_suffix(".json").unlink(missing_ok=True)  # An old index must never describe the new shard.
         source = {"source_checksum": checksum, "source_stamp": stamp}
-        self._write_index(part, {"bytes": shard.stat().st_size, "images": rows, "left_out": left_out, **source})
+        index = {"bytes": shard.stat().st_size, "images": rows, "left_out": left_out, **source}
+        self._write_index(part, index | {"values": values} if any(values) else index)
         return left_out
 
     def _write_index(self, part: int, index: dict[str, Any]) -> None:
@@ -141,10 +142,8 @@ class ShardWriter(Dataset[Any]):
             stored = unreadable_copy(str(cause))
         suffix = "pixels" if self.convert.decoded else read_header(stored).format.lower()
         row = [item.label, item.name, *append(f"{key}.{'jpg' if suffix in ('jpeg', 'mpo') else suffix}", stored)]
-        if self.split.tags and not self.convert.decoded:
-            append(f"{key}.json", json.dumps({"labels": tags_of(self.split.classes[item.label])}).encode())
-        elif item.label >= 0 and not self.convert.decoded:
-            append(f"{key}.cls", str(item.label).encode())
+        for kind, text in () if self.convert.decoded else item.sidecars:
+            append(f"{key}.{kind}", text.encode())
         if self.split.captions:
             row += append(f"{key}.txt", item.caption.encode()) if item.caption else [0, 0]
         return row
@@ -169,4 +168,6 @@ def _concatenating(file: BinaryIO) -> Iterator[Append]:
 
 
 def _add_to_checksum(checksum: int, item: Item) -> int:
-    return zlib.crc32(item.encoded, zlib.crc32(ascii((item.label, item.name, item.caption)).encode(), checksum))
+    return zlib.crc32(
+        item.encoded, zlib.crc32(ascii((item.label, item.name, item.caption, *item.values)).encode(), checksum)
+    )

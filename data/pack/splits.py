@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -11,17 +11,18 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
 
 from ..datasets.images import ImageDataset
-from ..sources.entries import tag_set
 from ..sources.reading import is_images_fault
 
 
 class Item(NamedTuple):
-    label: int
+    label: int  # Its place in the split's `classes`.
     name: str
     where: str  # For messages.
     encoded: bytes
     caption: str | None = None
     error: str | None = None  # Why the bytes could not be read.
+    sidecars: tuple[tuple[str, str], ...] = ()  # The suffix and text of each file that holds its label in a tar.
+    values: tuple[float, ...] = ()  # Its row of the index's numbers.
 
 
 class Packable(Protocol):
@@ -30,7 +31,7 @@ class Packable(Protocol):
     count: int
     parts: int
     captions: bool
-    tags: list[str] | None  # Of multi-label data, whose `classes` are then the sets of tags that occur.
+    description: dict[str, Any]  # Further entries of pack.json.
 
     def items(self, part: int) -> Iterator[Item]: ...
 
@@ -44,16 +45,19 @@ class PackableSplit:
     def __init__(self, dataset: ImageDataset, images_per_part: int, shuffle: bool) -> None:
         self._dataset, self._per_part = dataset, images_per_part
         self._order = Draws("pack").permutation(len(dataset)) if shuffle else np.arange(len(dataset))
-        self.classes, self.fingerprint, self.count = dataset.classes, dataset.fingerprint, len(dataset)
-        self.tags = dataset.classes if dataset.multi_label else None
-        if dataset.multi_label:
-            self.classes = [tag_set(dataset.classes[label] for label in labels) for labels in dataset.tag_sets]
+        self.fingerprint, self.count = dataset.fingerprint, len(dataset)
+        self.classes, self._rows, self.description = dataset.target.packed(
+            dataset.classes, dataset.group_labels, dataset.source.index
+        )
         self.parts, self.captions = math.ceil(self.count / images_per_part), bool(len(dataset.source.index.captions))
 
     def _described(self, part: int) -> Iterator[tuple[int, Item]]:
         dataset, ids = self._dataset, self._order[part * self._per_part :][: self._per_part]
-        for index, label in zip(ids.tolist(), dataset.labels_of(ids).tolist(), strict=True):
-            yield index, Item(label, dataset.source.index.name(index), dataset.name(index), b"")
+        index = dataset.source.index
+        for image in ids.tolist():
+            item = Item(self._rows[index.group_rows[image]], index.name(image), dataset.name(image), b"")
+            sidecars = dataset.target.sidecars(dataset.label(image), dataset.classes)
+            yield image, item._replace(sidecars=tuple(sidecars.items()), values=tuple(index.values[image].tolist()))
 
     def items(self, part: int) -> Iterator[Item]:
         for index, item in self._described(part):

@@ -28,8 +28,7 @@ def describe(writer: ShardWriter) -> dict[str, Any]:
         "captions": split.captions,
         "classes": split.classes,
     }
-    multi_label = {"format_version": 2, "tags": split.tags} if split.tags else {}
-    return writer.convert.describe() | contents | multi_label
+    return writer.convert.describe() | contents | split.description
 
 
 def write_description(writer: ShardWriter) -> None:

@@ -5,8 +5,6 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from vitkiln.utils.errors import DataError
-
 from ..datasets.images import Images
 
 POWERS = {"balanced": 1.0, "sqrt": 0.5}
@@ -16,8 +14,6 @@ def expected_showings(dataset: Images, sampling: str) -> NDArray[np.float64] | N
     """They add up to the number of images. A multi-label image counts as its rarest class."""
     if sampling == "uniform":
         return None
-    if not dataset.labelled:
-        raise DataError(f"DATA.SAMPLING {sampling} needs labels.")
     sets, of_image = dataset.label_sets()
     counts, sizes = dataset.class_counts().tolist(), np.bincount(of_image, minlength=len(sets))
     without_labels = sum(size for labels, size in zip(sets, sizes.tolist(), strict=True) if not labels)

@@ -6,7 +6,7 @@ import re
 import shlex
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,19 +43,8 @@ WNID = re.compile(r"n\d{8}")
 FILE, SPAN, ZIP_STORED, ZIP_DEFLATED, MAPPED = range(5)
 
 
-# In the index, all labels of a multi-label image are one class name, in which this comes before each label.
-TAG = "\x1f"
-TAG_SEPARATORS = ",;|"
-
-
-def tag_set(tags: Iterable[str]) -> str:
-    return TAG + TAG.join(sorted(set(tags)))
-
-
-def tags_of(class_name: str) -> list[str]:
-    """The name of a folder, or a shard's `.cls`, may list several too."""
-    parts = class_name.split(TAG) if class_name.startswith(TAG) else re.split(f"[{TAG_SEPARATORS}]", class_name)
-    return [tag for part in parts if (tag := part.strip())]
+# What a layout says of an image: its class's name, its tags in sorted order, or its numbers.
+Listed = str | tuple[str, ...] | list[float]
 
 
 class NoLabels(DataError):
@@ -65,15 +54,19 @@ class NoLabels(DataError):
 class Entry(NamedTuple):
     """One image. A FILE is `name` in the folder `container`. Other kinds are `size` bytes of the file `container`."""
 
-    class_name: str
+    label: Listed
     name: str
     container: str
     kind: int = FILE
     offset: int = 0
     size: int = 0
-    # Set only if the class comes from a label file, where it may be a bare number: the name that the path suggests.
+    # Set only if the label comes from a file, where a class may be a bare number: the name that the path suggests.
     hint: str | None = None
     caption: tuple[int, int] | None = None  # Its offset and size in the container.
+
+
+# What had to be worked out to read a split, such as its table and columns. A run keeps this, to read it the same way.
+Found = dict[str, Any]
 
 
 class Scan:
@@ -83,6 +76,7 @@ class Scan:
         self.stamps: dict[str, list[int] | None] = {}
         self.skipped: Counter[str] = Counter()
         self.notes: list[tuple[int, str]] = []
+        self.found: Found = {}
 
     def note(self, message: str, level: int = logging.WARNING) -> None:
         """It is kept with the index, and logged each time that is opened."""
@@ -150,6 +144,7 @@ class Listing:
     detail: str = ""  # Whatever else the entries depend on. It is part of the index's cache key.
     packed: dict[str, Any] | None = None  # What `pack` recorded, such as the class list.
     table: Any = None  # The `Table`, if the labels come from one.
+    earlier: Found | None = None  # How an earlier run read the split, if its entries follow that.
 
 
 def is_hidden(name: str) -> bool:

@@ -1,11 +1,13 @@
-"""A split's index: flat arrays that say where each image's bytes lie."""
+"""A split's index: flat arrays that say where each image's bytes lie, with a column of labels beside them."""
 
 import hashlib
 import os
 import struct
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,43 +21,78 @@ _pack_caption = struct.Struct("<QI").pack
 _pack_record = struct.Struct("<IBQI").pack
 
 
+# Images are sorted by their group: a class's name, or a set of tags. Those that have numbers are grouped by their
+# folder, so that correcting a number moves no image.
+Group = str | tuple[str, ...]
+
+
+def stored_name(group: Group) -> str:
+    """Released data is ordered, fingerprinted and packed by this text, in which U+001F comes before each tag."""
+    return group if isinstance(group, str) else "\x1f" + "\x1f".join(group)
+
+
+def from_stored_name(name: str) -> Group:
+    return tuple(name[1:].split("\x1f") if name[1:] else ()) if name.startswith("\x1f") else name
+
+
 @dataclass(frozen=True)
 class Index:
-    classes: list[str]
+    groups: list[Group]
     numbers: list[int] | None  # Each class's number, if the layout labels by number.
     containers: list[str]  # The folders and archives that hold the images.
-    class_rows: NDArray[np.int32]  # Each image's index in `classes`.
+    group_rows: NDArray[np.int32]  # Each image's index in `groups`.
     records: NDArray[Any]  # Each image's RECORD.
     name_ends: NDArray[np.int64]  # Where each image's name ends in `names`.
     names: NDArray[np.uint8]  # The bytes of all names, one after the other.
     captions: NDArray[Any]  # Empty unless the layout lists captions.
+    flat_values: NDArray[np.float32]  # Each image's numbers, one image after the other. Empty for other labels.
+
+    @cached_property
+    def classes(self) -> list[str]:
+        """Empty if the labels are no classes."""
+        return [] if self.flat_values.size else [group for group in self.groups if isinstance(group, str)]
+
+    @property
+    def values(self) -> NDArray[np.float32]:
+        return self.flat_values.reshape(len(self.records), self.flat_values.size // max(1, len(self.records)))
+
+    def folder_in_archive(self, index: int) -> str:
+        """The image's class or folder, if its group is one."""
+        group = self.groups[self.group_rows[index]]
+        return group if isinstance(group, str) else ""
+
+    def present_labels(self) -> set[str]:
+        """The classes or tags that have images."""
+        groups = [] if self.flat_values.size else [self.groups[row] for row in np.unique(self.group_rows)]
+        return {name for group in groups for name in ([group] if isinstance(group, str) else group)}
 
     def name(self, index: int) -> str:
         start = self.name_ends[index - 1] if index else 0
         return os.fsdecode(self.names[start : self.name_ends[index]].tobytes())
 
     def fingerprint(self) -> str:
-        """A hash of every image's class and name. It stays the same when the data is moved or repacked."""
-        digest = hashlib.sha256(name_bytes("\0".join(self.classes)))
-        for array in (self.class_rows, self.name_ends, self.names):
-            digest.update(array.data)
+        """A hash of every image's label and name. It stays the same when the data is moved or repacked."""
+        digest = hashlib.sha256(name_bytes("\0".join(map(stored_name, self.groups))))
+        for column in (self.group_rows, self.name_ends, self.names, self.flat_values):
+            digest.update(column.data)
         return digest.hexdigest()[:16]
 
     def without_empty_classes(self) -> "Index":
-        used, class_rows = np.unique(self.class_rows, return_inverse=True)
+        used, rows = np.unique(self.group_rows, return_inverse=True)
         numbers = self.numbers and [self.numbers[row] for row in used]
-        classes = [self.classes[row] for row in used]
-        return replace(self, classes=classes, numbers=numbers, class_rows=class_rows.astype(np.int32))
+        groups = [self.groups[row] for row in used]
+        return replace(self, groups=groups, numbers=numbers, group_rows=rows.astype(np.int32))
 
     def select(self, keep: NDArray[np.bool_]) -> "Index":
-        """An index of the images marked in `keep`. It keeps all classes, even those left empty."""
+        """An index of the images marked in `keep`. It keeps all groups, even those left empty."""
         lengths = np.diff(self.name_ends, prepend=0)
         names, ends = self.names[np.repeat(keep, lengths)], np.cumsum(lengths[keep])
         captions = self.captions[keep] if len(self.captions) else self.captions
         return replace(
             self,
             captions=captions,
-            class_rows=self.class_rows[keep],
+            group_rows=self.group_rows[keep],
+            flat_values=self.values[keep].ravel(),
             records=self.records[keep],
             name_ends=ends,
             names=names,
@@ -63,63 +100,76 @@ class Index:
 
 
 @dataclass
-class _ClassEntries:
-    """One class's entries, packed as they come, because millions of Python tuples would take gigabytes."""
+class _GroupEntries:
+    """One group's entries, packed as they come, because millions of Python tuples would take gigabytes."""
 
     names: bytearray = field(default_factory=bytearray)  # Each ends in a zero byte.
     records: bytearray = field(default_factory=bytearray)
     captions: bytearray = field(default_factory=bytearray)
+    values: "array[float]" = field(default_factory=lambda: array("f"))
     hints: set[str | None] = field(default_factory=set)  # At most two: it only matters whether they all agree.
 
 
 def build_index(entries: Iterable[Entry]) -> Index:
-    """Sorted by class and then name, so that the order depends on neither the layout nor the file system."""
-    by_label, containers = _group_by_label(entries)
+    """Sorted by group and then name, so that the order depends on neither the layout nor the file system."""
+    by_label, containers = _group_entries(entries)
     # Labels are numbers only if a label file gave them. A folder that is called 7 is just a name.
     numbered = all(is_number(label) and None not in group.hints for label, group in by_label.items())
     label_of = _name_numbered_classes(by_label) if numbered else {label: label for label in by_label}
-    classes = sorted(label_of, key=int) if all(map(is_number, label_of)) else sorted(label_of)
+    sorted_names = sorted(label_of, key=int) if all(map(is_number, label_of)) else sorted(label_of)
 
-    names, records, captions, name_lengths = bytearray(), bytearray(), bytearray(), []
-    for class_name in classes:
-        group = by_label.pop(label_of[class_name])
-        unsorted = bytes(group.names).split(b"\0")[:-1]
-        order = sorted(range(len(unsorted)), key=unsorted.__getitem__)
+    names, records, captions, values, name_lengths = bytearray(), bytearray(), bytearray(), bytearray(), []
+    for name in sorted_names:
+        group = by_label.pop(label_of[name])
+        unsorted, places = bytes(group.names).split(b"\0")[:-1], np.frombuffer(group.records, RECORD)
+        order = list(range(len(unsorted)))
+        if group.values:  # Equal names would otherwise keep the table's order, which may be that of its numbers.
+            order.sort(key=[containers[row] for row in places["container"].tolist()].__getitem__)
+        order.sort(key=unsorted.__getitem__)
         names += b"".join([unsorted[number] for number in order])
-        records += np.frombuffer(group.records, RECORD)[order].tobytes()
+        records += places[order].tobytes()
         captions += np.frombuffer(group.captions, CAPTION)[order if group.captions else []].tobytes()
+        values += np.asarray(group.values, np.float32).reshape(len(order), -1)[order].tobytes()
         name_lengths.append(np.fromiter(map(len, unsorted), np.int32)[order])
     return Index(
-        classes=classes,
-        numbers=[int(label_of[name]) for name in classes] if numbered else None,
+        groups=list(map(from_stored_name, sorted_names)),
+        numbers=[int(label_of[name]) for name in sorted_names] if numbered else None,
         containers=containers,
-        class_rows=np.repeat(np.arange(len(classes), dtype=np.int32), list(map(len, name_lengths))),
+        group_rows=np.repeat(np.arange(len(sorted_names), dtype=np.int32), list(map(len, name_lengths))),
         records=np.frombuffer(records, RECORD),
         name_ends=np.cumsum(np.concatenate(name_lengths or [np.empty(0, np.int32)]), dtype=np.int64),
         names=np.frombuffer(names, np.uint8),
         captions=np.frombuffer(captions, CAPTION),
+        flat_values=np.frombuffer(values, np.float32),
     )
 
 
-def _group_by_label(entries: Iterable[Entry]) -> tuple[dict[str, _ClassEntries], list[str]]:
+def _group_entries(entries: Iterable[Entry]) -> tuple[dict[str, _GroupEntries], list[str]]:
+    """By each group's `stored_name`."""
     containers: dict[str, int] = {}
-    by_spelling: dict[tuple[str, bool], _ClassEntries] = {}
-    by_label: dict[str, _ClassEntries] = defaultdict(_ClassEntries)
+    by_spelling: dict[tuple[Group, bool], _GroupEntries] = {}
+    by_label: dict[str, _GroupEntries] = defaultdict(_GroupEntries)
     for label, name, container, kind, offset, size, hint, caption in entries:
+        values = None
+        if isinstance(label, list):
+            values, label, hint = label, hint or "", None
         if (group := by_spelling.get((label, hint is None))) is None:
+            text = stored_name(label)
             # In a label file, 007 is 7.
-            spelling = str(int(label)) if hint is not None and is_number(label) else canonical(label)
+            spelling = str(int(text)) if hint is not None and is_number(text) else canonical(text)
             group = by_spelling[label, hint is None] = by_label[spelling]
         group.names += name_bytes(name) + b"\0"
         group.records += _pack_record(containers.setdefault(container, len(containers)), kind, offset, size)
         if caption is not None:
             group.captions += _pack_caption(*caption)
+        if values:
+            group.values.extend(values)
         if len(group.hints) < 2:
             group.hints.add(hint)
     return by_label, list(containers)
 
 
-def _name_numbered_classes(by_label: dict[str, _ClassEntries]) -> dict[str, str]:
+def _name_numbered_classes(by_label: dict[str, _GroupEntries]) -> dict[str, str]:
     """Maps each class's name to its number.
 
     The paths give the names if each number has one folder or wnid to itself.

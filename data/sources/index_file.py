@@ -20,14 +20,15 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 
-from .entries import Scan, name_bytes, stamp_of
+from .entries import Found, Scan, name_bytes, stamp_of
 from .index import CAPTION, RECORD, Index
 
-VERSION = 4  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+VERSION = 5  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 
 _ARRAYS: dict[str, Any] = {
     "name_ends": "<i8",
-    "class_rows": "<i4",
+    "group_rows": "<i4",
+    "flat_values": "<f4",
     "records": RECORD,
     "names": "u1",
     "captions": CAPTION,
@@ -47,11 +48,13 @@ class IndexFile:
             raise DataError("The data changed while this run was starting. Start it again.")
         header = json.loads(mapped[-16 - length : -16])
         arrays = {name: np.frombuffer(mapped, dtype, *header["arrays"][name]) for name, dtype in _ARRAYS.items()}
-        self.index = Index(header["classes"], header["numbers"], header["containers"], **arrays)
+        groups = [group if isinstance(group, str) else tuple(group) for group in header["groups"]]
+        self.index = Index(groups, header["numbers"], header["containers"], **arrays)
         self.fingerprint: str = header["fingerprint"]
         self.stamps: dict[str, list[int] | None] = header["stamps"]
         self.skipped: dict[str, int] = header["skipped"]
         self.notes: list[tuple[int, str]] = header["notes"]
+        self.found: Found = header["found"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IndexFile, (self.path, self.checksum)
@@ -59,7 +62,7 @@ class IndexFile:
 
 def cached_index(key: str, build: Callable[[Scan], Index], rebuild: bool = False) -> IndexFile:
     """The index for `key`. The first process to find it missing, damaged or stale builds it; the others wait."""
-    path = cache_folder() / f"index-{VERSION}-{hashlib.sha256(name_bytes(key)).hexdigest()[:24]}"
+    path = _path_of(key)
     if not rebuild and (cached := _open_if_good(path)):
         return cached
     with writing_to_cache(path):
@@ -70,6 +73,14 @@ def cached_index(key: str, build: Callable[[Scan], Index], rebuild: bool = False
         scan = Scan()
         _write(path, build(scan), scan)
         return IndexFile(path)
+
+
+def index_if_cached(key: str) -> IndexFile | None:
+    return _open_if_good(_path_of(key))
+
+
+def _path_of(key: str) -> Path:
+    return cache_folder() / f"index-{VERSION}-{hashlib.sha256(name_bytes(key)).hexdigest()[:24]}"
 
 
 def _open_if_good(path: Path) -> IndexFile | None:
@@ -93,8 +104,8 @@ def _write(path: Path, index: Index, scan: Scan) -> None:
         places[name] = [len(array), offset]
         pieces += [array.view(np.uint8).data, bytes(-array.nbytes % 8)]
         offset += array.nbytes + len(pieces[-1])
-    facts = {"classes": index.classes, "numbers": index.numbers, "containers": index.containers}
-    scanned = {"stamps": scan.stamps, "skipped": scan.skipped, "notes": scan.notes}
+    facts = {"groups": index.groups, "numbers": index.numbers, "containers": index.containers}
+    scanned = {"stamps": scan.stamps, "skipped": scan.skipped, "notes": scan.notes, "found": scan.found}
     header = json.dumps({**facts, **scanned, "fingerprint": index.fingerprint(), "arrays": places}).encode()
     checksum = 0
     with atomic_write(path) as file:

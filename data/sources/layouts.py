@@ -14,6 +14,7 @@ from .entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
     SPLIT_NAMES,
+    Found,
     Listing,
     NoLabels,
     Scan,
@@ -24,6 +25,7 @@ from .entries import (
 )
 from .flat import DEVKIT, SOLUTION, list_flat
 from .folder import list_folder, list_folders
+from .labels import LabelReader
 from .packed import DESCRIPTION, list_packed, read_description
 from .split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
 from .tables.downloads import download_table
@@ -39,12 +41,13 @@ from .zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip
 class Finder:
     """Finds a split and recognises its layout. `layout` decides if several fit."""
 
+    target: LabelReader
     layout: str = "auto"
     name_format: str = "{}.jpeg"
     captions: bool = False
     table_keys: Mapping[str, Any] = field(default_factory=dict)  # Those under `DATA.TABLE`.
     rules: ReadingRules = TODAY
-    multi_label: bool = False
+    earlier: Mapping[str, Found] = field(default_factory=dict)  # How an earlier run read each split.
 
     @property
     def _seeks_tables(self) -> bool:
@@ -88,12 +91,15 @@ class Finder:
         return self._choose([path], split, [])
 
     def listing_of(self, table: Table) -> Listing:
-        table = replace(with_keys(table, self.table_keys), rules=self.rules, multi_label=self.multi_label)
-        return replace(table_listing(table), table=table)
+        return table_listing(self._ready_to_read(table))
+
+    def _ready_to_read(self, table: Table) -> Table:
+        earlier = self.earlier.get(table.split, {})
+        return replace(with_keys(table, self.table_keys), rules=self.rules, target=self.target, earlier=earlier)
 
     def other_rows(self, train: Table) -> Listing | None:
         """The validation rows of the training table, if it has a column for the split."""
-        train = with_keys(train, self.table_keys)
+        train = self._ready_to_read(train)
         columns = columns_of(train) if self.rules.finds_tables else None
         if columns is None or columns.split is None:
             return None
@@ -103,7 +109,7 @@ class Finder:
         return self._with_labels(tables_for(root, split)) if self._seeks_tables else None
 
     def _with_labels(self, tables: list[Table]) -> Table | None:
-        return only_one_with_labels([with_keys(table, self.table_keys) for table in tables])
+        return only_one_with_labels(list(map(self._ready_to_read, tables)))
 
     def _metadata_of_all_splits(self, root: Path) -> Table | None:
         files = [root / f"metadata{suffix}" for suffix in (".csv", ".jsonl")]
@@ -125,6 +131,9 @@ class Finder:
         if not candidates:
             raise refusals[0]
         chosen = [listing for listing in candidates if listing.layout == self.layout] or candidates
+        earlier = self.earlier.get(split, {})
+        chosen = [listing for listing in chosen if listing.layout == earlier.get("layout")] or chosen
+        chosen = [listing for listing in chosen if listing.origin.name == earlier.get("table")] or chosen
         if len(chosen) > 1:
             shown = " and ".join(f"{listing.origin} ({listing.layout})" for listing in chosen)
             layouts = dict.fromkeys(listing.layout for listing in chosen)
@@ -145,9 +154,11 @@ class Finder:
         elif lower.endswith(".tar"):
             yield from self._tar_readings(path, split)
         elif lower.endswith(".zip"):
-            labels = _child(path.parent, f"{path.stem}_map.txt")
-            entries = partial(list_mapped_zip, path, labels, self.rules) if labels else partial(list_zip, path)
-            yield Listing("zip", path, entries, f"{labels} {self.rules}")
+            if labels := _child(path.parent, f"{path.stem}_map.txt"):
+                table = Table(labels, "val", labels.parent, rules=self.rules, target=self.target.for_class_maps)
+                yield Listing("zip", path, partial(list_mapped_zip, path, table), repr(table))
+            else:
+                yield Listing("zip", path, partial(list_zip, path))
         elif lower.endswith(TABLE_SUFFIXES):
             yield self.listing_of((self._seeks_tables and download_table(path, split)) or table_at(path, split))
         elif lower.endswith(".parquet"):
@@ -210,7 +221,7 @@ class Finder:
             captions,
             self.table_keys.get("LABEL_COLUMN", ""),
             origin.parent / names if names else None,
-            self.multi_label,
+            self.target,
             self.table_keys.get("TAG_SEPARATOR", ""),
             self.rules,
         )

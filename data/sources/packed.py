@@ -1,6 +1,7 @@
 """What `pack` writes: WebDataset shards or shards of pixels, each with an index. docs/data.md has the format."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import format_too_new
 
 from .entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
+from .index import from_stored_name
 
 FORMAT_VERSION = 2  # Version 2 added shards of pixels. Tar shards are still written as version 1.
 DESCRIPTION = "pack.json"
@@ -62,14 +64,18 @@ def read_shard_index(shard: Path) -> dict[str, Any] | None:
 def list_packed(split: Path, scan: Scan) -> Iterator[Entry]:
     scan.watch(split / DESCRIPTION)
     described = read_description(split)
-    decoded = bool(described.get("decoded"))
+    decoded, groups = bool(described.get("decoded")), list(map(from_stored_name, described["classes"]))
     for number in range(described["shards"]):
         scan.watch(shard := shard_path(split, number, decoded))
         if (index := read_shard_index(shard)) is None:
             raise DataError(f"{shard} or its index is missing or damaged. Run the same pack command again.")
-        for label, name, offset, size, *text in index["images"]:
-            if label >= len(described["classes"]):
+        for row, (label, name, offset, size, *text) in enumerate(index["images"]):
+            if label >= len(groups):
                 raise DataError(f"The index of {shard} has a class that {DESCRIPTION} lacks. Pack the data again.")
-            class_name = described["classes"][label] if label >= 0 else NO_CLASS
+            group = groups[label] if label >= 0 else NO_CLASS
             caption = tuple(text) if described["captions"] else None
-            yield Entry(class_name, name, str(shard), MAPPED if decoded else SPAN, offset, size, caption=caption)
+            entry = Entry(group, name, str(shard), MAPPED if decoded else SPAN, offset, size, caption=caption)
+            if "values" in index:
+                values = [math.nan if value is None else value for value in index["values"][row]]
+                entry = entry._replace(label=values, hint=str(group))
+            yield entry

@@ -22,7 +22,7 @@ from .entries import (
     SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
-    TAG,
+    Found,
     Listing,
     NoLabels,
     Scan,
@@ -32,7 +32,7 @@ from .entries import (
     words_of,
 )
 from .index import Index, build_index
-from .index_file import IndexFile, cached_index
+from .index_file import IndexFile, cached_index, index_if_cached
 from .reading import map_span, open_archive
 from .zip import read_member
 
@@ -40,10 +40,10 @@ from .zip import read_member
 class Source:
     """One split: a length, `read(i)`, classes and names. It keeps no file open, so any process may read."""
 
-    def __init__(self, origin: Path, file: IndexFile, packed: dict[str, Any] | None = None) -> None:
+    def __init__(self, origin: Path, file: IndexFile, packed: dict[str, Any] | None, found: Found) -> None:
         """`packed` is what `pack` recorded, if it wrote this split."""
-        self.origin, self._file, self.packed = origin, file, packed
-        self.declared_classes: list[str] | None = packed.get("tags", packed["classes"]) if packed else None
+        self.origin, self._file, self.packed, self.found = origin, file, packed, found
+        self.declared_classes: list[str] | None = packed["classes"] if packed else None
 
     @property
     def index(self) -> Index:
@@ -70,12 +70,8 @@ class Source:
         path, name = self.index.containers[container], self.index.name(index)
         if kind == FILE:
             return os.path.join(path, name)
-        class_name = self.classes[self.index.class_rows[index]]
-        return (
-            f"{name} in {path}"
-            if class_name == NO_CLASS or class_name.startswith(TAG)
-            else f"{name} (class {class_name}) in {path}"
-        )
+        class_name = self.index.folder_in_archive(index) if self.classes else NO_CLASS
+        return f"{name} in {path}" if class_name == NO_CLASS else f"{name} (class {class_name}) in {path}"
 
     def read(self, index: int) -> Encoded:
         container, kind, offset, size = self.index.records[index].item()
@@ -114,7 +110,9 @@ class Source:
             scan.stamps |= {path: stamp for path, stamp in self._file.stamps.items() if path in archives}
             return change(self.index)
 
-        return Source(self.origin, cached_index(f"{self._file.path.name} {purpose}", build), self.packed)
+        return Source(
+            self.origin, cached_index(f"{self._file.path.name} {purpose}", build), self.packed, dict(self.found)
+        )
 
 
 def open_source(listing: Listing, rebuild: bool = False) -> Source:
@@ -130,23 +128,29 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
                 f"{listing.origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.{skipped}"
             )
         _refuse_wrong_level(index, listing.origin)
-        if listing.layout in ("folder", "tar", "zip"):
+        if listing.layout in ("folder", "tar", "zip") and index.classes:
             _note_deeper_classes(index, listing.origin, scan)
         return index
 
     # Machines that share a cache may each have their own copy of the data, at the same path. The copies differ in their
     # stamps, so each gets its own index instead of replacing the others'.
     key = f"{listing.layout} {listing.origin} {listing.detail} {stamp_of(listing.origin)}"
-    file = cached_index(key, build, rebuild)
+    if not listing.earlier:
+        file = cached_index(key, build, rebuild)
+    elif (usual := index_if_cached(key)) and not rebuild and usual.found.items() <= listing.earlier.items():
+        file = usual  # Its guesses are the earlier run's.
+    else:
+        file = cached_index(f"{key} {listing.earlier}", build, rebuild)
     report_skipped(listing.origin, file.skipped)
     for level, note in file.notes:
         log.log(level, note)
-    return Source(listing.origin, file, listing.packed)
+    found = {"layout": listing.layout} | ({"table": listing.origin.name} if listing.table else {})
+    return Source(listing.origin, file, listing.packed, found | file.found)
 
 
 def _refuse_wrong_level(index: Index, origin: Path) -> None:
     """Folders inside a class are fine, unless the classes look like a wrapper folder or like splits."""
-    if "/" not in index.name(0) or len(index.classes) > 8 or index.classes == [NO_CLASS]:
+    if "/" not in index.name(0) or not 0 < len(index.classes) <= 8 or index.classes == [NO_CLASS]:
         return
     words = set(re.split(r"[\W_]", " ".join(index.classes).lower()))
     splits = words & {*SPLIT_NAMES["train"]} and words & {*SPLIT_NAMES["val"], "test"}
@@ -161,7 +165,7 @@ def _refuse_wrong_level(index: Index, origin: Path) -> None:
 def _note_deeper_classes(index: Index, origin: Path, scan: Scan) -> None:
     """A few classes that each branch into further folders may be groups of the real classes."""
     sample = np.linspace(0, len(index.records) - 1, 1000).astype(int).tolist()
-    folders = {(index.classes[index.class_rows[number]], os.path.dirname(index.name(number))) for number in sample}
+    folders = {(index.folder_in_archive(number), os.path.dirname(index.name(number))) for number in sample}
     deeper = sorted(f"{name}/{folder}" for name, folder in folders if folder)
     if len(index.classes) <= 30 and len(deeper) > len(index.classes):
         scan.note(

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from .entries import FILE, NO_CLASS, SPAN, Entry, Listing, Scan, is_image
+from .index import stored_name
 from .layouts import Finder
 from .packed import DESCRIPTION
 from .tables.reader import table_listing
@@ -18,10 +19,10 @@ from .zip import directory
 _ARCHIVES = (".tar", ".zip")
 
 
-def unlabelled_listing(paths: Sequence[Path]) -> Listing:
+def unlabelled_listing(paths: Sequence[Path], finder: Finder) -> Listing:
     first = paths[0]
     if (first / DESCRIPTION).exists() or first.name.lower().endswith(TEXT_SUFFIXES):
-        return without_classes(Finder().as_split(first, "train"))  # Only its own reader knows where its images are.
+        return without_classes(finder.as_split(first, "train"), finder)  # Only its own reader knows its images.
     if first.name.lower().endswith(COMPRESSED):
         raise compressed_tar(first)
     origin = Path(os.path.commonpath(paths))
@@ -32,18 +33,19 @@ def holds_images(name: str) -> bool:
     return is_image(name) or name.lower().endswith(_ARCHIVES)
 
 
-def without_classes(listing: Listing) -> Listing:
+def without_classes(listing: Listing, finder: Finder) -> Listing:
+    """The finder's target reads no labels."""
     if listing.table:
-        return table_listing(replace(listing.table, ignores_labels=True, multi_label=False))
+        return table_listing(replace(listing.table, target=finder.target))
     return replace(listing, entries=partial(_without_classes, listing), detail=f"{listing.detail} unlabelled")
 
 
 def _without_classes(listing: Listing, scan: Scan) -> Iterator[Entry]:
     for entry in listing.entries(scan):
         # In an archive, a name is only unique within its class.
-        is_unique = entry.kind == FILE or entry.class_name == NO_CLASS
-        name = entry.name if is_unique else f"{entry.class_name}/{entry.name}"
-        yield entry._replace(class_name=NO_CLASS, name=name, hint=None)
+        group = entry.hint if isinstance(entry.label, list) else stored_name(entry.label)
+        name = entry.name if entry.kind == FILE or group == NO_CLASS else f"{group}/{entry.name}"
+        yield entry._replace(label=NO_CLASS, name=name, hint=None)
 
 
 def _list_all(paths: Sequence[Path], scan: Scan) -> Iterator[Entry]:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 import re
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,20 +19,16 @@ from .entries import (
     SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
-    TAG,
-    TAG_SEPARATORS,
     Entry,
     NoLabels,
     Scan,
     hint_of,
     is_image,
-    tag_set,
     words_of,
 )
+from .labels import LabelFile, LabelReader, Written, table_class_names
 from .tables.columns import LABEL_TITLES
 from .tables.formats import as_cell, parse_json
-from .tables.labels import ONE_HOT, clean_label, note_odd_labels, table_class_names
-from .tables.tags import named_separator, split_tags
 from .tar import Member, read_members
 
 _LONGEST_TEXT = 1 << 16
@@ -48,7 +44,7 @@ class Shards:
     captions: bool  # Whether a `.txt` is a caption. Otherwise it is the class of an image that has no other label.
     label_field: str  # In a `.json`. If empty, any of the usual names.
     class_names: Path | None
-    multi_label: bool
+    target: LabelReader
     tag_separator: str
     rules: ReadingRules
 
@@ -86,74 +82,61 @@ def are_shards(tars: list[Path], rules: ReadingRules) -> bool:
 
 
 def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
-    first_labels: list[str] = []
-    labels = Counter[str]()
-    names = table_class_names(shards.class_names, scan) if shards.class_names else {}
+    names = table_class_names(shards.class_names, scan) if shards.class_names else None
+    file = LabelFile(shards.paths[0].parent, scan, shards.rules, [], shards.tag_separator, names, is_shards=True)
+    first_labels, count = [], 0
+    for count, (_, entry, label) in enumerate(shards.target.read(_written_labels(shards, file), file), 1):
+        if count <= _LABELS_INSPECTED:
+            first_labels.append("".join(map(str, label)))
+            _refuse_captions(first_labels, entry.container)
+        name = names.get(label) if names and isinstance(label, str) else None
+        yield entry._replace(label=label, hint=name or entry.hint)
+    note_missing_shards(shards.paths, shards.split, count, scan)
+
+
+def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, Entry, Written]]:
     for shard in shards.paths:
         with open(shard, "rb") as file:
-            for image, sidecars in _samples(list(read_members(shard, scan)), scan):
-                label = _label(file, image, sidecars, shards)
-                labels[label] += 1
-                if len(first_labels) < _LABELS_INSPECTED:
-                    first_labels.append(label)
-                    _refuse_captions(first_labels, shard)
-                caption = None
+            for image, sidecars in _samples(list(read_members(shard, labels.scan)), labels.scan):
+                where, caption = f"{'/'.join(image.parts)} in {shard}", None
+                written = _written_label(file, where, sidecars, shards, labels)
+                if written is None or (written == "" and not shards.target.allows_blanks):
+                    raise NoLabels(
+                        f"{where} has no label: write its class into {_key(image)[0]}.cls, or name the field of its "
+                        ".json in DATA.TABLE.LABEL_COLUMN. If each tar is one class, set DATA.LAYOUT to folder."
+                    )
                 if shards.captions:
                     text = sidecars.get("txt")
                     caption = (text.offset, min(text.size, _LONGEST_TEXT)) if text else (0, 0)
-                yield Entry(
-                    label,
-                    image.parts[-1],
-                    str(shard),
-                    SPAN,
-                    *image[1:],
-                    names.get(label) or hint_of(image.parts),
-                    caption,
-                )
-    note_odd_labels(() if shards.multi_label else labels, shards.paths[0].parent, scan)
-    note_missing_shards(shards.paths, shards.split, labels.total(), scan)
+                entry = Entry(NO_CLASS, image.parts[-1], str(shard), SPAN, *image[1:], hint_of(image.parts), caption)
+                yield where, entry, written
 
 
-def _label(file: BinaryIO, image: Member, sidecars: dict[str, Member], shards: Shards) -> str:
-    where, label = f"{'/'.join(image.parts)} in {file.name}", None
+def _written_label(
+    file: BinaryIO, where: str, sidecars: dict[str, Member], shards: Shards, labels: LabelFile
+) -> Written | None:
     if "cls" in sidecars and not (shards.label_field and "json" in sidecars):
-        label = _read_text(file, sidecars["cls"])
-    elif "json" in sidecars and shards.rules.cleans_labels:
-        label = _field(parse_json(_read_text(file, sidecars["json"], 1 << 24), f"The .json of {where}"), shards, where)
-    if label is None and "txt" in sidecars:
-        label = NO_CLASS if shards.captions else _read_text(file, sidecars["txt"])
-    if shards.multi_label and label is not None:
-        if label.startswith(TAG):
-            return label
-        separators = named_separator(shards.tag_separator) if shards.tag_separator else TAG_SEPARATORS
-        return tag_set(filter(None, split_tags(label, separators)))
-    if not label:
-        raise NoLabels(
-            f"{where} has no label: write its class into {_key(image)[0]}.cls, or name the field of its .json in "
-            "DATA.TABLE.LABEL_COLUMN. If each tar is one class, set DATA.LAYOUT to folder."
-        )
-    try:
-        return clean_label(label) if shards.rules.cleans_labels else label
-    except ValueError as problem:
-        raise DataError(f"{where}: {problem}.") from None
+        return _read_text(file, sidecars["cls"])
+    if "json" in sidecars and shards.rules.cleans_labels:
+        record = parse_json(_read_text(file, sidecars["json"], 1 << 24), f"The .json of {where}")
+        if (written := _fields(record, shards.label_field, where, labels)) is not None or shards.label_field:
+            return written
+    if "txt" in sidecars:
+        return NO_CLASS if shards.captions else _read_text(file, sidecars["txt"])
+    return None
 
 
-def _field(record: Any, shards: Shards, where: str) -> str | None:
+def _fields(record: Any, wanted: str, where: str, labels: LabelFile) -> Written | None:
+    """`wanted` names one field, or several with commas between them, which are then like a table's columns."""
     fields = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
-    name = next(
-        (name for name in ([shards.label_field.lower()] if shards.label_field else LABEL_TITLES) if name in fields),
-        None,
-    )
-    if name is None:
-        return "" if shards.label_field and not shards.multi_label else None
-    if shards.multi_label and isinstance(fields[name], list):
-        tags = as_cell(fields[name])
-        if len(set(tags)) < len(tags) and ONE_HOT.keys() >= set(tags):  # A 0 or 1 for each class.
-            tags = [str(place) for place, flag in enumerate(tags) if ONE_HOT[flag]]
-        return tag_set(tags)
-    if isinstance(fields[name], list | dict):
-        raise DataError(f"{where}: its {name} is {fields[name]!s:.80}, and not one label. See DATA.MULTI_LABEL.")
-    return str(as_cell(fields[name]))
+    usual = [name for name in LABEL_TITLES if name in fields][:1]
+    titles = usual if not wanted else [wanted] if wanted.lower() in fields else list(map(str.strip, wanted.split(",")))
+    if not any(title.lower() in fields for title in titles):
+        return None
+    labels.titles, values = titles, [fields.get(title.lower()) for title in titles]
+    if isinstance(values[0], dict):
+        raise DataError(f"{where}: its {titles[0]} is {values[0]!s:.80}, and not a label or a list of labels.")
+    return as_cell(values[0]) if len(values) == 1 else tuple(str(as_cell(value)) for value in values)
 
 
 def note_missing_shards(paths: Sequence[Path], split: str, images: int, scan: Scan) -> None:
@@ -207,7 +190,7 @@ def _read_text(shard: BinaryIO, member: Member, limit: int = _LONGEST_TEXT) -> s
     return os.pread(shard.fileno(), min(member.size, limit), member.offset).decode("utf-8-sig", "replace").strip()
 
 
-def _refuse_captions(labels: list[str], shard: Path) -> None:
+def _refuse_captions(labels: list[str], shard: str) -> None:
     """Labels that are nearly all different, and sentences of four words or more, are captions."""
     if sum(label.count(" ") > 2 for label in set(labels)) > 0.9 * _LABELS_INSPECTED:
         raise NoLabels(f"The .txt files in {shard} are captions. Set TEXT.ENABLED, or add .cls files.")

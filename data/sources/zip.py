@@ -10,7 +10,6 @@ from pathlib import Path
 
 from vitkiln.utils.errors import DataError
 
-from ..reading_rules import ReadingRules
 from .decode import inflate
 from .entries import (
     ZIP_DEFLATED,
@@ -83,13 +82,13 @@ def _images_in(path: Path, scan: Scan) -> Iterator[tuple[str, tuple[int, int, in
             scan.skip(member)
 
 
-def list_mapped_zip(path: Path, labels: Path, rules: ReadingRules, scan: Scan) -> Iterator[Entry]:
+def list_mapped_zip(path: Path, labels: Table, scan: Scan) -> Iterator[Entry]:
     places = directory(path, scan)
-    for line, member, label in labelled_rows(Table(labels, "val", labels.parent, rules=rules), scan, is_image):
+    for line, member, label in labelled_rows(labels, scan, is_image):
         if not (parts := path_parts(member)):
             continue
         if (place := places.get("/".join(parts))) is None:
-            raise DataError(f"{labels}, line {line}: {path} has no member {member}. Correct or remove the line.")
+            raise DataError(f"{labels.file}, line {line}: {path} has no member {member}. Correct or remove the line.")
         yield Entry(label, parts[-1], str(path), *place, hint_of(parts))
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import PIL.Image
 from yacs.config import CfgNode
 
-from vitkiln.data.datasets.classes import readable
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.sources.entries import name_bytes
+from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from vitkiln.data.datasets.classes import readable
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.targets.class_names import readable
 
 MATRIX_CLASSES, MISTAKES = 40, 48
 _CELL, _MARGIN, _TILE, _COLUMNS = 30, 190, 180, 8

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from vitkiln.data.datasets.classes import readable
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.log import log
 
 from ..scores import has_predictions

@@ -9,9 +9,10 @@ from PIL import Image
 from sklearn import metrics as sklearn_metrics
 from support import NAFLEX, metrics, picture, train
 
-from vitkiln.data.datasets.classes import imagenet_wnids
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.targets.class_names import imagenet_wnids
+from vitkiln.data.targets.one_class import OneClass
 from vitkiln.engine.reports.pictures import draw_confusion_matrix
 from vitkiln.engine.reports.single_label import warn_if_top1_flatters, write_single_label_report
 from vitkiln.engine.scores import multi_label_scores, single_label_scores
@@ -24,7 +25,7 @@ def table(path):
 def report(outcomes, classes, folder):
     labels, predictions = torch.tensor(list(Counter(outcomes).elements())).T
     totals = {"ids": torch.arange(len(labels)), "labels": labels, "predictions": predictions}
-    dataset = CustomImages([(picture(0), 0)] * len(labels), classes, Decoding())
+    dataset = CustomImages([(picture(0), 0)] * len(labels), classes, Decoding(), OneClass())
     write_single_label_report(totals, dataset, folder)
     return totals
 

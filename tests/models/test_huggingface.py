@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 from support import checkpoint, metrics, words
 
-from vitkiln.data.datasets.classes import from_label_texts, imagenet_wnids
+from vitkiln.data.targets.class_names import from_label_texts, imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.weights.read import read_weights

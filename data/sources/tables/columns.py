@@ -9,9 +9,9 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import indented
 
 from ..entries import IMAGE_WORDS, SPLIT_WORDS, NoLabels, as_opts, is_image, is_number, words_of
+from ..labels import ONE_HOT
 from .formats import Rows
 from .images import as_path
-from .labels import ONE_HOT
 from .table import FOLDER, Table
 
 log = logging.getLogger("vitkiln")
@@ -27,7 +27,7 @@ _NEVER_LABELS = ("", "id", "index", "unnamed: 0", "text", "caption", "descriptio
 
 class Columns(NamedTuple):
     path: int
-    labels: list[int]  # Several columns are one-hot. With no column, the label is the image's folder.
+    labels: list[int]  # With no column, the label is the image's folder.
     split: int | str | None  # May be `FOLDER`.
     width: int
 
@@ -39,19 +39,18 @@ def split_in_path(path: str) -> str:
 
 def choose_columns(table: Table, rows: Rows, is_path: Callable[[Any], bool]) -> Columns:
     width = max(len(rows.titles), len(rows.head[0][1]))
-    if table.multi_label and not rows.titles:  # The first image may have no labels.
+    if table.target.allows_blanks and not rows.titles:  # The first image may have no labels.
         width = max(len(cells) for _, cells in rows.head)
     values = [[cells[column] if column < len(cells) else "" for _, cells in rows.head] for column in range(width)]
-    chooser = _Chooser(table, rows.titles, values)
+    chooser = ColumnChooser(table, rows.titles, values)
     path = chooser.path(is_path)
     split = chooser.split(path)
-    return Columns(
-        path, chooser.labels([column for column in range(width) if column not in (path, split)]), split, width
-    )
+    others = [column for column in range(width) if column not in (path, split)]
+    return Columns(path, table.target.choose_columns(chooser, others), split, width)
 
 
 @dataclass
-class _Chooser:
+class ColumnChooser:
     table: Table
     titles: list[str]
     values: list[list[Any]]  # Of each column, in the first rows.
@@ -71,6 +70,11 @@ class _Chooser:
         names = ", ".join(map(self.name, range(len(self.values))))
         raise DataError(f"DATA.TABLE.{key}: {self.table.file} has {len(matches)} columns {name}. Its columns: {names}.")
 
+    def as_earlier(self, role: str) -> list[int]:
+        """The columns that an earlier run found for the role, if the table still has them all."""
+        titles = self.table.earlier.get(role, [])
+        return list(map(self.titles.index, titles)) if all(self.titles.count(title) == 1 for title in titles) else []
+
     def ambiguous(self, problem: str, key: str, columns: list[int]) -> DataError:
         readings = (
             f"{as_opts(f'DATA.TABLE.{key}', self.name(column))}    (such as {self.values[column][0]!r:.40})"
@@ -81,6 +85,8 @@ class _Chooser:
     def path(self, is_path: Callable[[Any], bool]) -> int:
         if self.table.path_column:
             return self.named("PATH_COLUMN", self.table.path_column)
+        if earlier := [column for column in self.as_earlier("path column") if is_path(self.values[column][0])]:
+            return earlier[0]
         columns = range(len(self.values))
         if with_extension := [column for column in columns if is_image(str(self.values[column][0]))]:
             return next(
@@ -107,6 +113,8 @@ class _Chooser:
             return self.named("SPLIT_COLUMN", self.table.split_column)
         if not self.table.rules.finds_tables:
             return None
+        if earlier := self.as_earlier("split column"):
+            return earlier[0]
         for column, values in enumerate(self.values):
             are_splits = {str(value).lower() for value in values} <= SPLIT_WORDS | {""}
             if self.title(column).lower() in _SPLIT_TITLES:
@@ -120,11 +128,13 @@ class _Chooser:
         in_paths = self.table.is_for_all_splits and all(split_in_path(str(value)) for value in self.values[path])
         return FOLDER if in_paths else None
 
-    def labels(self, others: list[int]) -> list[int]:
-        if self.table.ignores_labels:
-            return []
+    def labels(self, others: list[int], guess: Callable[[list[int]], list[int]]) -> list[int]:
         if self.table.label_column:
             return self.given_labels(self.table.label_column)
+        return self.as_earlier("label columns") or guess(others)
+
+    def class_columns(self, others: list[int]) -> list[int]:
+        """One column of labels, or several that are one-hot."""
         return self.certainly_one_hot(others) or self.titled_label(others) or self.remaining_labels(others)
 
     def given_labels(self, given: str) -> list[int]:

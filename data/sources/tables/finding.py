@@ -75,6 +75,7 @@ def only_one_with_labels(tables: list[Table]) -> Table | None:
                 table
             ):
                 usable.append(table)
+    usable = [table for table in usable if table.file.name == table.earlier.get("table")] or usable
     if len(usable) > 1:
         readings = indented(as_opts(f"DATA.TABLE.{table.split.upper()}", table.file) for table in usable)
         raise DataError(f"Several tables could label the {usable[0].split} split. Choose one:{readings}")

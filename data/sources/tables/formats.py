@@ -37,10 +37,10 @@ def read_lines(path: Path, scan: Scan) -> Iterator[str]:
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_table(path: Path, scan: Scan, is_path: Callable[[str], bool], multi_label: bool = False) -> Rows:
+def read_table(path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool = False) -> Rows:
     """In a text file, the first line with a cell that `is_path` settles the separator."""
     if path.suffix.lower() in TEXT_SUFFIXES:
-        titles, rows = _read_text(path, scan, is_path, multi_label)
+        titles, rows = _read_text(path, scan, is_path, lists_labels)
     else:
         records = _json_records(path, scan) if path.suffix.lower() == ".json" else _json_lines(path, scan)
         first = list(itertools.islice(records, HEAD_ROWS))
@@ -59,7 +59,7 @@ def as_cell(value: Any) -> Any:
 
 
 def _read_text(
-    path: Path, scan: Scan, is_path: Callable[[str], bool], multi_label: bool
+    path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool
 ) -> tuple[list[str], Iterator[Row]]:
     numbered = enumerate(read_lines(path, scan), 1)
     lines = (row for row in numbered if row[1].strip(' \t\n,;|"') and row[1][:2] != "# ")
@@ -76,7 +76,7 @@ def _read_text(
                 if separator == "\n" and re.search(r"[\t;,|]", line):
                     continue
                 starts_with_id = separator in (" ", _SPACES) and is_path(cells[0]) and not is_image(cells[0])
-                lists_tags = multi_label and separator in (" ", _SPACES, "\n") and not skip and is_path(words[0])
+                lists_tags = lists_labels and separator in (" ", _SPACES, "\n") and not skip and is_path(words[0])
                 if lists_tags or (starts_with_id and _labels_have_spaces([text.split() for _, text in head[skip:]])):
                     separator = _FIRST_SPACE
                 titles = _split(head[skip - 1][1], separator, path) if skip else []

@@ -99,6 +99,9 @@ class ImageFolders:
         """The folder that holds the table's first image. None if each image must be sought by its name."""
         for group in self._groups:
             holding = list({folder.resolve(): folder for folder in group if _holds(folder, cell)}.values())
+            holding = [
+                folder for folder in holding if self.named(folder) == self._table.earlier.get("images")
+            ] or holding
             if len(holding) == 1:
                 return str(holding[0])
             if holding:
@@ -116,6 +119,10 @@ class ImageFolders:
         )
         sought = " or ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group))
         raise DataError(f"{self._table.file}, line {line}: there is no {cell} in {sought}. {advice}")
+
+    def named(self, folder: str | Path) -> str:
+        """As `DATA.TABLE.IMAGES` would."""
+        return os.path.relpath(folder, self._table.root)
 
     def _advice(self, folders: list[Path]) -> str:
         return indented(as_opts("DATA.TABLE.IMAGES", folder) for folder in folders)

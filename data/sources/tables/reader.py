@@ -17,23 +17,35 @@ import numpy as np
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import indented
 
-from ..entries import FILE, NO_CLASS, SPLIT_NAMES, WNID, Entry, Listing, Scan, as_opts, is_image, is_number, path_parts
+from ..entries import (
+    FILE,
+    NO_CLASS,
+    SPLIT_NAMES,
+    WNID,
+    Entry,
+    Listed,
+    Listing,
+    Scan,
+    as_opts,
+    is_image,
+    is_number,
+    path_parts,
+)
+from ..labels import LabelFile, Written, table_class_names
 from ..walking import walk
 from .columns import Columns, choose_columns, split_in_path
 from .formats import Row, Rows, read_table
 from .images import Extensions, ImageFolders, as_path
-from .labels import ONE_HOT, clean_label, note_odd_labels, table_class_names
 from .table import FOLDER, Table
-from .tags import tags_by_file
 
 
 def table_listing(table: Table) -> Listing:
-    return Listing("list", table.file, partial(list_table, table), repr(table))
+    return Listing("list", table.file, partial(list_table, table), repr(table), table=table, earlier=table.earlier)
 
 
 def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tuple[Rows, Columns | None]:
     """An empty table has no columns."""
-    rows = read_table(table.file, scan, is_path, table.multi_label)
+    rows = read_table(table.file, scan, is_path, table.target.lists_labels)
     if table.join:
         rows = _joined(rows, table.root / table.join, scan)
     return rows, choose_columns(table, rows, is_path) if rows.head else None
@@ -43,66 +55,50 @@ def columns_of(table: Table) -> Columns | None:
     return open_table(table, Scan(), ImageFolders(table, Scan()).names_an_image)[1]
 
 
-def labelled_rows(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> Iterator[tuple[int, str, str]]:
-    """The line number, path and label of each row of the table's split or, if it is multi-label, of each file."""
-    rows = _rows_with_labels(table, scan, is_path)
-    return tags_by_file(rows, table, scan) if table.multi_label else rows
+def labelled_rows(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> Iterator[tuple[int, str, Listed]]:
+    """The line number, path and label of each image in the table's split."""
+    names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
+    file = LabelFile(table.file, scan, table.rules, [], table.tag_separator, names, table.earlier)
+    rows: Iterator[tuple[int, str, Listed]] = table.target.read(_written_rows(table, file, is_path), file)
+    return rows
 
 
-def _rows_with_labels(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> Iterator[tuple[int, str, Any]]:
+def _written_rows(table: Table, file: LabelFile, is_path: Callable[[Any], bool]) -> Iterator[tuple[int, str, Written]]:
+    scan = file.scan
     rows, columns = open_table(table, scan, is_path)
     if columns is None:
         return
     names = [rows.titles[column] if column < len(rows.titles) else str(column + 1) for column in range(columns.width)]
-    label_source = ", ".join(names[column] for column in columns.labels[:5]) or "their folders"
+    file.titles = [names[column] for column in columns.labels]
+    label_source = ", ".join(file.titles[:5]) or "their folders"
     scan.note(f"{table.file}: images from column {names[columns.path]}, labels from {label_source}", logging.INFO)
+    split_names = [names[columns.split]] if isinstance(columns.split, int) else []
+    scan.found |= {"path column": [names[columns.path]], "label columns": file.titles, "split column": split_names}
 
     if table.split == "val" and not table.split_values and columns.split is not None:
         again = open_table(table, scan, is_path)[0]
         if len({_split_of(cells, columns) for _, cells in itertools.chain(again.head, again.rest)}) > 1:
             table = replace(table, split_values=SPLIT_NAMES["val"])  # The table is not validation's alone.
 
-    cleaned: dict[str, str] = {}
     label_column = columns.labels[0] if len(columns.labels) == 1 else None
     for line, cells in _rows_of_split(table, rows, columns, scan):
-        try:
-            if len(cells) != columns.width:
-                if any(cells[columns.width :]):
-                    raise ValueError("it has more cells than the table has columns")
-                cells = [*cells, *[""] * columns.width][: columns.width]
-            path = cells[columns.path]
-            if not path or not isinstance(path, str):
-                raise ValueError("it names no image")
-            if table.ignores_labels:
-                yield line, path, NO_CLASS
-                continue
-            written = cells[label_column] if label_column is not None else _spread_label(cells, columns, names)
-            if table.multi_label:
-                yield line, path, written
-                continue
-            if not isinstance(written, str):
-                written = _only_label(written)
-            if (label := cleaned.get(written)) is None:
-                label = cleaned[written] = clean_label(written) if table.rules.cleans_labels or not written else written
-        except ValueError as problem:
-            raise DataError(f"{table.file}, line {line}: {problem}: {cells!s:.200}. Correct or remove it.") from None
-        yield line, path, label
-    note_odd_labels(set(cleaned.values()), table.file, scan)
+        if len(cells) != columns.width:
+            if any(cells[columns.width :]):
+                raise _bad_row(file, line, "it has more cells than the table has columns", cells)
+            cells = [*cells, *[""] * columns.width][: columns.width]
+        if not (path := cells[columns.path]) or not isinstance(path, str):
+            raise _bad_row(file, line, "it names no image", cells)
+        path = as_path(path).removeprefix("./")
+        if label_column is not None:
+            yield line, path, cells[label_column]
+        elif columns.labels:
+            yield line, path, tuple(str(cells[column]) for column in columns.labels)
+        else:
+            yield line, path, [os.path.dirname(path.strip("/")).rpartition("/")[2]]
 
 
-def _spread_label(cells: list[Any], columns: Columns, names: list[str]) -> list[str]:
-    """From the image's folder, or from one-hot columns."""
-    if not columns.labels:
-        return [os.path.dirname(as_path(cells[columns.path]).strip("/")).rpartition("/")[2]]
-    if odd := [cells[column] for column in columns.labels if str(cells[column]) not in ONE_HOT]:
-        raise ValueError(f"{odd[0]!r} in a one-hot column is neither 0 nor 1")
-    return [names[column] for column in columns.labels if ONE_HOT[cells[column]]]
-
-
-def _only_label(labels: list[str]) -> str:
-    if len(labels) > 1:
-        raise ValueError(f"it has {len(labels)} labels, which needs DATA.MULTI_LABEL")
-    return "".join(labels)
+def _bad_row(file: LabelFile, line: int, problem: str, cells: list[Any]) -> DataError:
+    return file.error(line, f"{problem}: {cells!s:.200}. Correct or remove it.")
 
 
 def _rows_of_split(table: Table, rows: Rows, columns: Columns, scan: Scan) -> Iterator[Row]:
@@ -156,7 +152,7 @@ def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
     files, labels = array("q"), array("q")
     for entry in _entries(table, scan):
         files.append(hash((entry.container, entry.name)))
-        labels.append(hash(entry.class_name))
+        labels.append(hash(str(entry.label)))
         yield entry
     if table.labels_a_folder:
         _note_unlisted_images(table, scan)
@@ -178,7 +174,7 @@ def _note_unlisted_images(table: Table, scan: Scan) -> None:
 
 def _refuse_two_labels(table: Table, file_hash: int) -> None:
     entries = [entry for entry in _entries(table, Scan()) if hash((entry.container, entry.name)) == file_hash]
-    labels = {int(name) if is_number(name) else name for name, *_ in entries}
+    labels = {int(text) if is_number(text) else text for text in (str(entry.label) for entry in entries)}
     if len(labels) > 1:
         raise DataError(
             f"{table.file} gives {os.path.join(entries[0].container, entries[0].name)} the labels "
@@ -187,15 +183,17 @@ def _refuse_two_labels(table: Table, file_hash: int) -> None:
 
 
 def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
-    names_file = table.root / table.class_names if table.class_names and not table.multi_label else None
-    class_names = table_class_names(names_file, scan) if names_file and not table.ignores_labels else None
-    may_be_numbered = table.label_column != FOLDER and not table.ignores_labels  # A folder called 7 is just a name.
+    class_names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
+    may_be_numbered = table.label_column != FOLDER  # A folder called 7 is just a name.
     for line, cell, label, folder, name, hint in _located_rows(table, scan):
+        if not isinstance(label, str) or label == NO_CLASS:
+            yield Entry(label, name, folder, hint=hint)
+            continue
         if name[0] == "n" and (wnid := WNID.match(name)):
             hint = wnid[0]
         if class_names is not None:
             if not (hint := class_names.get(label.lstrip("0") or "0", "")):
-                raise DataError(f"{table.file}, line {line}: {names_file} has no name for the class {label}.")
+                raise DataError(f"{table.file}, line {line}: {table.class_names} has no name for the class {label}.")
         elif table.name_pattern and (named := re.search(table.name_pattern, cell)):
             hint = named[1]
         if table.first_number and is_number(label):
@@ -203,14 +201,14 @@ def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
         yield Entry(label, name, folder, FILE, 0, 0, hint if may_be_numbered else None)
 
 
-def _located_rows(table: Table, scan: Scan) -> Iterator[tuple[int, str, str, str, str, str]]:
+def _located_rows(table: Table, scan: Scan) -> Iterator[tuple[int, str, Listed, str, str, str]]:
     """Each row with its image's folder and name, and the class that the folder suggests."""
     folders, extensions = ImageFolders(table, scan), Extensions(scan)
     home: str | None = ""
     places: dict[str, tuple[str, str]] = {}
     may_be_elsewhere = len(table.images) > 1  # The images of one split may lie in several of those.
     for line, cell, label in labelled_rows(table, scan, folders.names_an_image):
-        listed, slash, name = as_path(cell).rpartition("/")
+        listed, slash, name = cell.rpartition("/")
         listed += slash
         place = places.get(listed)
         # An absolute path may well lead through a hidden folder.
@@ -219,6 +217,7 @@ def _located_rows(table: Table, scan: Scan) -> Iterator[tuple[int, str, str, str
         if home == "":
             home = folders.choose(line, cell)
             scan.note(f"{table.file}: its images are {f'under {home}' if home else 'found by name'}", logging.INFO)
+            scan.found["images"] = folders.named(home) if home else "found by name"
         if place is None:
             place = places[listed] = _place(home or "", listed, table.rules.finds_tables)
         folder, hint = place

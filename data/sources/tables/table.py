@@ -1,12 +1,12 @@
 """What can be said about a label table. Whatever is left empty is worked out from the files."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ...reading_rules import TODAY, ReadingRules
-from ..entries import SPLIT_NAMES
+from ..entries import SPLIT_NAMES, Found
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json")
@@ -30,10 +30,10 @@ class Table:
     is_for_all_splits: bool = False  # Then the paths' top folders may be the splits.
     labels_a_folder: bool = False  # It was found beside the images. Any that it leaves out get a warning.
     overrides_folders: bool = False  # Class folders are there too, so only a column that is titled as a label counts.
-    ignores_labels: bool = False
-    multi_label: bool = False
     tag_separator: str = ""
     rules: ReadingRules = TODAY
+    target: Any = None  # The `LabelReader`. A `Finder` sets it before the table is read.
+    earlier: Found = field(default_factory=dict, repr=False)  # Guesses follow it where it still fits.
 
 
 def with_keys(table: Table, keys: Mapping[str, Any]) -> Table:

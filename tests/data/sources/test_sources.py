@@ -30,11 +30,11 @@ from layouts import (
 from support import metrics, run_args, tiny_config, write_folders
 
 from vitkiln.data import DataError, build_loader
-from vitkiln.data.datasets.classes import imagenet_wnids
 from vitkiln.data.sources import source
 from vitkiln.data.sources.entries import Entry
 from vitkiln.data.sources.index import build_index
 from vitkiln.data.sources.index_file import cached_index
+from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.main import main
 
 JPEG = encoded(0)

@@ -18,9 +18,9 @@ from layouts import contents, datasets, encoded, image_set, tar_bytes, write, zi
 from support import environment, tiny_config, train, write_folders
 
 from vitkiln.data import build_loader
-from vitkiln.data.datasets.classes import labels_in
 from vitkiln.data.sources.index import build_index
 from vitkiln.data.sources.source import Source
+from vitkiln.data.targets.class_names import labels_in
 from vitkiln.utils.errors import DataError
 
 JPEG = encoded(0)

@@ -16,7 +16,7 @@ from torchvision import datasets as torchvision_sets
 from vitkiln.data.build import build_loader
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.splits import open_datasets
-from vitkiln.data.sources.tables.labels import clean_label
+from vitkiln.data.sources.labels import clean_label
 from vitkiln.utils.errors import DataError
 
 PARTS = ["bolt", "nut", "washer"]

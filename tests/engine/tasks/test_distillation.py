@@ -26,10 +26,10 @@ from torch.utils.data import DataLoader
 
 import vitkiln.data.sources.decode
 from vitkiln.data import DataError, DistillDataset, Normalisation, build_loader
-from vitkiln.data.datasets.classes import imagenet_wnids
 from vitkiln.data.logits.records import record_checks, record_type
 from vitkiln.data.render import ops
 from vitkiln.data.sampling.plan import epoch_content
+from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.engine.tasks.distillation import Distillation
 from vitkiln.main import main
 from vitkiln.models.classes import SelectClasses

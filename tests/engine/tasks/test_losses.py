@@ -9,6 +9,7 @@ from torchvision.datasets import FakeData
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.targets.build import target_for
 from vitkiln.engine.tasks.losses import build_loss
 from vitkiln.main import main
 
@@ -21,8 +22,8 @@ CLIPPED = torch.where(MULTI, S, (S + 0.05).clamp(max=1))
 def loss_of(settings, labels=LABELS, **fields):
     multi_label = labels.ndim == 2
     config = tiny_config("", {"MODEL.LABEL_SMOOTHING": 0, "DATA.MULTI_LABEL": multi_label}, settings)
-    dataset = CustomImages(FakeData(10), ["a", "b", "c"], Decoding())
-    dataset.dataset.targets, dataset.multi_label = [0] * 6 + [1] * 3 + [2], multi_label
+    dataset = CustomImages(FakeData(10), ["a", "b", "c"], Decoding(), target_for(config))
+    dataset.dataset.targets = [0] * 6 + [1] * 3 + [2]
     batch = {"samples": None, "labels": labels, "ids": None, "positions": None, "step": None, "ends_step": True}
     return build_loss(config, dataset, "cpu")(LOGITS, to_batch(batch | fields, dataset, 0.0)).item()
 

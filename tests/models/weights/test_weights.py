@@ -12,7 +12,7 @@ from timm.data.naflex_transforms import patchify_image
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.data.datasets.classes import imagenet_wnids
+from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models import ModelError, build_model
 

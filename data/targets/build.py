@@ -1,0 +1,23 @@
+"""The kinds of label, and the one that a config asks for."""
+
+from yacs.config import CfgNode
+
+from vitkiln.utils.errors import DataError
+
+from ..sources.source import Source
+from .base import Target
+from .one_class import OneClass
+from .tags import Tags
+
+_CHOSEN_BY_KEY = (Tags(),)
+
+
+def target_for(config: CfgNode) -> Target:
+    """The kind of label that the model predicts, whether or not the training images have labels."""
+    return next((target for target in _CHOSEN_BY_KEY if config.DATA[target.key]), OneClass())
+
+
+def check_packed_kind(source: Source, target: Target) -> None:
+    for other in _CHOSEN_BY_KEY:
+        if source.packed and other.pack_entry in source.packed and other != target:
+            raise DataError(f"{source.origin} was packed with {other.name} as its labels. Set DATA.{other.key}.")
