@@ -94,13 +94,13 @@ def evaluate(
 
 def scored_classes(config: CfgNode, val_set: Images) -> list[str] | None:
     """The classes that evaluation is restricted to, or None for all."""
-    if not config.TEST.PRESENT_CLASSES_ONLY or not val_set.labelled:
+    if not config.TEST.PRESENT_CLASSES_ONLY:
         return None
     if not isinstance(val_set, ImageDataset):
         raise RunError(
             "TEST.PRESENT_CLASSES_ONLY needs a data path: your own data set does not say which classes it has."
         )
-    return val_set.present_classes()
+    return val_set.present_classes() or None
 
 
 def describe_batch(where: str, batch: Batch, dataset: Images) -> str:

@@ -51,8 +51,9 @@ from .preprocessing import follow_for_training
 from .reports.files import list_held_out
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task
-from .teacher.feed import open_teacher_feed, runs_online, validation_parts
+from .teacher.feed import open_teacher_feed, runs_online
 from .teacher.model import Teacher, open_teacher_and_data
+from .teacher.unlabelled import check_has_teacher, validation_parts
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ def prepare_run(config: CfgNode, device: torch.device, reader: WeightsReader) ->
     follow_for_training(config, start, reader)
     online, train_set, val_set = _open_data(config, precision, reader.read(start) if start else None)
     config.MODEL["NUM_CLASSES"] = len(train_set.classes)
+    check_has_teacher(config, train_set)
     task = build_task(config, train_set, val_set, device)
     parts = [*batch_parts_of(task, train_set, training=True), *(online.other_inputs if online else ())]
     loader = build_train_loader(config, train_set, online.config if online else None, parts)

@@ -55,10 +55,10 @@ def covers(known: Sequence[str], needed: Sequence[str]) -> bool:
     return len(set(needed) & set(known)) >= MIN_COVERAGE * len(needed)
 
 
-def check_coverage(known: Sequence[str], needed: Sequence[str], advice: str = "") -> None:
+def check_coverage(known: Sequence[str], needed: Sequence[str], advice: str = "", may_lack_some: bool = True) -> None:
     if missing := sorted(set(needed) - set(known)):
         message = f"The model's {len(known)} classes lack {len(missing)} of the data's: {', '.join(missing[:5])}."
-        if not covers(known, needed):
+        if not (may_lack_some and covers(known, needed)):
             raise ModelError(f"{message} Name the classes as the model does, or fine-tune it first. {advice}".strip())
         log.warning("%s It never predicts them.", message)
 

@@ -26,9 +26,10 @@ from vitkiln.engine.reports.files import list_held_out, write_csv
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.build import batch_parts_of, build_task
 from vitkiln.engine.tasks.embedding import NearestNeighbours
-from vitkiln.engine.teacher.feed import runs_online, validation_parts
+from vitkiln.engine.teacher.feed import runs_online
 from vitkiln.engine.teacher.members import load_members
 from vitkiln.engine.teacher.model import Teacher
+from vitkiln.engine.teacher.unlabelled import validation_parts
 from vitkiln.models.classes import check_coverage
 from vitkiln.utils.config import validators
 from vitkiln.utils.config.flags import read_opts
@@ -174,12 +175,10 @@ def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images) -> N
 
 
 def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
-    if not val_set.labelled:
-        return
     present, known = len(val_set.present_classes()), len(val_set.classes)
-    if config.TEST.PRESENT_CLASSES_ONLY:
+    if present and config.TEST.PRESENT_CLASSES_ONLY:
         log.info(f"Scoring among the {present} of {known} classes that validation has")
-    elif present < known:
+    elif 0 < present < known:
         log.info(
             f"Validation has {present} of the model's {known} classes, and is scored among all {known}. Figures for "
             "subsets such as ImageNet-R and -A are usually published with TEST.PRESENT_CLASSES_ONLY true."

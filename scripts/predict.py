@@ -12,9 +12,10 @@ import torch
 from vitkiln.data.build import build_eval_loader
 from vitkiln.data.datasets.image_files import ImageFiles
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.targets.class_names import readable
 from vitkiln.engine.evaluate import describe_batch
 from vitkiln.engine.inference import check_finite_outputs, load_trained
+from vitkiln.engine.objectives.base import RANKED_COLUMNS
+from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.precision import build_precision
 from vitkiln.models.classes import as_logits
 from vitkiln.utils.distributed import gather_on_first_rank, rank
@@ -27,7 +28,6 @@ from .job import Job
 from .outputs import check_replaceable, open_output
 
 FORMATS = ("table", "csv", "json")
-COLUMNS = ["file", "rank", "class", "name", "probability"]
 
 
 def run(job: Job) -> None:
@@ -42,7 +42,9 @@ def run(job: Job) -> None:
     if rank() != 0:
         return
     by_index = {index: result for results in by_rank for index, result in results.items()}
-    encoded = _formatted([by_index[index] for index in sorted(by_index)], format).encode(errors="surrogateescape")
+    encoded = _formatted([by_index[index] for index in sorted(by_index)], format, job.config).encode(
+        errors="surrogateescape"
+    )
     if args.to:
         with open_output(args.to) as file:
             file.write(encoded)
@@ -57,43 +59,25 @@ def _predict(job: Job) -> dict[int, dict[str, Any]]:
     trained = load_trained(job.config, job.device, job.reader)
     trained.require_classifier()
     images = ImageFiles(job.args.paths, Decoding.from_config(job.config))
-    classes, results = trained.output_names, {}
+    objective, classes, results = objective_for(job.config), trained.output_names, {}
     for batch in progress(build_eval_loader(job.config, images), "predict"):
         with user_code(partial(describe_batch, "predict", batch, images)), precision.autocast():
             logits = as_logits(trained.model(batch.samples), len(classes))
         check_finite_outputs(logits, batch, images)
-        if job.config.DATA.MULTI_LABEL:
-            top, least = (
-                logits.sigmoid().topk(min(job.args.top_k or len(classes), len(classes))),
-                job.config.TEST.THRESHOLD,
-            )
-        else:
-            top, least = logits.softmax(1).topk(min(job.args.top_k or 5, len(classes))), 0
-        for index, probabilities, labels in zip(
-            batch.ids.tolist(), top.values.tolist(), top.indices.tolist(), strict=True
-        ):
-            ranked = [
-                {"class": classes[label], "name": readable(classes[label]), "probability": round(probability, 6)}
-                for probability, label in zip(probabilities, labels, strict=True)
-                if probability >= least
-            ]
-            results[index] = {"file": images.name(index), "top": ranked}
+        predictions = objective.predictions(objective.activate(logits), classes, job.config, job.args.top_k)
+        for index, prediction in zip(batch.ids.tolist(), predictions, strict=True):
+            results[index] = {"file": images.name(index), **prediction}
     return results
 
 
-def _formatted(results: list[dict[str, Any]], format: str) -> str:
+def _formatted(results: list[dict[str, Any]], format: str, config: Any) -> str:
     if format == "json":
         return json.dumps(results, indent=1) + "\n"
-    rows = []
-    for result in results:
-        rows += [[result["file"], place, *entry.values()] for place, entry in enumerate(result["top"], 1)]
-        if not result["top"]:  # A multi-label image without any label still gets a line.
-            rows.append([result["file"], "", "", "", ""])
-    return (to_csv if format == "csv" else to_columns)(COLUMNS, rows)
+    return (to_csv if format == "csv" else to_columns)(*objective_for(config).table(results, []))
 
 
 def _is_predictions(path: Path) -> bool:
     with open(path, "rb") as file:
         start = file.read(1 << 14).decode("ascii", "replace")
     is_json = re.match(r'\[\n \{\n  "file": ".*",\n  "top": \[', start)
-    return bool(is_json) or re.split(r",| +", start.partition("\n")[0]) == COLUMNS
+    return bool(is_json) or re.split(r",| +", start.partition("\n")[0]) == RANKED_COLUMNS

@@ -20,7 +20,6 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.logits.manifest import MANIFEST, existing_manifest
 from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.validation import validation_path
 from vitkiln.data.logits.writer import EpochWriter, create_store, note_accuracy, write_epoch
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.data.sources.entries import stamp_of
@@ -29,9 +28,10 @@ from vitkiln.engine.kernels import kernel_settings
 from vitkiln.engine.precision import build_precision
 from vitkiln.engine.teacher.configs import warn_of_students_flags
 from vitkiln.engine.teacher.model import Teacher, checked_finite, open_teacher_and_data
+from vitkiln.engine.teacher.unlabelled import store_validation_outputs
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.files import atomic_write, file_lock, free_bytes
+from vitkiln.utils.files import free_bytes
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.messages import disk_size, duration
 from vitkiln.utils.meters import Stopwatch, TimeLeft
@@ -50,12 +50,16 @@ def run(job: Job) -> None:
     teacher, train, val = open_teacher_and_data(config, precision, job.reader, begun.teacher if begun else {})
     views = _check_room(config, teacher, train)
     if job.args.dry_run:
-        _dry_run(config, teacher, train, views + (0 if config.DISTILL.SKIP_EVAL and val.labelled else len(val)))
+        _dry_run(
+            config, teacher, train, views + (0 if config.DISTILL.SKIP_EVAL and val.present_classes() else len(val))
+        )
         return
 
     create_store(train, config, teacher.identity(), teacher.embedding_width)
     store = LogitStore(train, config)
-    _validate(teacher, store, val)
+    if (accuracy := teacher.accuracy(val)) and rank() == 0:
+        note_accuracy(store.folder, accuracy)
+    store_validation_outputs(teacher, store, val)
     loader = build_sweep_loader(store, teacher.config, [*teacher.other_inputs, ImageChecks()])
     counter = _Progress(views)
     with kernel_settings(teacher.config):
@@ -108,18 +112,6 @@ def _dry_run(config: CfgNode, teacher: Teacher, train: Images, views: int) -> No
         f"  Expected duration: {duration(steps * max(from_all_ranks(timer.seconds_a_step)))}\n"
         f"  Data wait: {min(1.0, stopwatch.total_wait / (timer.elapsed or 1)):.0%}"
     )
-
-
-def _validate(teacher: Teacher, store: LogitStore, val: Images) -> None:
-    """Stores the teacher's accuracy or, without labels, its outputs, against which students are scored."""
-    if (accuracy := teacher.accuracy(val)) and rank() == 0:
-        note_accuracy(store.folder, accuracy)
-    path = validation_path(store.folder, val)
-    if not val.labelled and not from_first_rank(path.exists()):
-        records = teacher.validation_records(val, store.format)
-        if rank() == 0:
-            with file_lock(store.folder / ".lock"), atomic_write(path) as file:
-                file.write(records.tobytes())
 
 
 class _Progress:

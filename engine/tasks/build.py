@@ -15,13 +15,13 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
 
+from ..objectives.base import Objective
+from ..objectives.build import objective_for
 from .base import PerImage, Sums, Task
 from .classification import Classification
 from .distillation import Distillation
 from .embedding import EmbeddingDistillation
 from .image_text import ImageText
-from .losses import build_loss
-from .multi_label import MultiLabel, MultiLabelDistillation
 
 # These names are taken in a line of metrics.jsonl.
 _RESERVED_NAMES = {"split", "epoch", "step", "samples", "lr", "images_per_s", "data_wait", "ids", "labels", "scored"}
@@ -29,36 +29,30 @@ _RESERVED_NAMES = {"split", "epoch", "step", "samples", "lr", "images_per_s", "d
 
 def build_task(config: CfgNode, train_set: Images | None, val_set: Images, device: torch.device) -> Task:
     torch.manual_seed(config.SEED)  # In case the task draws something when it is made.
-    if train_set and not train_set.labelled and not (config.DISTILL.ENABLED or config.TRAIN.TASK):
-        raise RunError("DATA.UNLABELLED leaves nothing to learn without a teacher. Set DISTILL.TEACHER.")
+    objective = objective_for(config)
     task: Task
     if config.TRAIN.TASK:
-        task = _create_users_task(config)
+        task = _create_users_task(config, objective)
     elif config.TEXT.ENABLED:
         task = ImageText()
     elif config.DISTILL.ENABLED and config.DISTILL.TARGET == "embedding":
         task = EmbeddingDistillation(config)
-    elif config.DATA.MULTI_LABEL:
-        task = MultiLabelDistillation(config) if config.DISTILL.ENABLED else MultiLabel(config)
-    elif config.DISTILL.ENABLED:
-        task = Distillation(config)
     else:
-        task = Classification()
+        task = objective.distillation(config) if config.DISTILL.ENABLED else objective.task(config)
     with user_code(f"{type(task).__name__}.setup"):
         task.setup(train_set, val_set, device)
     if train_set:
-        _set_loss(task, config, train_set, device)
+        _set_loss(task, objective, config, train_set, device)
         _set_best_metric(task, config)
     _check_task(task)
     return task
 
 
-def _set_loss(task: Task, config: CfgNode, train_set: Images, device: torch.device) -> None:
+def _set_loss(task: Task, objective: Objective, config: CfgNode, train_set: Images, device: torch.device) -> None:
     is_chosen = config.TRAIN.LOSS != "auto" or config.TRAIN.CLASS_WEIGHTS
     uses_labels = not config.DISTILL.ENABLED or config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK
     if isinstance(task, Classification) and uses_labels:
-        if is_chosen or train_set.multi_label:
-            task.criterion = build_loss(config, train_set, device)
+        task.criterion = objective.loss(config, train_set, device) or task.criterion
     elif is_chosen:
         log.warning(f"TRAIN.LOSS and TRAIN.CLASS_WEIGHTS do nothing here: {type(task).__name__} has its own loss.")
 
@@ -83,17 +77,19 @@ def batch_parts_of(task: Task, dataset: Images, training: bool) -> Sequence[Batc
     return parts
 
 
-def _create_users_task(config: CfgNode) -> Task:
+def _create_users_task(config: CfgNode, objective: Objective) -> Task:
     reference = config.TRAIN.TASK
     factory = load_function("TRAIN.TASK", reference, RunError)
     with user_code(f"TRAIN.TASK {reference}"):
         task = factory() if isinstance(factory, type) and not _takes_an_argument(factory) else factory(config)
     if not isinstance(task, Task):
         raise RunError(f"TRAIN.TASK: {reference} must return a vitkiln.engine.Task, not {type(task).__name__}.")
-    if config.DISTILL.ENABLED and not isinstance(task, Distillation | EmbeddingDistillation | MultiLabelDistillation):
+    distillation = type(objective.distillation(config))
+    if config.DISTILL.ENABLED and not isinstance(task, distillation | EmbeddingDistillation):
         log.warning(f"{reference} replaces the distillation loss. It only distils if it reads batch.teacher_logits.")
-    if config.DATA.MULTI_LABEL and type(task).eval_step in (Task.eval_step, Distillation.eval_step):
-        raise RunError(f"{reference} evaluates one label an image. Subclass vitkiln.engine.MultiLabel instead.")
+    if objective.task_class is not Classification and type(task).eval_step in (Task.eval_step, Distillation.eval_step):
+        parent = objective.task_class.__name__
+        raise RunError(f"{reference} evaluates one label an image. Subclass vitkiln.engine.{parent} instead.")
     if config.TEXT.ENABLED and not isinstance(task, ImageText):
         log.warning(f"{reference} replaces the image-text loss. The text tower only learns if it passes batch.texts.")
     return task

@@ -6,6 +6,7 @@ from torch import nn
 
 from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.targets.one_class import OneClass
 from vitkiln.models.classes import as_logits
 from vitkiln.utils.errors import RunError
 
@@ -25,7 +26,7 @@ class Classification(Task):
         self._smoothing = smoothing
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
-        if train_set and len(train_set.classes) == 1 and not train_set.multi_label:
+        if train_set and len(train_set.classes) == 1 and train_set.target == OneClass():
             raise RunError(f"{train_set.classes[0]} is the only class. Put each image in a folder named for its class.")
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:

@@ -8,9 +8,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.loading.parts import BatchPart, StoredLogits
 from vitkiln.data.logits.manifest import read_manifest
-from vitkiln.data.logits.validation import ValidationOutputs, read_validation
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
@@ -58,15 +56,3 @@ def open_teacher_feed(config: CfgNode, online: Teacher | None, val_set: Images) 
     held = f"top {stored.topk}" if stored.topk else stored.target
     log.info(f"Distilling from the stored {held} of {stored.teacher['name']}")
     return TeacherFeed(stored.teacher | {"top classes": stored.topk}, stored.teacher_accuracy, stored.width)
-
-
-def validation_parts(config: CfgNode, online: Teacher | None, val_set: Images) -> list[BatchPart]:
-    """Validation images without labels get the teacher's outputs instead. An online teacher computes them once."""
-    if val_set.labelled:
-        return []
-    if online:
-        format = online.record_format()
-        return [StoredLogits(ValidationOutputs(val_set, format, online.validation_records(val_set, format), Path()))]
-    if not config.DISTILL.TEACHER_LOGITS_PATH:
-        raise RunError("Validation has no labels, so it needs DISTILL.TEACHER or DISTILL.TEACHER_LOGITS_PATH.")
-    return [StoredLogits(read_validation(Path(config.DISTILL.TEACHER_LOGITS_PATH), val_set))]

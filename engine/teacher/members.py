@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import config_values
 from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.data.targets.build import target_for
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.errors import RunError
 
@@ -53,10 +54,11 @@ def load_members(
             trained.drop_head()
         else:
             trained.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
-        if trained.classifies and config.DATA.MULTI_LABEL != student.DATA.MULTI_LABEL:
+        taught, learned = target_for(config), target_for(student)
+        if trained.classifies and taught != learned:
             raise RunError(
-                f"DATA.MULTI_LABEL is {config.DATA.MULTI_LABEL} for the teacher, {trained.origin}, and "
-                f"{student.DATA.MULTI_LABEL} for the student. Softmax and sigmoid outputs cannot teach each other."
+                f"The teacher, {trained.origin}, predicts {taught.name} and the student {learned.name}, which cannot "
+                f"teach each other. Check DATA.{taught.key or learned.key}."
             )
         use_channels_last(trained.model)
         members.append(Member(config, trained))

@@ -1,7 +1,6 @@
 """The teacher as one model: a single member or an ensemble, which answers in the data's classes or with features."""
 
 import itertools
-import math
 from typing import Any
 
 import numpy as np
@@ -17,51 +16,39 @@ from vitkiln.data.loading.parts import BatchPart, ImageChecks, TeacherInput
 from vitkiln.data.logits.manifest import target_of
 from vitkiln.data.logits.records import RecordFormat, Records, record_format
 from vitkiln.data.logits.validation import VALIDATION_EPOCH
-from vitkiln.models.classes import as_logits, check_coverage, in_classes
+from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.head import as_features
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, wait_for_slow_start
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.log import log, progress
+from vitkiln.utils.log import progress
 from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
 
 from ..evaluate import evaluate, scored_classes
 from ..guards.leakage import warn_if_trained_on
-from ..inference import TrainedModel
+from ..objectives.base import Objective
+from ..objectives.build import objective_for
 from ..precision import Precision
-from ..tasks.base import Task
-from ..tasks.classification import Classification
 from ..tasks.embedding import NearestNeighbours
-from ..tasks.multi_label import MultiLabel
+from .classes import in_classes_of
 from .members import JOINER, Member, classes_of, load_members
 
-# Multi-label logits are stored in 8 bits, so their range must be bounded. This keeps them within 0.05 of the truth.
-_LEAST_PROBABILITY = 1e-5
 
+class _Ensemble(nn.Module):
+    """Takes a list with each member's input."""
 
-class _Average(nn.Module):
-    """Takes a list with each member's input. Gives the logarithm of the weighted mean of their probabilities."""
-
-    def __init__(self, models: list[nn.Module], shares: list[float], multi_label: bool) -> None:
+    def __init__(self, models: list[nn.Module], shares: list[float], objective: Objective | None) -> None:
+        """Without an objective, the one member gives features."""
         super().__init__()
-        self._multi_label = multi_label
-        self.models, self._log_shares = nn.ModuleList(models), list(map(math.log, shares))
+        self.models, self._shares, self._objective = nn.ModuleList(models), shares, objective
 
     def forward(self, inputs: list[Samples]) -> Any:
         outputs = [model(samples) for model, samples in zip(self.models, inputs, strict=True)]
-        if self._multi_label:
-            shares = map(math.exp, self._log_shares)
-            mean = sum(share * as_logits(logits, None).sigmoid() for logits, share in zip(outputs, shares, strict=True))
-            return torch.as_tensor(mean).logit(_LEAST_PROBABILITY)
-        if len(outputs) == 1:
+        if self._objective is None:
             return outputs[0]
-        weighted = [
-            as_logits(logits, None).log_softmax(1) + log_share
-            for logits, log_share in zip(outputs, self._log_shares, strict=True)
-        ]
-        return torch.stack(weighted).logsumexp(0)
+        return self._objective.average([as_logits(output, None) for output in outputs], self._shares)
 
 
 class Teacher:
@@ -78,8 +65,8 @@ class Teacher:
             warn_if_trained_on(trained.run, f"the teacher, {trained.origin},", student, val_set)
             if student.COMPILE or config.COMPILE:
                 trained.model.compile(dynamic=False)
-            models.append(trained.model if gives_features else _in_classes_of(dataset, trained))
-        self._model = _Average(models, self._shares, student.DATA.MULTI_LABEL and not gives_features)
+            models.append(trained.model if gives_features else in_classes_of(dataset, trained))
+        self._model = _Ensemble(models, self._shares, None if gives_features else objective_for(student))
 
         self.embedding_width = 0
         if gives_features:
@@ -116,15 +103,14 @@ class Teacher:
 
     def accuracy(self, val_set: Images) -> dict[str, float]:
         """Nothing under `--skip-eval`, or without labels."""
-        if self._student.DISTILL.SKIP_EVAL or not val_set.labelled:
+        if self._student.DISTILL.SKIP_EVAL or not val_set.present_classes():
             return {}
 
         def with_all_inputs(batch: Batch) -> None:
             batch.samples = self._inputs(batch.samples, batch)
 
-        task: Task = MultiLabel(self._student) if val_set.multi_label else Classification()
-        if self.embedding_width:
-            task = NearestNeighbours(self._student)
+        student = self._student
+        task = NearestNeighbours(student) if self.embedding_width else objective_for(student).task(student)
         loader, among = self._eval_loader(val_set), scored_classes(self._student, val_set)
         return evaluate(
             task, self._model, self._classes, loader, self._precision, among=among, name="teacher",
@@ -146,15 +132,6 @@ class Teacher:
     def _eval_loader(self, val_set: Images, *parts: BatchPart) -> EvalLoader:
         crops = [build_eval_crop(member.config) for member in self._members[1:]]
         return build_eval_loader(self.config, val_set, [*self.other_inputs, *parts], crops)
-
-
-def _in_classes_of(dataset: Images, trained: TrainedModel) -> nn.Module:
-    known = trained.classes_for(dataset.classes) if dataset.labelled else trained.output_names
-    if known != dataset.classes:
-        log.info(f"Mapping the teacher's {len(known)} classes to the data's {len(dataset.classes)} by name")
-    needed = dataset.present_classes() if dataset.labelled else dataset.classes
-    check_coverage(known, needed, "To ignore the data's labels, set DATA.UNLABELLED." if dataset.labelled else "")
-    return in_classes(trained.model, known, dataset.classes)
 
 
 def checked_finite(outputs: torch.Tensor) -> torch.Tensor:

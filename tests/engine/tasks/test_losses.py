@@ -10,7 +10,7 @@ from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.targets.build import target_for
-from vitkiln.engine.tasks.losses import build_loss
+from vitkiln.engine.objectives.build import objective_for
 from vitkiln.main import main
 
 LOGITS = torch.tensor([[2.0, -1, 0.5], [0.3, 0.2, -2]])
@@ -25,7 +25,7 @@ def loss_of(settings, labels=LABELS, **fields):
     dataset = CustomImages(FakeData(10), ["a", "b", "c"], Decoding(), target_for(config))
     dataset.dataset.targets = [0] * 6 + [1] * 3 + [2]
     batch = {"samples": None, "labels": labels, "ids": None, "positions": None, "step": None, "ends_step": True}
-    return build_loss(config, dataset, "cpu")(LOGITS, to_batch(batch | fields, dataset, 0.0)).item()
+    return objective_for(config).loss(config, dataset, "cpu")(LOGITS, to_batch(batch | fields, dataset, 0.0)).item()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The engine's side of each target in data/targets/: its tasks, its losses, and how a model's outputs are read."""

@@ -1,0 +1,71 @@
+"""What an objective is: all that the engine must know of one kind of label."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from yacs.config import CfgNode
+
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.targets.base import Target
+from vitkiln.data.targets.class_names import readable
+
+from ..tasks.base import Task
+from ..tasks.losses import Loss
+
+Prediction = dict[str, Any]  # One image's, as `predict` writes it in JSON.
+RANKED_COLUMNS = ["file", "rank", "class", "name", "probability"]
+
+
+class Objective(ABC):
+    target: ClassVar[Target]
+    task_class: ClassVar[type[Task]]  # A user's task should subclass it.
+
+    @abstractmethod
+    def task(self, config: CfgNode) -> Task:
+        """Learns from the labels, and scores any model or teacher against them."""
+
+    @abstractmethod
+    def distillation(self, config: CfgNode) -> Task:
+        """Learns from a teacher's outputs."""
+
+    @abstractmethod
+    def loss(self, config: CfgNode, train_set: Images, device: torch.device) -> Loss | None:
+        """`TRAIN.LOSS` with `TRAIN.CLASS_WEIGHTS`. None leaves the task its own."""
+
+    @abstractmethod
+    def activate(self, outputs: torch.Tensor) -> torch.Tensor:
+        """What users want of a model's outputs, such as probabilities."""
+
+    @abstractmethod
+    def average(self, outputs: list[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
+        """An ensemble's outputs, from those of its members."""
+
+    @abstractmethod
+    def predictions(
+        self, values: torch.Tensor, classes: list[str], config: CfgNode, top_k: int | None
+    ) -> list[Prediction]:
+        """From a batch of activated outputs."""
+
+    def table(self, predictions: list[Prediction], classes: list[str]) -> tuple[list[str], list[list[Any]]]:
+        """`predict`'s titles and rows. Each prediction now also has its `file`."""
+        rows = []
+        for prediction in predictions:
+            ranked = [[prediction["file"], place, *entry.values()] for place, entry in enumerate(prediction["top"], 1)]
+            rows += ranked or [[prediction["file"], "", "", "", ""]]  # An image without any label still gets a line.
+        return RANKED_COLUMNS, rows
+
+
+def ranked(probabilities: torch.Tensor, classes: list[str], count: int, least: float = 0) -> list[Prediction]:
+    top = probabilities.topk(min(count, len(classes)))
+    return [
+        {
+            "top": [
+                {"class": classes[label], "name": readable(classes[label]), "probability": round(probability, 6)}
+                for probability, label in zip(*of_image, strict=True)
+                if probability >= least
+            ]
+        }
+        for of_image in zip(top.values.tolist(), top.indices.tolist(), strict=True)
+    ]

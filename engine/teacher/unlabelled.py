@@ -1,0 +1,41 @@
+"""Images without labels: they need a teacher, and its outputs take the place of the labels in validation."""
+
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.loading.parts import BatchPart, StoredLogits
+from vitkiln.data.logits.store import LogitStore
+from vitkiln.data.logits.validation import ValidationOutputs, read_validation, validation_path
+from vitkiln.utils.distributed import from_first_rank, rank
+from vitkiln.utils.errors import RunError
+from vitkiln.utils.files import atomic_write, file_lock
+
+from .model import Teacher
+
+
+def check_has_teacher(config: CfgNode, train_set: Images) -> None:
+    if not (train_set.labelled or config.DISTILL.ENABLED or config.TRAIN.TASK):
+        raise RunError("DATA.UNLABELLED leaves nothing to learn without a teacher. Set DISTILL.TEACHER.")
+
+
+def validation_parts(config: CfgNode, online: Teacher | None, val_set: Images) -> list[BatchPart]:
+    """An online teacher computes its outputs once."""
+    if val_set.labelled:
+        return []
+    if online:
+        format = online.record_format()
+        return [StoredLogits(ValidationOutputs(val_set, format, online.validation_records(val_set, format), Path()))]
+    if not config.DISTILL.TEACHER_LOGITS_PATH:
+        raise RunError("Validation has no labels, so it needs DISTILL.TEACHER or DISTILL.TEACHER_LOGITS_PATH.")
+    return [StoredLogits(read_validation(Path(config.DISTILL.TEACHER_LOGITS_PATH), val_set))]
+
+
+def store_validation_outputs(teacher: Teacher, store: LogitStore, val_set: Images) -> None:
+    path = validation_path(store.folder, val_set)
+    if not val_set.labelled and not from_first_rank(path.exists()):
+        records = teacher.validation_records(val_set, store.format)
+        if rank() == 0:
+            with file_lock(store.folder / ".lock"), atomic_write(path) as file:
+                file.write(records.tobytes())
