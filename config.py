@@ -54,6 +54,7 @@ from vitkiln.utils.config.validators import (
 )
 from vitkiln.utils.config.yaml_text import parse_yaml
 from vitkiln.utils.errors import ConfigError
+from vitkiln.utils.machine import workers_per_rank
 
 __all__ = ["ConfigError", "get_config", "load_config"]
 
@@ -526,6 +527,8 @@ def _fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
     values["MODEL.NAME"] = values["MODEL.NAME"] or re.sub(r"[^\w.-]+", "_", model_name)
     values["OUTPUT"] = str(Path(values["OUTPUT"], values["MODEL.NAME"], values["TAG"]))
     values["LOCAL_RANK"] = int(os.environ.get("LOCAL_RANK") or values["LOCAL_RANK"])
+    if values["DATA.NUM_WORKERS"] == "auto":  # Programs that read the key always find a number.
+        values["DATA.NUM_WORKERS"] = workers_per_rank()
     values["TRAIN.ACCUMULATION_STEPS"] = max(1, values["TRAIN.ACCUMULATION_STEPS"])
 
     if values["TRAIN.LR_SCHEDULER.WARMUP_PREFIX"] is None:
@@ -675,13 +678,25 @@ def _training_conflicts(values: Values) -> Conflicts:
             yield ["TEXT.ENABLED", "TRAIN.LAYER_LR_DECAY"], "layer decay cannot span two towers; see TEXT.LR_SCALE"
 
 
+def _conflicts(values: Values, check_model: bool = True) -> Conflicts:
+    if check_model:
+        yield from _model_conflicts(values)
+    yield from _data_conflicts(values)
+    yield from _training_conflicts(values)
+
+
+def _conflict(file: str, names: list[str], problem: str, values: Values, origins: dict[str, str]) -> ConfigError:
+    shown = " and ".join(f"{name} = {values[name]} ({origins.get(name, 'the default')})" for name in names)
+    return ConfigError(f"{file}: {shown}: {problem}")
+
+
 # ----------------------------------------------------------------------------------------------------------------------
 # Loading and saving
 # ----------------------------------------------------------------------------------------------------------------------
 _PROVENANCE = "provenance"
 
 
-class _Provenance(NamedTuple):
+class Provenance(NamedTuple):
     """What a config was made from."""
 
     file: str
@@ -693,13 +708,13 @@ class _Provenance(NamedTuple):
 
 def load_config(path: str | Path, opts: Sequence[Any] | None = None) -> CfgNode:
     """The frozen config of a file, with `opts` (KEY, VALUE, KEY, VALUE, ...) on top."""
-    return _resolve(*_read_source(path), read_opts(opts or [], SCHEMA))
+    return _merge(*_read_source(path), read_opts(opts or [], SCHEMA))
 
 
 def get_config(args: Namespace) -> CfgNode:
     """The frozen config of a parsed command line. Flags win over `--opts`, which win over the file `args.cfg`."""
     origin, settings = _read_source(args.cfg) if args.cfg else ("--opts", [])
-    return _resolve(origin, settings, read_flags(args, SCHEMA))
+    return _merge(origin, settings, read_flags(args, SCHEMA))
 
 
 def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[str, str]]:
@@ -710,11 +725,12 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
     """
     overrides = read_flags(args, SCHEMA)
     overridden = {setting.key for setting in overrides}
-    trusted = SAFE if "DATA.DATA_PATH" in overridden else SAFE | SAFE_FOR_SAME_DATA
     tree = parse_yaml(dumped, args.resume)
     if not isinstance(tree, dict):
         raise ConfigError(f"{args.resume} holds no config: pass --cfg too.")
     stored = [setting for name, raw in tree.items() for setting in SCHEMA.parse(name, raw, args.resume)]
+    data_paths = {Path(value).resolve() for name, value, _ in stored + overrides if name == "DATA.DATA_PATH"}
+    trusted = SAFE if len(data_paths) > 1 else SAFE | SAFE_FOR_SAME_DATA
 
     settings, withheld = [], {}
     for setting in stored:
@@ -727,13 +743,17 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
     settings += _locate_run(Path(args.resume).expanduser(), {name: value for name, value, _ in settings})
     settings += _decided_by_folder({name: value for name, value, _ in settings + overrides})
     # Without its factory the stored model's keys need not fit together, and no command builds that model.
-    return _resolve(args.resume, settings, overrides, check_model="MODEL.FACTORY" not in withheld), withheld
+    return _merge(args.resume, settings, overrides, check_model="MODEL.FACTORY" not in withheld), withheld
 
 
 def dump_config(config: CfgNode) -> str:
     """The YAML that a run saves in `config.yaml` and in its checkpoints."""
     values = config_values(config)
     values |= {name: SCHEMA.keys[name].default for name in SCHEMA.having(NEVER_SAVED)}
+    if provenance := provenance_of(config):  # Another machine must make its own choice.
+        given = {name: value for name, value, _ in provenance.settings + provenance.overrides}
+        if given.get("DATA.NUM_WORKERS") == "auto" and values["DATA.NUM_WORKERS"] == workers_per_rank():
+            values["DATA.NUM_WORKERS"] = "auto"
     for name in SCHEMA.having(SAVED_IF_SET):
         if values[name] == SCHEMA.keys[name].default:
             del values[name]
@@ -750,22 +770,25 @@ def config_values(config: CfgNode | str) -> Values:
     return {name: SCHEMA.keys[name].default for name in SCHEMA.having(SAVED_IF_SET)} | values
 
 
+def provenance_of(config: CfgNode) -> Provenance | None:
+    return vars(config).get(_PROVENANCE) if isinstance(config, CfgNode) else None
+
+
 def origin_of(config: CfgNode, name: str) -> str | None:
     """The file or flag that set a key, or None if nothing did."""
-    provenance: _Provenance | None = vars(config).get(_PROVENANCE)
+    provenance = provenance_of(config)
     return provenance.origins.get(name) if provenance else None
 
 
 def resolve_edits(config: CfgNode) -> CfgNode:
     """A copy in which values assigned after `defrost()` are checked, and the keys that depend on them follow."""
-    provenance: _Provenance | None = vars(config).get(_PROVENANCE) if isinstance(config, CfgNode) else None
-    if provenance is None:
+    if (provenance := provenance_of(config)) is None:
         raise ConfigError(f"Expected a config from load_config or get_config, not {type(config).__name__}.")
     edits = {name: value for name, value in config_values(config).items() if value != provenance.values.get(name, ...)}
     if not edits:
         return config.clone()
     assigned = read_opts([word for edit in edits.items() for word in edit], SCHEMA, "an assignment to the config")
-    resolved = _resolve(provenance.file, provenance.settings, provenance.overrides + assigned)
+    resolved = _merge(provenance.file, provenance.settings, provenance.overrides + assigned)
     if "OUTPUT" in edits:  # As in Swin, a loaded config's OUTPUT is the run's whole folder.
         resolved["OUTPUT"] = str(edits["OUTPUT"])
     return resolved
@@ -777,8 +800,39 @@ def is_set(config: CfgNode, name: str) -> bool:
     return value is not None and (value != SCHEMA.keys[name].default or origin_of(config, name) is not None)
 
 
+def with_values(config: CfgNode, values: Values) -> CfgNode:
+    """A copy with other values, by their keys' full names. The rules between keys are run on it again.
+
+    This is the only way in which vitkiln changes a loaded config.
+    """
+    changed = config.clone()
+    for name, value in values.items():
+        set_value(changed, name, CfgNode(value) if isinstance(value, dict) else value)
+    for names, problem in new_conflicts(config, changed):
+        provenance, current = provenance_of(config), SCHEMA.flatten(changed)
+        origins = (provenance.origins if provenance else {}) | dict.fromkeys(values, "worked out for this run")
+        raise _conflict(provenance.file if provenance else "The config", names, problem, current, origins)
+    return changed
+
+
+def with_data_path(config: CfgNode, data_path: str) -> CfgNode:
+    """As a new `--data-path` does to a checkpoint's config, it resets the keys that described the old data."""
+    data_path = path(data_path)
+    changes: Values = {"DATA.DATA_PATH": data_path, "DATA.FACTORY": ""}
+    if config.DATA.DATA_PATH and Path(config.DATA.DATA_PATH).resolve() != Path(data_path).resolve():
+        stored = [name for name in SCHEMA.having(SAFE_FOR_SAME_DATA) if origin_of(config, name) != "--opts"]
+        changes |= {name: SCHEMA.keys[name].default for name in stored}
+    return with_values(config, changes)
+
+
+def new_conflicts(config: CfgNode, changed: CfgNode) -> list[tuple[list[str], str]]:
+    """Only those that a change has brought, since a user's program may have assigned anything to its config."""
+    before, after = (list(_conflicts(SCHEMA.flatten(side))) for side in (config, changed))
+    return [conflict for conflict in after if conflict not in before]
+
+
 def set_value(config: CfgNode, name: str, value: Any) -> None:
-    """Sets a key by its full name, even in a frozen config."""
+    """Writes even to a frozen config. Outside this file it is only for the released side effects of `build_loader`."""
     *groups, leaf = name.split(".")
     functools.reduce(operator.getitem, groups, config)[leaf] = value
 
@@ -859,7 +913,7 @@ def _is_built_by_code(teacher: str) -> bool:
     )
 
 
-def _resolve(origin: str, settings: list[Setting], overrides: list[Setting], check_model: bool = True) -> CfgNode:
+def _merge(origin: str, settings: list[Setting], overrides: list[Setting], check_model: bool = True) -> CfgNode:
     given = {setting.key: setting.value for setting in settings + overrides}
     if given.get("DEMO") and not (given.get("DATA.DATA_PATH") or given.get("DATA.FACTORY")):
         log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
@@ -875,13 +929,11 @@ def _resolve(origin: str, settings: list[Setting], overrides: list[Setting], che
     values["DEMO"] = ""  # Clear DEMO, so that loading the saved config does not merge it again.
     _fill_dependent_defaults(values, origins)
 
-    conflicts = [*_model_conflicts(values)] if check_model else []
-    for names, problem in (*conflicts, *_data_conflicts(values), *_training_conflicts(values)):
-        shown = " and ".join(f"{name} = {values[name]} ({origins.get(name, 'the default')})" for name in names)
-        raise ConfigError(f"{origin}: {shown}: {problem}")
+    for names, problem in _conflicts(values, check_model):
+        raise _conflict(origin, names, problem, values, origins)
     config = CfgNode(nest(values))
     # Kept beside the keys and not among them, so that it is cloned with the config but never saved.
-    vars(config)[_PROVENANCE] = _Provenance(origin, settings, overrides, origins, config_values(config))
+    vars(config)[_PROVENANCE] = Provenance(origin, settings, overrides, origins, config_values(config))
     config.freeze()
     return config
 

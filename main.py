@@ -9,7 +9,7 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
-from vitkiln.config import config_from_checkpoint, get_config, set_value
+from vitkiln.config import config_from_checkpoint, get_config, with_values
 from vitkiln.scripts.arguments import parse_args, useless_flags
 from vitkiln.scripts.commands import COMMANDS
 from vitkiln.utils.launcher import note_launcher
@@ -59,19 +59,16 @@ def run(args: Namespace) -> None:
     for flag in useless_flags(args, name):
         log.warning(f"{flag} does nothing for {name}. `{name} --help` lists its flags.")
         if flag == "--ema":  # Otherwise it would be saved with the run's config, and apply to later commands.
-            set_value(config, "TEST.USE_EMA", False)
+            config = with_values(config, {"TEST.USE_EMA": False})
     if warning := check_withheld_code(name, config, withheld, args.resume):
         log.warning(warning)
 
     if not COMMANDS[name].runs_a_model_on_device:
-        set_value(config, "ONLY_CPU", True)
+        config = with_values(config, {"ONLY_CPU": True})
         if args.resume and not args.cfg and not config.DATA.READ_VERSION:
             # These commands need not load the weights, but must split the data as the checkpoint's run did.
-            set_value(
-                config,
-                "DATA.READ_VERSION",
-                reader.read(Path(args.resume).expanduser()).contents.get("read_version", UNRECORDED_VERSION),
-            )
+            version = reader.read(Path(args.resume).expanduser()).contents.get("read_version", UNRECORDED_VERSION)
+            config = with_values(config, {"DATA.READ_VERSION": version})
 
     with process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device:
         if has_run_folder and not args.dry_run:

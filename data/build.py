@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from yacs.config import CfgNode
 
+from vitkiln.config import SCHEMA, set_value
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.machine import usable_cores
 
 from .augment.recipe import SMALL_IMAGE, build_recipe
-from .datasets.factory import open_data
 from .datasets.images import Images
 from .datasets.streams import StreamImages
 from .loading.builder import BatchBuilder
@@ -26,17 +26,16 @@ from .loading.renderers import EvalRenderer, TrainRenderer
 from .loading.streams import WholeStream
 from .loading.text import Prompts, TextPart
 from .loading.workers import LoaderOptions
-from .logits.manifest import existing_manifest, follow_store
 from .logits.store import LogitStore
 from .pack.cache import with_decoded_cache
 from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
 from .render.evaluation import EvalCrop
+from .resolve import SETTLED_BY_DATA, follow_store, open_as_given
 from .sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler
 from .sampling.plan import EpochOrder, StepKind, naflex_step_kinds
 from .sampling.samplers import EvalSampler, StepSampler, SweepSampler
 from .sampling.shape_schedule import ShapeSchedule
 from .shapes import Patches, Shape, Square
-from .sources.entries import NoLabels, is_number
 
 
 def build_loader(
@@ -57,43 +56,13 @@ def build_loader(
     `teacher_samples`.
     """
     trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
-    classes = follow_store(config) or classes
-    train, val = open_data(config, classes, dataset_train, dataset_val, trains=trains)
-    config.MODEL["NUM_CLASSES"] = len(classes or (train or val).classes) or config.MODEL.NUM_CLASSES
-    if (stored := existing_manifest(config)) and stored.width:
-        config.MODEL["NUM_CLASSES"] = stored.width  # The head projects to the teacher's embedding.
+    followed, stored_classes = follow_store(config)
+    resolved, train, val = open_as_given(followed, stored_classes or classes, dataset_train, dataset_val, trains=trains)
+    settled = SCHEMA.flatten(resolved)
+    for name in SETTLED_BY_DATA:
+        set_value(config, name, settled[name])
     loader = build_train_loader(config, train, teacher) if train else None
     return train, val, loader, build_eval_loader(config, val), None
-
-
-def open_training_data(config: CfgNode, teacher_classes: Sequence[str] | None = None) -> tuple[Images, Images]:
-    """If the loss uses no labels and the data has none, this sets `DATA.UNLABELLED`, and takes `teacher_classes`."""
-    teacher_classes = follow_store(config) or teacher_classes
-    if config.DATA.UNLABELLED is None and _needs_no_labels(config):
-        try:
-            return _open_if_labelled(config, teacher_classes)
-        except NoLabels as cause:
-            log.warning(f"Distilling without labels, as if DATA.UNLABELLED were set. To train with them: {cause}")
-            config.DATA["UNLABELLED"] = True
-    train, val = open_data(config, teacher_classes if config.DATA.UNLABELLED else None, trains=True)
-    assert train is not None
-    return train, val
-
-
-def _needs_no_labels(config: CfgNode) -> bool:
-    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK
-    return config.DISTILL.ENABLED and not (uses_labels or config.DATA.FACTORY or existing_manifest(config))
-
-
-def _open_if_labelled(config: CfgNode, teacher_classes: Sequence[str] | None) -> tuple[Images, Images]:
-    """Any folder with subfolders reads as classes. Without a validation split that has them too, they may be none."""
-    train, val = open_data(config, trains=True)
-    assert train is not None
-    names_its_classes = teacher_classes and not all(map(is_number, teacher_classes))
-    are_unknown = names_its_classes and set(train.classes).isdisjoint(teacher_classes or ())
-    if config.DATA.VAL_HOLDOUT and (len(train.classes) == 1 or are_unknown):
-        raise NoLabels(f"name the folders for the teacher's classes, and not {', '.join(train.classes[:3])}.")
-    return train, val
 
 
 def build_train_loader(
@@ -126,9 +95,13 @@ def teacher_input(teacher: CfgNode, field: str = "teacher_samples") -> TeacherIn
 
 
 def build_eval_loader(
-    config: CfgNode, dataset: Images, parts: Sequence[BatchPart] = (), other_crops: Sequence[EvalCrop] = ()
+    config: CfgNode,
+    dataset: Images,
+    parts: Sequence[BatchPart] = (),
+    other_crops: Sequence[EvalCrop] = (),
+    alone: bool = False,
 ) -> EvalLoader:
-    """`other_crops` are for the renderings that `parts` add."""
+    """`other_crops` are for the renderings that `parts` add. If `alone`, this rank gets every image."""
     parts = [*parts, RequiredLabels(dataset)]
     builder = BatchBuilder(
         dataset, build_input_format(config), EvalRenderer([build_eval_crop(config), *other_crops]), parts
@@ -138,10 +111,10 @@ def build_eval_loader(
         sampler = WholeStream(builder, dataset, eval_shape(config), config.DATA.BATCH_SIZE)
     elif config.DATA.ASPECT_BUCKETS:
         sampler = BucketEvalSampler(
-            Buckets(dataset, config.DATA.ASPECT_BUCKETS, eval_size(config)), config.DATA.BATCH_SIZE
+            Buckets(dataset, config.DATA.ASPECT_BUCKETS, eval_size(config)), config.DATA.BATCH_SIZE, alone
         )
     else:
-        sampler = EvalSampler(len(dataset), eval_shape(config), config.DATA.BATCH_SIZE)
+        sampler = EvalSampler(len(dataset), eval_shape(config), config.DATA.BATCH_SIZE, alone)
     return Loader(builder, sampler, build_loader_options(config))
 
 

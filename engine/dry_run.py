@@ -8,24 +8,28 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from yacs.config import CfgNode
 
+from vitkiln.config import with_values
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
+from vitkiln.data.loading.loader import Loader
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.files import free_bytes, nearest_existing
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import disk_size, duration
+from vitkiln.utils.meters import Stopwatch
 from vitkiln.utils.metrics import Metrics
 
 from .checkpoint.files import BEST, write_checkpoint
+from .epochs import is_evaluated
 from .evaluate import evaluate, scored_classes
-from .kernels import kernel_settings
-from .trainer import Run, prepare_run
+from .trainer import Run, prepared_run
 
 SECONDS_TO_MEASURE = 5.0
 LEAST_STEPS, MOST_STEPS = 8, 200
@@ -38,29 +42,41 @@ class _Enough(Exception):
 class StepTimer:
     """Call `step` after each. The first are not timed: their batches were loaded ahead, or they compiled."""
 
-    def __init__(self, workers: int, seconds: float = SECONDS_TO_MEASURE) -> None:
-        self._untimed, self._seconds, self._start, self.steps = 2 + 2 * workers, seconds, time.perf_counter(), 0
-        self.seconds_a_step = self.elapsed = 0.0
+    def __init__(self, loader: Loader[Any], seconds: float = SECONDS_TO_MEASURE) -> None:
+        self._untimed, self._seconds, self._device = 2 + 2 * loader.loader.num_workers, seconds, loader.device
+        self._stopwatch = Stopwatch(lambda: loader.seconds_waited)
+        self.steps, self.seconds_a_step, self.data_wait = 0, 0.0, 0.0
 
-    def step(self, device: torch.device) -> bool:
+    def step(self) -> bool:
         """Returns whether enough has been timed."""
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(self._device).synchronize()
         self.steps += 1
         if (timed := self.steps - self._untimed) <= 0:
-            self._start = time.perf_counter()
+            self._stopwatch.lap()
             return False
-        self.elapsed = time.perf_counter() - self._start
-        self.seconds_a_step = self.elapsed / timed
-        return (timed >= LEAST_STEPS and self.elapsed >= self._seconds) or timed >= MOST_STEPS
+        elapsed, self.data_wait = self._stopwatch.read()
+        self.seconds_a_step = elapsed / timed
+        return (timed >= LEAST_STEPS and elapsed >= self._seconds) or timed >= MOST_STEPS
+
+
+def log_estimate(model: str, seconds: dict[str, float], data_wait: float, disk: str = "see above") -> None:
+    """The result of any command's dry run. `seconds` has each part of the work."""
+    parts = ", ".join(f"{name} {duration(of_part)}" for name, of_part in seconds.items())
+    log.info(
+        f"Dry run: the config, data and {model} are in order.\n"
+        f"  Expected duration: {duration(sum(seconds.values()))}{f' ({parts})' if len(seconds) > 1 else ''}\n"
+        f"  Expected disk: {disk}\n"
+        f"  Data wait: {data_wait:.0%}"
+    )
 
 
 def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> None:
     began, folder = time.perf_counter(), Path(config.OUTPUT)
     if not ((existing := nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)):
         raise RunError(f"The run could not write to {folder}: {existing} is no writable folder.")
-    with kernel_settings(config), tempfile.TemporaryDirectory() as scratch:
-        config.DISTILL["SKIP_EVAL"] = True
-        run = prepare_run(config, device, reader)
+    config = with_values(config, {"DISTILL.SKIP_EVAL": True})
+    with prepared_run(config, device, reader) as run, tempfile.TemporaryDirectory() as scratch:
+        config = run.loop.config
         start_up, state, sampler = time.perf_counter() - began, run.loop.state, run.loop.state.loader.sampler
         run.loop.guard.listing = Path(scratch, "non_finite_images.txt")
         first_epoch, total = state.epoch + state.epoch_done, config.TRAIN.EPOCHS
@@ -73,9 +89,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
                 seconds_a_step, wait = _time_steps(run, start, Path(scratch))
                 training += seconds_a_step * steps_an_epoch * (end - start)
                 waits.append(wait)
-        evaluations = sum(
-            (epoch + 1) % config.TEST.FREQ == 0 or epoch + 1 == total for epoch in range(first_epoch, total)
-        )
+        evaluations = sum(is_evaluated(config, epoch) for epoch in range(first_epoch, total))
         evaluation = evaluations * max(from_all_ranks(_time_evaluation(run)))
         write_checkpoint(Path(scratch, BEST), state.state_dict() | run.description)
         checkpoint_size = Path(scratch, BEST).stat().st_size
@@ -83,14 +97,8 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
     epoch_files = math.ceil((total - first_epoch) / config.SAVE_FREQ)
     files = 1 + min(epoch_files, config.TRAIN.KEEP_CHECKPOINTS or epoch_files)
     files += 2 * bool(config.TRAIN.SAVE_STEPS or config.TRAIN.SAVE_MINUTES)
-    log.info(
-        f"Dry run: the config, data and weights are in order.\n"
-        f"  Expected duration: {duration(start_up + training + evaluation)} (training {duration(training)}, "
-        f"evaluation {duration(evaluation)}, start-up {duration(start_up)})\n"
-        f"  Expected disk: {disk_size(files * checkpoint_size)} for {files} checkpoints, of "
-        f"{disk_size(free_bytes(folder))} free\n"
-        f"  Data wait: {max(waits):.0%}"
-    )
+    disk = f"{disk_size(files * checkpoint_size)} for {files} checkpoints, of {disk_size(free_bytes(folder))} free"
+    log_estimate("weights", {"training": training, "evaluation": evaluation, "start-up": start_up}, max(waits), disk)
     if files * checkpoint_size > free_bytes(folder):
         raise RunError(f"The checkpoints would not fit in {folder}. Free some room, or lower TRAIN.KEEP_CHECKPOINTS.")
 
@@ -105,13 +113,11 @@ def _stages(config: CfgNode, done: float) -> Iterator[tuple[float, float]]:
 def _time_steps(run: Run, start: float, scratch: Path) -> tuple[float, float]:
     """The seconds of a step from `start` epochs on, and the share of them spent waiting for data."""
     loop, loader = run.loop, run.loop.state.loader
-    timer = StepTimer(loader.loader.num_workers)
+    timer = StepTimer(loader)
 
     def after_step(_: Batch) -> None:
-        if from_first_rank(timer.step(loader.device)):
+        if from_first_rank(timer.step()):
             raise _Enough
-        if not timer.seconds_a_step:
-            loop.stopwatch.total_wait = 0.0
 
     epoch, last_step = int(start), loader.sampler.plan(int(start))[0][-1]
     position = min(math.ceil(start % 1 * loader.sampler.epoch_length), last_step.start)
@@ -119,13 +125,13 @@ def _time_steps(run: Run, start: float, scratch: Path) -> tuple[float, float]:
         while True:  # A small data set takes several passes.
             loader.sampler.set_epoch(epoch, position)
             loop.train_epoch(metrics, after_step)
-    return timer.seconds_a_step, min(1.0, loop.stopwatch.total_wait / timer.elapsed)
+    return timer.seconds_a_step, timer.data_wait
 
 
 def _time_evaluation(run: Run) -> float:
     """Of this rank's part of the validation set. A stream has no length, so only what was timed of it counts."""
     state, loader = run.loop.state, run.val_loader
-    timer, began = StepTimer(loader.loader.num_workers, SECONDS_TO_MEASURE / 3), time.perf_counter()
+    timer, began = StepTimer(loader, SECONDS_TO_MEASURE / 3), time.perf_counter()
     with loader.outliving_signals():
         result = evaluate(
             run.task,
@@ -136,7 +142,7 @@ def _time_evaluation(run: Run) -> float:
             ema=state.ema.module if state.ema else None,
             among=scored_classes(run.loop.config, loader.dataset),
             name="A part of val",
-            is_enough=lambda: timer.step(loader.device),
+            is_enough=lambda: timer.step(),
         )
         seconds = time.perf_counter() - began
     state.best.update(result.metrics)  # It refuses a metric that the task does not give.

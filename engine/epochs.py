@@ -25,6 +25,10 @@ from .loop import Loop
 from .tasks.base import Task
 
 
+def is_evaluated(config: CfgNode, epoch: int) -> bool:
+    return bool(epoch + 1 >= config.TRAIN.EPOCHS or (epoch + 1) % config.TEST.FREQ == 0)
+
+
 @dataclass
 class Epochs:
     config: CfgNode
@@ -45,7 +49,7 @@ class Epochs:
                 if not state.epoch_done and state.epoch < self.config.TRAIN.EPOCHS:
                     self.loop.train_epoch(self.metrics, self._after_step)
                 is_last = state.epoch + 1 >= self.config.TRAIN.EPOCHS
-                if is_last or (state.epoch + 1) % self.config.TEST.FREQ == 0:
+                if is_evaluated(self.config, state.epoch):
                     # The epoch's checkpoint is already saved, so a failure in evaluation loses no training.
                     result = self._evaluate()
                     if is_last or self._stops_early():

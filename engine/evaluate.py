@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +15,15 @@ from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.models.classes import in_classes
 from vitkiln.utils.distributed import from_all_ranks, share_buffers
 from vitkiln.utils.errors import DataError, RunError
-from vitkiln.utils.log import log, progress
+from vitkiln.utils.log import log
 from vitkiln.utils.meters import RunningSums
 from vitkiln.utils.user_code import user_code
 
+from .forward import run_over
 from .guards.signals import StopRequests
 from .precision import Precision
 from .tasks.base import PerImage, Sums, Task
 from .tasks.build import check_names, checked_results
-
-_IMAGES_NAMED = 4
 
 
 class Evaluation(NamedTuple):
@@ -51,8 +49,7 @@ def evaluate(
     """Scores `model`, whose outputs are `classes`, and its `ema`. Every rank gets the same result.
 
     `among` restricts its answers to those classes. `prepare` may change each batch, and `is_enough` is asked after it.
-    Pass the bare model, not its DDP wrapper: ranks may differ in their
-    number of batches.
+    Pass the bare model, not its DDP wrapper: ranks may differ in their number of batches.
     """
     models = {"": model} if ema is None else {"": model, "ema_": ema}
     for prefix, network in models.items():
@@ -64,14 +61,15 @@ def evaluate(
     collectors = {prefix: _Collector(task, loader.device) for prefix in models}
     where = f"{type(task).__name__}.eval_step"
 
-    batches = progress(loader, name)
-    for batch in stop.interruptible(batches) if stop else batches:
+    def step(batch: Batch) -> dict[str, Any]:
         if prepare:
             prepare(batch)
-        for prefix, network in models.items():
-            with user_code(partial(describe_batch, where, batch, loader.dataset)), precision.autocast():
-                results = task.eval_step(network, batch)
-            collectors[prefix].add(batch, checked_results(results, where, loader.device), where)
+        return {prefix: task.eval_step(network, batch) for prefix, network in models.items()}
+
+    steps = run_over(loader, step, precision, name, where)
+    for batch, results in stop.interruptible(steps) if stop else steps:
+        for prefix, collector in collectors.items():
+            collector.add(batch, checked_results(results[prefix], where, loader.device), where)
         if is_enough and is_enough():
             break
 
@@ -101,13 +99,6 @@ def scored_classes(config: CfgNode, val_set: Images) -> list[str] | None:
             "TEST.PRESENT_CLASSES_ONLY needs a data path: your own data set does not say which classes it has."
         )
     return val_set.present_classes() or None
-
-
-def describe_batch(where: str, batch: Batch, dataset: Images) -> str:
-    """Completes "... was raised in". It reads the batch's ids back from the device, so call it only after an error."""
-    ids = batch.ids.tolist()
-    more = f" and {len(ids) - _IMAGES_NAMED} more" if len(ids) > _IMAGES_NAMED else ""
-    return f"{where} or the model, on the batch of {', '.join(map(dataset.name, ids[:_IMAGES_NAMED]))}{more}"
 
 
 class _Collector:

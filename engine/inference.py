@@ -7,10 +7,8 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values
+from vitkiln.config import config_values, with_values
 from vitkiln.data.build import eval_size
-from vitkiln.data.datasets.images import Images
-from vitkiln.data.loading.batch import Batch
 from vitkiln.models.build import build_untrained
 from vitkiln.models.classes import OpenVocabularyModel, imagenet_classes
 from vitkiln.models.head import drop_head
@@ -41,6 +39,7 @@ from .preprocessing import (
 
 @dataclass
 class TrainedModel:
+    config: CfgNode  # With the preprocessing that its weights record.
     model: nn.Module
     num_outputs: int
     classes: list[str] | None  # None if the weights do not name them and they are not ImageNet's.
@@ -98,7 +97,7 @@ def load_trained(
 ) -> TrainedModel:
     """Loads `--resume`, else the run's newest checkpoint, else `--pretrained`, else the library's pretrained weights.
 
-    The keys for preprocessing that `config` leaves unset are set to what the weights record, or to `overriding`.
+    In the result's config, unset keys for preprocessing have what the weights record, or what `overriding` says.
     """
     pretrained = config.MODEL.PRETRAINED
     if source := str(find_checkpoint(config, reader, training=False) or pretrained):
@@ -109,11 +108,11 @@ def load_trained(
         if recorded.get("MODEL.FACTORY") and not config.MODEL.FACTORY:
             raise code_not_given(source, {"MODEL.FACTORY": recorded["MODEL.FACTORY"]})
         _warn_of_other_code(config, recorded, source)
-        follow_for_inference(config, recorded | (overriding or {}), source)
+        config = follow_for_inference(config, recorded | (overriding or {}), source)
         trained = from_weights(config, with_class_list(weights, config), also_ema)
     elif (name := published_name(config)) and not config.TEXT.ENABLED:
         log.info(f"{role}: {'transformers' if config.MODEL.TYPE == 'transformers' else 'timm'}'s pretrained {name}")
-        follow_for_inference(config, recorded_by_publisher(config) | (overriding or {}), name)
+        config = follow_for_inference(config, recorded_by_publisher(config) | (overriding or {}), name)
         trained = _from_publisher(config, name)
     else:
         raise RunError(
@@ -159,23 +158,23 @@ def _warn_of_other_code(config: CfgNode, recorded: Recorded, origin: str) -> Non
 
 def _for_inference(config: CfgNode) -> CfgNode:
     """A copy that builds the model for the size at which it will be run."""
-    config = config.clone()
-    config.TRAIN["USE_CHECKPOINT"], config.DATA["IMG_SIZE"] = False, eval_size(config)
-    config.TRAIN["SIZE_SCHEDULE"] = []
-    return config
+    return with_values(
+        config, {"TRAIN.USE_CHECKPOINT": False, "DATA.IMG_SIZE": eval_size(config), "TRAIN.SIZE_SCHEDULE": []}
+    )
 
 
-def _load(config: CfgNode, weights: Weights) -> TrainedModel:
-    config = _for_inference(config)
-    config.MODEL["NUM_CLASSES"] = weights.embedding_width or len(weights.classes or ()) or config.MODEL.NUM_CLASSES
+def _load(given: CfgNode, weights: Weights) -> TrainedModel:
+    width = weights.embedding_width or len(weights.classes or ()) or given.MODEL.NUM_CLASSES
+    config = with_values(_for_inference(given), {"MODEL.NUM_CLASSES": width})
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.SEED)  # As in training, for random buffers that are not saved.
         model = build_untrained(config, weights.classes)
     outputs = load_as_trained(model, weights, config)
     check_finite(model, weights.origin)
     if not outputs:
-        return TrainedModel(drop_head(model, config.MODEL.NUM_CLASSES), 0, None)
-    return TrainedModel(model, outputs, weights.classes or imagenet_classes(outputs, config.MODEL.CLASS_ORDER_22K))
+        return TrainedModel(given, drop_head(model, width), 0, None)
+    classes = weights.classes or imagenet_classes(outputs, config.MODEL.CLASS_ORDER_22K)
+    return TrainedModel(given, model, outputs, classes)
 
 
 def _from_publisher(config: CfgNode, name: str) -> TrainedModel:
@@ -191,10 +190,4 @@ def _from_publisher(config: CfgNode, name: str) -> TrainedModel:
     named = named_or_listed(named, name, config)
     check_class_count(Weights(name, {}, named), model.num_classes)
     classes = named or imagenet_classes(model.num_classes, config.MODEL.CLASS_ORDER_22K)
-    return TrainedModel(model, model.num_classes, classes, origin=name)
-
-
-def check_finite_outputs(outputs: torch.Tensor, batch: Batch, images: Images) -> None:
-    if not outputs.isfinite().all():
-        index = int(batch.ids[~outputs.isfinite().all(1)][0])
-        raise RunError(f"The model's output for {images.name(index)} is not finite. Try --disable_amp.")
+    return TrainedModel(config, model, model.num_classes, classes, origin=name)

@@ -25,7 +25,7 @@ from vitkiln.utils.user_code import user_code
 
 from .batch_norm import freeze_batch_norm
 from .checkpoint.state import TrainState
-from .evaluate import describe_batch
+from .forward import describe_batch
 from .freezing import Freezer
 from .guards.non_finite import NonFiniteGuard
 from .parallelize import TrainStep, parallelize
@@ -60,7 +60,7 @@ class Loop:
         self._clock_started_at = 0.0  # In epochs.
         listing = Path(config.OUTPUT, "non_finite_images.txt")
         self.guard = NonFiniteGuard(state.model, state.loader.dataset, config.TRAIN.MAX_SKIPPED_STEPS, listing)
-        self._starved_lines, self.stopwatch = 0, Stopwatch()
+        self._starved_lines = 0
 
     def train_epoch(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
         """Runs what is left of the loader's epoch. Nothing but a log line waits for the device."""
@@ -73,11 +73,10 @@ class Loop:
         self._freezer.keep_statistics()
         if self.config.TRAIN.EVAL_BN_WHEN_TRAINING:
             freeze_batch_norm(state.model)
-        running, stopwatch = RunningSums(loader.device), self.stopwatch
-        stopwatch.lap()  # The time since the last epoch went on evaluation.
+        running, stopwatch = RunningSums(loader.device), Stopwatch(lambda: loader.seconds_waited)
         step_losses: list[torch.Tensor] = []
 
-        for batch in stopwatch.timing(progress(loader, f"epoch {state.epoch}")):
+        for batch in progress(loader, f"epoch {state.epoch}"):
             if not step_losses:  # The first batch of a step.
                 self._seed_step()
                 self.scheduler.step_update(state.epoch * sampler.epoch_length + batch.step.start)

@@ -22,6 +22,7 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA
 from vitkiln.data.build import global_batch
 from vitkiln.models.decay import exempt_from_decay
+from vitkiln.models.head import head_layers
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
@@ -54,10 +55,9 @@ def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
 def _input_and_output_weights(model: nn.Module, num_classes: int) -> list[torch.Tensor]:
     """Muon is for hidden layers, and these should get its AdamW fallback. timm only looks at a parameter's shape."""
     layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    heads = [layer for layer in layers if len(layer.weight) == num_classes]
-    num_heads = 2 if hasattr(model, "head_dist") else 1  # DeiT and LeViT have a second one for distillation.
+    heads: list[Any] = list(map(model.get_submodule, head_layers(model, num_classes)))
     tables = [layer for layer in model.modules() if isinstance(layer, nn.Embedding)]
-    weights = [layer.weight for layer in (*layers[:1], *heads[-num_heads:], *tables)]
+    weights = [layer.weight for layer in (*layers[:1], *heads, *tables) if hasattr(layer, "weight")]
     weights += [value for name, value in model.named_parameters() if re.search("bias_table|attention_biases", name)]
     return [weight for weight in weights if isinstance(weight, nn.Parameter) and weight.requires_grad]
 

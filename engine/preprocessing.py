@@ -6,11 +6,12 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, is_set, set_value
+from vitkiln.config import SCHEMA, config_values, is_set, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
 from vitkiln.data.reading_rules import UNRECORDED_VERSION
 from vitkiln.data.render.canvas import NAMED_STATISTICS
+from vitkiln.data.targets.build import TARGET_KEYS
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_by_name import describe_pretrained
 from vitkiln.models.weights.read import Weights, WeightsReader
@@ -49,7 +50,7 @@ def recorded_by(weights: Weights) -> Recorded:
 def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
     entries = {"mean": "DATA.MEAN", "std": "DATA.STD", "interpolation": "DATA.INTERPOLATION"}
     entries |= {"crop_pct": "TEST.CROP_PCT", "crop_mode": "TEST.CROP_MODE", "crop_border_pixels": "TEST.CROP_BORDER"}
-    entries["multi_label"] = "DATA.MULTI_LABEL"
+    entries |= {entry: name for entry, name in EXPORTED_KEYS.items() if name in TARGET_KEYS}
     recorded = {name: pretrained_cfg[entry] for entry, name in entries.items() if pretrained_cfg.get(entry)}
     if isinstance(size := pretrained_cfg.get("input_size"), list | tuple) and len(size) == 3:
         recorded["DATA.IMG_SIZE"] = size[2]
@@ -85,7 +86,7 @@ def recorded_by_teacher(identity: dict[str, Any]) -> Recorded:
 EXPORTED_KEYS = {
     "factory": "MODEL.FACTORY",
     "read_version": "DATA.READ_VERSION",
-    "multi_label": "DATA.MULTI_LABEL",
+    **{key.removeprefix("DATA.").lower(): key for key in TARGET_KEYS},
     "threshold": "TEST.THRESHOLD",
     "apply_exif": "DATA.APPLY_EXIF",
     "crop_border": "TEST.CROP_BORDER",
@@ -94,7 +95,7 @@ EXPORTED_KEYS = {
 }
 
 
-def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsReader) -> None:
+def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsReader) -> CfgNode:
     """Only the normalisation follows: the size and the crop are the new run's to choose.
 
     A resumed run follows its checkpoint and not its pretrained weights, so it keeps the values that it began with.
@@ -104,19 +105,15 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
     elif source := published_name(config):
         recorded = recorded_by_publisher(config)
     else:
-        return
-    if start:
-        _take(config, recorded, ["DATA.READ_VERSION"], str(source))
-    else:
+        return config
+    if not start:
         warn_of_other_decoding(config, recorded, str(source))
-    _log_taken(_follow_normalisation(config, recorded, str(source)), str(source))
+    return _follow(config, recorded, ["DATA.READ_VERSION"] if start else [], str(source))
 
 
-def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> None:
-    """Changes `config` in place."""
-    _take(config, recorded, ["DATA.READ_VERSION"], origin)
-    taken = _follow_normalisation(config, recorded, origin)
-    names = ["DATA.INTERPOLATION", *_DECODING_KEYS, "TEST.CROP_BORDER", "DATA.MULTI_LABEL", "TEST.THRESHOLD"]
+def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
+    names = ["DATA.READ_VERSION", "DATA.INTERPOLATION", *_DECODING_KEYS, "TEST.CROP_BORDER", "TEST.THRESHOLD"]
+    names += TARGET_KEYS
     if not (is_set(config, "TEST.CROP_PCT") or is_set(config, "TEST.CROP_MODE")):
         names.append("TEST.CROP")
     if config.TEST.CROP:
@@ -125,9 +122,10 @@ def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> No
         names.append("DATA.IMG_SIZE")
         if not is_set(config, "DATA.IMG_SIZE") or recorded.get("DATA.IMG_SIZE") == config.DATA.IMG_SIZE:
             names.append("TEST.IMG_SIZE")
-    _log_taken(taken + _take(config, recorded, names, origin), origin)
+    config = _follow(config, recorded, names, origin)
     _warn_of_other_input(config, recorded, origin)
     warn_of_other_decoding(config, recorded, origin)
+    return config
 
 
 def warn_of_other_decoding(config: CfgNode, recorded: Recorded, subject: str) -> None:
@@ -138,35 +136,22 @@ def warn_of_other_decoding(config: CfgNode, recorded: Recorded, subject: str) ->
             log.warning(f"{subject} was made for {name} {recorded[name]}, and this config has {current[name]}.")
 
 
-def _take(config: CfgNode, recorded: Recorded, names: list[str], origin: str) -> list[str]:
-    """Sets those of the keys that are unset, and describes the ones that this changes."""
-    taken, current = [], config_values(config)
-    for name in names:
-        if name in recorded and not is_set(config, name):
-            (setting,) = read_opts([name, recorded[name]], SCHEMA, origin)
-            if setting.value != current[name]:
-                set_value(config, name, setting.value)
-                taken.append(f"{name} {setting.value}")
-    return taken
-
-
-def _follow_normalisation(config: CfgNode, recorded: Recorded, origin: str) -> list[str]:
-    if is_set(config, "DATA.MEAN_AND_STD_TYPE") or not {"DATA.MEAN", "DATA.STD"} <= recorded.keys():
-        return []
-    neither_is_set = not (config.DATA.MEAN or config.DATA.STD)
-    taken = _take(config, recorded, ["DATA.MEAN", "DATA.STD"], origin)
-    if neither_is_set and (name := build_input_format(config).normalisation.name):
+def _follow(config: CfgNode, recorded: Recorded, names: list[str], origin: str) -> CfgNode:
+    """Takes the normalisation and those of the keys that are unset, and logs what this changes."""
+    if not is_set(config, "DATA.MEAN_AND_STD_TYPE") and {"DATA.MEAN", "DATA.STD"} <= recorded.keys():
+        names = ["DATA.MEAN", "DATA.STD", *names]
+    pairs = [word for name in names if name in recorded and not is_set(config, name) for word in (name, recorded[name])]
+    taken, details = {name: value for name, value, _ in read_opts(pairs, SCHEMA, origin)}, {}
+    if {"DATA.MEAN", "DATA.STD"} <= taken.keys():
+        normalisation = Normalisation.for_channels(taken["DATA.MEAN"], taken["DATA.STD"], config.DATA.IN_CHANS)
         # Use the name where there is one, so that setting DATA.MEAN_AND_STD_TYPE on the saved config still works.
-        config.DATA.update(MEAN=None, STD=None, MEAN_AND_STD_TYPE=name)
-        return (
-            [] if name == "default" else [f"DATA.MEAN_AND_STD_TYPE {name} ({build_input_format(config).normalisation})"]
-        )
-    return taken
-
-
-def _log_taken(taken: list[str], origin: str) -> None:
-    if taken:
-        log.info(f"Preprocessing taken from {origin}: {', '.join(taken)}")
+        if normalisation.name:
+            taken = {"DATA.MEAN_AND_STD_TYPE": normalisation.name} | taken | {"DATA.MEAN": None, "DATA.STD": None}
+            details["DATA.MEAN_AND_STD_TYPE"] = f" ({normalisation})"
+    current = config_values(config) | {"DATA.READ_VERSION": taken.get("DATA.READ_VERSION")}  # That one is not logged.
+    if changes := [f"{name} {value}{details.get(name, '')}" for name, value in taken.items() if value != current[name]]:
+        log.info(f"Preprocessing taken from {origin}: {', '.join(changes)}")
+    return with_values(config, taken)
 
 
 def _warn_of_other_input(config: CfgNode, recorded: Recorded, origin: str) -> None:

@@ -1,6 +1,7 @@
 """Putting a training run together: data, task, teacher, model, optimiser and the checkpoint to resume from."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,13 +18,12 @@ from vitkiln.data.build import (
     build_train_loader,
     eval_size,
     global_batch,
-    open_training_data,
 )
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.data.shapes import Square, frame_size
 from vitkiln.models.classes import check_coverage
-from vitkiln.models.weights.read import Weights, WeightsReader
+from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
 from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
@@ -32,8 +32,8 @@ from vitkiln.utils.log import library_logging, log, log_to_file
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.user_code import user_code
 
-from .checkpoint.compatibility import describe_run
-from .checkpoint.files import check_saveable, is_ours, save_config
+from .checkpoint.description import describe_run
+from .checkpoint.files import check_saveable, save_config
 from .checkpoint.resume import find_checkpoint, resume, take_over_folder
 from .checkpoint.state import Best, TrainState
 from .checkpoint.writer import CheckpointWriter
@@ -47,12 +47,11 @@ from .loop import Loop
 from .optimizer import build_optimizer, build_scheduler
 from .parallelize import place_model
 from .precision import Precision, build_precision
-from .preprocessing import follow_for_training
 from .reports.files import list_held_out
+from .resolve import ResolvedRun, resolve
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task
-from .teacher.feed import open_teacher_feed, runs_online
-from .teacher.model import Teacher, open_teacher_and_data
+from .teacher.feed import open_teacher_feed
 from .teacher.unlabelled import check_has_teacher, validation_parts
 
 
@@ -92,13 +91,12 @@ class Run(NamedTuple):
 
 def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -> TrainResult:
     folder = Path(config.OUTPUT)
-    with lock_folder(folder), kernel_settings(config):
-        task, loop, val_loader, description, start = prepare_run(config, device, reader)
-        state = loop.state
+    with lock_folder(folder), prepared_run(config, device, reader) as (task, loop, val_loader, description, start):
+        config, state = loop.config, loop.state
         take_over_folder(folder, start, state, reader)
         reader.clear()
 
-        save_config(config, folder)
+        save_config(config, folder, description["resolved"])
         list_held_out(config, val_loader.dataset, folder)
         with (
             Metrics(folder, state.step, state.epoch_done, config if config.USE_WANDB else None) as metrics,
@@ -114,13 +112,18 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
     return TrainResult(state.model, state.loader.dataset.classes, last_result, state.best.value, folder)
 
 
-def prepare_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Run:
-    precision = build_precision(config, device)
-    # The checkpoint comes first, because it decides how the data is read and normalised.
+@contextmanager
+def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Iterator[Run]:
     start = find_checkpoint(config, reader, training=True)
-    follow_for_training(config, start, reader)
-    online, train_set, val_set = _open_data(config, precision, reader.read(start) if start else None)
-    config.MODEL["NUM_CLASSES"] = len(train_set.classes)
+    resolved = resolve(config, device, reader, start=start)
+    with kernel_settings(resolved.config):
+        yield _prepare(resolved, start, device, reader)
+
+
+def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, reader: WeightsReader) -> Run:
+    config, train_set, val_set, online = resolved.config, resolved.train_set, resolved.val_set, resolved.teacher
+    assert train_set is not None
+    precision = build_precision(config, device)
     check_has_teacher(config, train_set)
     task = build_task(config, train_set, val_set, device)
     parts = [*batch_parts_of(task, train_set, training=True), *(online.other_inputs if online else ())]
@@ -134,27 +137,13 @@ def prepare_run(config: CfgNode, device: torch.device, reader: WeightsReader) ->
     teacher = open_teacher_feed(config, online, val_set)
     val_parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, online, val_set)]
     val_loader = build_eval_loader(config, val_set, val_parts)
-    projection = {"embedding_width": teacher.embedding_width} if teacher and teacher.embedding_width else {}
-    config.MODEL["NUM_CLASSES"] = projection.get("embedding_width", len(train_set.classes))
-    description = describe_run(config, task, loader, val_set, teacher.identity if teacher else {}) | projection
+    description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
     check_same_inputs(description, loader, val_loader, precision)
 
     state = _build_state(config, task, loader, precision, reader, resuming=start is not None)
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
     return Run(task, Loop(config, state, task, scheduler, precision, teacher), val_loader, description, start)
-
-
-def _open_data(config: CfgNode, precision: Precision, resumed: Weights | None) -> tuple[Teacher | None, Images, Images]:
-    """With the teacher, if it is to run during training."""
-    if runs_online(config):
-        begun_with = resumed.contents.get("teacher", {}) if resumed and is_ours(resumed) else {}
-        return open_teacher_and_data(config, precision, WeightsReader(), begun_with)
-    if config.DISTILL.TARGET == "embedding" and not config.DISTILL.ENABLED:
-        raise RunError("DISTILL.TARGET embedding needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
-    train_set, val_set = open_training_data(config)
-    wait_for_slow_start()
-    return None, train_set, val_set
 
 
 def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Images) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from yacs.config import CfgNode
 
+from vitkiln.config import with_values
 from vitkiln.utils.errors import ModelError
 
 from .classes import covers, imagenet_classes
@@ -53,13 +54,10 @@ def build_untrained(config: CfgNode, classes: Sequence[str] | None = None) -> nn
 
 
 def _without_pretrained(config: CfgNode) -> CfgNode:
-    config = config.clone()
-    config.MODEL["PRETRAINED"], config.MODEL.TIMM["PRETRAINED"] = "", False
-    config.MODEL.TRANSFORMERS["PRETRAINED"] = False
-    # These tell timm where to read and cache weights. They may also come from someone else's checkpoint.
-    for argument in _TIMM_LOADING_ARGUMENTS:
-        config.MODEL.TIMM.ARGS.pop(argument, None)
-    return config
+    # Those arguments tell timm where to read and cache weights. They may also come from someone else's checkpoint.
+    arguments = {name: value for name, value in config.MODEL.TIMM.ARGS.items() if name not in _TIMM_LOADING_ARGUMENTS}
+    sources = {"MODEL.PRETRAINED": "", "MODEL.TIMM.PRETRAINED": False, "MODEL.TRANSFORMERS.PRETRAINED": False}
+    return with_values(config, sources | {"MODEL.TIMM.ARGS": arguments})
 
 
 def _create_classifier(config: CfgNode, pretrained: bool) -> nn.Module:
@@ -83,8 +81,8 @@ def _build_image_text(config: CfgNode, classes: Sequence[str] | None, reader: We
     """`MODEL.PRETRAINED` is for the image tower, unless it holds both towers."""
     weights = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None
     has_both_towers = weights is not None and "log_scale" in weights.tensors
-    tower_config = _without_pretrained(config) if has_both_towers else config.clone()
-    tower_config.TEXT["ENABLED"], tower_config.MODEL["NUM_CLASSES"] = False, config.TEXT.EMBED_DIM
+    as_classifier = {"TEXT.ENABLED": False, "MODEL.NUM_CLASSES": config.TEXT.EMBED_DIM}
+    tower_config = with_values(_without_pretrained(config) if has_both_towers else config, as_classifier)
     model = ImageTextModel(build_model(tower_config, classes=[], reader=reader), config)
     if weights and has_both_towers:
         load_whole(model, weights)

@@ -1,10 +1,8 @@
-"""Finding a model's head, and running the model without it, which gives its pooled features."""
+"""Finding a model's head, and removing it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import nn
 
 from vitkiln.utils.errors import ModelError
@@ -23,11 +21,23 @@ def head_layers(model: nn.Module, num_outputs: int) -> list[str]:
     shapes = {value.shape[:1] for name, value in model.state_dict().items() if name.startswith(prefixes)}
     if shapes == {(num_outputs,)}:
         return layers
+    return layers_with_outputs(model, num_outputs)[-1:]
+
+
+def layers_with_outputs(model: nn.Module, count: int, besides: Collection[nn.Module] = ()) -> list[str]:
     return [
         name
         for name, layer in model.named_modules()
-        if name and isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == num_outputs
-    ][-1:]
+        if name and isinstance(layer, nn.Linear | nn.Conv2d) and layer not in besides and len(layer.weight) == count
+    ]
+
+
+def head_modules(model: Any, num_outputs: int) -> list[nn.Module]:
+    """The modules that take the pooled features. In some of timm's models, each holds a norm besides its layer."""
+    layers = list(map(model.get_submodule, head_layers(model, num_outputs)))
+    declared = model.get_classifier() if hasattr(model, "get_classifier") else ()
+    outer = [part for part in (declared if isinstance(declared, tuple) else [declared]) if isinstance(part, nn.Module)]
+    return list(dict.fromkeys(next((part for part in outer if layer in part.modules()), layer) for layer in layers))
 
 
 def head_tensors(model: nn.Module, num_outputs: int) -> list[str]:
@@ -43,27 +53,9 @@ def drop_head(model: Any, num_outputs: int) -> nn.Module:
     if hasattr(model, "reset_classifier"):
         model.reset_classifier(0)
     else:
-        for name in head_layers(model, num_outputs):
+        if not (head := head_layers(model, num_outputs)):
+            raise ModelError(f"{type(model).__name__} has no layer with {num_outputs} outputs to remove as its head.")
+        for name in head:
             model.set_submodule(name, nn.Identity())
     headless: nn.Module = model
     return headless
-
-
-@contextmanager
-def head_set_aside(model: nn.Module, num_outputs: int) -> Iterator[None]:
-    """For a model that goes on training afterwards."""
-    head = {name: model.get_submodule(name) for name in head_layers(model, num_outputs)}
-    try:
-        for name in head:
-            model.set_submodule(name, nn.Identity())
-        yield
-    finally:
-        for name, layer in head.items():
-            model.set_submodule(name, layer)
-
-
-def as_features(output: Any) -> torch.Tensor:
-    """The output of a model without its head, as float32 `[B, D]`."""
-    if not isinstance(output, torch.Tensor) or output.ndim < 2:
-        raise ModelError(f"Without its head, the model must return a row of features per image, not {output!r:.80}.")
-    return output.float().flatten(1)

@@ -23,6 +23,8 @@ from vitkiln.data.sources.entries import canonical
 from vitkiln.data.targets.class_names import from_label_texts
 from vitkiln.utils.errors import ModelError
 
+from .head import layers_with_outputs
+
 log = logging.getLogger("vitkiln")
 
 _FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}  # By Pillow's numbers.
@@ -43,11 +45,7 @@ class HuggingFaceModel(nn.Module):
         self.label_names = _label_names(network.config.id2label) if is_classifier else None
         if is_classifier:
             body = set(network.base_model.modules()) if network.base_model is not network else set()
-            self.classifier_names = [
-                name
-                for name, layer in self.named_modules()
-                if isinstance(layer, nn.Linear) and layer not in body and layer.out_features == self.num_classes
-            ][-2 if body else -1 :]
+            self.classifier_names = layers_with_outputs(self, self.num_classes, body)[-2 if body else -1 :]
             self._width = len(self.get_submodule(self.classifier_names[0]).weight[0])  # type: ignore[index]
         else:
             self.classifier_names = ["head"]

@@ -1,25 +1,27 @@
 """`check-logits`: runs the teacher again and compares it with the store."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from vitkiln.data import Loader
-from vitkiln.data.build import build_sweep_loader, epochs_to_store, open_training_data
+from vitkiln.data.build import build_sweep_loader, epochs_to_store
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import StoredLogits
+from vitkiln.data.logits.manifest import read_manifest
 from vitkiln.data.logits.records import TopK, TopKFormat
 from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.writer import teacher_changes
 from vitkiln.data.sampling.samplers import SweepSampler
-from vitkiln.engine.precision import build_precision
+from vitkiln.engine.forward import checked_finite
+from vitkiln.engine.resolve import resolve
 from vitkiln.engine.teacher.configs import warn_of_students_flags
-from vitkiln.engine.teacher.members import load_members
-from vitkiln.engine.teacher.model import Teacher, checked_finite
-from vitkiln.utils.distributed import wait_for_slow_start
+from vitkiln.engine.teacher.model import Teacher
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.log import log, progress
+from vitkiln.utils.log import log
 from vitkiln.utils.messages import indented
 from vitkiln.utils.meters import RunningSums
 from vitkiln.utils.random import Draws
@@ -35,7 +37,10 @@ def run(job: Job) -> None:
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("check-logits needs a store: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
     warn_of_students_flags(config, job.args)
-    train, val = open_training_data(config)
+    read_manifest(Path(config.DISTILL.TEACHER_LOGITS_PATH))  # Without a store, say so before loading the teacher.
+    resolved = resolve(config, job.device, job.reader, only_teacher=True)
+    config, teacher, train = resolved.config, resolved.teacher, resolved.train_set
+    assert teacher is not None and train is not None
     store = LogitStore(train, config)
     wanted = epochs_to_store(config)
     epochs = [epoch for epoch in store.epochs if epoch in wanted]
@@ -43,9 +48,6 @@ def run(job: Job) -> None:
         raise RunError(f"{store.folder} has no complete epoch from {wanted[0]} to {wanted[-1]}. Run save-logits.")
     if len(epochs) < len(wanted):
         log.warning(f"Only {len(epochs)} of the config's {len(wanted)} epochs are complete. Checking those.")
-    wait_for_slow_start()
-    members = load_members(config, job.device, job.reader, store.manifest.teacher)
-    teacher = Teacher(config, members, train, val, build_precision(config, job.device))
     if teacher.embedding_width != store.manifest.width:
         raise RunError(f"{store.folder} does not match this teacher, whose embedding has another width.")
     problems = teacher_changes(store.manifest, teacher.identity())
@@ -61,8 +63,8 @@ def run(job: Job) -> None:
 
 def _check_epoch(epoch: int, loader: Loader[SweepSampler], teacher: Teacher, tolerance: float) -> list[str]:
     sums = RunningSums(loader.device)
-    for batch in progress(loader, f"epoch {epoch}"):
-        agreement, error = _compare(batch, checked_finite(teacher(batch.samples, batch)))
+    for batch, outputs in teacher.run_over(loader, f"epoch {epoch}"):
+        agreement, error = _compare(batch, checked_finite(outputs, batch, loader.dataset, "teacher"))
         outliers = (error > OUTLIER_FACTOR * tolerance).sum()
         sums.add(len(error), {"agreement": agreement.sum(), "error": error.sum(), "outliers": outliers})
     views, means = sums.take_means()

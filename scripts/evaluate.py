@@ -9,32 +9,18 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, set_value
-from vitkiln.data.build import build_eval_loader
-from vitkiln.data.datasets.factory import open_data
+from vitkiln.config import SCHEMA, config_values, with_values
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.data.loading.parts import BatchPart
 from vitkiln.data.reading_rules import UNRECORDED_VERSION
-from vitkiln.engine.checkpoint.compatibility import warn_if_holdout_moved
 from vitkiln.engine.checkpoint.files import save_config
-from vitkiln.engine.evaluate import evaluate, scored_classes
-from vitkiln.engine.guards.leakage import warn_if_trained_on
 from vitkiln.engine.inference import TrainedModel, load_trained
-from vitkiln.engine.precision import Precision, build_precision
+from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.reports.files import list_held_out, write_csv
-from vitkiln.engine.tasks.base import Task
-from vitkiln.engine.tasks.build import batch_parts_of, build_task
-from vitkiln.engine.tasks.embedding import NearestNeighbours
-from vitkiln.engine.teacher.feed import runs_online
-from vitkiln.engine.teacher.members import load_members
-from vitkiln.engine.teacher.model import Teacher
-from vitkiln.engine.teacher.unlabelled import validation_parts
-from vitkiln.models.classes import check_coverage
 from vitkiln.utils.config import validators
 from vitkiln.utils.config.flags import read_opts
 from vitkiln.utils.config.schema import Fact
-from vitkiln.utils.distributed import rank, wait_for_slow_start
+from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
@@ -60,9 +46,7 @@ def _score_each_size(job: Job) -> None:
     if unit == "pixels" and config.MODEL.TYPE == "naflexvit" and any(size % patch for size in sizes):
         raise RunError(f"--sizes must be multiples of this model's patch size, {patch}.")
     for size in sizes:
-        at_size = config.clone()
-        set_value(at_size, key, size)
-        figures, scored = _score(replace(job, config=at_size))
+        figures, scored = _score(replace(job, config=with_values(config, {key: size})))
         lines.append({unit: size} | {name: round(value, 4) for name, value in figures.items()})
     if rank() == 0:
         # A table of other data or settings goes beside the last size's files, and spares the run's own.
@@ -77,21 +61,9 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
     """The `val` line and, on the first rank, how it differs from the run's own evaluation."""
     config, folder = job.config, Path(job.config.OUTPUT)
     with lock_folder(folder):
-        precision = build_precision(config, job.device)
-        trained = load_trained(config, job.device, job.reader, also_ema=True)
-        _, val_set = open_data(config, trained.fixed_classes if trained.classifies else None, trains=False)
-        classes = trained.classes_for(val_set.classes) if trained.classifies else val_set.classes
-        check_coverage(classes, val_set.present_classes())
-        _check_holdout(config, trained, val_set)
-        _suggest_present_classes(config, val_set)
-        config.MODEL["NUM_CLASSES"] = len(classes) or trained.num_outputs
-        task = _choose_task(job, trained, val_set)
-        parts = [*batch_parts_of(task, val_set, training=False), *_teachers_outputs(job, trained, val_set, precision)]
-        loader = build_eval_loader(config, val_set, parts)
-        wait_for_slow_start()
-
-        among = scored_classes(config, val_set)
-        result = evaluate(task, trained.model, classes, loader, precision, ema=trained.ema, among=among)
+        predictor = Predictor(load_trained(config, job.device, job.reader, also_ema=True), job.device)
+        run, task, result = predictor.score(predictor.config)
+        config, trained, val_set = run.config, predictor.trained, run.val_set
         if rank() != 0:
             return result.metrics, None
         scored = _describe_if_not_the_runs_own(config, trained, val_set)
@@ -101,29 +73,12 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
             folder /= scored["report"]
             folder.mkdir(exist_ok=True)
         if not (folder / "config.yaml").exists():  # Never replace the config that a training run saved.
-            save_config(config, folder)
+            save_config(config, folder, run.describe())
         if not (folder / "held_out.txt").exists():
             list_held_out(config, val_set, folder)
         with user_code(f"{type(task).__name__}.write_report") if config.TRAIN.TASK else nullcontext():
             task.write_report(result.totals, val_set, folder)
     return result.metrics, scored
-
-
-def _choose_task(job: Job, trained: TrainedModel, val_set: Images) -> Task:
-    if trained.classifies or not val_set.labelled:
-        return build_task(job.config, None, val_set, job.device)
-    log.warning(f"{trained.origin} has no classifier head, so its features are scored by their nearest neighbours.")
-    trained.drop_head()
-    return NearestNeighbours(job.config)
-
-
-def _teachers_outputs(job: Job, trained: TrainedModel, val_set: Images, precision: Precision) -> list[BatchPart]:
-    """For validation images without labels."""
-    config, online = job.config, None
-    if not val_set.labelled and runs_online(config):
-        members = load_members(config, job.device, job.reader, trained.run.get("teacher", {}))
-        online = Teacher(config, members, val_set, val_set, precision)
-    return validation_parts(config, online, val_set)
 
 
 def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_set: Images) -> dict[str, Any] | None:
@@ -163,23 +118,3 @@ def _same(name: str, saved: Any, current: Any) -> bool:
     if SCHEMA.keys[name].validator is validators.path and saved and current:
         return Path(saved).resolve() == Path(current).resolve()
     return bool(saved == current)
-
-
-def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images) -> None:
-    warn_if_trained_on(trained.run, trained.origin, config, val_set)
-    is_by_position = config.DATA.VAL_HOLDOUT and not val_set.decoding.rules.holds_out_by_name
-    if is_by_position and "plan" in trained.run and isinstance(trained.run.get("config"), str):
-        train_set, _ = open_data(config, trained.fixed_classes, trains=True)
-        assert train_set is not None
-        warn_if_holdout_moved(trained.run, train_set)
-
-
-def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
-    present, known = len(val_set.present_classes()), len(val_set.classes)
-    if present and config.TEST.PRESENT_CLASSES_ONLY:
-        log.info(f"Scoring among the {present} of {known} classes that validation has")
-    elif 0 < present < known:
-        log.info(
-            f"Validation has {present} of the model's {known} classes, and is scored among all {known}. Figures for "
-            "subsets such as ImageNet-R and -A are usually published with TEST.PRESENT_CLASSES_ONLY true."
-        )

@@ -16,7 +16,7 @@ from timm.models import save_for_hf
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values
+from vitkiln.config import SCHEMA, config_values, with_values
 from vitkiln.data.build import build_eval_crop, build_input_format, eval_size
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.sources.decode import Decoding
@@ -55,6 +55,7 @@ def run(job: Job) -> None:
     for name in (onnx_name, f"{onnx_name}.data") if format == "onnx" else ("config.json", "model.safetensors"):
         check_replaceable(folder / name, _is_our_onnx if format == "onnx" else _is_in_our_folder, job.args.overwrite)
     trained = load_trained(config, torch.device("cpu"), job.reader)
+    config = trained.config
     if rank() != 0:
         return
     if not trained.classifies:
@@ -137,8 +138,7 @@ def _write_state_dict(trained: TrainedModel, config: CfgNode, folder: Path) -> R
         **_description(trained, config),
     }
     (folder / "config.json").write_text(json.dumps(described, indent=2))
-    config = config.clone()
-    config.TEST["USE_EMA"] = False  # What was written is the EMA already, if that was asked for.
+    config = with_values(config, {"TEST.USE_EMA": False})  # What was written is the EMA already, if that was asked for.
     reloaded = from_weights(config, replace(read_weights(str(folder)), origin="the export")).model
     reloaded.eval()
     return reloaded

@@ -3,26 +3,17 @@
 import json
 import re
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vitkiln.data.build import build_eval_loader
-from vitkiln.data.datasets.image_files import ImageFiles
-from vitkiln.data.sources.decode import Decoding
-from vitkiln.engine.evaluate import describe_batch
-from vitkiln.engine.inference import check_finite_outputs, load_trained
+from vitkiln.engine.inference import load_trained
 from vitkiln.engine.objectives.base import RANKED_COLUMNS
-from vitkiln.engine.objectives.build import objective_for
-from vitkiln.engine.precision import build_precision
-from vitkiln.models.classes import as_logits
+from vitkiln.engine.predictor import Predictor
+from vitkiln.models.outputs import LOGITS
 from vitkiln.utils.distributed import gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.log import progress
 from vitkiln.utils.tables import to_columns, to_csv
-from vitkiln.utils.user_code import user_code
 
 from .job import Job
 from .outputs import check_replaceable, open_output
@@ -38,13 +29,17 @@ def run(job: Job) -> None:
         check_replaceable(args.to, _is_predictions, args.overwrite)
     if not args.paths or (args.top_k is not None and args.top_k < 1) or format not in FORMATS:
         raise RunError("Usage: predict --resume CHECKPOINT FILE_OR_FOLDER... [--top-k 5] [--format table|csv|json]")
-    by_rank = gather_on_first_rank(_predict(job))
+    predictor = Predictor(load_trained(job.config, job.device, job.reader), job.device)
+    by_rank = gather_on_first_rank(_predict(predictor, args.paths, args.top_k))
     if rank() != 0:
         return
     by_index = {index: result for results in by_rank for index, result in results.items()}
-    encoded = _formatted([by_index[index] for index in sorted(by_index)], format, job.config).encode(
-        errors="surrogateescape"
-    )
+    results = [by_index[index] for index in sorted(by_index)]
+    if format == "json":
+        text = json.dumps(results, indent=1) + "\n"
+    else:
+        text = (to_csv if format == "csv" else to_columns)(*predictor.objective.table(results, predictor.classes))
+    encoded = text.encode(errors="surrogateescape")
     if args.to:
         with open_output(args.to) as file:
             file.write(encoded)
@@ -52,28 +47,15 @@ def run(job: Job) -> None:
         sys.stdout.buffer.write(encoded)
 
 
-@torch.no_grad()
-def _predict(job: Job) -> dict[int, dict[str, Any]]:
+def _predict(predictor: Predictor, paths: list[str], top_k: int | None) -> dict[int, dict[str, Any]]:
     """The results of this rank's images, by their index."""
-    precision = build_precision(job.config, job.device)
-    trained = load_trained(job.config, job.device, job.reader)
-    trained.require_classifier()
-    images = ImageFiles(job.args.paths, Decoding.from_config(job.config))
-    objective, classes, results = objective_for(job.config), trained.output_names, {}
-    for batch in progress(build_eval_loader(job.config, images), "predict"):
-        with user_code(partial(describe_batch, "predict", batch, images)), precision.autocast():
-            logits = as_logits(trained.model(batch.samples), len(classes))
-        check_finite_outputs(logits, batch, images)
-        predictions = objective.predictions(objective.activate(logits), classes, job.config, job.args.top_k)
-        for index, prediction in zip(batch.ids.tolist(), predictions, strict=True):
-            results[index] = {"file": images.name(index), **prediction}
+    predictor.trained.require_classifier()
+    images = predictor.open(paths)
+    results: dict[int, dict[str, Any]] = {}
+    for ids, values in predictor.run(build_eval_loader(predictor.config, images), LOGITS):
+        predictions = predictor.objective.predictions(values, predictor.classes, predictor.config, top_k)
+        results |= {index: {"file": images.name(index), **each} for index, each in zip(ids, predictions, strict=True)}
     return results
-
-
-def _formatted(results: list[dict[str, Any]], format: str, config: Any) -> str:
-    if format == "json":
-        return json.dumps(results, indent=1) + "\n"
-    return (to_csv if format == "csv" else to_columns)(*objective_for(config).table(results, []))
 
 
 def _is_predictions(path: Path) -> bool:

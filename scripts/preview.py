@@ -3,8 +3,10 @@
 import itertools
 from pathlib import Path
 
-from vitkiln.data.build import build_train_loader, open_training_data
+from vitkiln.config import with_values
+from vitkiln.data.build import build_train_loader
 from vitkiln.data.loading.preview import draw_sheet
+from vitkiln.data.resolve import open_for_training
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
@@ -16,9 +18,10 @@ BATCHES = 4
 
 
 def run(job: Job) -> None:
-    job.config.DATA["DECODED_CACHE"] = 0  # A few batches are not worth decoding every image.
-    dataset, _ = open_training_data(job.config)
-    loader = build_train_loader(job.config, dataset)
+    # A few batches are not worth decoding every image.
+    config, dataset, _ = open_for_training(with_values(job.config, {"DATA.DECODED_CACHE": 0}))
+    assert dataset is not None
+    loader = build_train_loader(config, dataset)
     loader.sampler.set_epoch(job.config.TRAIN.START_EPOCH)
     batches = list(itertools.islice(loader, BATCHES))
     if not batches:

@@ -12,29 +12,30 @@ import numpy as np
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import origin_of
+from vitkiln.config import origin_of, with_values
 from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader, epochs_to_store
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.parts import ImageChecks
-from vitkiln.data.logits.manifest import MANIFEST, existing_manifest
+from vitkiln.data.logits.manifest import MANIFEST
 from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.writer import EpochWriter, create_store, note_accuracy, write_epoch
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.data.sources.entries import stamp_of
-from vitkiln.engine.dry_run import StepTimer
+from vitkiln.engine.dry_run import StepTimer, log_estimate
+from vitkiln.engine.forward import checked_finite
 from vitkiln.engine.kernels import kernel_settings
-from vitkiln.engine.precision import build_precision
+from vitkiln.engine.resolve import resolve
 from vitkiln.engine.teacher.configs import warn_of_students_flags
-from vitkiln.engine.teacher.model import Teacher, checked_finite, open_teacher_and_data
+from vitkiln.engine.teacher.model import Teacher
 from vitkiln.engine.teacher.unlabelled import store_validation_outputs
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.files import free_bytes
-from vitkiln.utils.log import log, progress
+from vitkiln.utils.log import log
 from vitkiln.utils.messages import disk_size, duration
-from vitkiln.utils.meters import Stopwatch, TimeLeft
+from vitkiln.utils.meters import TimeLeft
 
 from .job import Job
 
@@ -46,8 +47,9 @@ def run(job: Job) -> None:
     if not config.DISTILL.TEACHER_LOGITS_PATH or from_checkpoint:
         raise RunError("save-logits needs a folder: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
     warn_of_students_flags(config, job.args)
-    begun, precision = existing_manifest(config), build_precision(config, job.device)
-    teacher, train, val = open_teacher_and_data(config, precision, job.reader, begun.teacher if begun else {})
+    resolved = resolve(config, job.device, job.reader, only_teacher=True)
+    config, teacher, train, val = resolved.config, resolved.teacher, resolved.train_set, resolved.val_set
+    assert teacher is not None and train is not None
     views = _check_room(config, teacher, train)
     if job.args.dry_run:
         _dry_run(
@@ -93,25 +95,19 @@ def _dry_run(config: CfgNode, teacher: Teacher, train: Images, views: int) -> No
     with tempfile.TemporaryDirectory() as scratch, kernel_settings(teacher.config):
         if manifest.exists():
             shutil.copy(manifest, scratch)
-        config.DISTILL["TEACHER_LOGITS_PATH"] = scratch
+        config = with_values(config, {"DISTILL.TEACHER_LOGITS_PATH": scratch})
         create_store(train, config, teacher.identity(), teacher.embedding_width)
         store = LogitStore(train, config)
         loader = build_sweep_loader(store, teacher.config, [*teacher.other_inputs, ImageChecks()])
         loader.sampler.set_epoch(config.TRAIN.START_EPOCH, np.arange(store.epoch_length))
-        timer, stopwatch = StepTimer(loader.loader.num_workers), Stopwatch()
-        passes = itertools.repeat(loader) if len(loader) else ()  # A small data set takes several.
-        for batch in stopwatch.timing(itertools.chain.from_iterable(passes)):
-            checked_finite(teacher(batch.samples, batch))
-            if timer.step(loader.device):
+        timer = StepTimer(loader)
+        passes = (teacher.run_over(loader, "dry run") for _ in itertools.count())  # A small set takes several.
+        for batch, outputs in itertools.chain.from_iterable(passes) if len(loader) else ():
+            checked_finite(outputs, batch, train, "teacher")
+            if timer.step():
                 break
-            if not timer.elapsed:
-                stopwatch.total_wait = 0.0
     steps = views / store.epoch_length * loader.sampler.step_count
-    log.info(
-        "Dry run: the config, data and teacher are in order. The store's size is above.\n"
-        f"  Expected duration: {duration(steps * max(from_all_ranks(timer.seconds_a_step)))}\n"
-        f"  Data wait: {min(1.0, stopwatch.total_wait / (timer.elapsed or 1)):.0%}"
-    )
+    log_estimate("teacher", {"saving": steps * max(from_all_ranks(timer.seconds_a_step))}, timer.data_wait)
 
 
 class _Progress:
@@ -141,8 +137,8 @@ def _save_epoch(
         loader.sampler.set_epoch(epoch, np.arange(start, store.epoch_length))
         began, saving = time.perf_counter(), None
         # A rank may get no batch in the last step. It must still take part in gathering that step's records.
-        for _, batch in itertools.zip_longest(progress(range(loader.sampler.step_count), f"epoch {epoch}"), loader):
-            logits = None if batch is None else teacher(batch.samples, batch)
+        steps = itertools.chain(teacher.run_over(loader, f"epoch {epoch}"), itertools.repeat((None, None)))
+        for batch, logits in itertools.islice(steps, loader.sampler.step_count):
             counter.add(0 if batch is None else batch.step.size, epoch)
             if saving:
                 saving.result()
@@ -161,7 +157,7 @@ def _save_step(
     if batch is not None:
         assert logits is not None and batch.image_checks is not None
         positions, checks = batch.positions.cpu().numpy(), batch.image_checks.cpu().numpy()
-        records = store.format.encode(checked_finite(logits), epoch, positions, checks)
+        records = store.format.encode(checked_finite(logits, batch, store.dataset, "teacher"), epoch, positions, checks)
     by_rank = gather_on_first_rank(records)
     if writer:
         writer.append(np.concatenate(by_rank))

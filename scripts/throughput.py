@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from vitkiln.config import with_values
 from vitkiln.data import build_loader
 from vitkiln.data.build import eval_size
 from vitkiln.engine.parallelize import place_model
@@ -18,8 +19,8 @@ WARMUP_SECONDS, MEASURE_SECONDS = 1.0, 3.0
 
 @torch.no_grad()
 def run(job: Job) -> None:
-    config, precision = job.config, build_precision(job.config, job.device)
-    config.DATA["IMG_SIZE"] = eval_size(config)
+    config = with_values(job.config, {"DATA.IMG_SIZE": eval_size(job.config)})
+    precision = build_precision(config, job.device)
     loader = build_loader(config)[3]
     model = place_model(config, precision, loader.dataset.classes, untrained=True)
     model.eval()

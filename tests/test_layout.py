@@ -20,6 +20,7 @@ ORDER = [
     "data.augment",
     "data.render",
     "data.logits",
+    "data.resolve",
     "data.loading",
     "data.pack",
     "data.build",
@@ -80,3 +81,39 @@ for bare in (config, data, engine, models):
 assert not [name for name in sys.modules if name.startswith(("config.", "data.", "engine.", "models.", "utils"))]
 """
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
+
+
+def config_writes(path):
+    """Assignments to a key, and calls that change a node. Keys are written in capitals, and nothing else is."""
+
+    def is_key(node):
+        name = node.attr if isinstance(node, ast.Attribute) else getattr(getattr(node, "slice", None), "value", "")
+        return isinstance(name, str) and name.isupper() and "." not in name
+
+    def leads_to_key(node):
+        return isinstance(node, ast.Attribute | ast.Subscript) and (is_key(node) or leads_to_key(node.value))
+
+    for node in ast.walk(ast.parse(path.read_text())):
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) and leads_to_key(node)
+        function = getattr(node, "func", None)
+        called = getattr(function, "attr", getattr(function, "id", ""))
+        changes_node = called in ("update", "pop", "setdefault", "clear") and leads_to_key(
+            getattr(function, "value", 0)
+        )
+        if is_assigned or changes_node or called in ("set_value", "defrost") or called.startswith("merge_from_"):
+            yield ast.unparse(node)
+
+
+def test_only_config_py_and_build_loader_write_to_a_config(tmp_path):
+    planted = [
+        'config.DATA["SEED"] = 1',
+        "data.SEED += 1",
+        'c["TAG"] = 2',
+        "c.MODEL.TIMM.ARGS.pop(name)",
+        "c.defrost()",
+    ]
+    (tmp_path / "planted.py").write_text("\n".join(planted))
+    assert len(list(config_writes(tmp_path / "planted.py"))) == len(planted)
+    writes = {str(path.relative_to(ROOT)): found for path in SOURCE if (found := list(config_writes(path)))}
+    assert writes.pop("config.py")
+    assert writes == {"data/build.py": ["set_value(config, name, settled[name])"]}

@@ -35,7 +35,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """Writes a draft and then renames it, so that `path` is always either the old file or the whole new one."""
     draft = path.with_name(f".{path.name}{_DRAFT}")
     try:
-        with naming(path), open(draft, "wb") as file:
+        with naming(path), open(draft, "w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

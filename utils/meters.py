@@ -2,14 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Mapping
 
 import torch
 
 from .distributed import from_all_ranks
-
-T = TypeVar("T")
 
 
 class RunningSums:
@@ -47,27 +44,21 @@ class RunningSums:
 
 
 class Stopwatch:
-    """Elapsed time, and how much of it went on waiting for an iterator."""
+    """Elapsed time, and how much of it went on waiting. `waited` gives the seconds of all waiting so far."""
 
-    def __init__(self) -> None:
-        self._start, self._waited = time.perf_counter(), 0.0
-        self.total_wait = 0.0  # Over all laps.
+    def __init__(self, waited: Callable[[], float]) -> None:
+        self._waited = waited
+        self._start, self._waited_before = time.perf_counter(), waited()
 
-    def timing(self, items: Iterable[T]) -> Iterator[T]:
-        asked = time.perf_counter()
-        for item in items:
-            waited = time.perf_counter() - asked
-            self._waited += waited
-            self.total_wait += waited
-            yield item
-            asked = time.perf_counter()
+    def read(self) -> tuple[float, float]:
+        """Seconds since the last lap, and the share of them spent waiting."""
+        seconds = time.perf_counter() - self._start
+        return seconds, min(1.0, (self._waited() - self._waited_before) / seconds)
 
     def lap(self) -> tuple[float, float]:
-        """Seconds since the last lap, and the share of them spent waiting."""
-        now = time.perf_counter()
-        seconds, waited = now - self._start, self._waited
-        self._start, self._waited = now, 0.0
-        return seconds, waited / seconds
+        reading = self.read()
+        self._start, self._waited_before = time.perf_counter(), self._waited()
+        return reading
 
 
 class TimeLeft:

@@ -117,7 +117,7 @@ def checked_splits(splits: Splits, data: CfgNode) -> Splits:
     """Warns of overlap, and applies `DATA.DEBUG`."""
     train, val, val_is_borrowed = splits
     if train:
-        warn_of_shared_files(train, val, held_out=bool(data.VAL_HOLDOUT))
+        warn_of_shared_files(train, val, held_out="holdout" in val.found)
     if data.DEBUG:
         log.warning("DATA.DEBUG: using at most %d images of each split.", DEBUG_IMAGES)
         train, val = train and train.select("debug", _evenly_spaced), val.select("debug", _evenly_spaced)

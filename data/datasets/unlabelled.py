@@ -46,7 +46,7 @@ def open_unlabelled(
     reindex: bool = False,
     earlier: FoundBySplit = NOTHING_FOUND,
 ) -> tuple[ImageDataset | None, ImageDataset]:
-    """`classes` are the teacher's. Validation keeps its labels if it has any. This may set `DATA.VAL_HOLDOUT`."""
+    """`classes` are the teacher's. Validation keeps its labels if it has any."""
     data, root, decoding = config.DATA, data_root(config), Decoding.from_config(config)
     train_paths, val_paths = _find_images(root)
     finder, ignoring_labels = build_finder(config, earlier), Finder(Unlabelled())
@@ -63,10 +63,8 @@ def open_unlabelled(
         log.info(f"train: every image in {train.origin}, without labels")
     if val is None:
         assert train is not None
-        data["VAL_HOLDOUT"] = data.VAL_HOLDOUT or next(
-            share for least, share in _DEFAULT_HOLDOUT.items() if len(train) >= least
-        )
-        train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, TODAY)
+        share = data.VAL_HOLDOUT or next(share for least, share in _DEFAULT_HOLDOUT.items() if len(train) >= least)
+        train, val = hold_out(train, share, data.HOLDOUT_SEED, TODAY)
     train, val, _ = checked_splits(Splits(train, val, False), data)
 
     if val.classes == [NO_CLASS]:

@@ -1,6 +1,7 @@
 """The loaders that `build_loader` returns."""
 
 import itertools
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
@@ -46,6 +47,7 @@ class Loader(Prefetcher, Generic[SamplerT]):
         )
         super().__init__(loader, transport.device, transport.dtype)
         self.batches, self._sampler, self._smoothing = batches, order, smoothing
+        self.seconds_waited = 0.0  # By the caller, for all batches so far.
         self.bad_images: dict[int, str] = {}  # What is wrong with each unreadable image that this rank has met.
 
     @property
@@ -57,9 +59,13 @@ class Loader(Prefetcher, Generic[SamplerT]):
         return self.batches.dataset
 
     def __iter__(self) -> Iterator[Batch]:
+        asked = time.perf_counter()
         for fields in filter(None, super().__iter__()):  # An empty request gives no fields.
             self._note_bad_images(fields.pop("bad_images", {}))
-            yield to_batch(fields, self.dataset, self._smoothing)
+            batch = to_batch(fields, self.dataset, self._smoothing)
+            self.seconds_waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
 
     def _note_bad_images(self, errors: dict[int, str]) -> None:
         for index, error in errors.items():

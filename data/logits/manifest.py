@@ -15,7 +15,6 @@ from vitkiln.utils.random import DRAWS_VERSION
 
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
-from ..reading_rules import UNRECORDED_VERSION
 from ..targets.build import target_for
 from .records import RecordFormat, record_format
 
@@ -115,20 +114,6 @@ def store_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[st
 def existing_manifest(config: CfgNode) -> Manifest | None:
     folder = Path(config.DISTILL.TEACHER_LOGITS_PATH)
     return read_manifest(folder) if config.DISTILL.TEACHER_LOGITS_PATH and (folder / MANIFEST).is_file() else None
-
-
-def follow_store(config: CfgNode) -> list[str] | None:
-    """Unless the config says otherwise, reads the data by the rules under which its logit store was begun.
-
-    For unlabelled images, returns the store's classes.
-    """
-    manifest = existing_manifest(config)
-    if manifest is None:
-        return None
-    config.DATA["READ_VERSION"] = config.DATA.READ_VERSION or manifest.probes.get("read_version", UNRECORDED_VERSION)
-    if config.DATA.UNLABELLED is None and manifest.unlabelled:
-        config.DATA["UNLABELLED"] = True
-    return manifest.classes if config.DATA.UNLABELLED else None
 
 
 def target_of(config: CfgNode) -> str:

@@ -123,8 +123,8 @@ class BucketStepSampler(StepSampler):
 class BucketEvalSampler(EvalSampler):
     """Each image once, in the shape of its own bucket."""
 
-    def __init__(self, buckets: Buckets, batch_size: int) -> None:
-        super().__init__(len(buckets.image_aspects), buckets.shapes[0], batch_size)
+    def __init__(self, buckets: Buckets, batch_size: int, alone: bool = False) -> None:
+        super().__init__(len(buckets.image_aspects), buckets.shapes[0], batch_size, alone)
         self._requests = []
         for ids in group_by_aspect(self.rank_ids, buckets.image_aspects.item, batch_size, buckets.aspects):
             shape = buckets.shapes[int(nearest_bucket(buckets.image_aspects.item(ids[0]), buckets.aspects))]

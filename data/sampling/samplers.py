@@ -140,8 +140,8 @@ class StepSampler(Sampler[BatchRequest]):
 class EvalSampler(Sampler[BatchRequest]):
     """For evaluation: each image once over all ranks. Ranks may differ in their number of batches."""
 
-    def __init__(self, count: int, shape: Shape, batch_size: int) -> None:
-        self.rank_ids = split_positions(0, count, *rank_and_world())
+    def __init__(self, count: int, shape: Shape, batch_size: int, alone: bool = False) -> None:
+        self.rank_ids = range(count) if alone else split_positions(0, count, *rank_and_world())
         self.shape, self.batch_size = shape, batch_size
 
     def set_epoch(self, epoch: int) -> None:

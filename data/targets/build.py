@@ -10,6 +10,7 @@ from .one_class import OneClass
 from .tags import Tags
 
 _CHOSEN_BY_KEY = (Tags(),)
+TARGET_KEYS = [f"DATA.{target.key}" for target in _CHOSEN_BY_KEY]
 
 
 def target_for(config: CfgNode) -> Target:

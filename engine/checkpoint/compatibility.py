@@ -6,32 +6,14 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, dump_config
-from vitkiln.data.datasets.checksums import sample_checksums, sampled_ids
+from vitkiln.config import SCHEMA, config_values
+from vitkiln.data.datasets.checksums import sampled_ids
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.loading.loader import TrainLoader, describe_images
+from vitkiln.data.loading.loader import describe_images
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import class_difference, differences, indented
-
-from ..tasks.base import Task
-
-
-def describe_run(
-    config: CfgNode, task: Task, loader: TrainLoader, val_set: Images, teacher: dict[str, Any]
-) -> dict[str, Any]:
-    """What a checkpoint records about its run. `teacher` is the teacher's identity, or empty without one."""
-    return {
-        "config": dump_config(config),
-        "classes": loader.dataset.classes,
-        "plan": loader.describe_plan(),
-        "teacher": teacher,
-        "read_version": loader.dataset.decoding.version,
-        "image_checksums": torch.tensor(sample_checksums(loader.dataset), dtype=torch.int64),
-        "val_fingerprint": val_set.fingerprint,
-        "compares_samples": task.compares_samples,
-    }
 
 
 def check_changes(

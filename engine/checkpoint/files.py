@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import json
 import math
 import re
 import shutil
@@ -70,10 +71,12 @@ def check_saveable(model: nn.Module) -> None:
         )
 
 
-def save_config(config: CfgNode, folder: Path) -> None:
+def save_config(config: CfgNode, folder: Path, resolved: dict[str, Any]) -> None:
     if rank() == 0:
         with atomic_write(folder / "config.yaml") as file:
             file.write(dump_config(config).encode())
+        with atomic_write(folder / "resolved.json") as file:
+            file.write(json.dumps({"format_version": 1, **resolved}, indent=1).encode())
 
 
 def is_ours(weights: Weights) -> bool:

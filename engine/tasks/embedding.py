@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.models.classes import as_logits
-from vitkiln.models.head import as_features, head_set_aside
+from vitkiln.models.outputs import EMBEDDING, outputs_of
 from vitkiln.utils.random import Draws
 
 from .base import PerImage, Sums, Task, weighted_sum
@@ -21,17 +21,18 @@ _QUERIES_AT_ONCE = 1024
 
 
 class NearestNeighbours(Task):
-    """Only evaluates: a model without a head, by `knn`."""
+    """Only evaluates: a model's features, by `knn`."""
 
     best_metric: tuple[str, Literal["max", "min"]] = ("knn", "max")
     metric_names: tuple[str, ...] = ("knn",)
     outputs_are_classes = False
 
-    def __init__(self, config: CfgNode) -> None:
+    def __init__(self, config: CfgNode, num_outputs: int = 0) -> None:
+        self._num_outputs = num_outputs
         self._bank_size, self._neighbours = config.TEST.KNN_BANK, config.TEST.KNN_NEIGHBOURS
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
-        return {"features": PerImage(as_features(model(batch.samples)))}
+        return {"features": PerImage(outputs_of(model, batch.samples, [EMBEDDING], self._num_outputs)[EMBEDDING])}
 
     def metrics(self, totals: Sums, samples: int) -> dict[str, float]:
         if "features" not in totals:
@@ -43,8 +44,7 @@ class EmbeddingDistillation(NearestNeighbours):
     """The student's head projects its features to the teacher's width. The loss is one minus their cosine."""
 
     def __init__(self, config: CfgNode) -> None:
-        super().__init__(config)
-        self._config = config  # Its number of outputs is only known once the teacher is.
+        super().__init__(config, config.MODEL.NUM_CLASSES)
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         if not val_set.labelled:
@@ -58,10 +58,7 @@ class EmbeddingDistillation(NearestNeighbours):
         return {"loss": weighted_sum(1 - cosines, batch), "agreement": 100 * weighted_sum(cosines, batch)}
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
-        if not batch.labelled:
-            return dict(self.train_step(model, batch))
-        with head_set_aside(model, self._config.MODEL.NUM_CLASSES):
-            return super().eval_step(model, batch)
+        return super().eval_step(model, batch) if batch.labelled else dict(self.train_step(model, batch))
 
 
 def knn_accuracy(features: torch.Tensor, labels: torch.Tensor, bank_size: int, neighbours: int) -> float:

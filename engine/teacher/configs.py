@@ -5,7 +5,7 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, load_config, output_root
+from vitkiln.config import SCHEMA, config_values, load_config, output_root, with_values
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list
 from vitkiln.utils.log import log
@@ -13,8 +13,9 @@ from vitkiln.utils.log import log
 
 def teacher_configs(config: CfgNode) -> list[CfgNode]:
     """Those of `DISTILL.TEACHER` or, as in TinyViT when there is none, a copy of the student's."""
-    teachers = [_load(name, config) for name in as_list(config.DISTILL.TEACHER)] or [config.clone()]
-    teachers[0].MODEL["RESUME"] = config.DISTILL.TEACHER_WEIGHTS or teachers[0].MODEL.RESUME
+    teachers = [_load(name, config) for name in as_list(config.DISTILL.TEACHER)] or [config]
+    if config.DISTILL.TEACHER_WEIGHTS:
+        teachers[0] = with_values(teachers[0], {"MODEL.RESUME": config.DISTILL.TEACHER_WEIGHTS})
     return teachers
 
 
@@ -24,10 +25,10 @@ def _load(name: str, config: CfgNode) -> CfgNode:
     teacher = load_config(name, inherited)
     if _output_root(teacher) == SCHEMA.keys["OUTPUT"].default:
         # Its config names no output folder, so look for its run under the student's `--output`.
-        teacher["OUTPUT"] = str(Path(_output_root(config), teacher.MODEL.NAME, teacher.TAG))
+        teacher = with_values(teacher, {"OUTPUT": str(Path(_output_root(config), teacher.MODEL.NAME, teacher.TAG))})
     # The checkpoints in the student's folder are not the teacher's, and a name always means the published weights.
     if Path(teacher.OUTPUT).resolve() == Path(config.OUTPUT).resolve() or MODEL_BY_NAME.fullmatch(name):
-        teacher.TRAIN["AUTO_RESUME"] = False
+        teacher = with_values(teacher, {"TRAIN.AUTO_RESUME": False})
     return teacher
 
 

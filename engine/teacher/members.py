@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from yacs.config import CfgNode
@@ -21,50 +21,46 @@ from .configs import teacher_configs
 JOINER = " + "  # Between the members, in an ensemble's identity.
 
 
-class Member(NamedTuple):
-    config: CfgNode
-    trained: TrainedModel
-
-    def identity(self) -> dict[str, str]:
-        """What makes its outputs differ from another model's. Stores and checkpoints record it in these words."""
-        digest, data = hashlib.sha256(), self.config.DATA
-        normalisation = build_input_format(self.config).normalisation
-        for tensor in self.trained.model.state_dict().values():
-            if isinstance(tensor, torch.Tensor):
-                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        return {
-            "name": self.config.MODEL.NAME,
-            "weights": digest.hexdigest()[:16],
-            "input": f"{eval_shape(self.config)}, {data.IN_CHANS} channels, {data.INTERPOLATION}",
-            "normalisation": normalisation.name or str(normalisation),
-        }
+def identity_of(member: TrainedModel) -> dict[str, str]:
+    """What makes its outputs differ from another model's. Stores and checkpoints record it in these words."""
+    digest, config = hashlib.sha256(), member.config
+    normalisation = build_input_format(config).normalisation
+    for tensor in member.model.state_dict().values():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+    return {
+        "name": config.MODEL.NAME,
+        "weights": digest.hexdigest()[:16],
+        "input": f"{eval_shape(config)}, {config.DATA.IN_CHANS} channels, {config.DATA.INTERPOLATION}",
+        "normalisation": normalisation.name or str(normalisation),
+    }
 
 
 def load_members(
     student: CfgNode, device: torch.device, reader: WeightsReader, begun_with: dict[str, Any]
-) -> list[Member]:
+) -> list[TrainedModel]:
     """`begun_with` is the teacher's identity in the store or run that is being continued. Its input stays the same."""
     members = []
     for number, config in enumerate(teacher_configs(student)):
         identity = {name: "".join(str(value).split(JOINER)[number : number + 1]) for name, value in begun_with.items()}
         trained = load_trained(config, device, reader, "The teacher", overriding=recorded_by_teacher(identity))
         subject = "The teacher sees the images that the student decodes, but"
-        warn_of_other_decoding(student, config_values(config), subject)
+        warn_of_other_decoding(student, config_values(trained.config), subject)
         if student.DISTILL.TARGET == "embedding":
             trained.drop_head()
         else:
             trained.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
-        taught, learned = target_for(config), target_for(student)
+        taught, learned = target_for(trained.config), target_for(student)
         if trained.classifies and taught != learned:
             raise RunError(
                 f"The teacher, {trained.origin}, predicts {taught.name} and the student {learned.name}, which cannot "
                 f"teach each other. Check DATA.{taught.key or learned.key}."
             )
         use_channels_last(trained.model)
-        members.append(Member(config, trained))
+        members.append(trained)
     return members
 
 
-def classes_of(members: Sequence[Member]) -> list[str] | None:
+def classes_of(members: Sequence[TrainedModel]) -> list[str] | None:
     """What unlabelled images are classified into: the classes of the first member, if it has any."""
-    return (members[0].trained.output_names or None) if members else None
+    return (members[0].output_names or None) if members else None

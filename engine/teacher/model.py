@@ -1,6 +1,7 @@
 """The teacher as one model: a single member or an ensemble, which answers in the data's classes or with features."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,32 +9,31 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.data.build import build_eval_crop, build_eval_loader, open_training_data, teacher_input
+from vitkiln.data.build import build_eval_crop, build_eval_loader, teacher_input
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch, Samples
-from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.data.loading.loader import EvalLoader, Loader
 from vitkiln.data.loading.parts import BatchPart, ImageChecks, TeacherInput
 from vitkiln.data.logits.manifest import target_of
 from vitkiln.data.logits.records import RecordFormat, Records, record_format
 from vitkiln.data.logits.validation import VALIDATION_EPOCH
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
-from vitkiln.models.head import as_features
-from vitkiln.models.weights.read import WeightsReader
-from vitkiln.utils.distributed import from_all_ranks, wait_for_slow_start
-from vitkiln.utils.errors import RunError
-from vitkiln.utils.log import progress
+from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
+from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
 
 from ..evaluate import evaluate, scored_classes
+from ..forward import checked_finite, run_over
 from ..guards.leakage import warn_if_trained_on
+from ..inference import TrainedModel
 from ..objectives.base import Objective
 from ..objectives.build import objective_for
 from ..precision import Precision
 from ..tasks.embedding import NearestNeighbours
 from .classes import in_classes_of
-from .members import JOINER, Member, classes_of, load_members
+from .members import JOINER, identity_of
 
 
 class _Ensemble(nn.Module):
@@ -53,7 +53,7 @@ class _Ensemble(nn.Module):
 
 class Teacher:
     def __init__(
-        self, student: CfgNode, members: list[Member], dataset: Images, val_set: Images, precision: Precision
+        self, student: CfgNode, members: list[TrainedModel], dataset: Images, val_set: Images, precision: Precision
     ) -> None:
         self._student, self._members, self._classes, self._precision = student, members, dataset.classes, precision
         self.config = members[0].config
@@ -61,9 +61,9 @@ class Teacher:
         self._shares = [weight / sum(weights) for weight in weights]
 
         gives_features, models = student.DISTILL.TARGET == "embedding", []
-        for config, trained in members:
+        for trained in members:
             warn_if_trained_on(trained.run, f"the teacher, {trained.origin},", student, val_set)
-            if student.COMPILE or config.COMPILE:
+            if student.COMPILE or trained.config.COMPILE:
                 trained.model.compile(dynamic=False)
             models.append(trained.model if gives_features else in_classes_of(dataset, trained))
         self._model = _Ensemble(models, self._shares, None if gives_features else objective_for(student))
@@ -72,13 +72,13 @@ class Teacher:
         if gives_features:
             example = tree_map(lambda values: values.to(precision.device), example_samples(self.config, 1))
             with torch.no_grad(), user_code("the teacher"):
-                self.embedding_width = as_features(models[0](example)).shape[1]
+                self.embedding_width = outputs_of(models[0], example, [EMBEDDING], 0)[EMBEDDING].shape[1]
 
     @property
     def other_inputs(self) -> list[TeacherInput]:
         """The parts that render each view for the members after the first."""
         others = self._members[1:]
-        return [teacher_input(config, f"teacher_samples_{number}") for number, (config, _) in enumerate(others, 1)]
+        return [teacher_input(other.config, f"teacher_samples_{number}") for number, other in enumerate(others, 1)]
 
     def _inputs(self, first: Samples | None, batch: Batch) -> Any:
         return [first, *(batch.extras[part.field] for part in self.other_inputs)]
@@ -86,16 +86,20 @@ class Teacher:
     @torch.no_grad()
     def __call__(self, samples: Samples | None, batch: Batch) -> torch.Tensor:
         """`samples` are the first member's. The others find theirs in the batch."""
+        name, width = (EMBEDDING, 0) if self.embedding_width else (LOGITS, len(self._classes))
         with user_code("the teacher"), self._precision.autocast():
-            output = self._model(self._inputs(samples, batch))
-        return as_features(output) if self.embedding_width else as_logits(output, len(self._classes))
+            return outputs_of(self._model, self._inputs(samples, batch), [name], width)[name]
+
+    def run_over(self, loader: Loader[Any], label: str) -> Iterator[tuple[Batch, torch.Tensor]]:
+        """For a loader that renders the images for the teacher."""
+        return run_over(loader, lambda batch: self(batch.samples, batch), self._precision, label, "the teacher")
 
     def record_format(self) -> RecordFormat:
         width = self.embedding_width or len(self._classes)
         return record_format(target_of(self._student), self._student.DISTILL.LOGITS_TOPK, width)
 
     def identity(self) -> dict[str, Any]:
-        identities = [member.identity() for member in self._members]
+        identities = list(map(identity_of, self._members))
         joined = {name: JOINER.join(identity[name] for identity in identities) for name in identities[0]}
         if len(identities) > 1:
             joined["shares"] = JOINER.join(f"{share:.6g}" for share in self._shares)
@@ -121,9 +125,9 @@ class Teacher:
         """Its outputs for each validation image, in order, on every rank."""
         records = np.zeros(len(val_set), format.dtype)
         of_this_rank = []
-        for batch in progress(self._eval_loader(val_set, ImageChecks()), "teacher"):
+        for batch, outputs in self.run_over(self._eval_loader(val_set, ImageChecks()), "teacher"):
             assert batch.image_checks is not None
-            ids, outputs = batch.ids.cpu().numpy(), checked_finite(self(batch.samples, batch))
+            ids, outputs = batch.ids.cpu().numpy(), checked_finite(outputs, batch, val_set, "teacher")
             of_this_rank.append((ids, format.encode(outputs, VALIDATION_EPOCH, ids, batch.image_checks.cpu().numpy())))
         for ids, encoded in itertools.chain.from_iterable(from_all_ranks(of_this_rank)):
             records[ids] = encoded
@@ -132,19 +136,3 @@ class Teacher:
     def _eval_loader(self, val_set: Images, *parts: BatchPart) -> EvalLoader:
         crops = [build_eval_crop(member.config) for member in self._members[1:]]
         return build_eval_loader(self.config, val_set, [*self.other_inputs, *parts], crops)
-
-
-def checked_finite(outputs: torch.Tensor) -> torch.Tensor:
-    """This waits for the device, so the training loop does not use it."""
-    if not outputs.isfinite().all():
-        raise RunError("The teacher's outputs are not finite. Check its weights, or try --disable_amp.")
-    return outputs
-
-
-def open_teacher_and_data(
-    config: CfgNode, precision: Precision, reader: WeightsReader, begun_with: dict[str, Any]
-) -> tuple[Teacher, Images, Images]:
-    members = load_members(config, precision.device, reader, begun_with)
-    train_set, val_set = open_training_data(config, classes_of(members))
-    wait_for_slow_start()
-    return Teacher(config, members, train_set, val_set, precision), train_set, val_set

@@ -26,7 +26,8 @@ from support import (
 )
 
 from vitkiln.config import load_config
-from vitkiln.data.build import build_loader, open_training_data
+from vitkiln.data.build import build_loader
+from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.preprocessing import published_name
 from vitkiln.engine.tasks.embedding import knn_accuracy
 from vitkiln.engine.teacher.configs import teacher_configs
@@ -117,7 +118,7 @@ def test_any_shape_of_unlabelled_data_gives_every_image(teachers, flat, tmp_path
     else:
         data = shutil.make_archive(str(data), shape, flat)
     config = tiny_config(data, {"DISTILL.TEACHER": teachers[0], "DATA.VAL_HOLDOUT": 0.2 * (shape in ("nested", "tar"))})
-    train_set, val_set = open_training_data(config, CLASSES)
+    config, train_set, val_set = open_for_training(config, CLASSES)
     assert (train_set.classes, train_set.labelled, val_set.labelled) == (CLASSES, False, False)
     assert len(train_set) + len(val_set) == len(files)
 

@@ -150,6 +150,7 @@ def test_what_a_run_writes(small_set, tmp_path):
     assert kept == {
         "ckpt_epoch_2.pth",
         "ckpt_epoch_3.pth",
+        "resolved.json",
         "ckpt_best.pth",
         "config.yaml",
         "log_rank0.txt",

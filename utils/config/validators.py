@@ -12,7 +12,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..machine import workers_per_rank
 from .yaml_text import parse_yaml
 
 Validator = Callable[[Any], Any]
@@ -124,10 +123,9 @@ def integer(low: int = 1, high: int = 10**9) -> Validator:
     return parse
 
 
-def worker_count(raw: Any) -> int:
-    """`auto` becomes a number at once, so that programs which read the key always find one."""
+def worker_count(raw: Any) -> int | str:
     try:
-        return workers_per_rank() if str(raw).strip().lower() == "auto" else int(integer(0, 1024)(raw))
+        return "auto" if str(raw).strip().lower() == "auto" else int(integer(0, 1024)(raw))
     except ValueError as expected:
         raise ValueError(f"auto or {expected}") from None
 

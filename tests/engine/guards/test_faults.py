@@ -209,7 +209,7 @@ def test_kills_inside_index_and_pack_writes(small_set, tmp_path, monkeypatch):
 def test_kills_inside_checkpoint_writes(small_set, tmp_path):
     settings = {"TRAIN.SAVE_STEPS": 2}
     train(small_set, tmp_path / "whole", settings)
-    log = launch(5, *run_args(small_set, tmp_path / "killed", settings), script="tests/programs/killed_in_writes.py")
+    log = launch(6, *run_args(small_set, tmp_path / "killed", settings), script="tests/programs/killed_in_writes.py")
     assert "Resuming from" in log
     assert list(tmp_path.glob("killed/*/*/.ckpt*"))
     train(small_set, tmp_path / "killed", settings)

@@ -1,0 +1,93 @@
+"""Opening a config's data, and the keys that only the data and its logit store can settle."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from yacs.config import CfgNode
+
+from vitkiln.config import with_values
+from vitkiln.utils.log import log
+
+from .datasets.factory import open_data
+from .datasets.images import ImageDataset, Images
+from .datasets.splits import NOTHING_FOUND, FoundBySplit
+from .logits.manifest import existing_manifest
+from .reading_rules import UNRECORDED_VERSION
+from .sources.entries import NoLabels, is_number
+
+# `build_loader` writes these back into its caller's config.
+SETTLED_BY_DATA = ("MODEL.NUM_CLASSES", "DATA.READ_VERSION", "DATA.UNLABELLED", "DATA.VAL_HOLDOUT")
+
+
+class OpenedData(NamedTuple):
+    config: CfgNode  # With the keys in `SETTLED_BY_DATA`.
+    train: Images | None
+    val: Images
+
+    @property
+    def found(self) -> FoundBySplit:
+        splits = {"train": self.train, "val": self.val}
+        return {name: split.source.found for name, split in splits.items() if isinstance(split, ImageDataset)}
+
+
+def open_as_given(
+    config: CfgNode,
+    classes: Sequence[str] | None = None,
+    train: Any = None,
+    val: Any = None,
+    *,
+    trains: bool,
+    earlier: FoundBySplit = NOTHING_FOUND,
+) -> OpenedData:
+    """`open_data`, with the keys that follow from its result."""
+    train_set, val_set = open_data(config, classes, train, val, trains=trains, earlier=earlier)
+    stored, opened = existing_manifest(config), OpenedData(config, train_set, val_set)
+    # With a store of embeddings, the head projects to the teacher's width.
+    outputs = (stored and stored.width) or len((train_set or val_set).classes if trains else classes or val_set.classes)
+    holdout = opened.found.get("val", {}).get("holdout", config.DATA.VAL_HOLDOUT)
+    settled = {"MODEL.NUM_CLASSES": outputs or config.MODEL.NUM_CLASSES, "DATA.VAL_HOLDOUT": holdout}
+    return opened._replace(config=with_values(config, settled))
+
+
+def open_for_training(
+    config: CfgNode, teacher_classes: Sequence[str] | None = None, earlier: FoundBySplit = NOTHING_FOUND
+) -> OpenedData:
+    """If the loss uses no labels and the data has none, it is read as unlabelled, in the `teacher_classes`."""
+    config, stored_classes = follow_store(config)
+    teacher_classes = stored_classes or teacher_classes
+    if config.DATA.UNLABELLED is None and _needs_no_labels(config):
+        try:
+            return _open_if_labelled(config, teacher_classes, earlier)
+        except NoLabels as cause:
+            log.warning(f"Distilling without labels, as if DATA.UNLABELLED were set. To train with them: {cause}")
+            config = with_values(config, {"DATA.UNLABELLED": True})
+    return open_as_given(config, teacher_classes if config.DATA.UNLABELLED else None, trains=True, earlier=earlier)
+
+
+def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
+    """Unless the config says otherwise, the data is read as it was for its logit store.
+
+    For unlabelled images, the second result is the store's classes.
+    """
+    if (manifest := existing_manifest(config)) is None:
+        return config, None
+    version = config.DATA.READ_VERSION or manifest.probes.get("read_version", UNRECORDED_VERSION)
+    unlabelled = (manifest.unlabelled or None) if config.DATA.UNLABELLED is None else config.DATA.UNLABELLED
+    config = with_values(config, {"DATA.READ_VERSION": version, "DATA.UNLABELLED": unlabelled})
+    return config, manifest.classes if unlabelled else None
+
+
+def _needs_no_labels(config: CfgNode) -> bool:
+    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK
+    return config.DISTILL.ENABLED and not (uses_labels or config.DATA.FACTORY or existing_manifest(config))
+
+
+def _open_if_labelled(config: CfgNode, teacher_classes: Sequence[str] | None, earlier: FoundBySplit) -> OpenedData:
+    """Any folder with subfolders reads as classes. Without a validation split that has them too, they may be none."""
+    opened = open_as_given(config, trains=True, earlier=earlier)
+    assert opened.train is not None
+    classes, names_its_classes = opened.train.classes, teacher_classes and not all(map(is_number, teacher_classes))
+    are_unknown = names_its_classes and set(classes).isdisjoint(teacher_classes or ())
+    if config.DATA.VAL_HOLDOUT and opened.train.target.may_lack_classes and (len(classes) == 1 or are_unknown):
+        raise NoLabels(f"name the folders for the teacher's classes, and not {', '.join(classes[:3])}.")
+    return opened

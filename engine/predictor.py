@@ -1,0 +1,154 @@
+"""`Predictor`: a trained model with its preprocessing. The commands `predict`, `embed` and `--eval` run through it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from yacs.config import CfgNode
+
+from vitkiln.config import with_data_path, with_values
+from vitkiln.data.build import build_eval_loader
+from vitkiln.data.datasets.factory import open_data
+from vitkiln.data.datasets.given_images import GivenImages
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.loading.batch import Batch
+from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.models.classes import check_coverage
+from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
+from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.distributed import wait_for_slow_start
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import library_logging, log
+
+from .checkpoint.compatibility import warn_if_holdout_moved
+from .evaluate import Evaluation, evaluate, scored_classes
+from .forward import checked_finite, run_over
+from .guards.leakage import warn_if_trained_on
+from .inference import TrainedModel
+from .objectives.build import objective_for
+from .precision import build_precision
+from .resolve import ResolvedRun, resolve
+from .tasks.base import Task
+from .tasks.build import batch_parts_of, build_task
+from .tasks.embedding import NearestNeighbours
+from .teacher.unlabelled import validation_parts
+
+
+class Scored(NamedTuple):
+    run: ResolvedRun
+    task: Task
+    result: Evaluation
+
+
+class Predictor:
+    """Get one from `vitkiln.engine.load`.
+
+    `images` is one image or a sequence of them. Each is a path, a PIL image, a uint8 RGB `[H, W, C]` array or a uint8
+    `[C, H, W]` tensor. A folder stands for the images below it, in the order that `names` gives.
+    """
+
+    def __init__(self, trained: TrainedModel, device: torch.device) -> None:
+        self.trained, self.config = trained, trained.config
+        self.objective, self._precision = objective_for(self.config), build_precision(self.config, device)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.trained.model
+
+    @property
+    def classes(self) -> list[str]:
+        """What each column of `predict` stands for. Empty if the model has only features."""
+        return list(self.trained.output_names) if self.trained.classifies else []
+
+    def names(self, images: Any) -> list[str]:
+        """What each row of `predict` and `embed` stands for."""
+        given = self.open(images)
+        return list(map(given.name, range(len(given))))
+
+    def predict(self, images: Any) -> NDArray[np.float32]:
+        """A row for each image: the probability of each class or, for regression, the values."""
+        self.trained.require_classifier()
+        return self._rows(images, LOGITS)
+
+    def embed(self, images: Any) -> NDArray[np.float32]:
+        """A row for each image: its pooled features, which are the input of the model's head."""
+        return self._rows(images, EMBEDDING)
+
+    def evaluate(self, data_path: str | Path | None = None) -> dict[str, float]:
+        """The `val` line that `--eval` gives, by default on the run's own data. Under torchrun, every rank calls it."""
+        config = self.config if data_path is None else with_data_path(self.config, str(data_path))
+        with library_logging():
+            return self.score(config).result.metrics
+
+    def open(self, images: Any) -> GivenImages:
+        return GivenImages(images, Decoding.from_config(self.config))
+
+    def run(self, loader: EvalLoader, output: str) -> Iterator[tuple[list[int], torch.Tensor]]:
+        """Each batch's indices and rows, on the CPU. Logits come activated."""
+
+        def step(batch: Batch) -> torch.Tensor:
+            return outputs_of(self.model, batch.samples, [output], self.trained.num_outputs)[output]
+
+        for batch, rows in run_over(loader, step, self._precision, "predict" if output == LOGITS else "embed"):
+            checked_finite(rows, batch, loader.dataset)
+            yield batch.ids.tolist(), (self.objective.activate(rows) if output == LOGITS else rows).cpu()
+
+    def _rows(self, images: Any, output: str) -> NDArray[np.float32]:
+        config, given = self.config, self.open(images)
+        if not len(given):
+            raise DataError("There are no images in that sequence.")
+        if len(given) <= config.DATA.BATCH_SIZE:  # A worker would take longer to start than to do its one batch.
+            config = with_values(config, {"DATA.NUM_WORKERS": 0})
+        ids, rows = zip(*self.run(build_eval_loader(config, given, alone=True), output), strict=True)
+        return torch.cat(rows).numpy()[np.concatenate(ids).argsort()]
+
+    def score(self, config: CfgNode) -> Scored:
+        """On the validation split of `config`, which may differ from the predictor's own in its data."""
+        trained, device = self.trained, self._precision.device
+        try:
+            run = resolve(config, device, WeightsReader(), trained=trained)
+            config, val_set = run.config, run.val_set
+            check_coverage(run.classes, val_set.present_classes())
+            _check_holdout(config, trained, val_set)
+            _suggest_present_classes(config, val_set)
+            task = self._task(run)
+            parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, run.teacher, val_set)]
+            loader, among = build_eval_loader(config, val_set, parts), scored_classes(config, val_set)
+            wait_for_slow_start()
+            result = evaluate(task, self.model, run.classes, loader, self._precision, ema=trained.ema, among=among)
+            return Scored(run, task, result)
+        finally:
+            if trained.classes:  # An image-text model has taken on the data's classes.
+                trained.classes_for(trained.classes)
+
+    def _task(self, run: ResolvedRun) -> Task:
+        trained = self.trained
+        if trained.classifies or not run.val_set.present_classes():
+            return build_task(run.config, None, run.val_set, self._precision.device)
+        log.warning(f"{trained.origin} has no classifier head, so its features are scored by their nearest neighbours.")
+        return NearestNeighbours(run.config, trained.num_outputs)
+
+
+def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images) -> None:
+    warn_if_trained_on(trained.run, trained.origin, config, val_set)
+    is_by_position = config.DATA.VAL_HOLDOUT and not val_set.decoding.rules.holds_out_by_name
+    if is_by_position and "plan" in trained.run and isinstance(trained.run.get("config"), str):
+        train_set, _ = open_data(config, trained.fixed_classes, trains=True)
+        assert train_set is not None
+        warn_if_holdout_moved(trained.run, train_set)
+
+
+def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
+    present, known = len(val_set.present_classes()), len(val_set.classes)
+    if present and config.TEST.PRESENT_CLASSES_ONLY:
+        log.info(f"Scoring among the {present} of {known} classes that validation has")
+    elif 0 < present < known:
+        log.info(
+            f"Validation has {present} of the model's {known} classes, and is scored among all {known}. Figures for "
+            "subsets such as ImageNet-R and -A are usually published with TEST.PRESENT_CLASSES_ONLY true."
+        )

@@ -1,0 +1,139 @@
+"""`resolve`: from a loaded config to the frozen description of a run.
+
+Whatever a checkpoint, pretrained weights, a teacher, a logit store or the data decide is decided here, once. The rules
+between keys hold for the result, and nothing changes it afterwards.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from yacs.config import CfgNode
+
+from vitkiln.config import config_values, with_values
+from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.splits import FoundBySplit
+from vitkiln.data.logits.manifest import existing_manifest
+from vitkiln.data.resolve import OpenedData, open_as_given, open_for_training
+from vitkiln.data.targets.build import target_for
+from vitkiln.models.outputs import EMBEDDING, LOGITS
+from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.distributed import wait_for_slow_start
+from vitkiln.utils.errors import RunError
+from vitkiln.utils.log import log
+from vitkiln.utils.messages import differences, indented
+
+from .checkpoint.files import is_ours
+from .inference import TrainedModel
+from .precision import build_precision
+from .preprocessing import follow_for_training
+from .teacher.feed import runs_online
+from .teacher.members import classes_of, load_members
+from .teacher.model import Teacher
+
+
+@dataclass(frozen=True)
+class ResolvedRun:
+    config: CfgNode
+    train_set: Images | None  # None when only evaluating.
+    val_set: Images
+    classes: list[str]  # Of the model.
+    found: FoundBySplit  # What had to be worked out to read the data.
+    embedding_width: int = 0  # If the head learns a teacher's embedding, and not the classes.
+    teacher: Teacher | None = None  # If it runs in this job.
+
+    def describe(self) -> dict[str, Any]:
+        """For checkpoints and resolved.json, beside the config."""
+        input_format, output = build_input_format(self.config), EMBEDDING if self.embedding_width else LOGITS
+        return {
+            "data": dict(self.found),
+            "input": {
+                "shape": str(eval_shape(self.config)),
+                "mean": list(input_format.normalisation.mean),
+                "std": list(input_format.normalisation.std),
+                "interpolation": input_format.interpolation,
+            },
+            "target": target_for(self.config).name,
+            "outputs": {output: self.config.MODEL.NUM_CLASSES},
+        }
+
+
+def resolve(
+    config: CfgNode,
+    device: torch.device,
+    reader: WeightsReader,
+    *,
+    start: Path | None = None,
+    trained: TrainedModel | None = None,
+    only_teacher: bool = False,
+) -> ResolvedRun:
+    """For training, from the checkpoint `start` if there is one.
+
+    With `trained` it is for evaluating that model instead, and with `only_teacher` for saving or checking a store.
+    """
+    if trained:
+        return _for_evaluation(config, device, reader, trained)
+    weights = reader.read(start) if start else None
+    resumed = weights.contents if weights and is_ours(weights) else {}
+    if only_teacher:
+        stored = existing_manifest(config)
+        begun_with = stored.teacher if stored else {}
+    else:
+        config, begun_with = follow_for_training(config, start, reader), resumed.get("teacher", {})
+        if config.DISTILL.TARGET == EMBEDDING and not config.DISTILL.ENABLED:
+            raise RunError("DISTILL.TARGET embedding needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
+
+    # The teacher comes before the data, because images without labels take its classes.
+    members = []
+    if only_teacher or runs_online(config):
+        members = load_members(config, device, reader if only_teacher else WeightsReader(), begun_with)
+    opened = open_for_training(config, classes_of(members), _found_by(resumed))
+    config, train_set, val_set = opened
+    assert train_set is not None
+    _warn_of_other_reading(resumed, opened)
+    wait_for_slow_start()
+
+    teacher = Teacher(config, members, train_set, val_set, build_precision(config, device)) if members else None
+    width = teacher.embedding_width if teacher else getattr(existing_manifest(config), "width", 0)
+    config = with_values(config, {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES})
+    return ResolvedRun(config, train_set, val_set, train_set.classes, opened.found, width, teacher)
+
+
+def _for_evaluation(config: CfgNode, device: torch.device, reader: WeightsReader, trained: TrainedModel) -> ResolvedRun:
+    fixed_classes = trained.fixed_classes if trained.classifies else None
+    opened = open_as_given(config, fixed_classes, trains=False, earlier=_found_by(trained.run))
+    config, _, val_set = opened
+    if val_set.fingerprint != trained.run.get("val_fingerprint") and _is_same_path(config, trained.run):
+        _warn_of_other_reading(trained.run, opened)
+    classes = trained.classes_for(val_set.classes) if trained.classifies else val_set.classes
+    config = with_values(
+        config, {"MODEL.NUM_CLASSES": (len(classes) if trained.classifies else trained.num_outputs) or 1}
+    )
+
+    teacher = None
+    if runs_online(config) and not val_set.present_classes():  # Its outputs then take the place of the labels.
+        members = load_members(config, device, reader, trained.run.get("teacher", {}))
+        teacher = Teacher(config, members, val_set, val_set, build_precision(config, device))
+    return ResolvedRun(config, None, val_set, classes, opened.found, trained.run.get("embedding_width", 0), teacher)
+
+
+def _found_by(checkpoint: dict[str, Any]) -> FoundBySplit:
+    return dict(checkpoint.get("resolved", {}).get("data", {}))
+
+
+def _is_same_path(config: CfgNode, checkpoint: dict[str, Any]) -> bool:
+    recorded = config_values(str(checkpoint.get("config"))).get("DATA.DATA_PATH", "")
+    return Path(recorded).resolve() == Path(config.DATA.DATA_PATH).resolve()
+
+
+def _warn_of_other_reading(checkpoint: dict[str, Any], opened: OpenedData) -> None:
+    """The data is read as before wherever it still can be. This tells where it could not."""
+    changes = [
+        f"{split} {line}"
+        for split, earlier in _found_by(checkpoint).items()
+        for line in differences(earlier, opened.found.get(split, {}), "in the checkpoint", "now").values()
+    ]
+    if changes:
+        log.warning(f"The data is not read as it was for this run:{indented(changes)}")

@@ -1,0 +1,39 @@
+import pytest
+import timm
+import torch
+from support import assert_same
+from torch import nn
+
+from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
+from vitkiln.utils.errors import ModelError
+
+# Among them: two heads, a norm inside the head, a hidden layer before it, and a convolution as the head.
+NAMES = [
+    "test_resnet",
+    "test_vit",
+    "deit_tiny_distilled_patch16_224",
+    "repvit_m0_9",
+    "mobilenetv3_small_050",
+    "dla46_c",
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@torch.no_grad()
+def test_one_pass_gives_the_logits_and_timms_own_features(name):
+    model = timm.create_model(name, num_classes=7)
+    samples = torch.randn(2, *model.pretrained_cfg["input_size"])
+    model(samples)  # Batch norm now has statistics that change its input.
+    passes = []
+    model.eval().register_forward_hook(lambda *_: passes.append(1))
+    outputs = outputs_of(model, samples, [LOGITS, EMBEDDING], 7)
+    assert len(passes) == 1
+    assert_same(outputs[LOGITS], model(samples))
+    model.reset_classifier(0)
+    assert_same(outputs[EMBEDDING], model.eval()(samples).flatten(1), rtol=1e-5, atol=1e-6)
+
+
+def test_logits_never_pass_as_features():
+    model = nn.Sequential(nn.Conv2d(3, 6, 1), nn.Flatten(), nn.AdaptiveAvgPool1d(4))
+    with pytest.raises(ModelError, match="Cannot tell the features"):
+        outputs_of(model, torch.zeros(2, 3, 4, 4), [EMBEDDING], 4)
