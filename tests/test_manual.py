@@ -6,8 +6,8 @@ from support import ROOT, tiny_config
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     code
-    for page in ("own_data", "image_text")
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    for page in ("own_data", "own_loop", "image_text")
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/guides/{page}.md").read_text(), re.S)
 ]
 
 

@@ -18,7 +18,7 @@ from support import ROOT, TINY, environment, picture
 from vitkiln.data import Normalisation
 from vitkiln.main import main
 
-PAGE = (ROOT / "docs/own_model.md").read_text()
+PAGE = (ROOT / "docs/guides/own_model.md").read_text()
 
 
 def strict_factory(config):
