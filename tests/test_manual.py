@@ -3,7 +3,7 @@ import re
 import pytest
 from support import ROOT, tiny_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [
     code
     for page in ("own_data", "own_loop", "image_text")
@@ -17,7 +17,31 @@ def test_examples_run(small_set, code):
     exec(code, {"config": tiny_config(small_set), "files": sorted(small_set.glob("train/*/*"))})
 
 
-def test_links_and_named_configs_exist():
-    for page in PAGES:
-        assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./]+)[#)]", page.read_text())), page
-        assert all((ROOT / name).exists() for name in re.findall(r"configs/[\w/]+\.yaml", page.read_text())), page
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def links(page):
+    """The file and the anchor of each link within the project."""
+    for link in re.findall(r"\]\((?!https?://)([^)]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        yield (page.parent / name if name else page).resolve(), anchor
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_and_named_configs_exist(page):
+    for target, anchor in links(page):
+        assert target.exists()
+        assert not anchor or anchor in anchors(target), target
+    for name in re.findall(r"configs/[\w/]+\.yaml", page.read_text()):
+        assert (ROOT / name).exists()
+
+
+def test_the_readme_links_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
