@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import yaml
 from yacs.config import CfgNode
 
-from vitkiln.utils.config.files import find_config_file, read_config_files
+from vitkiln.utils.config.files import find_config_file, read_config_files, shipped_name
 from vitkiln.utils.config.flags import read_flags, read_opts
 from vitkiln.utils.config.schema import Fact, Schema, Setting, nest
 from vitkiln.utils.config.validators import (
@@ -67,6 +67,7 @@ SAFE, SAFE_FOR_SAME_DATA, SAFE_IF_PLAIN = Fact.SAFE, Fact.SAFE_FOR_SAME_DATA, Fa
 FOLDER_WINS, NAMES_CODE, NAMES_CONFIG = Fact.FOLDER_WINS, Fact.NAMES_CODE, Fact.NAMES_CONFIG
 MAY_CHANGE, CHANGE_WARNS, NEVER_CHANGES = Fact.MAY_CHANGE, Fact.CHANGE_WARNS, Fact.NEVER_CHANGES
 PER_MACHINE, TEACHER_INHERITS, SCORED = Fact.PER_MACHINE, Fact.TEACHER_INHERITS, Fact.SCORED
+FOLLOWS_INPUT = Fact.FOLLOWS_INPUT
 NO_EFFECT, NEVER_SAVED, SAVED_IF_SET = Fact.NO_EFFECT, Fact.NEVER_SAVED, Fact.SAVED_IF_SET
 
 # fmt: off
@@ -130,7 +131,8 @@ key("DATA.VAL_HOLDOUT", 0.0, below_one, SAFE_FOR_SAME_DATA | SCORED,
     help="Validate on about this share of the training images, and do not train on them.")
 key("DATA.HOLDOUT_SEED", 0, seed, SAFE | SCORED,
     help="Seeds the choice of held-out images, which therefore stays the same when `DATA.SEED` changes.")
-key("DATA.UNLABELLED", None, optional(boolean), SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("DATA.UNLABELLED", None, optional(boolean),
+    SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
     help="Train on every image under the data path, whatever its folder is called. None: when distilling without "
          "hard labels, if the data has no labels or no validation split.")
 key("DATA.MULTI_LABEL", False, boolean, SAFE | SAVED_IF_SET | SCORED,
@@ -160,11 +162,11 @@ key("DATA.IMG_DTYPE", "float32", choice("float32", "bfloat16", "float16"), SAFE 
     help="Type of the normalised batch.")
 key("DATA.INTERPOLATION", "bicubic", choice("bicubic", "bilinear", "lanczos", "hamming", "random"), SAFE | SCORED,
     help="Resize filter. `random` draws bilinear or bicubic, and evaluates with bilinear.")
-key("DATA.MEAN_AND_STD_TYPE", "default", choice("default", "inception", "clip"), SAFE | SCORED,
+key("DATA.MEAN_AND_STD_TYPE", "default", choice("default", "inception", "clip"), SAFE | SCORED | FOLLOWS_INPUT,
     help="Normalisation; `default` is ImageNet's. Unless you set it, it follows the weights.")
-key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SAVED_IF_SET | SCORED,
+key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
     help="The mean of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
-key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SAVED_IF_SET | SCORED,
+key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
     help="The standard deviation of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
 key("DATA.NUM_WORKERS", 8, worker_count, SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
     help="Loader processes per rank, capped at the number of cores. `auto` shares the cores among a machine's ranks. "
@@ -729,6 +731,9 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
     if not isinstance(tree, dict):
         raise ConfigError(f"{args.resume} holds no config: pass --cfg too.")
     stored = [setting for name, raw in tree.items() for setting in SCHEMA.parse(name, raw, args.resume)]
+    unsaved = set(SCHEMA.having(SAVED_IF_SET)) - {setting.key for setting in stored}
+    former = {name: key.when_unsaved for name, key in SCHEMA.keys.items() if key.when_unsaved != key.default}
+    stored += [Setting(name, value, args.resume) for name, value in former.items() if name in unsaved]
     data_paths = {Path(value).resolve() for name, value, _ in stored + overrides if name == "DATA.DATA_PATH"}
     trusted = SAFE if len(data_paths) > 1 else SAFE | SAFE_FOR_SAME_DATA
 
@@ -755,7 +760,7 @@ def dump_config(config: CfgNode) -> str:
         if given.get("DATA.NUM_WORKERS") == "auto" and values["DATA.NUM_WORKERS"] == workers_per_rank():
             values["DATA.NUM_WORKERS"] = "auto"
     for name in SCHEMA.having(SAVED_IF_SET):
-        if values[name] == SCHEMA.keys[name].default:
+        if values[name] == SCHEMA.keys[name].when_unsaved:
             del values[name]
     return yaml.safe_dump(nest(values))
 
@@ -767,7 +772,7 @@ def config_values(config: CfgNode | str) -> Values:
     except yaml.YAMLError:
         tree = None
     values = SCHEMA.flatten(tree) if isinstance(tree, dict) else {}
-    return {name: SCHEMA.keys[name].default for name in SCHEMA.having(SAVED_IF_SET)} | values
+    return {name: SCHEMA.keys[name].when_unsaved for name in SCHEMA.having(SAVED_IF_SET)} | values
 
 
 def provenance_of(config: CfgNode) -> Provenance | None:
@@ -778,6 +783,13 @@ def origin_of(config: CfgNode, name: str) -> str | None:
     """The file or flag that set a key, or None if nothing did."""
     provenance = provenance_of(config)
     return provenance.origins.get(name) if provenance else None
+
+
+def recipe_values(provenance: Provenance) -> Values:
+    """The values that the config would have if the user had set nothing: its shipped recipes' and the defaults."""
+    values, origins = _merged_values([setting for setting in provenance.settings if shipped_name(setting.origin)])
+    _fill_dependent_defaults(values, origins)
+    return values
 
 
 def resolve_edits(config: CfgNode) -> CfgNode:
@@ -805,13 +817,13 @@ def with_values(config: CfgNode, values: Values) -> CfgNode:
 
     This is the only way in which vitkiln changes a loaded config.
     """
+    for names, problem in new_conflicts(config, values):
+        provenance, current = provenance_of(config), SCHEMA.flatten(config) | values
+        origins = (provenance.origins if provenance else {}) | dict.fromkeys(values, "worked out for this run")
+        raise _conflict(provenance.file if provenance else "The config", names, problem, current, origins)
     changed = config.clone()
     for name, value in values.items():
         set_value(changed, name, CfgNode(value) if isinstance(value, dict) else value)
-    for names, problem in new_conflicts(config, changed):
-        provenance, current = provenance_of(config), SCHEMA.flatten(changed)
-        origins = (provenance.origins if provenance else {}) | dict.fromkeys(values, "worked out for this run")
-        raise _conflict(provenance.file if provenance else "The config", names, problem, current, origins)
     return changed
 
 
@@ -825,10 +837,11 @@ def with_data_path(config: CfgNode, data_path: str) -> CfgNode:
     return with_values(config, changes)
 
 
-def new_conflicts(config: CfgNode, changed: CfgNode) -> list[tuple[list[str], str]]:
-    """Only those that a change has brought, since a user's program may have assigned anything to its config."""
-    before, after = (list(_conflicts(SCHEMA.flatten(side))) for side in (config, changed))
-    return [conflict for conflict in after if conflict not in before]
+def new_conflicts(config: CfgNode, values: Values) -> list[tuple[list[str], str]]:
+    """Only those that the new values bring, since a user's program may have assigned anything to its config."""
+    current = SCHEMA.flatten(config)
+    before = list(_conflicts(current))
+    return [conflict for conflict in _conflicts(current | values) if conflict not in before]
 
 
 def set_value(config: CfgNode, name: str, value: Any) -> None:
@@ -913,17 +926,22 @@ def _is_built_by_code(teacher: str) -> bool:
     )
 
 
+def _merged_values(settings: list[Setting]) -> tuple[Values, dict[str, str]]:
+    """Every key's value, and the origin of each that is set."""
+    values = {name: key.default for name, key in SCHEMA.keys.items()}
+    for name, value, _ in settings:
+        values[name] = values[name] | value if isinstance(value, dict) else value
+    return values, {name: source for name, _, source in settings}
+
+
 def _merge(origin: str, settings: list[Setting], overrides: list[Setting], check_model: bool = True) -> CfgNode:
     given = {setting.key: setting.value for setting in settings + overrides}
     if given.get("DEMO") and not (given.get("DATA.DATA_PATH") or given.get("DATA.FACTORY")):
         log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
         settings = settings + _read_file(Path(given["DEMO"]))
 
-    values = {name: SCHEMA.keys[name].default for name in SCHEMA.keys}
-    origins: dict[str, str] = {}
+    values, origins = _merged_values(settings + overrides)
     for name, value, source in settings + overrides:
-        values[name] = values[name] | value if isinstance(value, dict) else value
-        origins[name] = source
         if SCHEMA.has(name, NO_EFFECT) and (value != SCHEMA.keys[name].default or source.startswith("--")):
             log.warning("%s: %s is accepted, and does nothing here.", source, name)
     values["DEMO"] = ""  # Clear DEMO, so that loading the saved config does not merge it again.

@@ -31,11 +31,18 @@ REFERENCE_BATCH = 512  # The config's learning rates are for this global batch.
 Groups = list[dict[str, Any]]
 
 
-def build_optimizer(config: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(
+    config: CfgNode, model: nn.Module, begun_with: list[list[str]] | None = None
+) -> torch.optim.Optimizer:
+    """`begun_with` has the names in each parameter group of the run that is being resumed."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RunError("The model has no parameters to train.")
     name, lr = config.TRAIN.OPTIMIZER.NAME, config.TRAIN.BASE_LR * global_batch(config) / REFERENCE_BATCH
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if begun_with and {name for names in begun_with for name in names} == trained.keys():
+        # The saved state knows parameters only by their places. It also brings each group's settings.
+        groups = [{"params": [trained[name] for name in names]} for names in begun_with]
     try:
         arguments = _optimizer_arguments(config.TRAIN.OPTIMIZER, next(model.parameters()).device)
         optimizer = create_optimizer_v2(groups, name, lr=lr, **arguments)
@@ -79,7 +86,7 @@ def _optimizer_arguments(keys: CfgNode, device: torch.device) -> dict[str, Any]:
 
 
 def _parameter_groups(model: Any, weight_decay: float, layer_decay: float) -> Groups:
-    """A saved optimiser state lists the groups and their parameters in order, so that order must never change."""
+    """Checkpoints without `parameter_names` rely on exactly these groups, in this order."""
     exempt = exempt_from_decay(model)
     groups = list(param_groups_weight_decay(model, weight_decay, no_weight_decay_list=exempt))
     if layer_decay == 1:

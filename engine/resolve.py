@@ -25,6 +25,7 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import differences, indented
 
+from .checkpoint.begun_values import describe_origins, keep_begun_values
 from .checkpoint.files import is_ours
 from .inference import TrainedModel
 from .precision import build_precision
@@ -57,6 +58,7 @@ class ResolvedRun:
             },
             "target": target_for(self.config).name,
             "outputs": {output: self.config.MODEL.NUM_CLASSES},
+            **describe_origins(self.config),
         }
 
 
@@ -81,6 +83,8 @@ def resolve(
         stored = existing_manifest(config)
         begun_with = stored.teacher if stored else {}
     else:
+        if resumed:
+            config = keep_begun_values(config, resumed, str(start))
         config, begun_with = follow_for_training(config, start, reader), resumed.get("teacher", {})
         if config.DISTILL.TARGET == EMBEDDING and not config.DISTILL.ENABLED:
             raise RunError("DISTILL.TARGET embedding needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")

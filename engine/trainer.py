@@ -140,7 +140,7 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
     check_same_inputs(description, loader, val_loader, precision)
 
-    state = _build_state(config, task, loader, precision, reader, resuming=start is not None)
+    state = _build_state(config, task, loader, precision, reader, start)
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
     return Run(task, Loop(config, state, task, scheduler, precision, teacher), val_loader, description, start)
@@ -161,16 +161,17 @@ def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Image
 
 
 def _build_state(
-    config: CfgNode, task: Task, loader: TrainLoader, precision: Precision, reader: WeightsReader, resuming: bool
+    config: CfgNode, task: Task, loader: TrainLoader, precision: Precision, reader: WeightsReader, start: Path | None
 ) -> TrainState:
     """The state before the run's first step."""
     head_classes = loader.dataset.classes if task.outputs_are_classes else []
-    model = place_model(config, precision, head_classes, untrained=resuming, reader=reader)
+    model = place_model(config, precision, head_classes, untrained=start is not None, reader=reader)
     if not config.DATA.NAFLEX.ENABLED:
         _check_other_sizes(config, model, precision.device)
     check_saveable(model)
     ema = _build_ema(model, config.TRAIN.EMA_DECAY) if config.TRAIN.EMA_DECAY else None
-    state = TrainState(model, ema, build_optimizer(config, model), precision.scaler(), loader, Best(*task.best_metric))
+    optimizer = build_optimizer(config, model, reader.read(start).contents.get("parameter_names") if start else None)
+    state = TrainState(model, ema, optimizer, precision.scaler(), loader, Best(*task.best_metric))
     state.start_epoch(config.TRAIN.START_EPOCH)
     return state
 

@@ -1,1 +1,1 @@
-"""Stored teacher outputs. docs/distillation.md has the format."""
+"""Stored teacher outputs. docs/reference/file_formats.md has the format."""

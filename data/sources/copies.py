@@ -1,4 +1,4 @@
-"""The smaller or decoded copies of images that `pack` makes. docs/data.md has the formats.
+"""The smaller or decoded copies of images that `pack` makes. See docs/reference/file_formats.md.
 
 A copy records its original's size and checksum. Views are drawn from that size, and a logit store compares that
 checksum, so a store that was saved from the originals also serves their copies.

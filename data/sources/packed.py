@@ -1,4 +1,4 @@
-"""What `pack` writes: WebDataset shards or shards of pixels, each with an index. docs/data.md has the format."""
+"""What `pack` writes: tars or shards of pixels, each with an index. See docs/reference/file_formats.md."""
 
 import json
 import math

@@ -76,7 +76,10 @@ class TrainState:
         self.epoch_done = False
 
     def state_dict(self) -> dict[str, Any]:
-        contents = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        contents: dict[str, Any] = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        name_of = {parameter: name for name, parameter in self.model.named_parameters()}
+        groups = self.optimizer.param_groups
+        contents["parameter_names"] = [[name_of[parameter] for parameter in group["params"]] for group in groups]
         if self.ema:
             contents["model_ema"] = self.ema.module.state_dict()
         # The loader's `epoch`, `position` and `plan` are entries of the checkpoint, under the checkpoint's version.

@@ -1,5 +1,6 @@
 """Settings from a config file and from the `BASE` files that it inherits."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,18 @@ def find_config_file(name: str | Path) -> Path:
             return candidate
     shipped = [str(file.relative_to(SHIPPED)) for file in SHIPPED.rglob("*.yaml") if file.parent.name != "base"]
     raise ConfigError(f"{path}: no such config file. Shipped configs: {', '.join(sorted(shipped))}")
+
+
+def shipped_name(origin: str) -> str:
+    """If a setting's origin is a shipped recipe, its name under configs/. Otherwise nothing."""
+    file = Path(origin).resolve()
+    name = file.relative_to(SHIPPED).as_posix() if file.is_relative_to(SHIPPED) else ""
+    return name if name in _shipped_names() else ""
+
+
+@cache
+def _shipped_names() -> frozenset[str]:
+    return frozenset((SHIPPED / "shipped.txt").read_text("utf-8").splitlines()[1:])
 
 
 def read_config_files(path: Path, schema: Schema) -> list[list[Setting]]:

@@ -28,6 +28,7 @@ class Fact(Flag):
     CHANGE_WARNS = auto()  # A change is common, and only gets a warning.
     NEVER_CHANGES = auto()  # Always refused: the optimiser's saved state holds the old value, which would win.
 
+    FOLLOWS_INPUT = auto()  # Unless it is set, `resolve` takes it from the weights or the data.
     PER_MACHINE = auto()  # The machines of one job may differ in it.
     TEACHER_INHERITS = auto()  # It says how this job runs, so a teacher takes the student's value.
     SCORED = auto()  # It changes what `--eval` measures, so another value gets a report of its own.
@@ -45,6 +46,12 @@ class Key:
     flag: str = ""  # The attribute of the parsed command line that sets it. A switch sets the opposite of the default.
     view: str = ""  # The stage of augmentation in which it decides a view that a logit store depends on.
     alias: str = ""  # Another name that files and `--opts` may use.
+    former_default: Any = ...  # Give it if the default of a `SAVED_IF_SET` key changes.
+
+    @property
+    def when_unsaved(self) -> Any:
+        """Its value in a saved config that lacks it."""
+        return self.default if self.former_default is ... else self.former_default
 
 
 class Setting(NamedTuple):
@@ -62,7 +69,7 @@ class Schema:
         self._aliases: dict[str, str] = {}
         self._refused: dict[str, str] = {}
 
-    def add(self, name: str, default: Any, validator: Validator, facts: Fact = Fact.NONE, **details: str) -> None:
+    def add(self, name: str, default: Any, validator: Validator, facts: Fact = Fact.NONE, **details: Any) -> None:
         key = self.keys[name] = Key(default, validator, facts, **details)
         self._groups |= {name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1)}
         if key.alias:
