@@ -140,6 +140,7 @@ def _time_evaluation(run: Run) -> float:
             loader,
             run.loop.precision,
             ema=state.ema.module if state.ema else None,
+            task_modules=state.task_modules,
             among=scored_classes(run.loop.config, loader.dataset),
             name="A part of val",
             is_enough=lambda: timer.step(),

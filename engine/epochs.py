@@ -102,7 +102,15 @@ class Epochs:
         classes, precision = state.loader.dataset.classes, self.loop.precision
         among = scored_classes(self.config, self.val_loader.dataset)
         result = evaluate(
-            self.task, state.model, classes, self.val_loader, precision, ema=ema, among=among, stop=self.stop
+            self.task,
+            state.model,
+            classes,
+            self.val_loader,
+            precision,
+            ema=ema,
+            task_modules=state.task_modules,
+            among=among,
+            stop=self.stop,
         ).metrics
         if teacher:
             teacher.add_accuracy(result)
@@ -113,7 +121,7 @@ class Epochs:
 
     def _save(self, name: str) -> None:
         state = self.loop.state
-        if not torch.stack([parameter.isfinite().all() for parameter in state.model.parameters()]).all():
+        if not torch.stack([parameter.isfinite().all() for parameter in state.parameters()]).all():
             raise RunError(f"The weights are not finite at step {state.step}. Lower TRAIN.BASE_LR.")
         if rank() == 0:
             self.writer.save(name, state.state_dict() | self.run_description)

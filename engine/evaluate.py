@@ -40,6 +40,7 @@ def evaluate(
     precision: Precision,
     *,
     ema: nn.Module | None = None,
+    task_modules: nn.Module | None = None,
     among: Collection[str] | None = None,
     name: str = "val",
     stop: StopRequests | None = None,
@@ -58,6 +59,8 @@ def evaluate(
         share_buffers(network)
         models[prefix].train()  # Only this clears the attention biases that TinyViT caches in eval mode.
         models[prefix].eval()
+    if task_modules is not None:
+        share_buffers(task_modules.eval())
     collectors = {prefix: _Collector(task, loader.device) for prefix in models}
     where = f"{type(task).__name__}.eval_step"
 

@@ -54,12 +54,12 @@ class Loop:
             prewarm_patch_sizes(state.model, config.DATA.NAFLEX.PATCH_SIZE_CHOICES)
         self._freezer = Freezer(config, state.model)
         self._freezer.set_epoch(state.epoch)
-        self._bare_step = TrainStep(state.model, task, precision.device, config.COMPILE)
+        self._bare_step = TrainStep(state.model, task, precision.device, config.COMPILE, state.task_modules)
         self._step = parallelize(self._bare_step, config, precision.device)
         self._clock: TimeLeft | None = None
         self._clock_started_at = 0.0  # In epochs.
         listing = Path(config.OUTPUT, "non_finite_images.txt")
-        self.guard = NonFiniteGuard(state.model, state.loader.dataset, config.TRAIN.MAX_SKIPPED_STEPS, listing)
+        self.guard = NonFiniteGuard(self._bare_step, state.loader.dataset, config.TRAIN.MAX_SKIPPED_STEPS, listing)
         self._starved_lines = 0
 
     def train_epoch(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
@@ -135,7 +135,7 @@ class Loop:
         """
         state, optimizer, scaler = self.state, self.state.optimizer, self.state.scaler
         scaler.unscale_(optimizer)
-        parameters = list(state.model.parameters())
+        parameters = state.parameters()
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
         if self.config.TRAIN.CLIP_GRAD:
             nn.utils.clip_grads_with_norm_(parameters, self.config.TRAIN.CLIP_GRAD, norm)

@@ -32,14 +32,16 @@ Groups = list[dict[str, Any]]
 
 
 def build_optimizer(
-    config: CfgNode, model: nn.Module, begun_with: list[list[str]] | None = None
+    config: CfgNode, model: nn.Module, task_modules: nn.Module | None = None, begun_with: list[list[str]] | None = None
 ) -> torch.optim.Optimizer:
     """`begun_with` has the names in each parameter group of the run that is being resumed."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RunError("The model has no parameters to train.")
     name, lr = config.TRAIN.OPTIMIZER.NAME, config.TRAIN.BASE_LR * global_batch(config) / REFERENCE_BATCH
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if task_modules is not None:
+        groups += [group for group in _parameter_groups(task_modules, config.TRAIN.WEIGHT_DECAY, 1) if group["params"]]
+    trained = {name: value for name, value in named_parameters(model, task_modules).items() if value.requires_grad}
     if begun_with and {name for names in begun_with for name in names} == trained.keys():
         # The saved state knows parameters only by their places. It also brings each group's settings.
         groups = [{"params": [trained[name] for name in names]} for names in begun_with]
@@ -57,6 +59,11 @@ def build_optimizer(
         for parameter in _input_and_output_weights(model, config.MODEL.NUM_CLASSES):
             optimizer.state[parameter]["use_muon"] = False
     return optimizer
+
+
+def named_parameters(model: nn.Module, task_modules: nn.Module | None) -> dict[str, nn.Parameter]:
+    of_task = () if task_modules is None else task_modules.named_parameters("(task)")
+    return dict([*model.named_parameters(), *of_task])
 
 
 def _input_and_output_weights(model: nn.Module, num_classes: int) -> list[torch.Tensor]:

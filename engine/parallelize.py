@@ -66,8 +66,11 @@ class TrainStep(nn.Module):
     DDP wraps this and not the model. It therefore sees one forward pass per batch, however the task uses the model.
     """
 
-    def __init__(self, model: nn.Module, task: Task, device: torch.device, compiled: bool) -> None:
+    def __init__(
+        self, model: nn.Module, task: Task, device: torch.device, compiled: bool, task_modules: nn.Module | None = None
+    ) -> None:
         super().__init__()
+        self.task_modules = task_modules
         self.model, self.name, self._device = model, f"{type(task).__name__}.train_step", device
         self._step = partial(task.train_step, task.compile(model) if compiled else model)
 
@@ -83,7 +86,7 @@ def parallelize(step: TrainStep, config: CfgNode, device: torch.device) -> nn.Mo
     if find_unused is None:
         find_unused = bool(config.MODEL.FACTORY or config.TRAIN.TASK or config.MODEL.TRANSFORMERS.NAME)
     ddp = DistributedDataParallel(step, gradient_as_bucket_view=True, find_unused_parameters=find_unused)
-    ddp.broadcast_buffers = _may_train_on_its_buffers(step.model)
+    ddp.broadcast_buffers = _may_train_on_its_buffers(step)
     if device.type == "cpu":
         ddp.register_comm_hook(None, mean_in_rank_order)
     return ddp

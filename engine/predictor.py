@@ -26,6 +26,7 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import library_logging, log
 
 from .checkpoint.compatibility import warn_if_holdout_moved
+from .checkpoint.state import load_exactly
 from .evaluate import Evaluation, evaluate, scored_classes
 from .forward import checked_finite, run_over
 from .guards.leakage import warn_if_trained_on
@@ -34,7 +35,7 @@ from .objectives.build import objective_for
 from .precision import build_precision
 from .resolve import ResolvedRun, resolve
 from .tasks.base import Task
-from .tasks.build import batch_parts_of, build_task
+from .tasks.build import batch_parts_of, build_task, modules_of
 from .tasks.embedding import NearestNeighbours
 from .teacher.unlabelled import validation_parts
 
@@ -117,10 +118,21 @@ class Predictor:
             _check_holdout(config, trained, val_set)
             _suggest_present_classes(config, val_set)
             task = self._task(run)
+            if modules := modules_of(task, self.model, device):
+                load_exactly(modules, trained.run.get("task_modules", {}), trained.origin)
             parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, run.teacher, val_set)]
             loader, among = build_eval_loader(config, val_set, parts), scored_classes(config, val_set)
             wait_for_slow_start()
-            result = evaluate(task, self.model, run.classes, loader, self._precision, ema=trained.ema, among=among)
+            result = evaluate(
+                task,
+                self.model,
+                run.classes,
+                loader,
+                self._precision,
+                ema=trained.ema,
+                task_modules=modules,
+                among=among,
+            )
             return Scored(run, task, result)
         finally:
             if trained.classes:  # An image-text model has taken on the data's classes.

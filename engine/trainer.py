@@ -32,6 +32,7 @@ from vitkiln.utils.log import library_logging, log, log_to_file
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.user_code import user_code
 
+from .batch_norm import synchronise_batch_norm
 from .checkpoint.description import describe_run
 from .checkpoint.files import check_saveable, save_config
 from .checkpoint.resume import find_checkpoint, resume, take_over_folder
@@ -50,7 +51,7 @@ from .precision import Precision, build_precision
 from .reports.files import list_held_out
 from .resolve import ResolvedRun, resolve
 from .tasks.base import Task
-from .tasks.build import batch_parts_of, build_task
+from .tasks.build import batch_parts_of, build_task, modules_of
 from .teacher.feed import open_teacher_feed
 from .teacher.unlabelled import check_has_teacher, validation_parts
 
@@ -168,10 +169,16 @@ def _build_state(
     model = place_model(config, precision, head_classes, untrained=start is not None, reader=reader)
     if not config.DATA.NAFLEX.ENABLED:
         _check_other_sizes(config, model, precision.device)
-    check_saveable(model)
+    task_modules = modules_of(task, model, precision.device)
+    if config.TRAIN.SYNC_BN:
+        synchronise_batch_norm(task_modules, precision.device)
+    check_saveable(nn.ModuleList([model, task_modules]))
     ema = _build_ema(model, config.TRAIN.EMA_DECAY) if config.TRAIN.EMA_DECAY else None
-    optimizer = build_optimizer(config, model, reader.read(start).contents.get("parameter_names") if start else None)
-    state = TrainState(model, ema, optimizer, precision.scaler(), loader, Best(*task.best_metric))
+    begun_with = reader.read(start).contents.get("parameter_names") if start else None
+    optimizer = build_optimizer(config, model, task_modules, begun_with)
+    state = TrainState(
+        model, ema, optimizer, precision.scaler(), loader, Best(*task.best_metric), task_modules=task_modules
+    )
     state.start_epoch(config.TRAIN.START_EPOCH)
     return state
 

@@ -1,7 +1,7 @@
 """Everything that a run needs to continue exactly where it was."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch import nn
 from vitkiln.data.loading.loader import TrainLoader
 from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.log import log
+
+from ..optimizer import named_parameters
 
 
 @dataclass
@@ -66,6 +68,10 @@ class TrainState:
     best: Best
     step: int = 0  # Optimiser steps taken, over all epochs.
     epoch_done: bool = False
+    task_modules: nn.ModuleDict = field(default_factory=nn.ModuleDict)
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [*self.model.parameters(), *self.task_modules.parameters()]
 
     @property
     def epoch(self) -> int:
@@ -77,9 +83,11 @@ class TrainState:
 
     def state_dict(self) -> dict[str, Any]:
         contents: dict[str, Any] = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        name_of = {parameter: name for name, parameter in self.model.named_parameters()}
+        name_of = {parameter: name for name, parameter in named_parameters(self.model, self.task_modules).items()}
         groups = self.optimizer.param_groups
         contents["parameter_names"] = [[name_of[parameter] for parameter in group["params"]] for group in groups]
+        if self.task_modules:
+            contents["task_modules"] = self.task_modules.state_dict()
         if self.ema:
             contents["model_ema"] = self.ema.module.state_dict()
         # The loader's `epoch`, `position` and `plan` are entries of the checkpoint, under the checkpoint's version.
@@ -89,9 +97,10 @@ class TrainState:
 
     def load(self, checkpoint: dict[str, Any], path: Path) -> None:
         """The caller has checked that any change to the run is allowed."""
-        _load_exactly(self.model, checkpoint["model"], path)
+        load_exactly(self.model, checkpoint["model"], path)
+        load_exactly(self.task_modules, checkpoint.get("task_modules", {}), path)
         if self.ema:
-            _load_exactly(self.ema.module, checkpoint.get("model_ema", checkpoint["model"]), path)
+            load_exactly(self.ema.module, checkpoint.get("model_ema", checkpoint["model"]), path)
         try:
             self.optimizer.load_state_dict(checkpoint["optimizer"])
         except (KeyError, ValueError) as error:
@@ -107,7 +116,7 @@ class TrainState:
             self.loader.sampler.set_epoch(checkpoint["epoch"], position=0)
 
 
-def _load_exactly(model: nn.Module, saved: dict[str, Any], path: Path) -> None:
+def load_exactly(model: nn.Module, saved: dict[str, Any], path: Path | str) -> None:
     def shape_in(state: dict[str, Any], name: str) -> object:
         return list(getattr(state[name], "shape", ())) if name in state else "missing"
 

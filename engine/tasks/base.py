@@ -1,6 +1,6 @@
 """What a task is. The loop and the evaluator know tasks only through this class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -44,6 +44,13 @@ class Task:
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         """Called once before any step. `train_set` is None when only evaluating."""
+
+    def own_modules(self, model: nn.Module) -> Mapping[str, nn.Module]:
+        """Modules that only the task needs, such as a projection head. Called once, after `setup`.
+
+        They are moved to the device, trained, wrapped by DDP and checkpointed with the model, but never exported.
+        """
+        return {}
 
     def batch_parts(self, dataset: Images, training: bool) -> Sequence[BatchPart]:
         """What this task's batches need besides images and labels. Called for each of the two data sets."""

@@ -104,13 +104,24 @@ def _check_task(task: Task) -> None:
     name, best = type(task).__name__, task.best_metric
     if not isinstance(best, tuple | list) or len(best) != 2 or best[1] not in ("max", "min"):
         raise RunError(f'{name}.best_metric is {best!r}, but must be like ("acc1", "max") or ("loss", "min").')
+
+
+def modules_of(task: Task, model: nn.Module, device: torch.device) -> nn.ModuleDict:
+    name = type(task).__name__
+    with user_code(f"{name}.own_modules"):
+        modules = nn.ModuleDict(task.own_modules(model)).to(device)
+    of_model = set(model.parameters())
+    if not of_model.isdisjoint(modules.parameters()):
+        raise RunError(f"{name}.own_modules returns a part of the model, which is trained anyway. Leave it out.")
+    trained = of_model | set(modules.parameters())
     for attribute, value in vars(task).items():
         parameters = value.parameters() if isinstance(value, nn.Module) else [value]
-        if any(isinstance(parameter, nn.Parameter) and parameter.requires_grad for parameter in parameters):
+        if any(isinstance(each, nn.Parameter) and each.requires_grad and each not in trained for each in parameters):
             log.warning(
-                f"{name}.{attribute} has parameters, which are neither trained nor saved: only the model's are. "
-                "Move it into the model, or freeze it with requires_grad_(False)."
+                f"{name}.{attribute} has parameters, which are neither trained nor saved. Return it from the task's "
+                "own_modules, or freeze it with requires_grad_(False)."
             )
+    return modules
 
 
 def check_names(names: Iterable[str], where: str) -> None:

@@ -203,3 +203,21 @@ class WithState(Linear):
 class UnsummedEvaluation(Classification):
     def eval_step(self, model, batch):
         return {"acc1": model(batch.samples)[:, 0]}
+
+
+class WithProjection(Classification):
+    """Its loss and its evaluation both go through a layer that the model does not have."""
+
+    def own_modules(self, model):
+        self.projection = nn.Sequential(nn.Linear(3, 3), nn.Dropout(self.dropout))
+        return {"projection": self.projection}
+
+    def __init__(self, config):
+        super().__init__()
+        self.dropout = config.CUSTOM.get("dropout", 0)
+
+    def train_step(self, model, batch):
+        return {"loss": self.loss(self.projection(model(batch.samples)), batch)}
+
+    def eval_step(self, model, batch):
+        return super().eval_step(lambda samples: self.projection(model(samples)), batch)

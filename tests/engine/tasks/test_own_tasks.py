@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from programs import own_code
+from safetensors.torch import load_file
 from support import PLAIN, SGD, assert_same, checkpoint, launch, metrics, run_args, tiny_config, train
 
 from vitkiln import VitkilnError, engine
@@ -140,3 +141,27 @@ def test_values_assigned_to_a_config_are_checked_and_followed(small_set, tmp_pat
     config.TRAIN.EPOCH = 9
     with pytest.raises(VitkilnError, match=r"unknown key TRAIN\.EPOCH\. Did you mean TRAIN\.EPOCHS"):
         engine.train(config)
+
+
+def test_a_tasks_own_modules_are_trained_on_all_ranks_resumed_and_left_out_of_exports(small_set, tmp_path, capsys):
+    task, last = {"TRAIN.TASK": "programs.own_code:WithProjection"}, "ckpt_epoch_1.pth"
+    settings = SGD, task, {"TRAIN.EPOCHS": 2}
+    train(small_set, tmp_path / "one", *settings)
+    assert "neither trained" not in capsys.readouterr().out
+    first, whole = (checkpoint(tmp_path / "one", name)["task_modules"] for name in ("ckpt_epoch_0.pth", last))
+    assert (first["projection.0.weight"] - whole["projection.0.weight"]).abs().max() > 1e-3
+
+    launch(*run_args(small_set, tmp_path / "two", *settings, {"DATA.BATCH_SIZE": 4}), ranks=2)
+    assert_same(checkpoint(tmp_path / "two", last)["task_modules"], whole, rtol=1e-4, atol=1e-5)
+
+    next(tmp_path.glob(f"one/*/*/{last}")).unlink()
+    train(small_set, tmp_path / "one", *settings)
+    assert_same(checkpoint(tmp_path / "one", last)["task_modules"], whole)
+    train(small_set, tmp_path / "one", *settings, {"CUSTOM.dropout": 0.9}, flags=["--eval"])
+    during_training, afterwards = metrics(tmp_path / "one", "val")[-2:]
+    assert afterwards["loss"] == during_training["loss"]
+
+    train(small_set, tmp_path / "one", *settings, flags=["export", "--to", str(tmp_path / "exported")])
+    assert (
+        load_file(tmp_path / "exported/model.safetensors").keys() == checkpoint(tmp_path / "one", last)["model"].keys()
+    )
