@@ -37,9 +37,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def run(args: Namespace) -> None:
-    from vitkiln.data.reading_rules import UNRECORDED_VERSION
     from vitkiln.engine.checkpoint.files import read_stored_config
     from vitkiln.engine.guards.rank_agreement import check_same_config
+    from vitkiln.engine.loading import config_of_weights
+    from vitkiln.engine.preprocessing import recorded_by
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
     from vitkiln.utils.distributed import process_group
@@ -49,7 +50,9 @@ def run(args: Namespace) -> None:
     has_run_folder = COMMANDS[args.command].has_run_folder
     log_to_console(sys.stdout if has_run_folder else sys.stderr)
     reader = WeightsReader()
-    if args.resume and not args.cfg:
+    if args.resume and not args.cfg and args.command != "train":
+        config, withheld = config_of_weights(args, reader)
+    elif args.resume and not args.cfg:
         config, withheld = config_from_checkpoint(read_stored_config(args.resume, reader), args)
     else:
         config, withheld = get_config(args), {}
@@ -65,9 +68,9 @@ def run(args: Namespace) -> None:
 
     if not COMMANDS[name].runs_a_model_on_device:
         config = with_values(config, {"ONLY_CPU": True})
-        if args.resume and not args.cfg and not config.DATA.READ_VERSION:
+        if config.MODEL.RESUME and not args.cfg and not config.DATA.READ_VERSION:
             # These commands need not load the weights, but must split the data as the checkpoint's run did.
-            version = reader.read(Path(args.resume).expanduser()).contents.get("read_version", UNRECORDED_VERSION)
+            version = recorded_by(reader.read(config.MODEL.RESUME)).get("DATA.READ_VERSION")
             config = with_values(config, {"DATA.READ_VERSION": version})
 
     with process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device:

@@ -1,5 +1,7 @@
 """Training, evaluation and tasks. The names below are the public interface."""
 
+from vitkiln.engine.loading import load
+from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.base import PerImage, Task
 from vitkiln.engine.tasks.classification import Classification
 from vitkiln.engine.tasks.distillation import Distillation
@@ -16,8 +18,10 @@ __all__ = [
     "ImageText",
     "MultiLabel",
     "PerImage",
+    "Predictor",
     "RunError",
     "Task",
     "TrainResult",
+    "load",
     "train",
 ]

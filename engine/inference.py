@@ -164,6 +164,8 @@ def _for_inference(config: CfgNode) -> CfgNode:
 
 
 def _load(given: CfgNode, weights: Weights) -> TrainedModel:
+    if weights.model is not None:
+        return TrainedModel(given, weights.model, len(weights.classes or ()), weights.classes)
     width = weights.embedding_width or len(weights.classes or ()) or given.MODEL.NUM_CLASSES
     config = with_values(_for_inference(given), {"MODEL.NUM_CLASSES": width})
     with torch.random.fork_rng(devices=[]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,11 +58,22 @@ from .teacher.unlabelled import check_has_teacher, validation_parts
 
 @dataclass(frozen=True)
 class TrainResult:
-    model: nn.Module  # As it is after the last step, on its device and in eval mode.
+    """`model` and `metrics` are from the last epoch. `load(result.folder)` gives the model of the best one."""
+
+    model: nn.Module  # On its device and in eval mode.
     classes: list[str]
-    metrics: dict[str, float]  # The last `val` line.
+    metrics: dict[str, float]  # The `val` line of `model`.
     best: float | None  # The best value of the task's `best_metric`, which is that of `ckpt_best.pth`.
     folder: Path
+    epoch: int = 0  # The last one, counted from 0.
+    best_epoch: int | None = None  # None if no evaluation gave a number.
+    best_metrics: dict[str, float] = field(default_factory=dict)  # The `val` line of `best_epoch`.
+
+    def __repr__(self) -> str:
+        return (
+            f"TrainResult(model and metrics of the last epoch, {self.epoch}: {self.metrics}; "
+            f"best_metrics of best_epoch {self.best_epoch}: {self.best_metrics}; folder {self.folder})"
+        )
 
 
 def train(config: CfgNode) -> TrainResult:
@@ -110,7 +121,9 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
 
     synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
     log.info(f"Done. Best {state.best}{' on synthetic data' if synthetic else ''}. The run's files are in {folder}")
-    return TrainResult(state.model, state.loader.dataset.classes, last_result, state.best.value, folder)
+    best, classes = state.best, state.loader.dataset.classes
+    best_epoch = None if best.value is None else best.epoch
+    return TrainResult(state.model, classes, last_result, best.value, folder, state.epoch, best_epoch, best.line)
 
 
 @contextmanager

@@ -76,11 +76,13 @@ class SelectClasses(nn.Module):
         self.model, self.num_known = model, len(known)
         allowed = set(wanted if among is None else among)
         rows = [row if name in allowed else -1 for name, row in zip(wanted, class_rows(known, wanted), strict=True)]
-        self.register_buffer("rows", torch.tensor(rows, device=next(model.parameters()).device), persistent=False)
+        device = next((parameter.device for parameter in model.parameters()), None)
+        self.register_buffer("rows", torch.tensor(rows, device=device), persistent=False)
 
     def forward(self, samples: Any) -> torch.Tensor:
         logits = as_logits(self.model(samples), self.num_known)
-        return logits[:, self.rows].masked_fill(self.rows < 0, ABSENT)
+        rows = self.rows.to(logits.device)  # An ONNX model has no parameters that would tell its device.
+        return logits[:, rows].masked_fill(rows < 0, ABSENT)
 
 
 def in_classes(

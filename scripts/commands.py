@@ -18,7 +18,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--opts": {"nargs": "+", "action": "extend", "metavar": "KEY VALUE", "help": "config keys; they win over the file"},
     "--resume": {
         "metavar": "FILE",
-        "help": "a checkpoint or other weights; a vitkiln checkpoint also brings its config",
+        "help": "a checkpoint or other weights; vitkiln's checkpoints and exports need no --cfg",
     },
     "--pretrained": {"metavar": "WEIGHTS", "help": "a weights file, an exported folder or a timm name"},
     "--data-path": {"metavar": "PATH", "help": "the folder that holds train and val"},

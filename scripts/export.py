@@ -25,6 +25,7 @@ from vitkiln.engine.inference import TrainedModel, from_weights, load_trained
 from vitkiln.engine.preprocessing import EXPORTED_KEYS
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
+from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel, named_inputs
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
@@ -48,7 +49,7 @@ def run(job: Job) -> None:
     if to is None or format not in ("onnx", "safetensors"):
         raise RunError("Usage: export --resume CHECKPOINT --to FOLDER_OR_FILE.onnx [--format safetensors|onnx]")
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
-        raise RunError("ONNX export needs an extra. In vitkiln's folder, run: pip install '.[onnx]'")
+        raise RunError(ONNX_EXTRA)
     folder, onnx_name = (to.parent, to.name) if names_onnx_file else (to, "model.onnx")
     if folder.exists() and not folder.is_dir():
         raise RunError(f"--to: {folder} is a file. Name a folder, or a file that ends in .onnx.")
@@ -56,6 +57,8 @@ def run(job: Job) -> None:
         check_replaceable(folder / name, _is_our_onnx if format == "onnx" else _is_in_our_folder, job.args.overwrite)
     trained = load_trained(config, torch.device("cpu"), job.reader)
     config = trained.config
+    if isinstance(trained.model, OnnxModel):
+        raise RunError(f"{trained.origin} is an ONNX file. Export from the checkpoint that it was made from.")
     if rank() != 0:
         return
     if not trained.classifies:
@@ -156,9 +159,7 @@ class _TensorInputs(nn.Module):
 
 
 def _write_onnx(trained: TrainedModel, config: CfgNode, path: Path) -> Reloaded:
-    import onnxruntime
-
-    inputs = _named_inputs(example_samples(config, 2))
+    inputs = named_inputs(example_samples(config, 2))
     for module in trained.model.modules() if config.DATA.NAFLEX.ENABLED else ():
         if hasattr(module, "pos_embed_use_grid_sample"):
             # timm's other way of resampling positions loops over the batch in Python, which fixes the batch size.
@@ -188,22 +189,13 @@ def _write_onnx(trained: TrainedModel, config: CfgNode, path: Path) -> Reloaded:
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     program.save(path)
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    if isinstance(session.get_inputs()[0].shape[0], int):
+    reloaded = OnnxModel(path)
+    if isinstance(reloaded.session.get_inputs()[0].shape[0], int):
         raise RunError(
             "torch fixed the batch size while tracing this model. In its forward pass, write x.shape[0] or "
             "x.flatten(1) in place of len(x). Nothing was written."
         )
-
-    def run_onnx(samples: Samples) -> torch.Tensor:
-        feed = {name: value.numpy() for name, value in _named_inputs(samples).items()}
-        return torch.from_numpy(session.run(None, feed)[0])
-
-    return run_onnx
-
-
-def _named_inputs(samples: Samples) -> dict[str, torch.Tensor]:
-    return samples if isinstance(samples, dict) else {"images": samples}
+    return reloaded
 
 
 def _description(trained: TrainedModel, config: CfgNode) -> dict[str, Any]:

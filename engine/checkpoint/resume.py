@@ -10,6 +10,7 @@ from vitkiln.models.weights.load import load_for_fine_tuning
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.distributed import from_first_rank, rank
 from vitkiln.utils.log import log
+from vitkiln.utils.metrics import own_val_lines
 
 from .compatibility import check_changes
 from .files import BEST, check_resumable, is_ours, list_checkpoints, newest_usable, read_if_usable, set_aside
@@ -44,12 +45,21 @@ def resume(config: CfgNode, start: Path | None, state: TrainState, run: dict[str
 
 def take_over_folder(folder: Path, start: Path | None, state: TrainState, reader: WeightsReader) -> None:
     """Clears the output folder of what is not this run's past, and takes the score to beat from it."""
-    best: tuple[float | None, int] = None, state.epoch
+    best = state.best
+    best.epoch = state.epoch
     if rank() == 0:
         foreign = start is not None and not is_ours(reader.read(start))
         if (score := _tidy_folder(folder, start, foreign, state, reader)) is not None:
-            best = score, reader.read(folder / BEST).contents.get("epoch", state.epoch)
-    state.best.value, state.best.epoch = from_first_rank(best)
+            saved = reader.read(folder / BEST).contents
+            best.value, best.epoch = score, saved.get("epoch", state.epoch)
+            best.line = saved.get("best", {}).get("line") or _logged_line(folder, saved.get("step"))
+    state.best = from_first_rank(best)
+
+
+def _logged_line(folder: Path, step: int | None) -> dict[str, float]:
+    """For checkpoints of earlier releases, which do not hold their `val` line."""
+    line = next((line for line in own_val_lines(folder) if line["step"] == step), {})
+    return {name: value for name, value in line.items() if name not in ("split", "epoch", "step")}
 
 
 def _load_foreign(config: CfgNode, weights: Weights, state: TrainState) -> None:

@@ -24,6 +24,7 @@ class Best:
     mode: str  # "max" or "min".
     value: float | None = None
     epoch: int = 0  # In which it was reached.
+    line: dict[str, float] = field(default_factory=dict)  # That epoch's `val` line.
 
     def update(self, result: dict[str, float], epoch: int = 0) -> bool:
         """Takes a `val` line. Returns whether the model or its EMA has set a new best."""
@@ -34,14 +35,14 @@ class Best:
         values = [value for value in candidates if value is not None and not math.isnan(value)]
         self.value = (max if self.mode == "max" else min)(values, default=None)
         if self.value != earlier:
-            self.epoch = epoch
+            self.epoch, self.line = epoch, result
         return self.value != earlier
 
     def state_dict(self) -> dict[str, Any]:
         """`best_acc1` is all that the first release wrote, and it still needs that entry to resume."""
         is_top1 = (self.metric, self.mode) == ("acc1", "max") and self.value is not None
         return {
-            "best": {"metric": self.metric, "mode": self.mode, "value": self.value},
+            "best": {"metric": self.metric, "mode": self.mode, "value": self.value, "line": self.line},
             "best_acc1": self.value if is_top1 else -1.0,
         }
 

@@ -1,4 +1,4 @@
-"""Reading weights from a checkpoint, a safetensors file, an exported folder or timm's hub."""
+"""Reading weights from a checkpoint, a safetensors file, an export or timm's hub."""
 
 import errno
 import json
@@ -18,6 +18,8 @@ from safetensors.torch import load_file
 
 from vitkiln.utils.errors import ModelError
 
+from ..onnx import OnnxModel
+
 Tensors = dict[str, torch.Tensor]
 
 # Besides tensors and plain data, these classes may be unpickled: Swin and TinyViT store their config, and timm its
@@ -32,6 +34,7 @@ class Weights:
     classes: list[str] | None = None  # Of the head, if the source names them.
     contents: dict[str, Any] = field(default_factory=dict)  # All that the file, or an export's config.json, holds.
     extra_state: dict[str, Any] = field(default_factory=dict)  # What modules' `get_extra_state` added to the tensors.
+    model: OnnxModel | None = None  # An ONNX file gives a whole model in place of tensors.
 
     @property
     def embedding_width(self) -> int:
@@ -65,6 +68,8 @@ class WeightsReader:
 
 def read_weights(source: str) -> Weights:
     path = Path(source)
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return _read_onnx(path)
     if path.is_file() and path.suffix.lower() != ".safetensors":
         return _find_weights(_read_pickle(path), source)
     if path.exists():
@@ -141,6 +146,15 @@ def _read_safetensors(path: Path) -> Weights:
         )
     except (SafetensorError, OSError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
+
+
+def _read_onnx(path: Path) -> Weights:
+    model = OnnxModel(path)
+    if not (described := model.metadata()):
+        raise ModelError(f"{path} was not exported by vitkiln, so its preprocessing and classes are unknown.")
+    ours = {name: value for name, value in described["vitkiln"].items() if name != "factory"}  # It needs no code.
+    contents = {"pretrained_cfg": described["preprocessing"], "vitkiln": ours}
+    return Weights(str(path), {}, described["label_names"] or None, contents, model=model)
 
 
 def _find_weights(contents: dict[str, Any], origin: str) -> Weights:
