@@ -118,6 +118,7 @@ class Predictor:
             _check_holdout(config, trained, val_set)
             _suggest_present_classes(config, val_set)
             task = self._task(run)
+            self.objective.prepare(task, self.model, config)
             if modules := modules_of(task, self.model, device):
                 load_exactly(modules, trained.run.get("task_modules", {}), trained.origin)
             parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, run.teacher, val_set)]

@@ -1,8 +1,9 @@
 """Putting a training run together: data, task, teacher, model, optimiser and the checkpoint to resume from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ from .guards.rank_agreement import check_same_config, check_same_inputs
 from .guards.signals import StopRequests
 from .kernels import kernel_settings
 from .loop import Loop
+from .objectives.base import Start
+from .objectives.build import objective_for
 from .optimizer import build_optimizer, build_scheduler
 from .parallelize import place_model
 from .precision import Precision, build_precision
@@ -53,7 +56,7 @@ from .resolve import ResolvedRun, resolve
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
 from .teacher.feed import open_teacher_feed
-from .teacher.unlabelled import check_has_teacher, validation_parts
+from .teacher.unlabelled import check_has_teacher, some_labels, validation_parts
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,9 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
     check_same_inputs(description, loader, val_loader, precision)
 
-    state = _build_state(config, task, loader, precision, reader, start)
+    state = _build_state(
+        config, task, loader, precision, reader, start, partial(some_labels, train_set, val_set, val_parts)
+    )
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
     return Run(task, Loop(config, state, task, scheduler, precision, teacher), val_loader, description, start)
@@ -175,13 +180,21 @@ def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Image
 
 
 def _build_state(
-    config: CfgNode, task: Task, loader: TrainLoader, precision: Precision, reader: WeightsReader, start: Path | None
+    config: CfgNode,
+    task: Task,
+    loader: TrainLoader,
+    precision: Precision,
+    reader: WeightsReader,
+    start: Path | None,
+    labels: Callable[[], Any],
 ) -> TrainState:
     """The state before the run's first step."""
     head_classes = loader.dataset.classes if task.outputs_are_classes else []
     model = place_model(config, precision, head_classes, untrained=start is not None, reader=reader)
     if not config.DATA.NAFLEX.ENABLED:
         _check_other_sizes(config, model, precision.device)
+    pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED and not start else None
+    objective_for(config).prepare(task, model, config, Start(labels, pretrained, head_classes))
     task_modules = modules_of(task, model, precision.device)
     if config.TRAIN.SYNC_BN:
         synchronise_batch_norm(task_modules, precision.device)

@@ -22,6 +22,7 @@ from vitkiln.data.loading.batch import Samples
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.targets.class_names import readable
 from vitkiln.engine.inference import TrainedModel, from_weights, load_trained
+from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.preprocessing import EXPORTED_KEYS
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
@@ -174,7 +175,7 @@ def _write_onnx(trained: TrainedModel, config: CfgNode, path: Path) -> Reloaded:
             _TensorInputs(trained.model, list(inputs)).eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=["logits" if trained.classifies else "embeddings"],
+            output_names=[objective_for(config).output_name if trained.classifies else "embeddings"],
             dynamic_shapes=(tuple(batch_dimension for _ in inputs),),
             opset_version=20,
             dynamo=True,

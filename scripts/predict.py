@@ -13,10 +13,11 @@ from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import LOGITS
 from vitkiln.utils.distributed import gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
+from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns, to_csv
 
 from .job import Job
-from .outputs import check_replaceable, open_output
+from .outputs import check_replaceable, is_remembered, open_output, remember
 
 FORMATS = ("table", "csv", "json")
 
@@ -43,6 +44,8 @@ def run(job: Job) -> None:
     if args.to:
         with open_output(args.to) as file:
             file.write(encoded)
+        remember(encoded)
+        log.info(f"Wrote the predictions for {len(results)} images to {args.to}")
     else:
         sys.stdout.buffer.write(encoded)
 
@@ -62,4 +65,4 @@ def _is_predictions(path: Path) -> bool:
     with open(path, "rb") as file:
         start = file.read(1 << 14).decode("ascii", "replace")
     is_json = re.match(r'\[\n \{\n  "file": ".*",\n  "top": \[', start)
-    return bool(is_json) or re.split(r",| +", start.partition("\n")[0]) == RANKED_COLUMNS
+    return bool(is_json) or re.split(r",| +", start.partition("\n")[0]) == RANKED_COLUMNS or is_remembered(path)

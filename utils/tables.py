@@ -11,9 +11,9 @@ def to_csv(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     text = io.StringIO()
     safe = (
         [f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell for cell in row]
-        for row in rows
+        for row in (header, *rows)
     )
-    csv.writer(text, lineterminator="\n").writerows([header, *safe])
+    csv.writer(text, lineterminator="\n").writerows(safe)
     return text.getvalue()
 
 

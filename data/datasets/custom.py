@@ -97,7 +97,8 @@ class CustomImages(Images):
 
     def to_sample(self, index: int, item: Any, needed: Wanted | None = None) -> Sample:
         image, label, caption = unpack_item(item, self.name(index))
-        label = UNLABELLED if label is None and caption else self._label(index, label)
+        has_only_a_caption = label is None and caption and self.target.lacks_label(UNLABELLED)
+        label = UNLABELLED if has_only_a_caption else self._label(index, label)
 
         if isinstance(image, bytes):
             return self.decoded(index, label, lambda: image, needed)._replace(caption=caption)
@@ -123,6 +124,12 @@ class CustomImages(Images):
         numbers: dict[Any, int] = {}
         of_image = [numbers.setdefault(self._label(*item), len(numbers)) for item in enumerate(targets)]
         return list(map(self.target.classes_in, numbers)), np.array(of_image)
+
+    def some_labels(self) -> NDArray[Any]:
+        targets = _targets_of(self.dataset)
+        if targets is None or len(targets) != len(self):
+            return super().some_labels()
+        return self.target.collate([self._label(*item) for item in enumerate(targets)], len(self.classes))
 
     def _label(self, index: int, label: Any) -> Label:
         try:

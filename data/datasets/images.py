@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.random import Draws
 
 from ..shapes import FILL, Image, Wanted
 from ..sources.copies import Encoded
@@ -17,6 +18,8 @@ from ..sources.reading import RETRY_SECONDS, ArchiveChanged, is_images_fault, is
 from ..sources.source import Source
 from ..targets.base import Label, Target, count_classes
 from ..targets.one_class import OneClass
+
+SOME_ITEMS, SOME_LISTED_LABELS = 2000, 1_000_000  # An item's label can only be had with its image.
 
 
 class Sample(NamedTuple):
@@ -84,6 +87,13 @@ class Images(Dataset[tuple[Image, int]]):
 
     def class_counts(self) -> NDArray[np.int64]:
         return count_classes(*self.label_sets(), len(self.classes))
+
+    def some_labels(self) -> NDArray[Any]:
+        """As a batch has them, of all images or of enough for statistics."""
+        return self.target.collate([self.sample(index).label for index in self.some_ids(SOME_ITEMS)], len(self.classes))
+
+    def some_ids(self, count: int) -> list[int]:
+        return list(np.sort(Draws("some labels").permutation(len(self))[:count]).tolist())
 
     def aspect(self, index: int) -> float:
         return self.sample(index).aspect
@@ -180,6 +190,9 @@ class ImageDataset(Images):
             raise
         except (DataError, OSError) as error:
             raise DataError(self._cannot_read(index, error)) from error
+
+    def some_labels(self) -> NDArray[Any]:
+        return self.labels_of(np.array(self.some_ids(SOME_LISTED_LABELS)))
 
     def labels_of(self, ids: NDArray[np.int64]) -> NDArray[Any]:
         """As a batch has them."""

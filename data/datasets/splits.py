@@ -71,8 +71,6 @@ def open_datasets(
     if train and NO_CLASS in train.classes:
         return _label_captioned(train if trains is not False else None, val, data, decoding)
 
-    check_packed_kind(train or val, target)
-    target.check(train or val, data)
     is_imagenets = splits.val_is_borrowed and not train
     classes = list(classes or target.class_list(train or val, data, "imagenet" if is_imagenets else data.DATASET))
     val_set = label_validation(splits, classes, config)
@@ -99,6 +97,9 @@ def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: boo
     is_confirmed = val and train and not set(val.classes).isdisjoint(train.classes)
     if train and train_listing and finder.layout == "auto" and rules.finds_tables and not is_confirmed:
         refuse_folders_that_are_no_classes(train, train_listing)
+    if first := train or val:
+        check_packed_kind(first, target_for(config))
+        target_for(config).check(first, config, is_training=first is train)
     if val is None:
         assert train is not None
         train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, rules)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from vitkiln.utils.distributed import rank_and_world
@@ -16,8 +17,8 @@ from vitkiln.utils.user_code import user_code
 from ..shapes import Wanted
 from ..sources.decode import Decoding
 from ..targets.base import Target
-from .custom import CustomImages
-from .images import Sample
+from .custom import CustomImages, unpack_item
+from .images import SOME_ITEMS, Sample
 from .wrappers import MappedStream, Portable
 
 
@@ -76,6 +77,11 @@ class StreamImages(CustomImages):
     def to_sample(self, index: int, item: Any, needed: Wanted | None = None) -> Sample:
         with user_code(f"the data set's {self.name(index)}"):
             return super().to_sample(index, item, needed)
+
+    def some_labels(self) -> NDArray[Any]:
+        items = enumerate(itertools.islice(self.one_pass(), SOME_ITEMS))
+        labels = [self._label(index, unpack_item(item, self.name(index))[1]) for index, item in items]
+        return self.target.collate(labels, len(self.classes))
 
     def one_pass(self, number: int = 0) -> Iterator[Any]:
         """The items of this worker's shard, shuffled. `number` counts the passes."""

@@ -71,7 +71,7 @@ class Target(ABC):
 
     # The label column of a split on disk
 
-    def check(self, source: Source, data: CfgNode) -> None:  # noqa: B027 - most kinds have nothing to check
+    def check(self, source: Source, config: CfgNode, is_training: bool) -> None:  # noqa: B027
         """Refuses, or warns of, labels that seem to be of another kind."""
 
     @abstractmethod

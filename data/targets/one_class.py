@@ -47,7 +47,7 @@ class OneClass(Target):
             )
         return number
 
-    def check(self, source: Source, data: CfgNode) -> None:
+    def check(self, source: Source, config: CfgNode, is_training: bool) -> None:
         _warn_of_lists(source)
 
     def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:

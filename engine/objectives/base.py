@@ -1,15 +1,18 @@
 """What an objective is: all that the engine must know of one kind of label."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from numpy.typing import NDArray
+from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.base import Target
 from vitkiln.data.targets.class_names import readable
+from vitkiln.models.weights.read import Weights
 
 from ..tasks.base import Task
 from ..tasks.losses import Loss
@@ -18,9 +21,20 @@ Prediction = dict[str, Any]  # One image's, as `predict` writes it in JSON.
 RANKED_COLUMNS = ["file", "rank", "class", "name", "probability"]
 
 
+class Start(NamedTuple):
+    """What a training run begins with."""
+
+    some_labels: Callable[
+        [], NDArray[Any]
+    ]  # Of many images, as a batch has them. Without labels, the teacher's outputs.
+    pretrained: Weights | None
+    classes: list[str]
+
+
 class Objective(ABC):
     target: ClassVar[Target]
     task_class: ClassVar[type[Task]]  # A user's task should subclass it.
+    output_name: ClassVar[str] = "logits"  # In an ONNX file.
 
     @abstractmethod
     def task(self, config: CfgNode) -> Task:
@@ -33,6 +47,9 @@ class Objective(ABC):
     @abstractmethod
     def loss(self, config: CfgNode, train_set: Images, device: torch.device) -> Loss | None:
         """`TRAIN.LOSS` with `TRAIN.CLASS_WEIGHTS`. None leaves the task its own."""
+
+    def prepare(self, task: Task, model: nn.Module, config: CfgNode, start: Start | None = None) -> None:  # noqa: B027
+        """Called once the task and the model exist. `start` is given for training, before any checkpoint is loaded."""
 
     @abstractmethod
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:

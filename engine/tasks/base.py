@@ -81,6 +81,10 @@ class Task:
             means | single_label_scores(totals["predictions"], totals["labels"]) if has_predictions(totals) else means
         )
 
+    def is_error(self, metric: str) -> bool:
+        """Whether the lowest value is best, for a figure that `TEST.BEST_METRIC` names."""
+        return "loss" in metric
+
     def describe(self, metrics: dict[str, float], samples: int) -> str:
         """Those figures for the log."""
         shown = {

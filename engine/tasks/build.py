@@ -51,7 +51,7 @@ def build_task(config: CfgNode, train_set: Images | None, val_set: Images, devic
 def _set_loss(task: Task, objective: Objective, config: CfgNode, train_set: Images, device: torch.device) -> None:
     is_chosen = config.TRAIN.LOSS != "auto" or config.TRAIN.CLASS_WEIGHTS
     uses_labels = not config.DISTILL.ENABLED or config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK
-    if isinstance(task, Classification) and uses_labels:
+    if isinstance(task, Classification) and (uses_labels or not task.distils_with_own_loss):
         task.criterion = objective.loss(config, train_set, device) or task.criterion
     elif is_chosen:
         log.warning(f"TRAIN.LOSS and TRAIN.CLASS_WEIGHTS do nothing here: {type(task).__name__} has its own loss.")
@@ -61,10 +61,12 @@ def _set_best_metric(task: Task, config: CfgNode) -> None:
     """A misspelt name should not wait for the first evaluation. Only that tells what a user's task measures."""
     if not (name := config.TEST.BEST_METRIC.strip()):
         return
-    if not config.TRAIN.TASK and (name := name.lower()) not in task.metric_names:
+    if not config.TRAIN.TASK:
+        name = next((known for known in task.metric_names if known.lower() == name.lower()), name)
+    if not config.TRAIN.TASK and name not in task.metric_names:
         raise RunError(f"TEST.BEST_METRIC is {name}, but this run measures {', '.join(task.metric_names)}.")
     if name != task.best_metric[0]:
-        task.best_metric = (name, "min" if "loss" in name else "max")
+        task.best_metric = (name, "min" if task.is_error(name) else "max")
 
 
 def batch_parts_of(task: Task, dataset: Images, training: bool) -> Sequence[BatchPart]:

@@ -17,6 +17,7 @@ from .losses import Loss
 class Classification(Task):
     _smoothing: float | None = None
     criterion: Loss | None = None  # A run sets it if `TRAIN.LOSS` or `TRAIN.CLASS_WEIGHTS` asks for one.
+    distils_with_own_loss = True  # If not, `TRAIN.LOSS` also compares the student with its teacher.
 
     def __init__(self, *, smoothing: float | None = None) -> None:
         """Label smoothing follows `MODEL.LABEL_SMOOTHING`.

@@ -14,7 +14,7 @@ from vitkiln.utils.log import log
 
 from .model import Teacher
 
-_SCORES = {"acc1": "top-1", "knn": "k-NN", "map": "mAP"}
+_SCORES = {"acc1": "top-1 {:.2f}%", "knn": "k-NN {:.2f}%", "map": "mAP {:.2f}%"}
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class TeacherFeed:
         for name in _SCORES.keys() & self.accuracy.keys():
             val_line[f"teacher_{name}"] = self.accuracy[name]
             if name in val_line:
-                log.info(
-                    f"{_SCORES[name]} of the student {val_line[name]:.2f}%, of the teacher {self.accuracy[name]:.2f}%"
-                )
+                label, figure = _SCORES[name].split()
+                of_student, of_teacher = figure.format(val_line[name]), figure.format(self.accuracy[name])
+                log.info(f"{label} of the student {of_student}, of the teacher {of_teacher}")
 
 
 def runs_online(config: CfgNode) -> bool:

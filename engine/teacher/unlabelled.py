@@ -1,7 +1,11 @@
 """Images without labels: they need a teacher, and its outputs take the place of the labels in validation."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
@@ -39,3 +43,14 @@ def store_validation_outputs(teacher: Teacher, store: LogitStore, val_set: Image
         if rank() == 0:
             with file_lock(store.folder / ".lock"), atomic_write(path) as file:
                 file.write(records.tobytes())
+
+
+def some_labels(train_set: Images, val_set: Images, val_parts: Sequence[BatchPart]) -> NDArray[Any]:
+    """Those of training if it has any, else those of validation, else the teacher's outputs for validation."""
+    for dataset in (train_set, val_set):
+        if dataset.labelled:
+            return dataset.some_labels()
+    stores = (part.store for part in val_parts if isinstance(part, StoredLogits))
+    return next(
+        np.asarray(store.format.decode(store.records)) for store in stores if isinstance(store, ValidationOutputs)
+    )
