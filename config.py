@@ -137,6 +137,9 @@ key("DATA.UNLABELLED", None, optional(boolean),
          "hard labels, if the data has no labels or no validation split.")
 key("DATA.MULTI_LABEL", False, boolean, SAFE | SAVED_IF_SET | SCORED,
     help="An image has any number of labels, or none. `MODEL.LABEL_SMOOTHING` is then 0 unless you set it.")
+key("DATA.REGRESSION", None, optional(boolean), SAFE | SAVED_IF_SET | SCORED,
+    help="The labels are numbers to predict. Mixup and CutMix are then off unless you set them. False also accepts "
+         "classes that look like measurements.")
 key("DATA.SAMPLING", "uniform", choice("uniform", "balanced", "sqrt"), SAFE | SAVED_IF_SET, view="always",
     help="Each image once an epoch (`uniform`), each class equally often (`balanced`), or by the root of its size.")
 key("DATA.DEBUG", False, boolean, SAFE_FOR_SAME_DATA | SCORED, help="Use at most 2,048 images of each split.")
@@ -147,8 +150,8 @@ key("DATA.BACKGROUND", None, optional(colour), SAFE | SAVED_IF_SET | SCORED, vie
 key("DATA.WHITE_LEVEL", None, optional(positive), SAFE | SAVED_IF_SET | SCORED, view="always",
     help="The value that means white in images of more than 8 bits, such as 4095 for 12-bit data. None: 65535, a PGM "
          "file's own maximum, or 1 for floats.")
-key("DATA.READ_VERSION", None, optional(choice(1, 2)), MAY_CHANGE | NEVER_SAVED | SAVED_IF_SET,
-    help="Version of the rules for reading and splitting data. None: that of the checkpoint or logit store, else 2.")
+key("DATA.READ_VERSION", None, optional(choice(1, 2, 3)), MAY_CHANGE | NEVER_SAVED | SAVED_IF_SET,
+    help="Version of the rules for reading and splitting data. None: that of the checkpoint or logit store, else 3.")
 key("DATA.MAX_BAD_IMAGES", 0, integer(0), SAFE | MAY_CHANGE | TEACHER_INHERITS,
     help="How many unreadable training images to tolerate. They are listed and get no weight; one more stops the "
          "run.")
@@ -196,7 +199,7 @@ key("DATA.TABLE.IMAGES", [], paths, TABLE_KEY,
 key("DATA.TABLE.PATH_COLUMN", "", text, TABLE_KEY, help="The images' column: its title, or its number from 1.")
 key("DATA.TABLE.LABEL_COLUMN", "", text, TABLE_KEY,
     help="The labels' column, or their field in a shard's `.json`. `folder`: each image's folder. Several titles with "
-         "commas between them: one-hot columns.")
+         "commas between them: one-hot columns, or the numbers to predict.")
 key("DATA.TABLE.SPLIT_COLUMN", "", text, TABLE_KEY, help="The column that says which split a row belongs to.")
 key("DATA.TABLE.TRAIN_VALUES", ["train", "training"], list_of(text), TABLE_KEY, help="Its values that mean training.")
 key("DATA.TABLE.VAL_VALUES", ["val", "validation", "valid"], list_of(text), TABLE_KEY,
@@ -348,7 +351,8 @@ key("MODEL.TRANSFORMERS.PRETRAINED", True, boolean, MAY_CHANGE | SAVED_IF_SET,
 key("TRAIN.TASK", "", code_reference, NAMES_CODE | SAVED_IF_SET | SCORED,
     help="`module:function` that takes the config and returns your own `Task`: a loss and its metrics.")
 key("TRAIN.LOSS", "auto", loss_name, SAFE | SAVED_IF_SET,
-    help="`cross_entropy`, `bce`, `focal` or `asymmetric`. `auto` is the first or, for multi-label data, `bce`.")
+    help="`cross_entropy`, `bce`, `focal` or `asymmetric`; for regression `mse`, `l1` or `huber`. `auto` is the first "
+         "of each or, for multi-label data, `bce`.")
 key("TRAIN.CLASS_WEIGHTS", None, optional(class_weights), SAFE | SAVED_IF_SET,
     help="`balanced` or `sqrt` from the counts; a list in the classes' order; or `{name: weight}`, where the rest get "
          "1. For multi-label data they weigh the positive labels.")
@@ -541,10 +545,7 @@ def _fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
         values["DISTILL.ENABLED"] = True
     if values["DISTILL.STORED_EPOCHS"] and "DISTILL.REUSE_EPOCHS" not in given:
         values["DISTILL.REUSE_EPOCHS"] = True
-    if values["DATA.MULTI_LABEL"] and "MODEL.LABEL_SMOOTHING" not in given:
-        values["MODEL.LABEL_SMOOTHING"] = 0.0
-    if values["TEXT.ENABLED"]:
-        values |= {name: 0.0 for name in ("AUG.MIXUP", "AUG.CUTMIX") if name not in given}
+    values |= _defaults_of_the_target(values, given)
     if values["DATA.ASPECT_BUCKETS"] and "AUG.CROP_FOLLOWS_ASPECT" not in given:
         values["AUG.CROP_FOLLOWS_ASPECT"] = True
 
@@ -553,6 +554,12 @@ def _fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
         for follower, leader in (pair, pair[::-1]):
             if follower in values and follower not in given and leader in given:
                 values[follower] = values[leader]
+
+
+def _defaults_of_the_target(values: Values, given: Collection[str]) -> Values:
+    off = ["MODEL.LABEL_SMOOTHING"] if values["DATA.MULTI_LABEL"] or values["DATA.REGRESSION"] else []
+    off += ["AUG.MIXUP", "AUG.CUTMIX"] if values["TEXT.ENABLED"] or values["DATA.REGRESSION"] else []
+    return {name: 0.0 for name in off if name not in given}
 
 
 def _model_conflicts(values: Values) -> Conflicts:
@@ -649,6 +656,17 @@ def _loss_conflicts(values: Values) -> Conflicts:
         yield ["TRAIN.FREEZE", "TEXT.ENABLED"], "there are two backbones; freeze by name, or set TEXT.FROZEN"
 
 
+def _regression_conflicts(values: Values) -> Conflicts:
+    regression, loss = values["DATA.REGRESSION"], values["TRAIN.LOSS"]
+    if loss != "auto" and bool(regression) != (loss in ("mse", "l1", "huber")):
+        yield ["DATA.REGRESSION", "TRAIN.LOSS"], "mse, l1 and huber are for numbers, and the other losses for classes"
+    for name in ("DATA.MULTI_LABEL", "TEXT.ENABLED", "DATA.SAMPLING", "TRAIN.CLASS_WEIGHTS", "DISTILL.TEMPERATURE"):
+        if regression and values[name] != SCHEMA.keys[name].default:
+            yield ["DATA.REGRESSION", name], "that key is for classes"
+    if regression and values["MODEL.LABEL_SMOOTHING"]:
+        yield ["DATA.REGRESSION", "MODEL.LABEL_SMOOTHING"], "numbers are not smoothed; set it to 0"
+
+
 def _distillation_conflicts(values: Values) -> Conflicts:
     teachers, learns_embedding = as_list(values["DISTILL.TEACHER"]), values["DISTILL.TARGET"] == "embedding"
     if values["DISTILL.ENABLED"] and values["AUG.REUNIT"] == "patch":
@@ -669,6 +687,7 @@ def _training_conflicts(values: Values) -> Conflicts:
     if values["TRAIN.START_EPOCH"] >= values["TRAIN.EPOCHS"]:
         yield ["TRAIN.START_EPOCH", "TRAIN.EPOCHS"], "no epoch is left to run"
     yield from _distillation_conflicts(values)
+    yield from _regression_conflicts(values)
     yield from _loss_conflicts(values)
     if values["TRAIN.FREEZE_EPOCHS"] and not values["TRAIN.FREEZE"]:
         yield ["TRAIN.FREEZE_EPOCHS", "TRAIN.FREEZE"], "say what to freeze, such as backbone"
@@ -817,8 +836,10 @@ def with_values(config: CfgNode, values: Values) -> CfgNode:
 
     This is the only way in which vitkiln changes a loaded config.
     """
+    provenance, current = provenance_of(config), SCHEMA.flatten(config) | values
+    if values.get("DATA.REGRESSION") or values.get("DATA.MULTI_LABEL"):
+        values = _defaults_of_the_target(current, provenance.origins if provenance else ()) | values
     for names, problem in new_conflicts(config, values):
-        provenance, current = provenance_of(config), SCHEMA.flatten(config) | values
         origins = (provenance.origins if provenance else {}) | dict.fromkeys(values, "worked out for this run")
         raise _conflict(provenance.file if provenance else "The config", names, problem, current, origins)
     changed = config.clone()

@@ -16,7 +16,7 @@ from vitkiln.utils.random import Draws
 class ReadingRules:
     """The defaults are today's rules."""
 
-    version: int = 2
+    version: int = 3
     reads_avif: bool = True
     scales_to_own_range: bool = True  # A PGM file's maximum means white, and so does 1 in a PIL image of floats.
     turns_all_formats_for_aspect: bool = True  # Otherwise a PNG's EXIF rotation is ignored for its aspect bucket.
@@ -25,6 +25,7 @@ class ReadingRules:
     holds_out_own_data: bool = True  # Otherwise `DATA.VAL_HOLDOUT` is ignored for a user's own data set.
     finds_tables: bool = True  # Otherwise only a list that is named for its split counts, and no layout is checked.
     cleans_labels: bool = True  # Otherwise labels are taken as they are written, and never from a shard's `.json`.
+    refuses_measurements: bool = True  # Otherwise each fraction becomes a class, with only a warning.
 
     def with_tables(self) -> "ReadingRules":
         """For data that version 1 could not read at all, so that no run depends on its rules for tables."""
@@ -32,8 +33,9 @@ class ReadingRules:
 
 
 TODAY = ReadingRules()
+_VERSION_2 = replace(TODAY, version=2, refuses_measurements=False)
 _VERSION_1 = replace(
-    TODAY,
+    _VERSION_2,
     version=1,
     reads_avif=False,
     scales_to_own_range=False,
@@ -44,7 +46,7 @@ _VERSION_1 = replace(
     finds_tables=False,
     cleans_labels=False,
 )
-RULES = {rules.version: rules for rules in (_VERSION_1, TODAY)}
+RULES = {rules.version: rules for rules in (_VERSION_1, _VERSION_2, TODAY)}
 UNRECORDED_VERSION = 1  # Of a checkpoint, store or export that does not say its version.
 
 

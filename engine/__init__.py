@@ -8,6 +8,7 @@ from vitkiln.engine.tasks.distillation import Distillation
 from vitkiln.engine.tasks.embedding import EmbeddingDistillation
 from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.engine.tasks.multi_label import MultiLabel
+from vitkiln.engine.tasks.regression import Regression
 from vitkiln.engine.trainer import TrainResult, train
 from vitkiln.utils.errors import RunError
 
@@ -19,6 +20,7 @@ __all__ = [
     "MultiLabel",
     "PerImage",
     "Predictor",
+    "Regression",
     "RunError",
     "Task",
     "TrainResult",

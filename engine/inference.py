@@ -14,6 +14,7 @@ from vitkiln.models.classes import OpenVocabularyModel, imagenet_classes
 from vitkiln.models.head import drop_head
 from vitkiln.models.huggingface import create_huggingface
 from vitkiln.models.timm_by_name import create_by_name
+from vitkiln.models.units import drop_units, use_units
 from vitkiln.models.weights.class_list import (
     check_class_count,
     named_or_listed,
@@ -45,6 +46,7 @@ class TrainedModel:
     classes: list[str] | None  # None if the weights do not name them and they are not ImageNet's.
     ema: nn.Module | None = None
     origin: str = ""  # The file or name that the weights came from.
+    notes: dict[str, Any] = field(default_factory=dict)  # For an export's `vitkiln` entry.
     run: dict[str, Any] = field(default_factory=dict)  # What a vitkiln checkpoint says of its run, such as `epoch`.
 
     @property
@@ -53,11 +55,11 @@ class TrainedModel:
         return bool(self.num_outputs) and "embedding_width" not in self.run
 
     def drop_head(self) -> None:
-        """From now on the model and its EMA give pooled features."""
+        """From now on the model gives pooled features."""
         if self.num_outputs:
+            drop_units(self.model)
             self.model = drop_head(self.model, self.num_outputs)
-            self.ema = None if self.ema is None else drop_head(self.ema, self.num_outputs)
-        self.num_outputs, self.classes = 0, None
+        self.num_outputs, self.classes, self.ema = 0, None, None
 
     def require_classifier(self, advice: str = "Fine-tune it first, or use embed.") -> None:
         if not self.classifies:
@@ -175,6 +177,8 @@ def _load(given: CfgNode, weights: Weights) -> TrainedModel:
     check_finite(model, weights.origin)
     if not outputs:
         return TrainedModel(given, drop_head(model, width), 0, None)
+    if weights.units:
+        use_units(model, *weights.units)
     classes = weights.classes or imagenet_classes(outputs, config.MODEL.CLASS_ORDER_22K)
     return TrainedModel(given, model, outputs, classes)
 

@@ -84,7 +84,8 @@ def _compare(batch: Batch, fresh: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
         return fresh.argmax(1) == batch.teacher_top.classes[:, 0], _divergence(batch.teacher_top, fresh.log_softmax(1))
     stored = batch.teacher_logits if batch.teacher_embeddings is None else batch.teacher_embeddings
     assert stored is not None
-    error = (fresh - stored).square().sum(1) / fresh.square().sum(1).clamp(min=1e-30)
+    sizes = fresh.square().sum(1)  # A single value may be close to 0, so the batch's mean sets a floor.
+    error = (fresh - stored).square().sum(1) / sizes.clamp(min=sizes.mean() / 10 + 1e-30)
     return F.cosine_similarity(fresh, stored), error
 
 

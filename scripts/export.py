@@ -27,6 +27,7 @@ from vitkiln.engine.preprocessing import EXPORTED_KEYS
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel, named_inputs
+from vitkiln.models.units import with_units_in_head
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
@@ -79,6 +80,7 @@ def run(job: Job) -> None:
         if format == "onnx":
             gap = gap_of(_write_onnx(trained, config, draft / onnx_name))
         else:
+            trained.model, trained.notes = with_units_in_head(trained.model, samples)
             gap = _write_safetensors(trained, config, draft, gap_of)
         if not gap <= _TOLERANCE:  # Written so that NaN fails too.
             raise RunError(
@@ -201,11 +203,11 @@ def _write_onnx(trained: TrainedModel, config: CfgNode, path: Path) -> Reloaded:
 
 def _description(trained: TrainedModel, config: CfgNode) -> dict[str, Any]:
     if not (names := trained.classes):  # Made-up names would keep MODEL.CLASS_LIST from giving the real ones.
-        return {"vitkiln": _our_entry(config)}
+        return {"vitkiln": _our_entry(config) | trained.notes}
     return {
         "label_names": names,
         "label_descriptions": {name: readable(name) for name in names},
-        "vitkiln": _our_entry(config),
+        "vitkiln": _our_entry(config) | trained.notes,
     }
 
 

@@ -13,10 +13,11 @@ from support import brightness_gap, checkpoint, metrics, tiny_config, words
 from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.render.frames import resize
+from vitkiln.engine import load
 from vitkiln.main import main
 
 V1 = Path(__file__).parent / "formats/v1"
-V2 = V1.with_name("v2")
+V2, V3 = V1.with_name("v2"), V1.with_name("v3")
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 STORE_OF_V1 = {"DISTILL.TEACHER_LOGITS_PATH": V1 / "logits", "DISTILL.REUSE_EPOCHS": True, "TRAIN.EPOCHS": 2}
 # Runs that SIGTERM stopped inside an epoch. Their commands work in this folder. The figures are those of the same
@@ -147,3 +148,14 @@ def test_a_run_begun_from_a_shipped_recipe_keeps_its_values(among_the_runs):
     for group in ("AUG", "TRAIN"):
         values = {key: value for key, value in before[group].items() if not isinstance(value, dict)}
         assert {key: after[group][key] for key in values} == values
+
+
+def test_a_regression_run_its_export_its_store_and_its_pack_of_numbers(tmp_path):
+    """The pack has a blank cell, and the store is the checkpoint's own outputs."""
+    expected = json.loads((V3 / "expected.json").read_text())
+    for weights in ("checkpoint.pth", "export"):
+        assert load(V3 / weights).evaluate(V3 / "numbers") == pytest.approx(expected["val"], abs=1e-3)
+    arguments = ["--resume", str(V3 / "checkpoint.pth"), "--data-path", str(V3 / "numbers"), "--output", str(tmp_path)]
+    main(["check-logits", *arguments, "--opts", "DISTILL.TEACHER_LOGITS_PATH", str(V3 / "values")])
+    main([*arguments, "--opts", "TRAIN.EPOCHS", "2"])
+    assert [line["loss"] for line in metrics(tmp_path, "train")] == pytest.approx(expected["next_losses"], abs=1e-2)

@@ -3,14 +3,15 @@ from argparse import Namespace
 import layouts
 import pytest
 import torch
+from measured import write_table
 from support import ROOT, words
 from timm.loss import SoftTargetCrossEntropy
 
 from vitkiln.config import get_config, load_config
 from vitkiln.data import build_loader
 from vitkiln.data.targets.class_names import imagenet_wnids
+from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.optimizer import build_optimizer
-from vitkiln.engine.tasks.classification import Classification
 from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.main import main
 from vitkiln.models import build_model
@@ -36,10 +37,12 @@ def test_published_parameter_counts(name, count):
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_every_shipped_config_takes_a_training_step(small_set, name):
+def test_every_shipped_config_takes_a_training_step(small_set, tmp_path, name):
     settings = {"DATA.DATA_PATH": small_set, "DATA.BATCH_SIZE": 2, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True}
     settings |= {"DISTILL.TEACHER_LOGITS_PATH": "none", "MODEL.TIMM.PRETRAINED": False, "DATA.UNLABELLED": False}
     settings["DATA.DECODED_CACHE"] = 0
+    if name == "regression.yaml":
+        settings["DATA.DATA_PATH"] = write_table(tmp_path)
     shrunk = {
         "clip": {"MODEL.TIMM.ARGS.depth": 1},
         "naflex": {"MODEL.NAFLEXVIT.DEPTH": 1},
@@ -50,7 +53,7 @@ def test_every_shipped_config_takes_a_training_step(small_set, name):
     model = build_model(config)
     head = getattr(model, "image", model).get_classifier().weight
     before, optimizer = head.detach().clone(), build_optimizer(config, model)
-    loss = (ImageText() if config.TEXT.ENABLED else Classification()).train_step(model, batch)["loss"]
+    loss = (ImageText() if config.TEXT.ENABLED else objective_for(config).task(config)).train_step(model, batch)["loss"]
     loss.backward()
     optimizer.step()
     assert loss.isfinite()

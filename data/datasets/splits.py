@@ -78,7 +78,7 @@ def open_datasets(
 
     counts = f"{len(train_set)} training and " if train_set else ""
     note = "; validation in ImageNet-1k's, matched by wnid" if val_set.classes != classes else ""
-    log.info("Data: %s%d validation images, %d classes%s", counts, len(val), len(classes), note)
+    log.info("Data: %s%d validation images, %s%s", counts, len(val), target.describe(classes), note)
     return train_set, val_set
 
 

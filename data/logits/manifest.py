@@ -16,9 +16,10 @@ from vitkiln.utils.random import DRAWS_VERSION
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
 from ..targets.build import target_for
-from .records import RecordFormat, record_format
+from .records import FloatFormat, RecordFormat, record_format
 
-FORMAT_VERSION = 2  # It added the fields below. A store that needs none of them is still written as version 1.
+# Version 2 added the fields below, and 3 records of floats. A store is written in the lowest that can hold it.
+FORMAT_VERSION = 3
 _NEW_IN_VERSION_2 = {"target": "logits", "width": 0, "unlabelled": False}
 MANIFEST = "manifest.json"
 
@@ -43,7 +44,7 @@ class Manifest:
         return record_format(self.target, self.topk, self.width or len(self.classes))
 
     def to_json(self) -> bytes:
-        fields = asdict(self) | {"format_version": FORMAT_VERSION}
+        fields = asdict(self) | {"format_version": 3 if isinstance(self.record_format, FloatFormat) else 2}
         if all(fields[name] == default for name, default in _NEW_IN_VERSION_2.items()):
             fields = {name: fields[name] for name in fields if name not in _NEW_IN_VERSION_2} | {"format_version": 1}
         return json.dumps(fields, indent=1).encode()

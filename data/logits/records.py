@@ -120,13 +120,36 @@ class VectorFormat:
         return np.asarray(records["values"] * records["scale"][:, None], np.float32)
 
 
-RecordFormat = TopKFormat | VectorFormat
+@dataclass(frozen=True)
+class FloatFormat:
+    """Every value as it is. Measurements are few, and 8 bits would lose their later digits."""
+
+    width: int
+    field = "teacher_logits"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype([("values", "<f4", (self.width,)), ("image_check", "<u2"), ("check", "<u2")])
+
+    def encode(self, outputs: torch.Tensor, epoch: int, positions: NDArray[np.int64], image_checks: Any) -> Records:
+        records = np.zeros(len(outputs), self.dtype)
+        records["values"], records["image_check"] = outputs.float().cpu().numpy(), image_checks
+        records["check"] = record_checks(records, epoch, positions)
+        return records
+
+    def decode(self, records: Records) -> NDArray[np.float32]:
+        return np.array(records["values"])
+
+
+RecordFormat = TopKFormat | VectorFormat | FloatFormat
 
 
 def record_format(target: str, topk: int, width: int) -> RecordFormat:
     """`width` is the number of the teacher's outputs."""
     if target == "logits":
         return TopKFormat(min(topk, width), width)
+    if target == "values":
+        return FloatFormat(width)
     return VectorFormat(width, "teacher_embeddings" if target == "embedding" else "teacher_logits")
 
 

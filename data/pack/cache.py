@@ -56,7 +56,9 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
             f"DATA.DECODED_CACHE is a short side in pixels. At {data.DECODED_CACHE}, every crop is enlarged for the "
             f"model's {input_side}."
         )
-    convert = Conversion(data.DECODED_CACHE, dataset.decoding, decoded=True)
+    # Later versions of the reading rules decode as version 2 does, so they share its cache.
+    decoding = replace(dataset.decoding, version=min(dataset.decoding.version, 2))
+    convert = Conversion(data.DECODED_CACHE, decoding, decoded=True)
     # The data's contents are not in the name, so that a change updates this copy instead of leaving it behind.
     selection = (
         data.VAL_HOLDOUT,

@@ -37,6 +37,7 @@ class LabelFile:
     class_names: dict[str, str] | None = None
     earlier: Found = field(default_factory=dict)
     is_shards: bool = False
+    separator: str = ""  # Of a text table's columns.
 
     def error(self, place: Place, problem: object) -> DataError:
         return DataError(f"{self.origin}, line {place}: {problem}" if isinstance(place, int) else f"{place}: {problem}")

@@ -12,7 +12,7 @@ from vitkiln.utils.messages import format_too_new
 from .entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
 from .index import from_stored_name
 
-FORMAT_VERSION = 2  # Version 2 added shards of pixels. Tar shards are still written as version 1.
+FORMAT_VERSION = 3  # Version 2 added pixels and tags, and 3 numbers. A set is written in the lowest that can hold it.
 DESCRIPTION = "pack.json"
 _DESCRIPTION_TYPES: dict[str, Any] = {
     "format_version": int,

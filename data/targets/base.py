@@ -78,6 +78,9 @@ class Target(ABC):
     def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
         """`dataset` takes the place of `DATA.DATASET`."""
 
+    def describe(self, classes: Sequence[str]) -> str:
+        return f"{len(classes)} classes"
+
     def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
         """For a validation split that may belong to another data set."""
         return classes

@@ -6,10 +6,11 @@ from vitkiln.utils.errors import DataError
 
 from ..sources.source import Source
 from .base import Target
+from .numbers import Numbers
 from .one_class import OneClass
 from .tags import Tags
 
-_CHOSEN_BY_KEY = (Tags(),)
+_CHOSEN_BY_KEY = (Tags(), Numbers())
 TARGET_KEYS = [f"DATA.{target.key}" for target in _CHOSEN_BY_KEY]
 
 

@@ -10,7 +10,7 @@ TAG_SEPARATORS = ",;|"
 def flagged_titles(cells: tuple[str, ...], file: LabelFile) -> list[str]:
     """The titles of the one-hot columns that are set."""
     if odd := [cell for cell in cells if cell not in ONE_HOT]:
-        raise ValueError(f"{odd[0]!r} in a one-hot column is neither 0 nor 1")
+        raise ValueError(f"{odd[0]!r} in a one-hot column is neither 0 nor 1 (for numbers, set DATA.REGRESSION)")
     return [title for title, cell in zip(file.titles, cells, strict=True) if ONE_HOT[cell]]
 
 

@@ -16,6 +16,7 @@ from ..sources.source import Source
 from .base import UNLABELLED, Label, Target, partners
 from .class_names import class_list, imagenet_wnids, labels_in, readable, validates_in_1k
 from .flags import TAG_SEPARATORS, flagged_titles
+from .measurements import check_for_measurements
 
 
 class OneClass(Target):
@@ -43,11 +44,13 @@ class OneClass(Target):
         if not 0 <= number < len(label_of):
             raise ValueError(
                 f"which is not among {len(label_of)} classes. Pass build_loader `classes`, or set MODEL.NUM_CLASSES. "
-                "A vector needs DATA.MULTI_LABEL."
+                "A vector needs DATA.MULTI_LABEL, and a measurement DATA.REGRESSION."
             )
         return number
 
     def check(self, source: Source, config: CfgNode, is_training: bool) -> None:
+        if is_training:
+            check_for_measurements(source, config)
         _warn_of_lists(source)
 
     def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
@@ -98,7 +101,7 @@ class OneClass(Target):
 def _only_label(written: list[str] | tuple[str, ...], file: LabelFile) -> str:
     labels = flagged_titles(written, file) if isinstance(written, tuple) else written
     if len(labels) > 1:
-        raise ValueError(f"it has {len(labels)} labels, which needs DATA.MULTI_LABEL")
+        raise ValueError(f"it has {len(labels)} labels, which needs DATA.MULTI_LABEL or DATA.REGRESSION")
     return "".join(labels)
 
 

@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 from vitkiln.config import config_values
 from vitkiln.data.datasets.checksums import sample_checksums, sampled_ids
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.reading_rules import UNRECORDED_VERSION
+from vitkiln.data.reading_rules import RULES, TODAY, UNRECORDED_VERSION
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import differences
@@ -27,7 +27,8 @@ def warn_if_trained_on(checkpoint: dict[str, Any], origin: str, config: CfgNode,
     if not (recorded.get("DATA.VAL_HOLDOUT") or config.DATA.VAL_HOLDOUT):
         return
     current = {f"DATA.{name}": config.DATA[name] for name in ("VAL_HOLDOUT", "HOLDOUT_SEED")}
-    current["DATA.READ_VERSION"] = val_set.decoding.version
+    if RULES.get(recorded["DATA.READ_VERSION"], TODAY).holds_out_by_name != val_set.decoding.rules.holds_out_by_name:
+        current["DATA.READ_VERSION"] = val_set.decoding.version
     changes = differences(recorded, current, "in the checkpoint") if config.DATA.VAL_HOLDOUT else {}
     if changes and set(val_set.present_classes()) <= set(checkpoint.get("classes", ())):
         log.warning(

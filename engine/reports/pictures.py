@@ -41,11 +41,11 @@ def draw_confusion_matrix(outcomes: Outcomes, classes: list[str]) -> Image.Image
     picture, column_names = Image.new("RGB", size, "white"), Image.new("RGB", (_MARGIN, _CELL * len(names)), "white")
     pen = ImageDraw.Draw(picture)
     for number, name in enumerate(names):
-        ImageDraw.Draw(column_names).text((4, _CELL * (number + 0.5)), _printable(name), "black", font, "lm")
+        ImageDraw.Draw(column_names).text((4, _CELL * (number + 0.5)), printable(name), "black", font, "lm")
     picture.paste(column_names.rotate(90, expand=True), (_MARGIN, 0))
     for row, of_class in enumerate(counts):
         top = _MARGIN + _CELL * row
-        pen.text((_MARGIN - 4, top + _CELL / 2), _printable(names[row]), "black", font, "rm")
+        pen.text((_MARGIN - 4, top + _CELL / 2), printable(names[row]), "black", font, "rm")
         for column, count in enumerate(of_class.tolist()):
             left, share = _MARGIN + _CELL * column, count / max(1, of_class.sum())
             pale = round(255 - 215 * math.sqrt(share))  # The root keeps rare mistakes visible.
@@ -74,11 +74,11 @@ def draw_mistakes(mistakes: Sequence[tuple[int, str]], dataset: Images) -> Image
         sheet.paste(tile, (left, top + _TILE - tile.height))
         name = "/".join(dataset.name(index).split(" in /")[0].split("/")[-2:])[-56:]
         lines = [*caption.split("\n"), name[:28], name[28:]]
-        pen.text((left, top + _TILE + 2), "\n".join(map(_printable, lines)), "black", font, spacing=2)
+        pen.text((left, top + _TILE + 2), "\n".join(map(printable, lines)), "black", font, spacing=2)
     return sheet
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Pillow's own font has only ASCII. A long name loses its middle, since names often differ only at one end."""
     letters = "".join(letter for letter in unicodedata.normalize("NFKD", text) if not unicodedata.combining(letter))
     text = letters.encode("ascii", "backslashreplace").decode().replace("\n", " ")

@@ -14,7 +14,7 @@ from vitkiln.utils.log import log
 
 from .model import Teacher
 
-_SCORES = {"acc1": "top-1 {:.2f}%", "knn": "k-NN {:.2f}%", "map": "mAP {:.2f}%"}
+_SCORES = {"acc1": "top-1 {:.2f}%", "knn": "k-NN {:.2f}%", "map": "mAP {:.2f}%", "r2": "r2 {:.4f}"}
 
 
 @dataclass(frozen=True)

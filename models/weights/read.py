@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from vitkiln.utils.errors import ModelError
 
 from ..onnx import OnnxModel
+from ..units import MEAN, STD, standardised
 
 Tensors = dict[str, torch.Tensor]
 
@@ -34,6 +35,7 @@ class Weights:
     classes: list[str] | None = None  # Of the head, if the source names them.
     contents: dict[str, Any] = field(default_factory=dict)  # All that the file, or an export's config.json, holds.
     extra_state: dict[str, Any] = field(default_factory=dict)  # What modules' `get_extra_state` added to the tensors.
+    units: tuple[torch.Tensor, torch.Tensor] | None = None  # A regression model's mean and standard deviation.
     model: OnnxModel | None = None  # An ONNX file gives a whole model in place of tensors.
 
     @property
@@ -46,7 +48,8 @@ class Weights:
         """The same source with another state dict, such as the checkpoint's EMA."""
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         extra = {name: value for name, value in state.items() if name.endswith("_extra_state") and name not in tensors}
-        return replace(self, origin=origin, tensors=tensors, extra_state=extra)
+        units = (tensors.pop(MEAN), tensors.pop(STD)) if {MEAN, STD} <= tensors.keys() else None
+        return replace(self, origin=origin, tensors=tensors, extra_state=extra, units=units)
 
 
 class WeightsReader:
@@ -141,10 +144,9 @@ def _read_safetensors(path: Path) -> Weights:
     try:
         is_export = path.name == "model.safetensors" and config_file.exists()
         described = json.loads(config_file.read_bytes()) if is_export else {}
-        return _find_weights(
-            {**described, "model": load_file(path), "classes": described.get("label_names")}, str(path)
-        )
-    except (SafetensorError, OSError, ValueError) as error:
+        tensors = standardised(load_file(path), described.get("vitkiln", {}).get("units"))
+        return _find_weights({**described, "model": tensors, "classes": described.get("label_names")}, str(path))
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
 
 

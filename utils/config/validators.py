@@ -197,11 +197,9 @@ def optimizer_name(raw: Any) -> str:
 
 def loss_name(raw: Any) -> str:
     name = str(raw).strip().lower().replace("-", "_")
-    return str(
-        choice("auto", "cross_entropy", "bce", "focal", "asymmetric")(
-            {"ce": "cross_entropy", "asl": "asymmetric"}.get(name, name)
-        )
-    )
+    other_names = {"ce": "cross_entropy", "asl": "asymmetric", "l2": "mse", "mae": "l1", "smooth_l1": "huber"}
+    losses = choice("auto", "cross_entropy", "bce", "focal", "asymmetric", "mse", "l1", "huber")
+    return str(losses(other_names.get(name, name)))
 
 
 def focusing_exponent(raw: Any) -> float:

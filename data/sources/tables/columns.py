@@ -173,7 +173,9 @@ class ColumnChooser:
                 f"{as_opts('DATA.TABLE.LABEL_COLUMN', FOLDER)}"
             )
         if len(candidates) > 1 and not self.is_one_hot(candidates):
-            problem = "could be the label (if a label has spaces, put a tab before it)"
+            problem = (
+                "could be the label (if a label has spaces, put a tab before it; for numbers, set DATA.REGRESSION)"
+            )
             raise self.ambiguous(problem, "LABEL_COLUMN", candidates)
         return candidates
 

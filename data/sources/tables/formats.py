@@ -26,6 +26,7 @@ class Rows(NamedTuple):
     titles: list[str]  # Empty if the file has none.
     head: list[Row]
     rest: Iterator[Row]
+    separator: str = ""  # Of a text file.
 
 
 def read_lines(path: Path, scan: Scan) -> Iterator[str]:
@@ -40,8 +41,9 @@ def read_lines(path: Path, scan: Scan) -> Iterator[str]:
 def read_table(path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool = False) -> Rows:
     """In a text file, the first line with a cell that `is_path` settles the separator."""
     if path.suffix.lower() in TEXT_SUFFIXES:
-        titles, rows = _read_text(path, scan, is_path, lists_labels)
+        titles, rows, separator = _read_text(path, scan, is_path, lists_labels)
     else:
+        separator = ""
         records = _json_records(path, scan) if path.suffix.lower() == ".json" else _json_lines(path, scan)
         first = list(itertools.islice(records, HEAD_ROWS))
         titles = list(dict.fromkeys(name for _, record in first for name in record))
@@ -49,7 +51,7 @@ def read_table(path: Path, scan: Scan, is_path: Callable[[str], bool], lists_lab
             (number, [as_cell(record.get(title)) for title in titles])
             for number, record in itertools.chain(first, records)
         )
-    return Rows(titles, list(itertools.islice(rows, HEAD_ROWS)), rows)
+    return Rows(titles, list(itertools.islice(rows, HEAD_ROWS)), rows, separator)
 
 
 def as_cell(value: Any) -> Any:
@@ -60,12 +62,12 @@ def as_cell(value: Any) -> Any:
 
 def _read_text(
     path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool
-) -> tuple[list[str], Iterator[Row]]:
+) -> tuple[list[str], Iterator[Row], str]:
     numbered = enumerate(read_lines(path, scan), 1)
     lines = (row for row in numbered if row[1].strip(' \t\n,;|"') and row[1][:2] != "# ")
     head = list(itertools.islice(lines, _MOST_TITLE_LINES))
     if not head:
-        return [], iter(())
+        return [], iter(()), ""
     for skip, (number, line) in enumerate(head):
         separators = [*"\t;,| ", _SPACES, "\n"]
         if len(words := line.split()) > 2 and is_image(words[0]):
@@ -82,7 +84,7 @@ def _read_text(
                 titles = _split(head[skip - 1][1], separator, path) if skip else []
                 _refuse_lost_rows(head[:skip], len(titles) > 1 or len(cells) == 1, number, separator, path)
                 rows = _rows(itertools.chain(head[skip:], lines), separator, path)
-                return titles if len(titles) > 1 or len(cells) == 1 else [], rows
+                return titles if len(titles) > 1 or len(cells) == 1 else [], rows, separator
     raise NoLabels(
         f"{path} has no line with an image's path, such as `cats/1.jpg,cat`. If it has ids without an extension, "
         "name their folder in DATA.TABLE.IMAGES."

@@ -69,7 +69,7 @@ def _written_rows(table: Table, file: LabelFile, is_path: Callable[[Any], bool])
     if columns is None:
         return
     names = [rows.titles[column] if column < len(rows.titles) else str(column + 1) for column in range(columns.width)]
-    file.titles = [names[column] for column in columns.labels]
+    file.titles, file.separator = [names[column] for column in columns.labels], rows.separator
     label_source = ", ".join(file.titles[:5]) or "their folders"
     scan.note(f"{table.file}: images from column {names[columns.path]}, labels from {label_source}", logging.INFO)
     split_names = [names[columns.split]] if isinstance(columns.split, int) else []
@@ -144,7 +144,8 @@ def _joined(rows: Rows, other: Path, scan: Scan) -> Rows:
             raise DataError(f"DATA.TABLE.JOIN: {other} has no row {row[1][0]}.")
         return row[0], row[1] + by_key[row[1][0]]
 
-    return Rows(rows.titles and rows.titles + second.titles[1:], list(map(join, rows.head)), map(join, rows.rest))
+    titles = rows.titles and rows.titles + second.titles[1:]
+    return Rows(titles, list(map(join, rows.head)), map(join, rows.rest), second.separator)
 
 
 def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
@@ -178,7 +179,7 @@ def _refuse_two_labels(table: Table, file_hash: int) -> None:
     if len(labels) > 1:
         raise DataError(
             f"{table.file} gives {os.path.join(entries[0].container, entries[0].name)} the labels "
-            f"{' and '.join(sorted(map(str, labels)))}. Keep one of them, or set DATA.MULTI_LABEL."
+            f"{' and '.join(sorted(map(str, labels)))}. Keep one of them or, if they are tags, set DATA.MULTI_LABEL."
         )
 
 

@@ -1,0 +1,30 @@
+"""Synthetic regression data: plain images whose red level gives a `year`, and whose green level a `tilt`."""
+
+import cv2
+import layouts
+import numpy as np
+
+REGRESSION = {"DATA.REGRESSION": True}
+TITLES = ["year", "tilt"]
+LEVELS = [(30 + 6 * number, 31 + number * 11 % 32 * 6, 128) for number in range(32)]
+
+
+def values_of(level):
+    return [1900.25 + level[0] / 2, level[1] / 8 - 16]
+
+
+def swatch(level):
+    return np.full((40, 56, 3), level, np.uint8)
+
+
+def png(level):
+    return cv2.imencode(".png", swatch(level)[..., ::-1])[1].tobytes()
+
+
+def write_table(root, title="file,year,tilt", row="{},{},{}".format, splits=("train", "val")):
+    files = {}
+    for split in splits:
+        files |= {f"{split}/{number}.png": png(level) for number, level in enumerate(LEVELS)}
+        rows = (row(f"{number}.png", *values_of(level)) for number, level in enumerate(LEVELS))
+        files[f"{split}.csv"] = "\n".join([title, *rows])
+    return layouts.write(root, files)
