@@ -26,6 +26,7 @@ class ReadingRules:
     finds_tables: bool = True  # Otherwise only a list that is named for its split counts, and no layout is checked.
     cleans_labels: bool = True  # Otherwise labels are taken as they are written, and never from a shard's `.json`.
     refuses_measurements: bool = True  # Otherwise each fraction becomes a class, with only a warning.
+    reads_labels_as_a_whole: bool = True  # Otherwise each split, and each sample of a shard, is judged alone.
 
     def with_tables(self) -> "ReadingRules":
         """For data that version 1 could not read at all, so that no run depends on its rules for tables."""
@@ -33,7 +34,7 @@ class ReadingRules:
 
 
 TODAY = ReadingRules()
-_VERSION_2 = replace(TODAY, version=2, refuses_measurements=False)
+_VERSION_2 = replace(TODAY, version=2, refuses_measurements=False, reads_labels_as_a_whole=False)
 _VERSION_1 = replace(
     _VERSION_2,
     version=1,

@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +19,27 @@ from vitkiln.utils.log import library_logging, log
 from vitkiln.utils.messages import code_not_given
 
 from .checkpoint.files import BEST, read_stored_config
+from .checkpoint.state import is_by_ema
 from .inference import load_trained
 from .predictor import Predictor
 
 
-def load(weights: str | Path, opts: Sequence[Any] | None = None, *, cfg: str | Path | None = None) -> Predictor:
+def load(
+    weights: str | Path, opts: Sequence[Any] | Mapping[str, Any] | None = None, *, cfg: str | Path | None = None
+) -> Predictor:
     """`weights` is a checkpoint, a run's folder, an export, a name in timm, `timm:NAME` or `transformers:NAME`.
 
     `opts` (KEY, VALUE, KEY, VALUE, ...) win over what the weights record. Weights that do not describe their model,
-    such as a bare state dict, need its `cfg` file.
+    such as a bare state dict, need its `cfg` file. A run's folder stands for the weights that set its best score.
     """
     # Spawned workers would import the caller's script again.
-    args = Namespace(cfg=cfg, resume=str(weights), opts=["DATA.START_METHOD", "default", *(opts or ())])
+    given = [word for pair in opts.items() for word in pair] if isinstance(opts, Mapping) else opts or ()
+    args = Namespace(cfg=cfg, resume=str(weights), opts=["DATA.START_METHOD", "default", *given])
     with library_logging():
         reader = WeightsReader()
+        if (best := Path(weights, BEST).expanduser()).is_file():
+            args.resume = str(best)
+            args.opts[:0] = ["TEST.USE_EMA", True] if is_by_ema(reader.read(best).contents) else []
         config, withheld = (get_config(args), {}) if cfg else config_of_weights(args, reader)
         if task := withheld.get("TRAIN.TASK"):
             log.warning(f"`evaluate` will give the usual metrics. {code_not_given(args.resume, {'TRAIN.TASK': task})}")
@@ -53,6 +60,8 @@ def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, 
         return with_values(get_config(Namespace(**vars(args) | given)), {"TRAIN.AUTO_RESUME": False})
 
     if not path.exists():
+        if path.is_absolute() or path.suffix in (".pth", ".pt", ".ckpt", ".onnx", ".safetensors"):
+            raise ModelError(f"There is no {source}.")
         if not MODEL_BY_NAME.fullmatch(source) and not timm.is_model(source):
             raise ModelError(
                 f"{source} is neither a file nor a model that timm knows. For a Hugging Face model, write "

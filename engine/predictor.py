@@ -19,10 +19,11 @@ from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.models.classes import check_coverage
+from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import wait_for_slow_start
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, ModelError
 from vitkiln.utils.log import library_logging, log
 
 from .checkpoint.compatibility import warn_if_holdout_moved
@@ -91,6 +92,9 @@ class Predictor:
 
     def run(self, loader: EvalLoader, output: str) -> Iterator[tuple[list[int], torch.Tensor]]:
         """Each batch's indices and rows, on the CPU. Logits come activated."""
+
+        if output == EMBEDDING and self.trained.num_outputs and isinstance(self.model, OnnxModel):
+            raise ModelError(f"{self.trained.origin} gives only its head's outputs. Embed with its checkpoint.")
 
         def step(batch: Batch) -> torch.Tensor:
             return outputs_of(self.model, batch.samples, [output], self.trained.num_outputs)[output]

@@ -16,6 +16,7 @@ from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_by_name import describe_pretrained
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.flags import read_opts
+from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import differences
 
@@ -40,6 +41,8 @@ def recorded_by(weights: Weights) -> Recorded:
         if isinstance(ours, dict):
             ours = {"read_version": UNRECORDED_VERSION} | ours
             values |= {name: ours[entry] for entry, name in EXPORTED_KEYS.items() if entry in ours}
+    if weights.units:
+        values["DATA.REGRESSION"] = True
     recorded = {name: value for name, value in values.items() if value is not None}
     for name in recorded.keys() & {"DATA.MEAN", "DATA.STD"}:
         (setting,) = read_opts([name, recorded[name]], SCHEMA, weights.origin)
@@ -123,6 +126,10 @@ def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> Cf
         if not is_set(config, "DATA.IMG_SIZE") or recorded.get("DATA.IMG_SIZE") == config.DATA.IMG_SIZE:
             names.append("TEST.IMG_SIZE")
     config = _follow(config, recorded, names, origin)
+    is_known = "DATA.READ_VERSION" in recorded or "DATA.REGRESSION" in recorded  # Other programs do not record it.
+    if is_known and bool(recorded.get("DATA.REGRESSION")) != bool(config.DATA.REGRESSION):
+        kind = "numbers" if recorded.get("DATA.REGRESSION") else "classes"
+        raise ModelError(f"{origin} predicts {kind}, but DATA.REGRESSION is {config.DATA.REGRESSION}. Leave it out.")
     _warn_of_other_input(config, recorded, origin)
     warn_of_other_decoding(config, recorded, origin)
     return config

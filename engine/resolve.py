@@ -17,6 +17,7 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.splits import FoundBySplit
 from vitkiln.data.logits.manifest import existing_manifest
 from vitkiln.data.resolve import OpenedData, open_as_given, open_for_training
+from vitkiln.data.sources.labels import SPELLING
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import WeightsReader
@@ -107,7 +108,10 @@ def resolve(
 
 def _for_evaluation(config: CfgNode, device: torch.device, reader: WeightsReader, trained: TrainedModel) -> ResolvedRun:
     fixed_classes = trained.fixed_classes if trained.classifies else None
-    opened = open_as_given(config, fixed_classes, trains=False, earlier=_found_by(trained.run))
+    earlier = _found_by(trained.run)
+    if not _is_same_path(config, trained.run):  # Other data may have other habits.
+        earlier = {split: {name: of[name] for name in of if name not in SPELLING} for split, of in earlier.items()}
+    opened = open_as_given(config, fixed_classes, trains=False, earlier=earlier)
     config, _, val_set = opened
     if val_set.fingerprint != trained.run.get("val_fingerprint") and _is_same_path(config, trained.run):
         _warn_of_other_reading(trained.run, opened)

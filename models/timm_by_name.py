@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import timm
+from huggingface_hub import hf_hub_download
 from timm.models.naflexvit import NaFlexVit
 from torch import nn
 from yacs.config import CfgNode
@@ -52,13 +53,21 @@ def describe_pretrained(name: str) -> dict[str, Any]:
     try:
         source, location = timm.models.parse_model_name(name)
         if source == "hf-hub":
-            return dict(timm.models.load_model_config_from_hf(location)[0])
+            repository, _, revision = location.partition("@")
+            file = Path(hf_hub_download(repository, "config.json", revision=revision or None))
+            return _our_entry(file) | dict(timm.models.load_model_config_from_hf(location)[0])
         if source == "local-dir":
-            return dict(json.loads(Path(location, "config.json").read_bytes())["pretrained_cfg"])
+            file = Path(location, "config.json")
+            return _our_entry(file) | dict(json.loads(file.read_bytes())["pretrained_cfg"])
         described = timm.get_pretrained_cfg(name)
     except (RuntimeError, OSError, ValueError, KeyError, AssertionError):
         return {}
     return dict(described.to_dict()) if described else {}
+
+
+def _our_entry(config_file: Path) -> dict[str, Any]:
+    """What `export` adds, such as the kind of label."""
+    return dict(json.loads(config_file.read_bytes()).get("vitkiln", {}))
 
 
 def _check_registered(name: str, config: CfgNode) -> None:

@@ -34,6 +34,11 @@ def drop_units(model: nn.Module) -> None:
         model.register_buffer(STD, None)
 
 
+def described_scale(model: nn.Module) -> dict[str, Any]:
+    """For an ONNX file. Its outputs are in the user's units already, but its loss is measured in these."""
+    return {} if (std := getattr(model, STD, None)) is None else {"output_std": std.tolist()}
+
+
 def with_units_in_head(model: nn.Module, samples: Any) -> tuple[nn.Module, dict[str, Any]]:
     """For an export: a copy that needs no hook, and the record with which `standardised` undoes that.
 

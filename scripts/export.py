@@ -27,7 +27,7 @@ from vitkiln.engine.preprocessing import EXPORTED_KEYS
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel, named_inputs
-from vitkiln.models.units import with_units_in_head
+from vitkiln.models.units import described_scale, with_units_in_head
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
@@ -188,7 +188,7 @@ def _write_onnx(trained: TrainedModel, config: CfgNode, path: Path) -> Reloaded:
     metadata = {
         "label_names": trained.output_names,
         "preprocessing": _preprocessing(config),
-        "vitkiln": _our_entry(config),
+        "vitkiln": _our_entry(config) | described_scale(trained.model),
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     program.save(path)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,8 @@ def unpack_item(item: Any, name: str) -> tuple[Any, Any, str | None]:
         return item["image"], item.get("label"), item.get("caption")
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         raise DataError(f"The data set's {name} is not (image, label), or a dict with those keys.")
+    if len(item) > 2 and isinstance(item[2], float | np.floating):
+        raise DataError(f"The data set's {name} has a number as its caption. Put several numbers in one list.")
     return item[0], item[1], item[2] if len(item) > 2 else None
 
 
@@ -129,7 +132,13 @@ class CustomImages(Images):
         targets = _targets_of(self.dataset)
         if targets is None or len(targets) != len(self):
             return super().some_labels()
-        return self.target.collate([self._label(*item) for item in enumerate(targets)], len(self.classes))
+        some = self.some_ids(8)  # `targets` may be something else, or be changed as each item is read.
+        with suppress(DataError):
+            listed = self.target.collate([self._label(*item) for item in enumerate(targets)], len(self.classes))
+            read = self.target.collate([self.sample(index).label for index in some], len(self.classes))
+            if np.allclose(listed[some], read, equal_nan=True):
+                return listed
+        return super().some_labels()
 
     def _label(self, index: int, label: Any) -> Label:
         try:

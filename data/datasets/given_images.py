@@ -1,5 +1,6 @@
 """Images to predict on: files, folders of them, and images in memory."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -27,7 +28,7 @@ class GivenImages(CustomImages):
 
     def __init__(self, images: Any, decoding: Decoding) -> None:
         is_one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3)
-        is_one = is_one_array or isinstance(images, str | bytes) or not isinstance(images, Iterable)
+        is_one = is_one_array or isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable)
         found = [each for image in ([images] if is_one else images) for each in _expanded(image, decoding)]
         super().__init__(found, [], decoding, Unlabelled())
 
@@ -45,6 +46,8 @@ def _expanded(image: Any, decoding: Decoding) -> list[Any]:
     if isinstance(image, PIL.Image.Image):
         # This also reads a lazily opened file, whose position forked workers would otherwise share.
         return [PIL.ImageOps.exif_transpose(image) if decoding.exif else image.copy()]
+    if isinstance(image, io.IOBase):
+        return [image.read()]
     if not isinstance(image, str | os.PathLike):
         return [image]
     path, scan = os.path.expanduser(os.fsdecode(image)), Scan()

@@ -19,6 +19,7 @@ from ..reading_rules import ReadingRules, rules_of
 from ..sources.decode import Decoding
 from ..sources.entries import NO_CLASS, Found, Listing, NoLabels
 from ..sources.index import Index
+from ..sources.labels import SPELLING
 from ..sources.layouts import Finder, folders_listing
 from ..sources.source import Source, open_source, refuse_folders_that_are_no_classes
 from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
@@ -86,13 +87,18 @@ def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: boo
     data, root = config.DATA, data_root(config)
     val_listing, val_is_borrowed = find_val(data, root, finder, only_evaluates=trains is False)
     rules = finder.rules
-    val = _open(val_listing, reindex, rules) if val_listing else None
-
+    val = _open(val_listing, reindex, rules) if val_listing and trains is False else None
     train_listing = None
-    if trains is not False or val is None or _needs_training_classes(val, has_classes, data.DATASET):
-        train_listing = find_train(data, root, finder, required=bool(trains or not val))
+    if val is None or _needs_training_split(val, has_classes, data.DATASET):
+        train_listing = find_train(data, root, finder, required=bool(trains or not val_listing))
     _report_layouts(finder, data, {"train": train_listing, "val": val_listing})
     train = _open(train_listing, reindex, rules) if train_listing else None
+    if train and not train.found.keys().isdisjoint(SPELLING):
+        val_listing, val = find_val(data, root, finder.following(train.found), trains is False)[0], None
+    if val_listing and val is None:
+        val = _open(val_listing, reindex, rules)
+    if train and val and rules.reads_labels_as_a_whole and not val_is_borrowed:
+        _check_same_spelling(train, val)
 
     is_confirmed = val and train and not set(val.classes).isdisjoint(train.classes)
     if train and train_listing and finder.layout == "auto" and rules.finds_tables and not is_confirmed:
@@ -138,9 +144,19 @@ def _open(listing: Listing, reindex: bool, rules: ReadingRules) -> Source:
     return source.derive("without AVIF", without_avif)
 
 
-def _needs_training_classes(val: Source, has_classes: bool, dataset: str) -> bool:
+def _check_same_spelling(train: Source, val: Source) -> None:
+    """A split may spell its labels in a way of its own, as long as that cannot change what the other's mean."""
+    marks = [split.found.get("decimal mark") for split in (train, val)]
+    if train.found.get("decimal mark is assumed") and marks[1] not in (None, marks[0]):
+        raise DataError(
+            f"{val.origin} has {marks[1]!r} as its decimal mark, so {marks[0]!r} may separate thousands in "
+            f"{train.origin}. Save the numbers of both alike, and without separators for thousands."
+        )
+
+
+def _needs_training_split(val: Source, has_classes: bool, dataset: str) -> bool:
     """Whether evaluation needs the training split to know what its labels mean. Indexing that can take minutes."""
-    if val.index.numbers:
+    if val.index.numbers or (not has_classes and not val.found.keys().isdisjoint(SPELLING)):
         return True
     return not has_classes and (dataset == "folder" or not (val.classes and all_in_imagenet(val.classes)))
 

@@ -56,8 +56,12 @@ class PackableSplit:
         index = dataset.source.index
         for image in ids.tolist():
             item = Item(self._rows[index.group_rows[image]], index.name(image), dataset.name(image), b"")
-            sidecars = dataset.target.sidecars(dataset.label(image), dataset.classes)
-            yield image, item._replace(sidecars=tuple(sidecars.items()), values=tuple(index.values[image].tolist()))
+            label = dataset.label(image)  # In the data set's classes, whose order this split's table need not have.
+            sidecars = tuple(dataset.target.sidecars(label, dataset.classes).items())
+            yield (
+                image,
+                item._replace(sidecars=sidecars, values=tuple(label.tolist() if index.flat_values.size else ())),
+            )
 
     def items(self, part: int) -> Iterator[Item]:
         for index, item in self._described(part):

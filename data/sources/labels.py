@@ -19,6 +19,9 @@ _MAYBE_MISSING = ("NA", "None", "?", "-")
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")  # As NumPy and spreadsheets write it.
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2}|\.0+)?", re.ASCII)
 
+# What is decided for a data set as a whole. These are entries of its `Found`, and other splits follow training's.
+SPELLING = ("decimal mark", "tag separator", "cells", "flags")
+
 # An image's label as it is written: one cell, the items of a JSON list, or a tuple with a cell for each label column.
 Written = str | list[str] | tuple[str, ...]
 Place = int | str  # A table's line, or words that say where in a shard.

@@ -25,7 +25,7 @@ from .entries import (
 )
 from .flat import DEVKIT, SOLUTION, list_flat
 from .folder import list_folder, list_folders
-from .labels import LabelReader
+from .labels import SPELLING, LabelReader
 from .packed import DESCRIPTION, list_packed, read_description
 from .split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
 from .tables.downloads import download_table
@@ -52,6 +52,12 @@ class Finder:
     @property
     def _seeks_tables(self) -> bool:
         return self.rules.finds_tables and self.layout in ("auto", "list")
+
+    def following(self, train: Found) -> "Finder":
+        """A finder that takes the other splits' labels to be spelt as training's, where they leave that open."""
+        spelling = {name: train[name] for name in SPELLING if name in train and self.rules.reads_labels_as_a_whole}
+        others = {split: self.earlier.get(split, {}) | spelling for split in ("val", "test")}
+        return replace(self, earlier={**self.earlier, **others})
 
     def known_table(self, path: Path, split: str) -> Table | None:
         """The table that the keys name for the split, or that of a known download."""
@@ -224,8 +230,9 @@ class Finder:
             self.target,
             self.table_keys.get("TAG_SEPARATOR", ""),
             self.rules,
+            {name: value for name, value in self.earlier.get(split, {}).items() if name in SPELLING},
         )
-        return Listing("webdataset", origin, partial(list_shards, shards), repr(shards))
+        return Listing("webdataset", origin, partial(list_shards, shards), repr(shards), earlier=shards.earlier)
 
 
 def folders_listing(parts: list[Path]) -> Listing:

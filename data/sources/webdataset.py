@@ -7,7 +7,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +20,7 @@ from .entries import (
     SPLIT_NAMES,
     SPLIT_WORDS,
     Entry,
+    Found,
     NoLabels,
     Scan,
     hint_of,
@@ -47,6 +48,7 @@ class Shards:
     target: LabelReader
     tag_separator: str
     rules: ReadingRules
+    earlier: Found = field(default_factory=dict, repr=False)
 
 
 def _key(member: Member) -> tuple[str, str]:
@@ -83,7 +85,9 @@ def are_shards(tars: list[Path], rules: ReadingRules) -> bool:
 
 def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
     names = table_class_names(shards.class_names, scan) if shards.class_names else None
-    file = LabelFile(shards.paths[0].parent, scan, shards.rules, [], shards.tag_separator, names, is_shards=True)
+    file = LabelFile(
+        shards.paths[0].parent, scan, shards.rules, [], shards.tag_separator, names, shards.earlier, is_shards=True
+    )
     first_labels, count = [], 0
     for count, (_, entry, label) in enumerate(shards.target.read(_written_labels(shards, file), file), 1):
         if count <= _LABELS_INSPECTED:

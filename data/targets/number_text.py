@@ -42,11 +42,6 @@ def parse_number(cell: str, mark: str) -> float:
 
 
 def decimal_mark(cells: Collection[str]) -> str | None:
-    """The mark with which the most cells can be read. None if all commas could also separate thousands."""
-    if not any("," in cell for cell in cells):
-        return "."
-    points, commas = (sum(1 for cell in cells if pattern.fullmatch(cell)) for pattern in _PATTERNS.values())
-    is_unclear = points == commas and any(
-        "," in cell and all(p.fullmatch(cell) for p in _PATTERNS.values()) for cell in cells
-    )
-    return None if is_unclear else "," if commas > points else "."
+    """That of most of the cells that only one mark can read. None if there is no such cell."""
+    points, commas = ({cell for cell in cells if pattern.fullmatch(cell)} for pattern in _PATTERNS.values())
+    return None if points == commas else "," if len(commas) > len(points) else "."

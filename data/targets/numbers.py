@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,13 +18,13 @@ from ..sources.entries import NoLabels, as_opts, is_number, words_of
 from ..sources.index import Index
 from ..sources.labels import ImageT, LabelFile, Place, Written
 from ..sources.source import Source
-from ..sources.tables.columns import ColumnChooser
+from ..sources.tables.columns import LABEL_TITLES, NEVER_LABELS, ColumnChooser
 from .base import Label, PackedLabels, Target, as_python, partners
 from .flags import is_bracketed, split_cell
 from .number_text import decimal_mark, is_blank, is_numeric, parse_number
 
 UNTITLED = "value"
-_BOOKKEEPING = {"id", "idx", "index", "unnamed", "fold", "kfold"}  # Words in the titles of numbers that are no labels.
+_BOOKKEEPING = {"id", "idx", "index", "unnamed", "fold", "kfold", "row", "no", "nr"}  # Titles of what is no label.
 
 
 class Numbers(Target):
@@ -46,10 +47,10 @@ class Numbers(Target):
         self, rows: Iterable[tuple[Place, ImageT, Written]], file: LabelFile
     ) -> Iterator[tuple[Place, ImageT, list[float]]]:
         """What a comma means can only be told once all cells have been seen."""
-        split = [(place, image, _cells_of(written)) for place, image, written in rows]
+        split = [(place, image, _cells_of(written, file.is_shards)) for place, image, written in rows]
         mark = _decimal_mark({cell for *_, cells in split for cell in cells}, file)
         width = next((len(cells) for *_, cells in split if not all(map(is_blank, cells))), len(file.titles) or 1)
-        file.scan.found |= {"decimal mark": mark, self.pack_entry: _titles(width, file)}
+        file.scan.found[self.pack_entry] = _titles(width, file)
         for place, image, cells in split:
             try:
                 values = [parse_number(cell, mark) for cell in cells]
@@ -82,7 +83,14 @@ class Numbers(Target):
                 f"DATA.REGRESSION needs a table of numbers, but {source.origin} has classes. Name the table in "
                 "DATA.TABLE.TRAIN or DATA.TABLE.VAL."
             )
-        return list((source.packed or source.found)[self.pack_entry])
+        titles = list((source.packed or source.found)[self.pack_entry])
+        if not (source.packed and (named := data.TABLE.LABEL_COLUMN if data else "")):
+            return titles
+        title_of = {title.casefold(): title for title in titles}
+        wanted = [named] if named.casefold() in title_of else list(map(str.strip, named.split(",")))
+        if all(name.casefold() in title_of for name in wanted):
+            return [title_of[name.casefold()] for name in wanted]
+        raise DataError(f"DATA.TABLE.LABEL_COLUMN: {source.origin} was packed with the columns {', '.join(titles)}.")
 
     def describe(self, classes: Sequence[str]) -> str:
         return f"numbers for {', '.join(classes[:5])}{' and more' if len(classes) > 5 else ''}"
@@ -138,23 +146,34 @@ class Numbers(Target):
 
 
 def _numeric_columns(chooser: ColumnChooser, others: list[int]) -> list[int]:
-    """The column that is titled as a label, or else all that hold numbers, except for ids and the like."""
+    """The column that is titled as the label, or else all that hold numbers, except for ids and the like."""
 
-    def holds_numbers(column: int) -> bool:
-        cells = [cell for written in chooser.values[column] for cell in _cells_of(written) if not is_blank(cell)]
-        # One mistyped cell must not make a column vanish. Nor must blanks in all of the first rows.
-        return 2 * sum(map(is_numeric, cells)) >= len(cells) and bool(cells or chooser.title(column))
+    def cells_in(column: int) -> list[str]:
+        return [cell for written in chooser.values[column] for cell in _cells_of(written) if not is_blank(cell)]
 
     def is_bookkeeping(column: int) -> bool:
         if not chooser.titles:
             return column == 0 and not chooser.may_be_labels(column)
-        return not chooser.title(column) or not words_of(chooser.title(column)).isdisjoint(_BOOKKEEPING)
+        words = words_of(chooser.title(column))
+        return not chooser.title(column) or "id" in words or (bool(words) and words <= _BOOKKEEPING)
 
-    numeric = [column for column in others if holds_numbers(column) and not is_bookkeeping(column)]
-    if titled := chooser.titled_label(numeric):
-        return titled
-    is_unclear = any(all(map(is_blank, map(str, chooser.values[column]))) for column in numeric)
-    if len(numeric) > 1 and (is_unclear or {"width", "height"} <= {chooser.title(each).lower() for each in numeric}):
+    def has_numbers(column: int) -> bool:
+        """Also with a unit, or if all of the first rows are blank."""
+        cells = cells_in(column)
+        return any(re.match(r"[-+$\u2212\u20ac\u00a3]?[.,]?\d", cell) for cell in cells) or not (
+            cells or not chooser.titles
+        )
+
+    def is_plainly_a_label(column: int) -> bool:
+        cells, title = cells_in(column), chooser.title(column).lower()
+        is_numbers = bool(cells) and 2 * sum(map(is_numeric, cells)) >= len(cells)  # One may be mistyped.
+        return is_numbers and title not in (*NEVER_LABELS[1:], *LABEL_TITLES)
+
+    numeric = [column for column in others if has_numbers(column) and not is_bookkeeping(column)]
+    numeric = [column for column in numeric if cells_in(column) or chooser.title(column).lower() not in NEVER_LABELS]
+    if titled := [column for column in numeric if chooser.title(column).lower() in ("label", "labels", "target")]:
+        return titled[:1]
+    if len(numeric) > 1 and not all(map(is_plainly_a_label, numeric)):
         raise chooser.ambiguous("hold numbers (for several, put commas between them)", "LABEL_COLUMN", numeric)
     if not numeric:
         raise NoLabels(
@@ -163,18 +182,30 @@ def _numeric_columns(chooser: ColumnChooser, others: list[int]) -> list[int]:
     return numeric
 
 
-def _cells_of(written: Written) -> Sequence[str]:
+def _cells_of(written: Written, in_shards: bool = False) -> Sequence[str]:
     if not isinstance(written, str):
         return written
-    return split_cell(written, "") if is_bracketed(written) and (written[0] != "(" or "," in written) else [written]
+    if is_bracketed(written) and (written[0] != "(" or "," in written):
+        return split_cell(written, "")
+    return written.split() if in_shards else [written]  # Programs write shards, and put no spaces between thousands.
 
 
 def _decimal_mark(cells: set[str], file: LabelFile) -> str:
-    if mark := decimal_mark(cells) or file.earlier.get("decimal mark") or ("," if file.separator == ";" else ""):
+    """1,200 and 1.200 could be either. Then the rest of the data decides, or else the separator of the columns."""
+    if mark := decimal_mark(cells):
+        file.scan.found["decimal mark"] = mark
+        return mark
+    unclear = sorted(cell for cell in cells if is_numeric(cell) and re.search("[.,]", cell))
+    if not unclear:
+        return "."
+    marks = {mark for mark in ".," for cell in unclear if mark in cell}
+    usual = "," if file.separator == ";" else "."
+    if mark := file.earlier.get("decimal mark") or (usual if marks == {usual} else None):
+        file.scan.found |= {"decimal mark": mark, "decimal mark is assumed": True}
         return str(mark)
     raise DataError(
-        f"{file.origin}: a comma as in {min(cell for cell in cells if ',' in cell)} may be a decimal mark or separate "
-        "thousands. Save the numbers with decimal points, and without separators for thousands."
+        f"{file.origin}: the mark in {unclear[0]} may be a decimal mark or separate thousands. Save the numbers with "
+        "decimal points and without separators for thousands, in a file with commas or tabs between its columns."
     )
 
 
@@ -194,4 +225,4 @@ def _numbered(title: str, count: int) -> list[str]:
 
 
 def _are_untitled(titles: Sequence[str]) -> bool:
-    return all(map(is_number, titles)) or list(titles) == _numbered(UNTITLED, len(titles))
+    return list(titles) in (_numbered(UNTITLED, len(titles)), list(map(str, range(len(titles)))))

@@ -41,6 +41,8 @@ def keep_begun_values(config: CfgNode, checkpoint: dict[str, Any], origin: str) 
             return False
         if name in _BATCH_KEYS:  # On another number of ranks, the recipe's own value may give the same global batch.
             return _global_batch_differs(config, checkpoint)
+        if config.TRAIN.ALLOW_CHANGES and name in then.get("set by user", ()):
+            return False  # The user has taken a setting back on purpose.
         is_in_recipe = name in provenance.origins
         if SCHEMA.has(name, Fact.FOLLOWS_INPUT):
             return is_in_recipe
@@ -55,8 +57,8 @@ def keep_begun_values(config: CfgNode, checkpoint: dict[str, Any], origin: str) 
         kept = {name: value for name, value in kept.items() if name not in blamed}
     if kept:
         log.warning(
-            "The recipe or the defaults now give other values than this run began with. It keeps the checkpoint's, "
-            f"unless you set them yourself with --opts:{indented(changes[name] for name in kept)}"
+            "These keys are now left to the recipe or the defaults, which give other values than this run began with. "
+            f"It keeps the checkpoint's, unless you set them with --opts:{indented(changes[name] for name in kept)}"
         )
     return with_values(config, kept)
 

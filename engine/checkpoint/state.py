@@ -14,6 +14,7 @@ from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.log import log
 
 from ..optimizer import named_parameters
+from ..tasks.base import PERCENTAGES
 
 
 @dataclass
@@ -54,7 +55,16 @@ class Best:
     def __str__(self) -> str:
         if self.value is None:
             return f"{self.metric}: none was a number"
-        return f"top-1 {self.value:.2f}%" if self.metric == "acc1" else f"{self.metric} {self.value:.4f}"
+        shown = f"{self.value:.2f}%" if self.metric in ("acc1", "acc5", *PERCENTAGES) else f"{self.value:.4f}"
+        whose = " (with the EMA weights, which --ema selects)" if is_by_ema(self.state_dict()) else ""
+        return f"{'top-1' if self.metric == 'acc1' else self.metric} {shown}{whose}"
+
+
+def is_by_ema(checkpoint: dict[str, Any]) -> bool:
+    """Whether the EMA weights set the best score, and the plain ones did not."""
+    best = checkpoint.get("best", {})
+    line = best.get("line", {})
+    return bool(line and line.get(best["metric"]) != best["value"])
 
 
 @dataclass

@@ -24,9 +24,8 @@ RANKED_COLUMNS = ["file", "rank", "class", "name", "probability"]
 class Start(NamedTuple):
     """What a training run begins with."""
 
-    some_labels: Callable[
-        [], NDArray[Any]
-    ]  # Of many images, as a batch has them. Without labels, the teacher's outputs.
+    # Of many images, as a batch has them. Without labels, the teacher's outputs.
+    some_labels: Callable[[], NDArray[Any]]
     pretrained: Weights | None
     classes: list[str]
 
@@ -50,6 +49,16 @@ class Objective(ABC):
 
     def prepare(self, task: Task, model: nn.Module, config: CfgNode, start: Start | None = None) -> None:  # noqa: B027
         """Called once the task and the model exist. `start` is given for training, before any checkpoint is loaded."""
+
+    def score_by_neighbours(self, labels: torch.Tensor, nearest: torch.Tensor, weights: torch.Tensor) -> float:
+        """`knn`, in percent, from the indices and weights of each image's neighbours. A set of tags votes as one."""
+        if labels.ndim == 2:
+            labels = labels.nan_to_num().unique(dim=0, return_inverse=True)[1]
+        # Sorted by label, a label's votes lie side by side. A column for each label would grow with the images.
+        theirs, order = labels[nearest].sort(1)
+        places = torch.searchsorted(theirs, theirs)
+        votes = torch.zeros_like(weights).scatter_add_(1, places, weights.gather(1, order))
+        return 100 * (theirs.gather(1, votes.argmax(1, keepdim=True))[:, 0] == labels).double().mean().item()
 
     @abstractmethod
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:

@@ -11,13 +11,15 @@ from yacs.config import CfgNode
 from vitkiln.config import origin_of
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.numbers import Numbers
+from vitkiln.models.classes import class_rows, covers
 from vitkiln.models.head import head_tensors
-from vitkiln.models.units import STD, use_units
+from vitkiln.models.units import MEAN, STD, use_units
 from vitkiln.utils.config.files import shipped_name
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
+from ..reports.regression import mean_scores, scores_by_column
 from ..tasks.base import Task
 from ..tasks.regression import Regression, RegressionDistillation
 from .base import Objective, Prediction, Start
@@ -39,15 +41,18 @@ class NumbersObjective(Objective):
 
     def prepare(self, task: Task, model: nn.Module, config: CfgNode, start: Start | None = None) -> None:
         if start and start.classes:  # A student of embeddings has none. A checkpoint replaces all of this.
-            use_units(model, *_statistics(from_first_rank(start.some_labels()), start.classes))
+            _start_head(model, config, start)
             _warn_of_augmentation(config)
-            has_trained_head = start.pretrained and start.pretrained.units and start.pretrained.classes == start.classes
-            if not (has_trained_head or config.MODEL.FACTORY):
-                # It then starts by predicting the mean. timm's own start is far off for a head with few outputs.
-                for name in head_tensors(model, len(start.classes)):
-                    model.state_dict()[name].zero_()
         if isinstance(task, Regression):
-            task.scale = getattr(model, STD, 1.0)
+            task.scale, task.centre = getattr(model, STD, 1.0), getattr(model, MEAN, 0.0)
+            if start and config.TRAIN.TASK:
+                task.expect_a_call_of(model)
+
+    def score_by_neighbours(self, labels: torch.Tensor, nearest: torch.Tensor, weights: torch.Tensor) -> float:
+        """R² of the neighbours' weighted mean."""
+        weights = weights[..., None] * ~labels[nearest].isnan()
+        means = (weights * labels[nearest].nan_to_num()).sum(1) / weights.sum(1)
+        return 100 * mean_scores(scores_by_column(means.where(~means.isnan(), labels.nanmean(0)), labels))["r2"]
 
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs
@@ -66,11 +71,28 @@ class NumbersObjective(Objective):
         return ["file", *classes], [[each["file"], *each["values"].values()] for each in predictions]
 
 
+def _start_head(model: nn.Module, config: CfgNode, start: Start) -> None:
+    mean, std = _statistics(from_first_rank(start.some_labels()), start.classes)
+    known = (start.pretrained and start.pretrained.units and start.pretrained.classes) or []
+    if start.pretrained and start.pretrained.units and covers(known, start.classes):
+        # The trained head has been loaded, and only means something in the units that it learned.
+        rows = torch.tensor(class_rows(known, start.classes))
+        mean, std = (
+            old[rows].where(rows >= 0, new) for old, new in zip(start.pretrained.units, (mean, std), strict=True)
+        )
+    elif not config.MODEL.FACTORY:
+        # It then starts by predicting the mean. timm's own start is far off for a head with few outputs.
+        for name in head_tensors(model, len(start.classes)):
+            model.state_dict()[name].zero_()
+    use_units(model, mean, std)
+
+
 def _statistics(labels: Any, titles: list[str]) -> tuple[torch.Tensor, torch.Tensor]:
     labels = np.asarray(labels, np.float64)
     if (blank := np.isnan(labels).all(0)).any():
         raise DataError(
-            f"No training image has a number for {titles[blank.argmax()]}. Leave it out of DATA.TABLE.LABEL_COLUMN."
+            f"None of {len(labels)} training images has a number for {titles[blank.argmax()]}. Leave that column out. "
+            "If it is only rare in a data set of your own, list all labels in that set's attribute `targets`."
         )
     mean, std = np.nanmean(labels, 0), np.nanstd(labels, 0)
     shown = (
@@ -80,10 +102,10 @@ def _statistics(labels: Any, titles: list[str]) -> tuple[torch.Tensor, torch.Ten
     log.info(f"Predicting {', '.join(shown)}{' and more' if len(titles) > 8 else ''}")
     for column in np.flatnonzero(std <= 1e-5 * np.abs(mean))[:8]:
         log.warning(
-            f"{titles[column]} hardly varies in training: 32-bit floats keep seven digits. If its values differ only "
-            "in later ones, subtract a constant from them."
+            f"{titles[column]} hardly varies in {len(labels)} training images. If they come from a sorted stream, "
+            "shuffle it. If the values differ only after their sixth digit, subtract a constant from them."
         )
-    return torch.from_numpy(mean), torch.from_numpy(np.where(std > 0, std, 1))
+    return torch.from_numpy(mean), torch.from_numpy(np.where(std > 0, std, np.maximum(np.abs(mean), 1)))
 
 
 def _warn_of_augmentation(config: CfgNode) -> None:

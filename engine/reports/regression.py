@@ -32,6 +32,11 @@ def scores_by_column(values: torch.Tensor, labels: torch.Tensor) -> list[dict[st
     return scores
 
 
+def mean_scores(scores: list[dict[str, float]]) -> dict[str, float]:
+    columns = {name: [of_column[name] for of_column in scores if name in of_column] for name in FIGURES}
+    return {name: sum(values) / len(values) if values else math.nan for name, values in columns.items()}
+
+
 def write_regression_report(totals: Mapping[str, torch.Tensor], dataset: Images, folder: Path) -> None:
     ids, values, labels, titles = totals["ids"].tolist(), totals["values"], totals["labels"], dataset.classes
     side_by_side = torch.stack([labels, values], 2).flatten(1).numpy()

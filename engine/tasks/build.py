@@ -111,7 +111,11 @@ def _check_task(task: Task) -> None:
 def modules_of(task: Task, model: nn.Module, device: torch.device) -> nn.ModuleDict:
     name = type(task).__name__
     with user_code(f"{name}.own_modules"):
-        modules = nn.ModuleDict(task.own_modules(model)).to(device)
+        own = dict(task.own_modules(model))
+    wrapped = {key: nn.ParameterList([part]) if isinstance(part, nn.Parameter) else part for key, part in own.items()}
+    if not all(isinstance(part, nn.Module) for part in wrapped.values()):
+        raise RunError(f"{name}.own_modules must return a dict of modules or parameters.")
+    modules = nn.ModuleDict(wrapped).to(device)
     of_model = set(model.parameters())
     if not of_model.isdisjoint(modules.parameters()):
         raise RunError(f"{name}.own_modules returns a part of the model, which is trained anyway. Leave it out.")

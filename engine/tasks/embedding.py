@@ -14,6 +14,7 @@ from vitkiln.models.classes import as_logits
 from vitkiln.models.outputs import EMBEDDING, outputs_of
 from vitkiln.utils.random import Draws
 
+from ..objectives.build import objective_for
 from .base import PerImage, Sums, Task, weighted_sum
 
 KNN_TEMPERATURE = 0.07  # A neighbour's vote grows with its cosine, as in DINO.
@@ -28,7 +29,7 @@ class NearestNeighbours(Task):
     outputs_are_classes = False
 
     def __init__(self, config: CfgNode, num_outputs: int = 0) -> None:
-        self._num_outputs = num_outputs
+        self._num_outputs, self._objective = num_outputs, objective_for(config)
         self._bank_size, self._neighbours = config.TEST.KNN_BANK, config.TEST.KNN_NEIGHBOURS
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
@@ -37,7 +38,8 @@ class NearestNeighbours(Task):
     def metrics(self, totals: Sums, samples: int) -> dict[str, float]:
         if "features" not in totals:
             return super().metrics(totals, samples)
-        return {"knn": knn_accuracy(totals["features"], totals["labels"], self._bank_size, self._neighbours)}
+        neighbours = nearest_neighbours(totals["features"], self._bank_size, self._neighbours)
+        return {"knn": self._objective.score_by_neighbours(totals["labels"], *neighbours)}
 
 
 class EmbeddingDistillation(NearestNeighbours):
@@ -61,17 +63,14 @@ class EmbeddingDistillation(NearestNeighbours):
         return super().eval_step(model, batch) if batch.labelled else dict(self.train_step(model, batch))
 
 
-def knn_accuracy(features: torch.Tensor, labels: torch.Tensor, bank_size: int, neighbours: int) -> float:
-    """Each image is classified by its neighbours in a fixed sample of the images, leaving out itself. In percent."""
-    if labels.ndim == 2:  # In multi-label data, the whole set of labels must be right.
-        labels = labels.unique(dim=0, return_inverse=True)[1]
+def nearest_neighbours(features: torch.Tensor, bank_size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indices and weights of each image's neighbours in a fixed sample of the images, leaving out itself."""
     features = F.normalize(features, dim=1)
-    bank = torch.from_numpy(Draws("knn bank").permutation(len(labels))[:bank_size].copy())
-    bank_features, correct = features[bank], 0
-    for queries in torch.arange(len(labels)).split(_QUERIES_AT_ONCE):
+    bank = torch.from_numpy(Draws("knn bank").permutation(len(features))[:bank_size].copy())
+    bank_features, indices, weights = features[bank], [], []
+    for queries in torch.arange(len(features)).split(_QUERIES_AT_ONCE):
         cosines = (features[queries] @ bank_features.T).masked_fill(queries[:, None] == bank, -math.inf)
-        nearest = cosines.topk(min(neighbours, len(bank)))
-        votes = torch.zeros(len(queries), int(labels.max()) + 1)
-        votes.scatter_add_(1, labels[bank][nearest.indices], (nearest.values / KNN_TEMPERATURE).exp())
-        correct += int((votes.argmax(1) == labels[queries]).sum())
-    return 100 * correct / len(labels)
+        nearest = cosines.topk(min(count, len(bank)))
+        indices.append(bank[nearest.indices])
+        weights.append((nearest.values / KNN_TEMPERATURE).exp())
+    return torch.cat(indices), torch.cat(weights)

@@ -1,6 +1,5 @@
 """Regression, from the labels or from a teacher. Outputs and figures are in the user's units, and losses are not."""
 
-import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +11,9 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.models.classes import as_logits
+from vitkiln.utils.errors import DataError, RunError
 
-from ..reports.regression import FIGURES, scores_by_column, write_regression_report
+from ..reports.regression import FIGURES, mean_scores, scores_by_column, write_regression_report
 from .base import PerImage, Sums, weighted_sum
 from .classification import Classification
 
@@ -25,6 +25,8 @@ class Regression(Classification):
     best_metric: tuple[str, Literal["max", "min"]] = ("r2", "max")
     distils_with_own_loss = False
     scale: torch.Tensor | float = 1.0  # Each column's standard deviation in training. A run sets it.
+    centre: torch.Tensor | float = 0.0  # And its mean.
+    _has_units = True
 
     def __init__(self, config: CfgNode) -> None:
         super().__init__()
@@ -35,7 +37,21 @@ class Regression(Classification):
         self._columns = val_set.classes if 1 < len(val_set.classes) <= _MOST_COLUMNS_IN_A_LINE else []
         self.metric_names = ("loss", *FIGURES, *(f"{name}_{title}" for title in self._columns for name in FIGURES))
 
+    def in_units(self, head_outputs: torch.Tensor) -> torch.Tensor:
+        """For a `train_step` that calls the model's parts. Only a call of the model itself gives the user's units."""
+        self._has_units = True
+        return head_outputs.float() * self.scale + self.centre
+
+    def expect_a_call_of(self, model: nn.Module) -> None:
+        self._has_units = False
+        model.register_forward_hook(lambda *_: setattr(self, "_has_units", True))
+
     def loss(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        if not self._has_units:
+            raise RunError(
+                f"{type(self).__name__}.train_step does not call the model itself, so its outputs are not in the "
+                "labels' units. Pass them through self.in_units first."
+            )
         return self.distance(logits, batch.targets, batch)
 
     def distance(self, outputs: torch.Tensor, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
@@ -53,7 +69,9 @@ class Regression(Classification):
         if "values" not in totals or totals["labels"].ndim != 2:
             return figures
         scores = scores_by_column(totals["values"], totals["labels"])
-        figures |= _means(scores)
+        if not any(scores):
+            raise DataError("No validation image has a number. In a dict, an item's numbers belong under `label`.")
+        figures |= mean_scores(scores)
         for title, of_column in zip(self._columns, scores, strict=False):
             figures |= {f"{name}_{title}": of_column[name] for name in FIGURES if name in of_column}
         return figures
@@ -99,10 +117,5 @@ class RegressionDistillation(Regression):
         """Without labels, `agreement` is the R² against the teacher's values, in percent."""
         figures = super().metrics(totals, samples)
         if "taught" in totals:
-            figures["agreement"] = 100 * _means(scores_by_column(totals["values"], totals["taught"]))["r2"]
+            figures["agreement"] = 100 * mean_scores(scores_by_column(totals["values"], totals["taught"]))["r2"]
         return figures
-
-
-def _means(scores: list[dict[str, float]]) -> dict[str, float]:
-    columns = {name: [of_column[name] for of_column in scores if name in of_column] for name in FIGURES}
-    return {name: sum(values) / len(values) if values else math.nan for name, values in columns.items()}

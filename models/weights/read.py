@@ -154,6 +154,8 @@ def _read_onnx(path: Path) -> Weights:
     model = OnnxModel(path)
     if not (described := model.metadata()):
         raise ModelError(f"{path} was not exported by vitkiln, so its preprocessing and classes are unknown.")
+    if "output_std" in described["vitkiln"]:
+        model.register_buffer(STD, torch.tensor(described["vitkiln"]["output_std"]))
     ours = {name: value for name, value in described["vitkiln"].items() if name != "factory"}  # It needs no code.
     contents = {"pretrained_cfg": described["preprocessing"], "vitkiln": ours}
     return Weights(str(path), {}, described["label_names"] or None, contents, model=model)

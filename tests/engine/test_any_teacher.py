@@ -29,7 +29,7 @@ from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.preprocessing import published_name
-from vitkiln.engine.tasks.embedding import knn_accuracy
+from vitkiln.engine.tasks.embedding import NearestNeighbours
 from vitkiln.engine.teacher.configs import teacher_configs
 from vitkiln.main import main
 
@@ -147,7 +147,7 @@ def test_an_embedding_student_goes_on_to_fine_tuning_embed_and_export(teachers, 
     own, timms = (np.load(tmp_path / name)["embeddings"] for name in ("own.npz", "timm.npz"))
     assert own.shape == (10, timm.create_model("test_resnet").num_features)
     np.testing.assert_allclose(own, timms, atol=1e-5)
-    assert knn_accuracy(torch.from_numpy(own), torch.tensor([0] * 4 + [1] * 3 + [2] * 3), 5000, 10) == line["knn"]
+    assert knn_accuracy(torch.from_numpy(own), torch.tensor([0] * 4 + [1] * 3 + [2] * 3)) == line["knn"]
 
     with pytest.raises(SystemExit, match="no classifier head"):
         main(["predict", "--resume", weights, str(small_set / "val")])
@@ -158,13 +158,17 @@ def test_an_embedding_student_goes_on_to_fine_tuning_embed_and_export(teachers, 
         train(small_set, tmp_path / "other", settings, {"DISTILL.TARGET": "logits"})
 
 
+def knn_accuracy(features, labels):
+    return NearestNeighbours(tiny_config("")).metrics({"features": features, "labels": labels}, len(labels))["knn"]
+
+
 def test_knn_accuracy_equals_scikit_learns():
     generator = torch.Generator().manual_seed(0)
     labels = torch.arange(200) % 5
     features = torch.randn(200, 8, generator=generator) + F.one_hot(labels, 8)
     peer = KNeighborsClassifier(10, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07))
     expected = (peer.fit(features.numpy(), labels.numpy()).predict(None) == labels.numpy()).mean()
-    assert knn_accuracy(features, labels, 200, 10) == pytest.approx(100 * expected)
+    assert knn_accuracy(features, labels) == pytest.approx(100 * expected)
 
 
 def test_a_store_that_does_not_fit_is_refused_before_anything_is_done(

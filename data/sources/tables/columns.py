@@ -21,8 +21,8 @@ LABEL_TITLES = ("label", "class", "category", "target", "class_name", "class_id"
 _PATH_WORDS = {*IMAGE_WORDS, "path", "file", "filename", "filepath"}
 _DERIVED_WORDS = {"mask", "masks", "seg", "segmentation", "depth", "thumbnail", "url"}
 _SPLIT_TITLES = ("split", "set", "subset", "partition", "data set", "dataset", "usage")
-_NEVER_LABELS = ("", "id", "index", "unnamed: 0", "text", "caption", "description", "url", "width", "height", "fold",
-                 "notes", "note", "comment", "comments", "remarks")  # fmt: skip
+NEVER_LABELS = ("", "id", "index", "unnamed: 0", "text", "caption", "description", "url", "width", "height", "fold",
+                "notes", "note", "comment", "comments", "remarks")  # fmt: skip
 
 
 class Columns(NamedTuple):
@@ -189,4 +189,4 @@ class ColumnChooser:
         if takes_any or column >= len(self.titles):
             counts_the_rows = len(values) >= 10 and values == [str(row + 1) for row in range(len(values))]
             return any(values) and (takes_any or column > 0 or not counts_the_rows)
-        return self.title(column).lower() not in _NEVER_LABELS and not is_image(str(values[0]))
+        return self.title(column).lower() not in NEVER_LABELS and not is_image(str(values[0]))

@@ -38,15 +38,20 @@ def read_lines(path: Path, scan: Scan) -> Iterator[str]:
         raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_table(path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool = False) -> Rows:
+def read_table(
+    path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool = False, has_blanks: bool = False
+) -> Rows:
     """In a text file, the first line with a cell that `is_path` settles the separator."""
     if path.suffix.lower() in TEXT_SUFFIXES:
         titles, rows, separator = _read_text(path, scan, is_path, lists_labels)
     else:
         separator = ""
-        records = _json_records(path, scan) if path.suffix.lower() == ".json" else _json_lines(path, scan)
+        read = _json_records if path.suffix.lower() == ".json" else _json_lines
+        records = read(path, scan)
         first = list(itertools.islice(records, HEAD_ROWS))
-        titles = list(dict.fromkeys(name for _, record in first for name in record))
+        # Where a label may be blank, its field may be missing from all of the first records.
+        named = read(path, scan) if has_blanks and len(first) == HEAD_ROWS else first
+        titles = list(dict.fromkeys(name for _, record in named for name in record))
         rows = (
             (number, [as_cell(record.get(title)) for title in titles])
             for number, record in itertools.chain(first, records)

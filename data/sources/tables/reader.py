@@ -45,7 +45,7 @@ def table_listing(table: Table) -> Listing:
 
 def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tuple[Rows, Columns | None]:
     """An empty table has no columns."""
-    rows = read_table(table.file, scan, is_path, table.target.lists_labels)
+    rows = read_table(table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks)
     if table.join:
         rows = _joined(rows, table.root / table.join, scan)
     return rows, choose_columns(table, rows, is_path) if rows.head else None
@@ -71,6 +71,8 @@ def _written_rows(table: Table, file: LabelFile, is_path: Callable[[Any], bool])
     names = [rows.titles[column] if column < len(rows.titles) else str(column + 1) for column in range(columns.width)]
     file.titles, file.separator = [names[column] for column in columns.labels], rows.separator
     label_source = ", ".join(file.titles[:5]) or "their folders"
+    if not rows.titles and len(file.titles) > 1 and table.rules.reads_labels_as_a_whole:
+        file.titles = list(map(str, range(len(file.titles))))  # As the places of a vector.
     scan.note(f"{table.file}: images from column {names[columns.path]}, labels from {label_source}", logging.INFO)
     split_names = [names[columns.split]] if isinstance(columns.split, int) else []
     scan.found |= {"path column": [names[columns.path]], "label columns": file.titles, "split column": split_names}
@@ -177,9 +179,10 @@ def _refuse_two_labels(table: Table, file_hash: int) -> None:
     entries = [entry for entry in _entries(table, Scan()) if hash((entry.container, entry.name)) == file_hash]
     labels = {int(text) if is_number(text) else text for text in (str(entry.label) for entry in entries)}
     if len(labels) > 1:
+        advice = " or, if they are tags, set DATA.MULTI_LABEL" if isinstance(entries[0].label, str) else ""
         raise DataError(
             f"{table.file} gives {os.path.join(entries[0].container, entries[0].name)} the labels "
-            f"{' and '.join(sorted(map(str, labels)))}. Keep one of them or, if they are tags, set DATA.MULTI_LABEL."
+            f"{' and '.join(sorted(map(str, labels)))}. Keep one of them{advice}."
         )
 
 

@@ -156,3 +156,33 @@ def test_measurements_are_refused_as_classes_unless_the_user_insists(tmp_path):
     with pytest.raises(DataError, match=r"look like measurements.*DATA\.REGRESSION"):
         build_loader(tiny_config(tmp_path))
     assert len(build_loader(tiny_config(tmp_path, {"DATA.REGRESSION": False}))[0].classes) == len(LEVELS)
+
+
+def test_a_pack_keeps_each_splits_columns_under_their_titles_and_may_serve_one(tmp_path):
+    write_table(tmp_path / "data")
+    write_table(tmp_path / "data", "tilt,file,year", "{2},{0},{1}".format, splits=["val"])
+    main(["pack", "--data-path", str(tmp_path / "data"), "--to", str(tmp_path / "pack"), "--opts", *words(REGRESSION)])
+    check_values(build_loader(tiny_config(tmp_path / "pack", REGRESSION))[1])
+    check_values(training_set(tmp_path / "pack", {"DATA.TABLE.LABEL_COLUMN": "Year"}), ["year"])
+
+
+def test_validation_has_the_decimal_mark_of_training(tmp_path):
+    clear, unclear = (lambda file, year, _: f"{file}\t1.{int(year) - 1900:03},5"), "{}\t1.200".format
+    for name, row in {"train": clear, "val": unclear}.items():
+        write_table(tmp_path, "file\tyear", row, [name])
+    assert set(build_loader(tiny_config(tmp_path, REGRESSION))[1].some_labels().ravel()) == {1200}
+    for name, row in {"train": unclear, "val": clear}.items():
+        write_table(tmp_path, "file\tyear", row, [name])
+    with pytest.raises(DataError, match="may separate thousands"):
+        training_set(tmp_path)
+
+
+def test_a_column_is_never_left_out_or_taken_on_a_guess(tmp_path):
+    table = write_table(tmp_path / "a", "row,file,mass index,uv_index", "7,{},{},{}".format)
+    assert training_set(table).classes == ["mass index", "uv_index"]
+    for title, row in (("file,plot,cover", "{},{},{}%"), ("file,class,weight", "{},{},{}")):
+        with pytest.raises(DataError, match="several columns that hold numbers"):
+            training_set(write_table(tmp_path / title, title, row.format))
+    write_table(tmp_path / "b", "file,450,550")
+    with pytest.raises(DataError, match="Give them the same titles"):
+        training_set(write_table(tmp_path / "b", "file,550,650", splits=["val"]))

@@ -78,3 +78,10 @@ def test_leaving_out_a_choice_of_the_machine_is_a_change_that_holds(recipe, run,
     run(recipe)
     saved = next(tmp_path.glob("cut/*/*/config.yaml")).read_text()
     assert "USE_CHECKPOINT: false" in saved and "BATCH_SIZE: 8" in saved
+
+
+def test_a_setting_that_the_user_takes_back_goes_only_with_allow_changes(recipe, run, tmp_path):
+    run(recipe, "cut", {"AUG.HFLIP": 0})
+    for flags, expected in (([], "HFLIP: 0.0"), (["--allow-changes"], "HFLIP: 0.5")):
+        run(recipe, flags=flags)
+        assert expected in next(tmp_path.glob("cut/*/*/config.yaml")).read_text()

@@ -15,8 +15,9 @@ from support import NAFLEX, SGD, assert_same, checkpoint, launch, metrics, run_a
 
 from vitkiln.data import build_loader
 from vitkiln.engine import Regression, load
+from vitkiln.engine import train as train_in_python
 from vitkiln.main import main
-from vitkiln.utils.errors import ConfigError
+from vitkiln.utils.errors import ConfigError, ModelError, RunError
 
 LEARNS = REGRESSION | {"AUG.NO_AUG": True, "TRAIN.EPOCHS": 30, "TEST.FREQ": 30, "SAVE_FREQ": 15, "TRAIN.BASE_LR": 0.6}
 TRUTH = np.array(list(map(values_of, LEVELS)))
@@ -68,6 +69,10 @@ def test_predictions_and_both_exports_are_in_the_users_units(data, run, tmp_path
     for name in ("folder", "model.onnx"):
         main(["export", *resume, "--to", str(tmp_path / name)])
         assert load(tmp_path / name).predict(images) == pytest.approx(values, abs=2e-3)
+    assert load(f"timm:local-dir:{tmp_path / 'folder'}").predict(images) == pytest.approx(values, abs=2e-3)
+    assert load(tmp_path / "model.onnx").evaluate(data) == pytest.approx(predictor.evaluate(), abs=1e-3)
+    with pytest.raises(ModelError, match="predicts numbers"):
+        load(run, {"DATA.REGRESSION": False})
     plain = timm.create_model(f"local-dir:{tmp_path / 'folder'}", pretrained=True).eval()
     assert plain(pixels).detach().numpy() == pytest.approx(values, abs=2e-3)
     (from_onnx,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["values"], {"images": pixels.numpy()})
@@ -80,9 +85,11 @@ def test_a_resumed_run_ends_with_the_same_weights(data, run, tmp_path):
     assert_same(*(checkpoint(output, "ckpt_epoch_29.pth")["model"] for output in (tmp_path, run.parents[1])))
 
 
-def test_fine_tuning_keeps_a_trained_head_of_the_same_columns(data, run, tmp_path):
+def test_fine_tuning_keeps_a_trained_head_of_the_same_columns(run, tmp_path):
     settings = LEARNS | {"TRAIN.EPOCHS": 1, "TRAIN.BASE_LR": 0, "TRAIN.MIN_LR": 0}
-    train(data, tmp_path, settings, flags=["--pretrained", str(run / "ckpt_best.pth")])
+    narrow = write_table(tmp_path / "narrow", "file,tilt,year", "{0},{2},{1}".format)
+    (narrow / "train.csv").write_text("\n".join((narrow / "train.csv").read_text().splitlines()[:10]))
+    train(narrow, tmp_path, settings, flags=["--pretrained", str(run / "ckpt_best.pth")])
     assert metrics(tmp_path, "val")[0]["r2"] > 0.95
 
 
@@ -124,3 +131,28 @@ def test_a_step_reads_nothing_back_from_the_device(data, monkeypatch):
 def test_keys_for_classes_are_refused(keys):
     with pytest.raises(ConfigError, match=r"DATA\.REGRESSION"):
         tiny_config("", REGRESSION, keys)
+
+
+class ByParts(Regression):
+    def train_step(self, model, batch):
+        return {"loss": self.loss(self.convert(model.forward_head(model.forward_features(batch.samples))), batch)}
+
+    def convert(self, outputs):
+        return self.in_units(outputs)
+
+
+class WithoutUnits(ByParts):
+    def convert(self, outputs):
+        return outputs
+
+
+def test_a_task_that_calls_the_models_parts_must_convert_their_outputs(data, run, tmp_path):
+    with pytest.raises(RunError, match="in_units"):
+        train_in_python(tiny_config(data, LEARNS, {"OUTPUT": tmp_path, "TRAIN.TASK": f"{__name__}:WithoutUnits"}))
+    result = train_in_python(tiny_config(data, LEARNS, {"OUTPUT": tmp_path, "TRAIN.TASK": f"{__name__}:ByParts"}))
+    assert result.metrics["r2"] > 0.95
+
+
+def test_features_are_scored_by_their_neighbours_numbers(data, run, tmp_path):
+    train(data, tmp_path, REGRESSION, SGD, {"DISTILL.TEACHER": run / "config.yaml", "DISTILL.TARGET": "embedding"})
+    assert 70 < metrics(tmp_path, "val")[0]["teacher_knn"] < 100
