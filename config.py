@@ -48,6 +48,7 @@ from vitkiln.utils.config.validators import (
     positive,
     probability,
     prompt_templates,
+    regular_expression,
     seed,
     text,
     worker_count,
@@ -131,6 +132,13 @@ key("DATA.VAL_HOLDOUT", 0.0, below_one, SAFE_FOR_SAME_DATA | SCORED,
     help="Validate on about this share of the training images, and do not train on them.")
 key("DATA.HOLDOUT_SEED", 0, seed, SAFE | SCORED,
     help="Seeds the choice of held-out images, which therefore stays the same when `DATA.SEED` changes.")
+key("DATA.FOLDS", 0, integer(0, 1000), SAFE_FOR_SAME_DATA | SAVED_IF_SET | SCORED,
+    help="Cross-validation: divide the training images into this many folds, and validate on one; 0 for none.")
+key("DATA.FOLD", 0, integer(0, 999), SAFE_FOR_SAME_DATA | SAVED_IF_SET | SCORED,
+    help="The fold to validate on, counted from 0.")
+key("DATA.GROUP_PATTERN", "", regular_expression, SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED,
+    help="Sought in each image's path below the data path. Images for which its first group is the same stay on one "
+         "side of a holdout or fold.")
 key("DATA.UNLABELLED", None, optional(boolean),
     SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
     help="Train on every image under the data path, whatever its folder is called. None: when distilling without "
@@ -194,6 +202,7 @@ key("DATA.COMPACT_LABELS", False, boolean, TABLE_KEY,
     help="Give the head only the class numbers that occur, and not all from 0 to the largest.")
 key("DATA.TABLE.TRAIN", "", path, TABLE_KEY, help="The training split's label table, relative to the data path.")
 key("DATA.TABLE.VAL", "", path, TABLE_KEY, help="The validation split's. Empty: found, or taken by `SPLIT_COLUMN`.")
+key("DATA.TABLE.TEST", "", path, TABLE_KEY, help="The test split's, for `--eval --split test` and `pack`.")
 key("DATA.TABLE.IMAGES", [], paths, TABLE_KEY,
     help="The folder that the table's paths start from, relative to the data path, or several.")
 key("DATA.TABLE.PATH_COLUMN", "", text, TABLE_KEY, help="The images' column: its title, or its number from 1.")
@@ -204,8 +213,19 @@ key("DATA.TABLE.SPLIT_COLUMN", "", text, TABLE_KEY, help="The column that says w
 key("DATA.TABLE.TRAIN_VALUES", ["train", "training"], list_of(text), TABLE_KEY, help="Its values that mean training.")
 key("DATA.TABLE.VAL_VALUES", ["val", "validation", "valid"], list_of(text), TABLE_KEY,
     help="Its values that mean validation.")
+key("DATA.TABLE.TEST_VALUES", ["test", "testing"], list_of(text), TABLE_KEY, help="Its values that mean test.")
+key("DATA.TABLE.GROUP_COLUMN", "", text, TABLE_KEY,
+    help="A column, such as a patient's id, whose images stay on one side of a holdout or fold. `none` silences the "
+         "warning about such a column.")
 key("DATA.TABLE.TAG_SEPARATOR", "", text, TABLE_KEY,
     help="What separates several labels in one cell: a character, `space` or `none`. Empty: found from the labels.")
+key("DATA.TABLE.UNCERTAIN", None, optional(choice("negative", "positive", "ignore")), TABLE_KEY,
+    help="What a flag of -1 means beside 0 or blanks, as in CheXpert. `ignore` leaves it out of the loss and scores.")
+key("DATA.TABLE.MIN_SCORE", None, optional(positive), TABLE_KEY,
+    help="The least count of votes, probability or confidence at which an image has a label.")
+key("DATA.TABLE.SCORE_COLUMN", "", text, TABLE_KEY,
+    help="The column that says whether a row's label is present, or `none`. Empty: one titled `confidence` or "
+         "`present`.")
 key("DATA.TABLE.JOIN", "", path, TABLE_KEY,
     help="A second table, whose other columns are added to the rows that have the same first cell.")
 key("DATA.TABLE.CLASS_NAMES", "", path, TABLE_KEY,
@@ -634,8 +654,12 @@ def _data_conflicts(values: Values) -> Conflicts:
         yield ["AUG.REUNIT", "DATA.NAFLEX.ENABLED"], "only NaFlex batches have patches to erase"
     if values["DATA.NAFLEX.TOKEN_DROP"] and not naflex:
         yield ["DATA.NAFLEX.TOKEN_DROP", "DATA.NAFLEX.ENABLED"], "only NaFlex batches have tokens to drop"
-    if values["DATA.VAL_PATH"] and values["DATA.VAL_HOLDOUT"]:
-        yield ["DATA.VAL_PATH", "DATA.VAL_HOLDOUT"], "validation can come from only one of them"
+    if len(sources := [name for name in ("DATA.VAL_PATH", "DATA.VAL_HOLDOUT", "DATA.FOLDS") if values[name]]) > 1:
+        yield sources, "validation can come from only one of them"
+    if values["DATA.FOLDS"] == 1 or values["DATA.FOLD"] >= max(1, values["DATA.FOLDS"]):
+        yield ["DATA.FOLDS", "DATA.FOLD"], "give two or more folds, and a fold below their number"
+    if values["DATA.GROUP_PATTERN"] and values["DATA.TABLE.GROUP_COLUMN"].lower() not in ("", "none"):
+        yield ["DATA.GROUP_PATTERN", "DATA.TABLE.GROUP_COLUMN"], "the groups can come from only one of them"
     if values["DATA.ZIP_MODE"] and values["DATA.LAYOUT"] not in ("auto", "zip"):
         yield ["DATA.ZIP_MODE", "DATA.LAYOUT"], "they ask for different layouts"
 
@@ -660,7 +684,16 @@ def _regression_conflicts(values: Values) -> Conflicts:
     regression, loss = values["DATA.REGRESSION"], values["TRAIN.LOSS"]
     if loss != "auto" and bool(regression) != (loss in ("mse", "l1", "huber")):
         yield ["DATA.REGRESSION", "TRAIN.LOSS"], "mse, l1 and huber are for numbers, and the other losses for classes"
-    for name in ("DATA.MULTI_LABEL", "TEXT.ENABLED", "DATA.SAMPLING", "TRAIN.CLASS_WEIGHTS", "DISTILL.TEMPERATURE"):
+    for name in (
+        "DATA.MULTI_LABEL",
+        "TEXT.ENABLED",
+        "DATA.SAMPLING",
+        "TRAIN.CLASS_WEIGHTS",
+        "DISTILL.TEMPERATURE",
+        "DATA.TABLE.UNCERTAIN",
+        "DATA.TABLE.MIN_SCORE",
+        "DATA.TABLE.SCORE_COLUMN",
+    ):
         if regression and values[name] != SCHEMA.keys[name].default:
             yield ["DATA.REGRESSION", name], "that key is for classes"
     if regression and values["MODEL.LABEL_SMOOTHING"]:
@@ -855,7 +888,11 @@ def with_data_path(config: CfgNode, data_path: str) -> CfgNode:
     if config.DATA.DATA_PATH and Path(config.DATA.DATA_PATH).resolve() != Path(data_path).resolve():
         stored = [name for name in SCHEMA.having(SAFE_FOR_SAME_DATA) if origin_of(config, name) != "--opts"]
         changes |= {name: SCHEMA.keys[name].default for name in stored}
-    return with_values(config, changes)
+    changed = with_values(config, changes)
+    if provenance := provenance_of(changed):  # The keys that were reset no longer count as set.
+        for name in changes.keys() - {"DATA.DATA_PATH"}:
+            provenance.origins.pop(name, None)
+    return changed
 
 
 def new_conflicts(config: CfgNode, values: Values) -> list[tuple[list[str], str]]:

@@ -9,6 +9,7 @@ from vitkiln.config import with_values
 from vitkiln.utils.log import log
 
 from .datasets.factory import open_data
+from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
 from .datasets.splits import NOTHING_FOUND, FoundBySplit
 from .logits.manifest import existing_manifest
@@ -38,9 +39,10 @@ def open_as_given(
     *,
     trains: bool,
     earlier: FoundBySplit = NOTHING_FOUND,
+    split: str = "val",
 ) -> OpenedData:
     """`open_data`, with the keys that follow from its result."""
-    train_set, val_set = open_data(config, classes, train, val, trains=trains, earlier=earlier)
+    train_set, val_set = open_data(config, classes, train, val, trains=trains, earlier=earlier, split=split)
     stored, opened = existing_manifest(config), OpenedData(config, train_set, val_set)
     # With a store of embeddings, the head projects to the teacher's width.
     outputs = (stored and stored.width) or len((train_set or val_set).classes if trains else classes or val_set.classes)
@@ -88,6 +90,6 @@ def _open_if_labelled(config: CfgNode, teacher_classes: Sequence[str] | None, ea
     assert opened.train is not None
     classes, names_its_classes = opened.train.classes, teacher_classes and not all(map(is_number, teacher_classes))
     are_unknown = names_its_classes and set(classes).isdisjoint(teacher_classes or ())
-    if config.DATA.VAL_HOLDOUT and opened.train.target.may_lack_classes and (len(classes) == 1 or are_unknown):
+    if holds_out(config) and opened.train.target.may_lack_classes and (len(classes) == 1 or are_unknown):
         raise NoLabels(f"name the folders for the teacher's classes, and not {', '.join(classes[:3])}.")
     return opened

@@ -88,7 +88,7 @@ def evaluate(
         evaluation.metrics.update({"samples": samples} | {prefix + metric: value for metric, value in metrics.items()})
         if not prefix:
             evaluation.totals.update(totals)
-            if name == "val":
+            if name in ("val", "test"):
                 task.warn_of_results(totals, metrics, loader.dataset.classes)
     return evaluation
 

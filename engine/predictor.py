@@ -12,9 +12,12 @@ from yacs.config import CfgNode
 
 from vitkiln.config import with_data_path, with_values
 from vitkiln.data.build import build_eval_loader
+from vitkiln.data.datasets.checksums import identity_of_split
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.given_images import GivenImages
-from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.holdout import NO_HOLDOUT
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.sources.decode import Decoding
@@ -35,6 +38,7 @@ from .inference import TrainedModel
 from .objectives.build import objective_for
 from .precision import build_precision
 from .resolve import ResolvedRun, resolve
+from .scores import accuracy_interval, has_predictions
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
 from .tasks.embedding import NearestNeighbours
@@ -81,11 +85,11 @@ class Predictor:
         """A row for each image: its pooled features, which are the input of the model's head."""
         return self._rows(images, EMBEDDING)
 
-    def evaluate(self, data_path: str | Path | None = None) -> dict[str, float]:
+    def evaluate(self, data_path: str | Path | None = None, split: str = "val") -> dict[str, float]:
         """The `val` line that `--eval` gives, by default on the run's own data. Under torchrun, every rank calls it."""
         config = self.config if data_path is None else with_data_path(self.config, str(data_path))
         with library_logging():
-            return self.score(config).result.metrics
+            return self.score(config, split).result.metrics
 
     def open(self, images: Any) -> GivenImages:
         return GivenImages(images, Decoding.from_config(self.config))
@@ -112,14 +116,16 @@ class Predictor:
         ids, rows = zip(*self.run(build_eval_loader(config, given, alone=True), output), strict=True)
         return torch.cat(rows).numpy()[np.concatenate(ids).argsort()]
 
-    def score(self, config: CfgNode) -> Scored:
-        """On the validation split of `config`, which may differ from the predictor's own in its data."""
+    def score(self, config: CfgNode, split: str = "val") -> Scored:
+        """On a split of `config`, which may differ from the predictor's own in its data."""
+        if split not in SPLIT_TITLES:
+            raise DataError(f"The split is {split}, but must be one of {', '.join(SPLIT_TITLES)}.")
         trained, device = self.trained, self._precision.device
         try:
-            run = resolve(config, device, WeightsReader(), trained=trained)
+            run = resolve(config, device, WeightsReader(), trained=trained, split=split)
             config, val_set = run.config, run.val_set
             check_coverage(run.classes, val_set.present_classes())
-            _check_holdout(config, trained, val_set)
+            _check_holdout(config, trained, val_set, split)
             _suggest_present_classes(config, val_set)
             task = self._task(run)
             self.objective.prepare(task, self.model, config)
@@ -137,7 +143,9 @@ class Predictor:
                 ema=trained.ema,
                 task_modules=modules,
                 among=among,
+                name=split,
             )
+            _add_interval(result, val_set, in_line=split != "val" or not _is_the_runs_own(trained, val_set))
             return Scored(run, task, result)
         finally:
             if trained.classes:  # An image-text model has taken on the data's classes.
@@ -151,8 +159,31 @@ class Predictor:
         return NearestNeighbours(run.config, trained.num_outputs)
 
 
-def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images) -> None:
-    warn_if_trained_on(trained.run, trained.origin, config, val_set)
+def _is_the_runs_own(trained: TrainedModel, val_set: Images) -> bool:
+    """Without a record, as for an export, it may well be."""
+    if "val_identity" in trained.run:
+        return bool(trained.run["val_identity"] == identity_of_split(val_set))
+    return bool(trained.run.get("val_fingerprint", val_set.fingerprint) == val_set.fingerprint)
+
+
+def _add_interval(result: Evaluation, val_set: Images, in_line: bool) -> None:
+    """On the run's own validation set it is only logged, so that the line stays the one that training wrote."""
+    if "acc1" not in result.metrics or not has_predictions(totals := result.totals):
+        return
+    groups = val_set.source.index.split_groups if isinstance(val_set, ImageDataset) else np.empty(0, np.int64)
+    hits = (totals["predictions"] == totals["labels"]).numpy()
+    low, high = accuracy_interval(hits, groups[totals["ids"].numpy()] if len(groups) else None)
+    log.info(f"95% interval of top-1: {low:.2f}% to {high:.2f}%{', allowing for groups' if len(groups) else ''}")
+    if in_line:
+        result.metrics.update(acc1_low=low, acc1_high=high)
+
+
+def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images, split: str) -> None:
+    if split == "test" and "val_fingerprint" in trained.run and _is_the_runs_own(trained, val_set):
+        log.warning("The run validated on this test split, which so chose its best checkpoint. Its score is too high.")
+    if split != "train":
+        scoring = config if split == "val" else with_values(config, NO_HOLDOUT)
+        warn_if_trained_on(trained.run, trained.origin, scoring, val_set, SPLIT_TITLES[split])
     is_by_position = config.DATA.VAL_HOLDOUT and not val_set.decoding.rules.holds_out_by_name
     if is_by_position and "plan" in trained.run and isinstance(trained.run.get("config"), str):
         train_set, _ = open_data(config, trained.fixed_classes, trains=True)

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values, with_values
+from vitkiln.config import with_values
 from vitkiln.data.build import build_input_format, eval_shape
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.splits import FoundBySplit
 from vitkiln.data.logits.manifest import existing_manifest
-from vitkiln.data.resolve import OpenedData, open_as_given, open_for_training
-from vitkiln.data.sources.labels import SPELLING
+from vitkiln.data.resolve import OpenedData, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import WeightsReader
@@ -31,6 +30,7 @@ from .checkpoint.files import is_ours
 from .inference import TrainedModel
 from .precision import build_precision
 from .preprocessing import follow_for_training
+from .scored_data import found_by, is_same_path, open_for_scoring
 from .teacher.feed import runs_online
 from .teacher.members import classes_of, load_members
 from .teacher.model import Teacher
@@ -70,14 +70,15 @@ def resolve(
     *,
     start: Path | None = None,
     trained: TrainedModel | None = None,
+    split: str = "val",
     only_teacher: bool = False,
 ) -> ResolvedRun:
     """For training, from the checkpoint `start` if there is one.
 
-    With `trained` it is for evaluating that model instead, and with `only_teacher` for saving or checking a store.
+    With `trained` it is for scoring that model on `split`, and with `only_teacher` for saving or checking a store.
     """
     if trained:
-        return _for_evaluation(config, device, reader, trained)
+        return _for_evaluation(config, device, reader, trained, split)
     weights = reader.read(start) if start else None
     resumed = weights.contents if weights and is_ours(weights) else {}
     if only_teacher:
@@ -94,7 +95,7 @@ def resolve(
     members = []
     if only_teacher or runs_online(config):
         members = load_members(config, device, reader if only_teacher else WeightsReader(), begun_with)
-    opened = open_for_training(config, classes_of(members), _found_by(resumed))
+    opened = open_for_training(config, classes_of(members), found_by(resumed))
     config, train_set, val_set = opened
     assert train_set is not None
     _warn_of_other_reading(resumed, opened)
@@ -106,14 +107,17 @@ def resolve(
     return ResolvedRun(config, train_set, val_set, train_set.classes, opened.found, width, teacher)
 
 
-def _for_evaluation(config: CfgNode, device: torch.device, reader: WeightsReader, trained: TrainedModel) -> ResolvedRun:
+def _for_evaluation(
+    config: CfgNode, device: torch.device, reader: WeightsReader, trained: TrainedModel, split: str
+) -> ResolvedRun:
     fixed_classes = trained.fixed_classes if trained.classifies else None
-    earlier = _found_by(trained.run)
-    if not _is_same_path(config, trained.run):  # Other data may have other habits.
-        earlier = {split: {name: of[name] for name in of if name not in SPELLING} for split, of in earlier.items()}
-    opened = open_as_given(config, fixed_classes, trains=False, earlier=earlier)
+    opened = open_for_scoring(config, fixed_classes, trained.run, split)
     config, _, val_set = opened
-    if val_set.fingerprint != trained.run.get("val_fingerprint") and _is_same_path(config, trained.run):
+    if (
+        split == "val"
+        and val_set.fingerprint != trained.run.get("val_fingerprint")
+        and is_same_path(config, trained.run)
+    ):
         _warn_of_other_reading(trained.run, opened)
     classes = trained.classes_for(val_set.classes) if trained.classifies else val_set.classes
     config = with_values(
@@ -127,20 +131,11 @@ def _for_evaluation(config: CfgNode, device: torch.device, reader: WeightsReader
     return ResolvedRun(config, None, val_set, classes, opened.found, trained.run.get("embedding_width", 0), teacher)
 
 
-def _found_by(checkpoint: dict[str, Any]) -> FoundBySplit:
-    return dict(checkpoint.get("resolved", {}).get("data", {}))
-
-
-def _is_same_path(config: CfgNode, checkpoint: dict[str, Any]) -> bool:
-    recorded = config_values(str(checkpoint.get("config"))).get("DATA.DATA_PATH", "")
-    return Path(recorded).resolve() == Path(config.DATA.DATA_PATH).resolve()
-
-
 def _warn_of_other_reading(checkpoint: dict[str, Any], opened: OpenedData) -> None:
     """The data is read as before wherever it still can be. This tells where it could not."""
     changes = [
         f"{split} {line}"
-        for split, earlier in _found_by(checkpoint).items()
+        for split, earlier in found_by(checkpoint).items()
         for line in differences(earlier, opened.found.get(split, {}), "in the checkpoint", "now").values()
     ]
     if changes:

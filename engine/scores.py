@@ -5,6 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
+ROWS_AT_ONCE = 4096  # Keeps temporary tensors small beside a result of images by tags.
 
 
 def single_label_scores(predictions: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
@@ -20,6 +23,19 @@ def single_label_scores(predictions: torch.Tensor, labels: torch.Tensor) -> dict
     }
 
 
+def accuracy_interval(hits: NDArray[np.bool_], groups: NDArray[np.int64] | None = None) -> tuple[float, float]:
+    """Wilson's 95% interval. Images of one group tend to be right or wrong together, and then count for fewer."""
+    share, count = hits.mean(), float(len(hits))
+    if groups is not None:
+        numbers = np.unique(np.where(groups == 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
+        variance = np.square(np.bincount(numbers, hits - share)).sum() / count**2
+        count = min(count, share * (1 - share) / variance) if variance > 1e-12 else numbers.max() + 1.0
+    z = 1.959964
+    centre, margin = share + z**2 / (2 * count), z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    low, high = (float(np.clip(100 * (centre + side) / (1 + z**2 / count), 0, 100)) for side in (-margin, margin))
+    return low, high
+
+
 def multi_label_scores(probabilities: torch.Tensor, labels: torch.Tensor, threshold: float) -> dict[str, float]:
     """`map` leaves out the classes that no image has, and `f1_macro` those that are not predicted either."""
     true, predicted, hits = label_counts(probabilities, labels, threshold)
@@ -32,15 +48,18 @@ def multi_label_scores(probabilities: torch.Tensor, labels: torch.Tensor, thresh
 
 def label_counts(probabilities: torch.Tensor, labels: torch.Tensor, threshold: float) -> torch.Tensor:
     """For each class: how many images have it, are predicted to, and both."""
-    predicted = probabilities.double() >= threshold
-    return torch.stack([labels.sum(0), predicted.sum(0), (predicted & labels).sum(0)]).double()
+    counts = torch.zeros(3, labels.shape[1], dtype=torch.float64)
+    for scores, truth in zip(probabilities.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
+        predicted, present = (scores.double() >= threshold) & ~truth.isnan(), truth == 1
+        counts += torch.stack([present.sum(0), predicted.sum(0), (predicted & present).sum(0)])
+    return counts
 
 
 def average_precisions(probabilities: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     """For each class: the mean, over its images, of the precision among all that score at least as high."""
     results = []
-    for scores, present in zip(probabilities.T.numpy(), labels.T.numpy(), strict=True):
-        everyone, positives = np.sort(scores), np.sort(scores[present])
+    for scores, truth in zip(probabilities.T.numpy(), labels.T.numpy(), strict=True):
+        everyone, positives = np.sort(scores[~np.isnan(truth)]), np.sort(scores[truth == 1])
         true_above = len(positives) - np.searchsorted(positives, positives)
         precisions = true_above / (len(everyone) - np.searchsorted(everyone, positives))
         results.append(precisions.mean() if len(positives) and not np.isnan(everyone[-1]) else math.nan)

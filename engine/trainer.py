@@ -108,7 +108,7 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
     folder = Path(config.OUTPUT)
     with lock_folder(folder), prepared_run(config, device, reader) as (task, loop, val_loader, description, start):
         config, state = loop.config, loop.state
-        take_over_folder(folder, start, state, reader)
+        take_over_folder(folder, start, state, description, reader)
         reader.clear()
 
         save_config(config, folder, description["resolved"])

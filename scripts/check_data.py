@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data import ImageDataset
 from vitkiln.data.build import build_loader_options
-from vitkiln.data.datasets.factory import open_data_path
+from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.loading.workers import run_in_workers
 from vitkiln.data.sources.copies import is_pixels
 from vitkiln.data.sources.decode import read_header, unzipped
@@ -75,7 +75,8 @@ def _why_blank(encoded: bytes) -> str:
 
 def run(job: Job) -> None:
     train, val = open_data_path(job.config, trains=None, reindex=rank() == 0)
-    datasets = {split: dataset for split, dataset in (("train", train), ("val", val)) if dataset}
+    splits = {"train": train, "val": val, "test": open_test_split(job.config, train, val)}
+    datasets = {split: dataset for split, dataset in splits.items() if dataset}
     findings = {split: _decode_all(split, dataset, job.config) for split, dataset in datasets.items()}
     if rank() != 0:
         return
@@ -118,12 +119,14 @@ def _report(split: str, dataset: ImageDataset, findings: _Findings) -> dict[str,
     counts = dict(zip(dataset.classes, dataset.class_counts().tolist(), strict=True))
     report: dict[str, Any] = {"images": len(dataset), "classes": counts, **findings.messages}
     present = [(name, count) for name, count in counts.items() if count]
-    log.info(f"{split}: {len(dataset)} images in {len(present)} of {len(counts)} classes, {len(report['bad'])} bad")
+    kind = dataset.target.describe(dataset.classes)
+    extent = f"in {len(present)} of {kind}" if dataset.target.has_classes or not dataset.labelled else f"with {kind}"
+    log.info(f"{split}: {len(dataset)} images {extent}, {len(report['bad'])} bad")
     if len(present) > CLASSES_SHOWN:
         by_size = sorted(present, key=lambda item: item[1])
         log.info(f"  smallest classes: {_with_counts(by_size[:5])}\n  largest classes: {_with_counts(by_size[-5:])}")
     else:
-        log.info(f"  classes: {_with_counts(present)}")
+        log.info(f"  {'classes' if dataset.target.has_classes else 'labels'}: {_with_counts(present)}")
     heights, widths = findings.images["height"], findings.images["width"]
     for name, values in (("width", widths), ("height", heights), ("aspect", widths / heights)):
         if len(values):
@@ -145,10 +148,8 @@ def _identical_files(datasets: dict[str, ImageDataset], findings: dict[str, _Fin
     groups: dict[bytes, list[tuple[str, str, int]]] = defaultdict(list)
     for split, found in findings.items():
         copies = found.images[np.isin(found.images["hash"], hashes[counts > 1])]
-        labels = datasets[split].labels_of(copies["index"])
-        for digest, index, label in zip(
-            copies["hash"].tolist(), copies["index"].tolist(), map(str, labels.tolist()), strict=True
-        ):
+        for digest, index in zip(copies["hash"].tolist(), copies["index"].tolist(), strict=True):
+            label = str(datasets[split].label(index))
             groups[digest].append((split, label, index))
     return [
         [datasets[split].name(index) for split, _, index in group]

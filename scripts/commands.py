@@ -45,6 +45,12 @@ FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "score at each of these image sizes or, for NaFlex, sequence lengths, in one table",
     },
+    "--split": {
+        "type": str.lower,
+        "choices": ("val", "test", "train"),
+        "default": "val",
+        "help": "the split to score (default: val)",
+    },
     "--dry-run": _switch("check everything, time a few steps, and print the expected duration and disk; save nothing"),
     "--format": {"type": str.lower},
     "--to": {"type": Path, "metavar": "PATH"},
@@ -98,8 +104,8 @@ COMMANDS = {
         imports=("MODEL.FACTORY", "TRAIN.TASK", "DATA.FACTORY", "DISTILL.TEACHER"),
     ),
     "evaluate": Command(
-        "Score a trained model on the validation split. The flag --eval does the same.",
-        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} {_WEIGHTS} --use-wandb --sizes --threshold",
+        "Score a trained model on the validation or the test split. The flag --eval does the same.",
+        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} {_WEIGHTS} --use-wandb --sizes --threshold --split",
         imports=("MODEL.FACTORY", "TRAIN.TASK", "DATA.FACTORY"),
     ),
     "predict": Command(

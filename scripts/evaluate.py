@@ -10,10 +10,11 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, with_values
+from vitkiln.data.datasets.checksums import identity_of_split
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.reading_rules import UNRECORDED_VERSION
-from vitkiln.engine.checkpoint.files import save_config
+from vitkiln.engine.checkpoint.files import BEST, save_config
 from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.reports.files import list_held_out, write_csv
@@ -59,22 +60,30 @@ def _score_each_size(job: Job) -> None:
 
 def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
     """The `val` line and, on the first rank, how it differs from the run's own evaluation."""
-    config, folder = job.config, Path(job.config.OUTPUT)
+    config, folder, split = job.config, Path(job.config.OUTPUT), job.args.split
     with lock_folder(folder):
         predictor = Predictor(load_trained(config, job.device, job.reader, also_ema=True), job.device)
-        run, task, result = predictor.score(predictor.config)
+        run, task, result = predictor.score(predictor.config, split)
         config, trained, val_set = run.config, predictor.trained, run.val_set
         if rank() != 0:
             return result.metrics, None
         scored = _describe_if_not_the_runs_own(config, trained, val_set)
+        if split != "val":
+            scored = _describe_other_split(split, scored, config, trained, val_set)
         with Metrics(folder, wandb=config if config.USE_WANDB else None) as metrics:
-            metrics.write("val", trained.run.get("epoch", 0), trained.run.get("step", 0), result.metrics, scored)
+            metrics.write(
+                "val" if split == "train" else split,
+                trained.run.get("epoch", 0),
+                trained.run.get("step", 0),
+                result.metrics,
+                scored,
+            )
         if scored:
             folder /= scored["report"]
             folder.mkdir(exist_ok=True)
         if not (folder / "config.yaml").exists():  # Never replace the config that a training run saved.
             save_config(config, folder, run.describe())
-        if not (folder / "held_out.txt").exists():
+        if split == "val" and not (folder / "held_out.txt").exists():
             list_held_out(config, val_set, folder)
         with user_code(f"{type(task).__name__}.write_report") if config.TRAIN.TASK else nullcontext():
             task.write_report(result.totals, val_set, folder)
@@ -103,8 +112,23 @@ def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_se
     return {"report": f"eval_{hashlib.sha256(json.dumps(scored).encode()).hexdigest()[:8]}", **scored}
 
 
+def _describe_other_split(
+    split: str, scored: dict[str, Any] | None, config: CfgNode, trained: TrainedModel, val_set: Images
+) -> dict[str, Any]:
+    """Its files go to `eval_test`, unless the weights, the data or a setting are not the run's own either."""
+    facts = {"weights": trained.origin, "data": config.DATA.DATA_PATH, "fingerprint": val_set.fingerprint}
+    is_plain = not scored or (scored.keys() <= {"report", *facts} and Path(trained.origin).name == BEST)
+    return (
+        facts
+        | (scored or {})
+        | {"report": f"eval_{split}{'' if is_plain or not scored else scored['report'][4:]}", "split": split}
+    )
+
+
 def _has_the_runs_images(trained: TrainedModel, val_set: Images, folder: Path) -> bool:
     if Path(trained.origin).resolve().parent == folder.resolve():
+        if "val_identity" in trained.run:
+            return bool(trained.run["val_identity"] == identity_of_split(val_set))
         if "val_fingerprint" in trained.run:
             return bool(trained.run["val_fingerprint"] == val_set.fingerprint)
         if trained.run.get("read_version", UNRECORDED_VERSION) != val_set.decoding.version:

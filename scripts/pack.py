@@ -3,8 +3,8 @@
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_loader_options
-from vitkiln.data.datasets.factory import open_data_path
-from vitkiln.data.datasets.splits import data_root
+from vitkiln.data.datasets.factory import open_data_path, open_test_split
+from vitkiln.data.datasets.finding import data_root
 from vitkiln.data.pack.parquet import ParquetSplit, find_parquet
 from vitkiln.data.pack.shards import DEFAULT_DECODED_SIDE, Conversion, ShardWriter
 from vitkiln.data.pack.splits import Packable
@@ -54,8 +54,13 @@ def run(job: Job) -> None:
 def _open_splits(config: CfgNode, convert: Conversion) -> dict[str, Packable]:
     if files := find_parquet(data_root(config)):
         log.info(f"Reading {files['train'][0].name} and {files['val'][0].name}, and the other files of each")
-        return {name: ParquetSplit(paths) for name, paths in files.items()}
-    datasets = dict(zip(("train", "val"), open_data_path(config, trains=None), strict=True))
+        splits = {name: ParquetSplit(paths) for name, paths in files.items()}
+        if "test" in splits and not splits["test"].has_labels():
+            log.warning("The test split is left out: it has no labels.")
+            del splits["test"]
+        return dict(splits)
+    train, val = open_data_path(config, trains=None)
+    datasets = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     for source in (dataset.source for dataset in datasets.values() if dataset):
         was_shrunk_with = source.packed if source.packed and source.packed["short_side"] else {}
         if changed := differences(was_shrunk_with, convert.decoding.describe(), "in the packed data").values():

@@ -60,7 +60,7 @@ def run(job: Job) -> None:
     create_store(train, config, teacher.identity(), teacher.embedding_width)
     store = LogitStore(train, config)
     if (accuracy := teacher.accuracy(val)) and rank() == 0:
-        note_accuracy(store.folder, accuracy)
+        note_accuracy(store.folder, accuracy, val)
     store_validation_outputs(teacher, store, val)
     loader = build_sweep_loader(store, teacher.config, [*teacher.other_inputs, ImageChecks()])
     counter = _Progress(views)

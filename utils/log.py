@@ -58,6 +58,16 @@ def library_logging() -> Iterator[None]:
         log.setLevel(level)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """For a trial whose messages would be repeated, or would be about a reading that is not used."""
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
 def log_to_file(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     handler = logging.FileHandler(folder / f"log_rank{rank()}.txt", encoding="utf-8", errors="backslashreplace")

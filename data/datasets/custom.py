@@ -69,10 +69,12 @@ def _targets_of(dataset: Any) -> Any:
     return getattr(dataset, "targets", None)
 
 
-def unpack_item(item: Any, name: str) -> tuple[Any, Any, str | None]:
+def unpack_item(item: Any, name: str, may_be_bare: bool = False) -> tuple[Any, Any, str | None]:
     """Its image, label and caption."""
     if isinstance(item, Mapping) and "image" in item:
         return item["image"], item.get("label"), item.get("caption")
+    if may_be_bare and isinstance(item, PIL.Image.Image | np.ndarray | torch.Tensor | str | bytes | os.PathLike):
+        return item, None, None
     if not isinstance(item, tuple | list) or len(item) not in (2, 3):
         raise DataError(f"The data set's {name} is not (image, label), or a dict with those keys.")
     if len(item) > 2 and isinstance(item[2], float | np.floating):
@@ -99,7 +101,7 @@ class CustomImages(Images):
             return self.to_sample(index, self.dataset[index], needed)
 
     def to_sample(self, index: int, item: Any, needed: Wanted | None = None) -> Sample:
-        image, label, caption = unpack_item(item, self.name(index))
+        image, label, caption = unpack_item(item, self.name(index), may_be_bare=not self.labelled)
         has_only_a_caption = label is None and caption and self.target.lacks_label(UNLABELLED)
         label = UNLABELLED if has_only_a_caption else self._label(index, label)
 

@@ -2,18 +2,23 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
 
 from ..reading_rules import rules_of
 from ..sources.decode import Decoding
+from ..sources.entries import NoTestSplit
+from ..targets.base import Target
 from ..targets.build import target_for
+from ..targets.no_labels import Unlabelled
 from .custom import CustomImages, declared_classes, unpack_item
-from .holdout import hold_out_items
+from .holdout import Holdout, Items, hold_out_items, holds_out
 from .images import ImageDataset, Images
 from .splits import NOTHING_FOUND, FoundBySplit, open_datasets
 from .streams import StreamImages, StreamSettings
@@ -29,6 +34,7 @@ def open_data(
     *,
     trains: bool,
     earlier: FoundBySplit = NOTHING_FOUND,
+    split: str = "val",
 ) -> tuple[Images | None, Images]:
     """The data sets given, else those that `DATA.FACTORY` returns, else those at the data path.
 
@@ -37,24 +43,41 @@ def open_data(
     """
     if train is None and val is None:
         if not config.DATA.FACTORY:
-            return open_data_path(config, classes, trains=trains, earlier=earlier)
+            return open_data_path(config, classes, trains=trains, earlier=earlier, split=split)
+        if split != "val":
+            raise DataError(f"--split {split} needs a data path: DATA.FACTORY gives only a set to validate on.")
         train, val = _call_factory(config)
-    holds_out = config.DATA.VAL_HOLDOUT and rules_of(config).holds_out_own_data
-    if holds_out and train is not None and not isinstance(train, Images):
+    if (
+        holds_out(config)
+        and rules_of(config).holds_out_own_data
+        and train is not None
+        and not isinstance(train, Images)
+    ):
         if is_stream(train):
-            raise DataError("DATA.VAL_HOLDOUT needs a map-style data set. Give a stream a validation set of its own.")
+            raise DataError(
+                "DATA.VAL_HOLDOUT and DATA.FOLDS need a map-style data set. Give a stream its own validation set."
+            )
         # A substitute for a rejected training item could be a held-out one.
-        train, val = hold_out_items(_without_substitutes(train), config.DATA.VAL_HOLDOUT, config.DATA.HOLDOUT_SEED)
+        train, val = hold_out_items(_without_substitutes(train), Holdout.of(config))
     if train is None and trains:
         raise DataError("There is a validation set but none for training. Give one, or set EVAL_MODE.")
     if val is None and not config.DATA.DATA_PATH:
         raise DataError("There is a training set but none for validation. Give one, or set DATA.VAL_HOLDOUT.")
 
     with user_code("the data set, while opening it"):
-        classes = _choose_classes(classes, train, val, config)
-        train_set = _wrap(train, classes, config, trains=True) if trains else None
+        target = val_target = target_for(config)
+        if config.DATA.UNLABELLED:
+            # A validation set keeps its labels only if it is not held out, and has labels in named classes.
+            target, names = Unlabelled(), declared_classes(val)
+            is_labelled = names and not isinstance(val, Items) and _first_label(val, config) is not None
+            val_target, classes = val_target if is_labelled else target, classes or names or []
+            if is_labelled and names != list(classes):
+                raise DataError("With DATA.UNLABELLED, the validation set's `classes` must be the teacher's.")
+        else:
+            classes = _choose_classes(classes, train, val, config)
+        train_set = _wrap(train, classes, config, target, trains=True) if trains else None
         if val is not None:
-            return train_set, _wrap(val, classes, config, trains=False)
+            return train_set, _wrap(val, classes, config, val_target, trains=False)
     return train_set, open_datasets(config, classes, trains=False, earlier=earlier)[1]
 
 
@@ -65,9 +88,22 @@ def open_data_path(
     trains: bool | None,
     reindex: bool = False,
     earlier: FoundBySplit = NOTHING_FOUND,
+    split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     opener = open_unlabelled if config.DATA.UNLABELLED else open_datasets
-    return opener(config, classes, trains=trains, reindex=reindex, earlier=earlier)
+    return opener(config, classes, trains=trains, reindex=reindex, earlier=earlier, split=split)
+
+
+def open_test_split(config: CfgNode, train: ImageDataset | None, val: ImageDataset) -> ImageDataset | None:
+    """For commands that take the whole data set. None if it has no usable test split of its own."""
+    try:
+        test = open_data_path(config, (train or val).classes, trains=False, split="test")[1]
+    except NoTestSplit:
+        return None
+    except DataError as error:
+        log.warning(f"The test split is left out. {error}")
+        return None
+    return None if (val.source.origin, val.fingerprint) == (test.source.origin, test.fingerprint) else test
 
 
 def _call_factory(config: CfgNode) -> tuple[Any, Any]:
@@ -85,27 +121,27 @@ def _choose_classes(given: Sequence[str] | None, train: Any, val: Any, config: C
     for other in lists[1:]:
         if other != lists[0]:
             raise DataError(f"Two class lists differ, so labels would not match: {lists[0][:5]} and {other[:5]}.")
-
-    def first_label() -> Any:
-        dataset = val if train is None else train
-        items = _wrap_stream(dataset, [], config, trains=False).one_pass() if is_stream(dataset) else iter(dataset)
-        return next((unpack_item(item, "first item")[1] for item in items), None)
-
+    first_label = partial(_first_label, val if train is None else train, config)
     return lists[0] if lists else target_for(config).unnamed_classes(first_label, config.MODEL.NUM_CLASSES)
 
 
-def _wrap(dataset: Any, classes: Sequence[str], config: CfgNode, trains: bool) -> Images:
+def _first_label(dataset: Any, config: CfgNode) -> Any:
+    items = _wrap_stream(dataset, [], config, Unlabelled(), False).one_pass() if is_stream(dataset) else iter(dataset)
+    return next((unpack_item(item, "first item", may_be_bare=bool(config.DATA.UNLABELLED))[1] for item in items), None)
+
+
+def _wrap(dataset: Any, classes: Sequence[str], config: CfgNode, target: Target, trains: bool) -> Images:
     if isinstance(dataset, Images):
         return dataset
     if is_stream(dataset):
-        return _wrap_stream(dataset, classes, config, trains)
+        return _wrap_stream(dataset, classes, config, target, trains)
     if not len(dataset):
         raise DataError(f"The {'training' if trains else 'validation'} set is empty.")
     items = dataset if trains else _without_substitutes(dataset)
-    return CustomImages(items, classes, Decoding.from_config(config), target_for(config))
+    return CustomImages(items, classes, Decoding.from_config(config), target)
 
 
-def _wrap_stream(stream: Any, classes: Sequence[str], config: CfgNode, trains: bool) -> StreamImages:
+def _wrap_stream(stream: Any, classes: Sequence[str], config: CfgNode, target: Target, trains: bool) -> StreamImages:
     data = config.DATA
     if trains and config.DISTILL.TEACHER_LOGITS_PATH:
         raise DataError(
@@ -118,7 +154,7 @@ def _wrap_stream(stream: Any, classes: Sequence[str], config: CfgNode, trains: b
         raise DataError("A stream has no length: set DATA.STREAM.SAMPLES to the number of samples in an epoch.")
     samples, buffer = (data.STREAM.SAMPLES, data.STREAM.SHUFFLE_BUFFER) if trains else (0, 0)
     settings = StreamSettings(samples, buffer, data.STREAM.SHARDS_ITSELF, data.NUM_WORKERS, data.SEED)
-    return StreamImages(stream, classes, Decoding.from_config(config), target_for(config), settings)
+    return StreamImages(stream, classes, Decoding.from_config(config), target, settings)
 
 
 def _without_substitutes(dataset: Any) -> Any:

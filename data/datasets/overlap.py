@@ -16,7 +16,7 @@ from ..sources.source import Source
 MAX_FILES_CHECKED_FOR_LINKS = 20_000
 
 
-def warn_of_shared_files(train: Source, val: Source, held_out: bool) -> None:
+def warn_of_shared_files(train: Source, val: Source, held_out: bool, title: str) -> None:
     """A holdout never puts one path on both sides, so only links need to be looked for."""
     shared = set() if held_out else _same_paths(train, val)
     if len(train) + len(val) <= MAX_FILES_CHECKED_FOR_LINKS:
@@ -24,8 +24,8 @@ def warn_of_shared_files(train: Source, val: Source, held_out: bool) -> None:
         shared |= {index for inode, index in _inodes(val) if inode in in_train}
     if shared:
         log.warning(
-            f"{len(shared)} of the {len(val)} validation images are also training images, such as "
-            f"{val.location(min(shared))}. That overlap makes validation scores too high."
+            f"{len(shared)} of the {len(val)} {title} images are also training images, such as "
+            f"{val.location(min(shared))}. That overlap makes {title} scores too high."
         )
 
 

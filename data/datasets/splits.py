@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -13,28 +13,27 @@ from yacs.config import CfgNode
 
 from vitkiln.config import is_set
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.log import log
+from vitkiln.utils.log import log, muted
 
 from ..reading_rules import ReadingRules, rules_of
 from ..sources.decode import Decoding
 from ..sources.entries import NO_CLASS, Found, Listing, NoLabels
 from ..sources.index import Index
 from ..sources.labels import SPELLING
-from ..sources.layouts import Finder, folders_listing
+from ..sources.layouts import Finder
 from ..sources.source import Source, open_source, refuse_folders_that_are_no_classes
-from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
-from ..sources.tables.downloads import download_table
-from ..sources.tables.table import Table
 from ..targets.base import UNLABELLED, Target
 from ..targets.build import check_packed_kind, target_for
 from ..targets.class_names import all_in_imagenet, class_list, labels_in
 from ..targets.one_class import OneClass
-from .holdout import hold_out
+from .finding import data_root, find_test, find_train, find_val
+from .grouping import warn_of_shared_groups, with_groups
+from .holdout import Holdout, hold_out, holds_out
 from .images import ImageDataset
 from .overlap import warn_of_shared_files
-from .synthetic import synthetic_folder
 
 DEBUG_IMAGES = 2048
+SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
 
 FoundBySplit = Mapping[str, Found]
 NOTHING_FOUND: FoundBySplit = MappingProxyType({})
@@ -53,21 +52,26 @@ def open_datasets(
     trains: bool | None,
     reindex: bool = False,
     earlier: FoundBySplit = NOTHING_FOUND,
+    split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     """Both splits, labelled in one class list. `classes` fixes that list.
 
     With `trains` true the training split must exist, with false it is not returned, and with None it is optional.
+    `split` is the one to score, which takes validation's place.
     """
     data, decoding, target = config.DATA, Decoding.from_config(config), target_for(config)
     finder = build_finder(config, earlier)
     try:
-        splits = _open_splits(config, finder, bool(classes), trains, reindex)
+        if split == "val":
+            splits = _open_splits(config, finder, bool(classes), trains, reindex)
+        else:
+            splits = _open_other_split(config, replace(finder, rules=finder.rules.with_tables()), split, reindex)
     except DataError:
-        if finder.rules.finds_tables:
+        if finder.rules.finds_tables or split != "val":
             raise
         splits = _open_splits(config, replace(finder, rules=finder.rules.with_tables()), bool(classes), trains, reindex)
     train, val = splits.train, splits.val
-    if any(split and NO_CLASS in split.classes and not len(split.index.captions) for split in (train, val)):
+    if any(each and NO_CLASS in each.classes and not len(each.index.captions) for each in (train, val)):
         raise NoLabels(f"{(train or val).origin} was packed without labels. Only distillation can train on it.")
     if train and NO_CLASS in train.classes:
         return _label_captioned(train if trains is not False else None, val, data, decoding)
@@ -79,7 +83,7 @@ def open_datasets(
 
     counts = f"{len(train_set)} training and " if train_set else ""
     note = "; validation in ImageNet-1k's, matched by wnid" if val_set.classes != classes else ""
-    log.info("Data: %s%d validation images, %s%s", counts, len(val), target.describe(classes), note)
+    log.info("Data: %s%d %s images, %s%s", counts, len(val), SPLIT_TITLES[split], target.describe(classes), note)
     return train_set, val_set
 
 
@@ -106,10 +110,30 @@ def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: boo
     if first := train or val:
         check_packed_kind(first, target_for(config))
         target_for(config).check(first, config, is_training=first is train)
+    train = train and with_groups(train, config, root, required=val is None or trains is not False)
     if val is None:
         assert train is not None
-        train, val = hold_out(train, data.VAL_HOLDOUT, data.HOLDOUT_SEED, rules)
+        train, val = hold_out(train, Holdout.of(config), rules)
+    else:
+        val = with_groups(val, config, root, required=False)
     return checked_splits(Splits(train, val, val_is_borrowed), data)
+
+
+def _open_other_split(config: CfgNode, finder: Finder, split: str, reindex: bool) -> Splits:
+    """The test split, or the training split, to be scored."""
+    data, root, rules = config.DATA, data_root(config), finder.rules
+    listing = find_train(data, root, finder, required=split == "train", may_be_bare=split == "train")
+    if split == "test":
+        find_test(data, root, finder, listing)  # If there is none, say so before indexing the training split.
+    with muted() if split == "test" else nullcontext():
+        train = with_groups(_open(listing, reindex, rules), config, root, required=False) if listing else None
+    if split == "train":
+        assert train is not None
+        return Splits(None, hold_out(train, Holdout.of(config), rules)[0] if holds_out(config) else train, False)
+    listing = find_test(data, root, finder.following(train.found) if train else finder, listing)
+    log.info("test: %s layout, %s", listing.layout, listing.origin)
+    test = with_groups(_open(listing, reindex, rules), config, root, required=False)
+    return checked_splits(Splits(train, test, False), data, "test")
 
 
 def build_finder(config: CfgNode, earlier: FoundBySplit) -> Finder:
@@ -120,11 +144,12 @@ def build_finder(config: CfgNode, earlier: FoundBySplit) -> Finder:
     return Finder(target, layout, data.FNAME_FORMAT, config.TEXT.ENABLED, data.TABLE, rules, earlier)
 
 
-def checked_splits(splits: Splits, data: CfgNode) -> Splits:
+def checked_splits(splits: Splits, data: CfgNode, title: str = "validation") -> Splits:
     """Warns of overlap, and applies `DATA.DEBUG`."""
     train, val, val_is_borrowed = splits
     if train:
-        warn_of_shared_files(train, val, held_out="holdout" in val.found)
+        warn_of_shared_files(train, val, held_out="holdout" in val.found, title=title)
+        warn_of_shared_groups(train, val, ("training", title))
     if data.DEBUG:
         log.warning("DATA.DEBUG: using at most %d images of each split.", DEBUG_IMAGES)
         train, val = train and train.select("debug", _evenly_spaced), val.select("debug", _evenly_spaced)
@@ -190,84 +215,6 @@ def _label_captioned(
     log.info("Data: %d captioned and %d validation images, %d classes", len(train or ()), len(val), len(classes))
     train_set = ImageDataset(train, classes, [UNLABELLED], decoding=decoding) if train else None
     return train_set, ImageDataset(val, classes, labels_in(classes, val), decoding=decoding)
-
-
-def data_root(config: CfgNode) -> Path:
-    if config.DATA.DATA_PATH:
-        root = Path(config.DATA.DATA_PATH).absolute()
-        if not root.exists() and re.match(r"(pipe:|[a-z][a-z0-9]+:/)", config.DATA.DATA_PATH):
-            raise DataError(
-                "--data-path takes no URL. Copy or mount the data locally, or stream it from a function of your own "
-                "in DATA.FACTORY."
-            )
-        if not root.exists():
-            raise DataError(f"There is no {root}. Pass --data-path the folder that holds train and val.")
-        return root
-    if config.DATA.DATASET != "synthetic":
-        raise DataError("No data: pass --data-path the folder that holds train and val.")
-    log.warning("*** THE DATA IS SYNTHETIC: this run shows that things work, and its accuracy means nothing. ***")
-    return synthetic_folder()
-
-
-def find_train(data: CfgNode, root: Path, finder: Finder, required: bool) -> Listing | None:
-    if data.TRAIN_FOLDERS:
-        if missing := [root / name for name in data.TRAIN_FOLDERS if not (root / name).is_dir()]:
-            raise DataError(f"DATA.TRAIN_FOLDERS: there is no folder {missing[0]}.")
-        return folders_listing([root / name for name in dict.fromkeys(data.TRAIN_FOLDERS)])
-    if table := finder.known_table(root, "train"):
-        return finder.listing_of(table)
-    val_is_elsewhere = data.VAL_HOLDOUT or data.VAL_PATH or data.TABLE.VAL or data.DATASET == "imagenet22k"
-    if not root.is_dir():
-        return finder.as_split(root, "train") if required or val_is_elsewhere else None
-    if found := finder.find_split(root, "train"):
-        return found
-    # If validation comes from elsewhere, the path may be the training split itself. It is not if it holds a
-    # validation split, or if a folder inside it holds a training split.
-    if val_is_elsewhere and (holds_classes(root) or not (split_is_deeper(root, "train") or named_for(root, "val"))):
-        return finder.as_split(root, "train")
-    if required:
-        raise missing_split(root, "train")
-    return None
-
-
-def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = False) -> tuple[Listing | None, bool]:
-    """The validation split, or None if it is to be held out, and whether it belongs to another data set."""
-    if data.VAL_HOLDOUT:
-        return None, False
-    if data.VAL_PATH:
-        other = Path(data.VAL_PATH).absolute()
-        if not other.exists():
-            raise DataError(f"DATA.VAL_PATH: there is no {other}. It must be a local path.")
-        return _val_under(other, finder) or finder.as_split(other, "val"), True
-    # A training table that is given as the data path is not its own validation split.
-    if (root.is_dir() or data.TABLE.VAL) and (found := _val_under(root, finder)):
-        return found, False
-    if data.DATASET == "imagenet22k":
-        other = root.parent / "ImageNet"
-        if other.is_dir() and (found := finder.find_split(other, "val")):
-            return found, True
-        raise DataError(f"ImageNet-22k is validated on ImageNet-1k, which is not in {other}. Set DATA.VAL_PATH to it.")
-
-    train = find_train(data, root, finder, required=not root.is_dir()) if finder.rules.finds_tables else None
-    if train and train.table and (found := _val_of_table(train.table, finder)):
-        return found, False
-    is_bare = not root.is_dir() or not (train or split_is_deeper(root, "val") or split_is_deeper(root, "train"))
-    if only_evaluates and is_bare and finder.rules.finds_tables:
-        return finder.as_split(root, "val"), True
-    if not root.is_dir():
-        raise NoLabels(f"{root} is one split. Pass --data-path its folder, or set DATA.VAL_PATH or DATA.VAL_HOLDOUT.")
-    raise missing_split(root, "val")
-
-
-def _val_under(path: Path, finder: Finder) -> Listing | None:
-    if table := finder.known_table(path, "val"):
-        return finder.listing_of(table)
-    return finder.find_split(path, "val") if path.is_dir() else None
-
-
-def _val_of_table(train: Table, finder: Finder) -> Listing | None:
-    official = download_table(train.root, "val") if download_table(train.file, "train") else None
-    return finder.listing_of(official) if official and train.split == "train" else finder.other_rows(train)
 
 
 def _report_layouts(finder: Finder, data: CfgNode, listings: dict[str, Listing | None]) -> None:

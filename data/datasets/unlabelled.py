@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from yacs.config import CfgNode
@@ -17,7 +18,9 @@ from ..sources.split_names import holds_classes, named_for, numbered_shards
 from ..sources.unlabelled import holds_images, unlabelled_listing, without_classes
 from ..targets.build import target_for
 from ..targets.no_labels import Unlabelled
-from .holdout import hold_out
+from .finding import data_root, find_test, find_train, find_val
+from .grouping import with_groups
+from .holdout import Holdout, hold_out, holds_out
 from .images import ImageDataset
 from .splits import (
     NOTHING_FOUND,
@@ -25,9 +28,6 @@ from .splits import (
     Splits,
     build_finder,
     checked_splits,
-    data_root,
-    find_train,
-    find_val,
     label_validation,
     labelled,
 )
@@ -45,13 +45,16 @@ def open_unlabelled(
     trains: bool | None,
     reindex: bool = False,
     earlier: FoundBySplit = NOTHING_FOUND,
+    split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     """`classes` are the teacher's. Validation keeps its labels if it has any."""
     data, root, decoding = config.DATA, data_root(config), Decoding.from_config(config)
     train_paths, val_paths = _find_images(root)
     finder, ignoring_labels = build_finder(config, earlier), Finder(Unlabelled())
     listed, val = _listed_training_images(data, root, finder), None
-    if not data.VAL_HOLDOUT and (data.VAL_PATH or data.TABLE.VAL or val_paths or listed):
+    if split == "test":
+        val = open_source(find_test(data, root, finder, listed), reindex)
+    elif split == "val" and not holds_out(config) and (data.VAL_PATH or data.TABLE.VAL or val_paths or listed):
         val = _open_validation(data, root, finder, val_paths, reindex)
 
     train = None
@@ -63,8 +66,13 @@ def open_unlabelled(
         log.info(f"train: every image in {train.origin}, without labels")
     if val is None:
         assert train is not None
-        share = data.VAL_HOLDOUT or next(share for least, share in _DEFAULT_HOLDOUT.items() if len(train) >= least)
-        train, val = hold_out(train, share, data.HOLDOUT_SEED, TODAY)
+        train, holdout = with_groups(train, config, root, required=split == "val"), Holdout.of(config)
+        if split == "train":
+            val = hold_out(train, holdout, TODAY)[0] if holds_out(config) else train
+            train = None
+        else:
+            usual = next(share for least, share in _DEFAULT_HOLDOUT.items() if len(train) >= least)
+            train, val = hold_out(train, holdout if holds_out(config) else replace(holdout, share=usual), TODAY)
     train, val, _ = checked_splits(Splits(train, val, False), data)
 
     if val.classes == [NO_CLASS]:

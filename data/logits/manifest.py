@@ -33,7 +33,7 @@ class Manifest:
     framing: dict[str, Any]  # A `Framing`, which a student takes from the store instead of its own config.
     classes: list[str]
     probes: dict[str, Any]
-    teacher_accuracy: dict[str, float] = field(default_factory=dict)
+    teacher_accuracy: dict[str, Any] = field(default_factory=dict)  # A `val` line. Its `of` says of which images.
     format_version: int = FORMAT_VERSION
     target: str = "logits"
     width: int = 0  # Of an embedding.

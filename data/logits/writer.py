@@ -15,6 +15,7 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, file_lock, naming, try_lock
 
 from ..augment.recipe import build_recipe, config_framing
+from ..datasets.checksums import identity_of_split
 from ..datasets.images import Images
 from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, store_differences, target_of
 from .probes import take_probes
@@ -69,9 +70,10 @@ def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
     ]
 
 
-def note_accuracy(folder: Path, accuracy: dict[str, float]) -> None:
+def note_accuracy(folder: Path, accuracy: dict[str, float], val_set: Images) -> None:
+    scored: dict[str, Any] = {"of": identity_of_split(val_set)}
     with file_lock(folder / ".lock"), atomic_write(folder / MANIFEST) as file:
-        file.write(replace(read_manifest(folder), teacher_accuracy=accuracy).to_json())
+        file.write(replace(read_manifest(folder), teacher_accuracy=accuracy | scored).to_json())
 
 
 class EpochWriter:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
 
 from ..sources.entries import SPLIT_NAMES, is_hidden, stamp_of
 from ..targets.class_names import from_label_texts
@@ -24,6 +25,14 @@ def find_parquet(root: Path) -> dict[str, list[Path]]:
         return [path for path in found if set(names) & set(re.split(r"[\W_]", str(path.relative_to(root)).lower()))]
 
     splits = {"train": named(*SPLIT_NAMES["train"]), "val": named(*SPLIT_NAMES["val"]) or named("test")}
+    if named(*SPLIT_NAMES["val"]) and (test := [path for path in named("test") if path not in splits["val"]]):
+        splits["test"] = test
+    elif splits["val"] and not named(*SPLIT_NAMES["val"]):
+        log.warning(
+            f"{root} has no validation split, so its test split becomes that. It then chooses the best checkpoint, "
+            "whose score is too high to report as a test score. For that, train with DATA.VAL_HOLDOUT, and evaluate "
+            "with DATA.VAL_HOLDOUT 0."
+        )
     if found and not all(splits.values()):
         raise DataError(f"{root} has parquet files, but not both train-*.parquet and validation-*.parquet (or test-*).")
     if found and len({path.parent for path in splits["train"]}) > 1:
@@ -63,6 +72,11 @@ class ParquetSplit:
         if len(images) != 1 or len(labels) != 1:
             raise DataError(f"{files[0]} must have one Image and one ClassLabel feature; it has {types or 'none'}.")
         self._columns, self.classes = [images[0], labels[0]], from_label_texts(features[labels[0]]["names"])
+
+    def has_labels(self) -> bool:
+        """Test splits are often published with -1 in their place."""
+        columns = (_open(path).read(columns=self._columns[1:]).column(0).to_pylist() for path in self._files)
+        return all(label is not None and label >= 0 for column in columns for label in column)
 
     def stamp(self, part: int) -> int:
         return zlib.crc32(str(stamp_of(self._files[part])).encode())

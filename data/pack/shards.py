@@ -107,7 +107,7 @@ class ShardWriter(Dataset[Any]):
         return True
 
     def _write(self, part: int, stamp: int) -> list[str]:
-        shard, rows, values, left_out, checksum = self.path(part), [], [], [], 0
+        shard, rows, values, groups, left_out, checksum = self.path(part), [], [], [], [], 0
         with atomic_write(shard) as file, (_concatenating if self.convert.decoded else _tarring)(file) as append:
             for number, item in enumerate(self.split.items(part)):
                 checksum = _add_to_checksum(checksum, item)
@@ -115,6 +115,7 @@ class ShardWriter(Dataset[Any]):
                     # Number the members. An image's own name may hold a dot, at which WebDataset would end its key.
                     rows.append(self._add_item(append, f"{part:06}_{number:06}", item))
                     values.append([None if math.isnan(value) else value for value in item.values])
+                    groups.append(item.split_group)
                 except DataError as error:
                     if self.unreadable == "error":
                         raise DataError(f"{error} Replace or remove it, then pack again.") from None
@@ -122,7 +123,8 @@ class ShardWriter(Dataset[Any]):
             shard.with_suffix(".json").unlink(missing_ok=True)  # An old index must never describe the new shard.
         source = {"source_checksum": checksum, "source_stamp": stamp}
         index = {"bytes": shard.stat().st_size, "images": rows, "left_out": left_out, **source}
-        self._write_index(part, index | {"values": values} if any(values) else index)
+        columns: dict[str, list[Any]] = {"values": values, "groups": groups}
+        self._write_index(part, index | {name: column for name, column in columns.items() if any(column)})
         return left_out
 
     def _write_index(self, part: int, index: dict[str, Any]) -> None:
@@ -168,6 +170,5 @@ def _concatenating(file: BinaryIO) -> Iterator[Append]:
 
 
 def _add_to_checksum(checksum: int, item: Item) -> int:
-    return zlib.crc32(
-        item.encoded, zlib.crc32(ascii((item.label, item.name, item.caption, *item.values)).encode(), checksum)
-    )
+    described = (item.label, item.name, item.caption, *item.values, *([item.split_group] if item.split_group else []))
+    return zlib.crc32(item.encoded, zlib.crc32(ascii(described).encode(), checksum))

@@ -23,6 +23,7 @@ class Item(NamedTuple):
     error: str | None = None  # Why the bytes could not be read.
     sidecars: tuple[tuple[str, str], ...] = ()  # The suffix and text of each file that holds its label in a tar.
     values: tuple[float, ...] = ()  # Its row of the index's numbers.
+    split_group: int = 0
 
 
 class Packable(Protocol):
@@ -49,6 +50,8 @@ class PackableSplit:
         self.classes, self._rows, self.description = dataset.target.packed(
             dataset.classes, dataset.group_labels, dataset.source.index
         )
+        if "group column" in dataset.source.found:
+            self.description["group_column"] = dataset.source.found["group column"]
         self.parts, self.captions = math.ceil(self.count / images_per_part), bool(len(dataset.source.index.captions))
 
     def _described(self, part: int) -> Iterator[tuple[int, Item]]:
@@ -56,6 +59,8 @@ class PackableSplit:
         index = dataset.source.index
         for image in ids.tolist():
             item = Item(self._rows[index.group_rows[image]], index.name(image), dataset.name(image), b"")
+            if len(index.split_groups) and "group_column" in self.description:
+                item = item._replace(split_group=int(index.split_groups[image]))
             label = dataset.label(image)  # In the data set's classes, whose order this split's table need not have.
             sidecars = tuple(dataset.target.sidecars(label, dataset.classes).items())
             yield (

@@ -36,6 +36,7 @@ SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "val
 SPLIT_WORDS = {name for names in SPLIT_NAMES.values() for name in names}
 IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages"}  # In the names of folders that are no class.
 NO_CLASS = "(no class)"  # Of an image that has only a caption, or is read without its label.
+UNSURE = "\x1e"  # Before the name of a tag that counts neither as present nor as absent.
 PARQUET_ADVICE = "Parquet files are not read in place. Convert them once: vitkiln pack --data-path FOLDER --to PACKED"
 WNID = re.compile(r"n\d{8}")
 
@@ -51,6 +52,10 @@ class NoLabels(DataError):
     """The images may be fine, but they have no labels or no validation split. Distillation can do without both."""
 
 
+class NoTestSplit(DataError):
+    pass
+
+
 class Entry(NamedTuple):
     """One image. A FILE is `name` in the folder `container`. Other kinds are `size` bytes of the file `container`."""
 
@@ -63,6 +68,7 @@ class Entry(NamedTuple):
     # Set only if the label comes from a file, where a class may be a bare number: the name that the path suggests.
     hint: str | None = None
     caption: tuple[int, int] | None = None  # Its offset and size in the container.
+    split_group: int = 0  # The `group_key` of its patient or the like, if the layout has one.
 
 
 # What had to be worked out to read a split, such as its table and columns. A run keeps this, to read it the same way.

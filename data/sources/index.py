@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .entries import WNID, Entry, canonical, is_number, name_bytes
+from .entries import UNSURE, WNID, Entry, canonical, is_number, name_bytes
 
 RECORD = np.dtype([("container", "<u4"), ("kind", "u1"), ("offset", "<u8"), ("size", "<u4")])
 CAPTION = np.dtype([("offset", "<u8"), ("size", "<u4")])
@@ -46,6 +46,7 @@ class Index:
     names: NDArray[np.uint8]  # The bytes of all names, one after the other.
     captions: NDArray[Any]  # Empty unless the layout lists captions.
     flat_values: NDArray[np.float32]  # Each image's numbers, one image after the other. Empty for other labels.
+    split_groups: NDArray[np.int64]  # Each image's `Entry.split_group`. Empty if none has one.
 
     @cached_property
     def classes(self) -> list[str]:
@@ -64,7 +65,9 @@ class Index:
     def present_labels(self) -> set[str]:
         """The classes or tags that have images."""
         groups = [] if self.flat_values.size else [self.groups[row] for row in np.unique(self.group_rows)]
-        return {name for group in groups for name in ([group] if isinstance(group, str) else group)}
+        return {
+            name for group in groups for name in ([group] if isinstance(group, str) else group) if name[:1] != UNSURE
+        }
 
     def name(self, index: int) -> str:
         start = self.name_ends[index - 1] if index else 0
@@ -91,6 +94,7 @@ class Index:
         return replace(
             self,
             captions=captions,
+            split_groups=self.split_groups[keep] if len(self.split_groups) else self.split_groups,
             group_rows=self.group_rows[keep],
             flat_values=self.values[keep].ravel(),
             records=self.records[keep],
@@ -107,6 +111,7 @@ class _GroupEntries:
     records: bytearray = field(default_factory=bytearray)
     captions: bytearray = field(default_factory=bytearray)
     values: "array[float]" = field(default_factory=lambda: array("f"))
+    split_groups: "array[int]" = field(default_factory=lambda: array("q"))  # Up to the last image that has one.
     hints: set[str | None] = field(default_factory=set)  # At most two: it only matters whether they all agree.
 
 
@@ -119,6 +124,7 @@ def build_index(entries: Iterable[Entry]) -> Index:
     sorted_names = sorted(label_of, key=int) if all(map(is_number, label_of)) else sorted(label_of)
 
     names, records, captions, values, name_lengths = bytearray(), bytearray(), bytearray(), bytearray(), []
+    has_split_groups, split_groups = any(group.split_groups for group in by_label.values()), bytearray()
     for name in sorted_names:
         group = by_label.pop(label_of[name])
         unsorted, places = bytes(group.names).split(b"\0")[:-1], np.frombuffer(group.records, RECORD)
@@ -130,6 +136,8 @@ def build_index(entries: Iterable[Entry]) -> Index:
         records += places[order].tobytes()
         captions += np.frombuffer(group.captions, CAPTION)[order if group.captions else []].tobytes()
         values += np.asarray(group.values, np.float32).reshape(len(order), -1)[order].tobytes()
+        if has_split_groups:
+            split_groups += np.pad(group.split_groups, (0, len(order) - len(group.split_groups)))[order].tobytes()
         name_lengths.append(np.fromiter(map(len, unsorted), np.int32)[order])
     return Index(
         groups=list(map(from_stored_name, sorted_names)),
@@ -141,6 +149,7 @@ def build_index(entries: Iterable[Entry]) -> Index:
         names=np.frombuffer(names, np.uint8),
         captions=np.frombuffer(captions, CAPTION),
         flat_values=np.frombuffer(values, np.float32),
+        split_groups=np.frombuffer(split_groups, np.int64),
     )
 
 
@@ -149,7 +158,7 @@ def _group_entries(entries: Iterable[Entry]) -> tuple[dict[str, _GroupEntries], 
     containers: dict[str, int] = {}
     by_spelling: dict[tuple[Group, bool], _GroupEntries] = {}
     by_label: dict[str, _GroupEntries] = defaultdict(_GroupEntries)
-    for label, name, container, kind, offset, size, hint, caption in entries:
+    for label, name, container, kind, offset, size, hint, caption, split_group in entries:
         values = None
         if isinstance(label, list):
             values, label, hint = label, hint or "", None
@@ -162,6 +171,9 @@ def _group_entries(entries: Iterable[Entry]) -> tuple[dict[str, _GroupEntries], 
         group.records += _pack_record(containers.setdefault(container, len(containers)), kind, offset, size)
         if caption is not None:
             group.captions += _pack_caption(*caption)
+        if split_group:
+            without = len(group.records) // RECORD.itemsize - len(group.split_groups) - 1
+            group.split_groups.extend([0] * without + [split_group])
         if values:
             group.values.extend(values)
         if len(group.hints) < 2:

@@ -23,10 +23,11 @@ from vitkiln.utils.log import log
 from .entries import Found, Scan, name_bytes, stamp_of
 from .index import CAPTION, RECORD, Index
 
-VERSION = 5  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+VERSION = 6  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 
 _ARRAYS: dict[str, Any] = {
     "name_ends": "<i8",
+    "split_groups": "<i8",
     "group_rows": "<i4",
     "flat_values": "<f4",
     "records": RECORD,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
 from vitkiln.utils.messages import indented
 
 from ..reading_rules import TODAY, ReadingRules
@@ -29,7 +30,7 @@ from .labels import SPELLING, LabelReader
 from .packed import DESCRIPTION, list_packed, read_description
 from .split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
 from .tables.downloads import download_table
-from .tables.finding import only_one_with_labels, table_at, tables_beside_images, tables_for
+from .tables.finding import only_one_with_labels, other_tables, table_at, tables_beside_images, tables_for
 from .tables.reader import columns_of, table_listing
 from .tables.table import TABLE_SUFFIXES, Table, with_keys
 from .tar import COMPRESSED, compressed_tar, list_tar, read_members
@@ -70,11 +71,11 @@ class Finder:
         return download_table(path, split) if self._seeks_tables else None
 
     def find_split(self, root: Path, split: str) -> Listing | None:
-        """The split `train` or `val` under `root`, or None if nothing there is named so."""
+        """The split under `root`, or None if nothing there is named so."""
         if holds_classes(root):
             return None
         if self._seeks_tables and (table := self._metadata_of_all_splits(root)):
-            return self.listing_of(table) if split == "train" else self.other_rows(table)
+            return self.listing_of(table) if split == "train" else self.other_rows(table, split)
         paths, shards = named_for(root, split), numbered_shards(root, split)
         candidates = [self._shards(shards[0], shards, split)] if shards else []
         try:
@@ -83,14 +84,28 @@ class Finder:
         except NoLabels:
             if table := self._sought_table(root, split):
                 return self.listing_of(table)
-            shared = self._sought_table(root, "train") if split == "val" else None
-            if shared and (rows := self.other_rows(shared)):
+            shared = self._sought_table(root, "train") if split != "train" else None
+            if shared and (rows := self.other_rows(shared, split)):
                 return rows
             raise
         if table := self._sought_table(root, split):
             return self.listing_of(table)
         parts = split_parts(root, split) if self.rules.finds_tables else []
         return folders_listing(parts) if parts else None
+
+    def table_with_its_own_name(self, root: Path) -> Listing | None:
+        """Beside a single folder it gives the labels. Beside several, those are the classes, and it gets a warning."""
+        if not (self._seeks_tables and self.rules.checks_tables):
+            return None
+        tables = list(filter(_may_have_labels, map(self._ready_to_read, other_tables(root))))
+        if sum(child.is_dir() for child in visible(root)) < 2:
+            return table_listing(table) if (table := only_one_with_labels(tables)) else None
+        for table in tables[:1]:
+            option = as_opts("DATA.TABLE.TRAIN", table.file.name)
+            log.warning(
+                f"{table.file} is not used: the folders beside it are taken as the classes. To use it, add {option}"
+            )
+        return None
 
     def as_split(self, path: Path, split: str) -> Listing:
         """`path` itself as a split."""
@@ -103,13 +118,13 @@ class Finder:
         earlier = self.earlier.get(table.split, {})
         return replace(with_keys(table, self.table_keys), rules=self.rules, target=self.target, earlier=earlier)
 
-    def other_rows(self, train: Table) -> Listing | None:
-        """The validation rows of the training table, if it has a column for the split."""
+    def other_rows(self, train: Table, split: str = "val") -> Listing | None:
+        """The split's rows of the training table, if it has a column for the split."""
         train = self._ready_to_read(train)
         columns = columns_of(train) if self.rules.finds_tables else None
         if columns is None or columns.split is None:
             return None
-        return self.listing_of(replace(train, split="val", split_values=SPLIT_NAMES["val"]))
+        return self.listing_of(replace(train, split=split, split_values=SPLIT_NAMES[split]))
 
     def _sought_table(self, root: Path, split: str) -> Table | None:
         return self._with_labels(tables_for(root, split)) if self._seeks_tables else None
@@ -140,6 +155,8 @@ class Finder:
         earlier = self.earlier.get(split, {})
         chosen = [listing for listing in chosen if listing.layout == earlier.get("layout")] or chosen
         chosen = [listing for listing in chosen if listing.origin.name == earlier.get("table")] or chosen
+        if len(chosen) > 1:  # Places365 has lists without labels beside its class folders.
+            chosen = [listing for listing in chosen if not listing.table or _may_have_labels(listing.table)] or chosen
         if len(chosen) > 1:
             shown = " and ".join(f"{listing.origin} ({listing.layout})" for listing in chosen)
             layouts = dict.fromkeys(listing.layout for listing in chosen)
@@ -230,9 +247,17 @@ class Finder:
             self.target,
             self.table_keys.get("TAG_SEPARATOR", ""),
             self.rules,
+            self.table_keys.get("GROUP_COLUMN", ""),
             {name: value for name, value in self.earlier.get(split, {}).items() if name in SPELLING},
         )
         return Listing("webdataset", origin, partial(list_shards, shards), repr(shards), earlier=shards.earlier)
+
+
+def _may_have_labels(table: Table) -> bool:
+    try:
+        return columns_of(table) is not None
+    except DataError as error:
+        return "--opts" in str(error) and not isinstance(error, NoLabels)  # It has, and a key must say which.
 
 
 def folders_listing(parts: list[Path]) -> Listing:

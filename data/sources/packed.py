@@ -65,6 +65,8 @@ def list_packed(split: Path, scan: Scan) -> Iterator[Entry]:
     scan.watch(split / DESCRIPTION)
     described = read_description(split)
     decoded, groups = bool(described.get("decoded")), list(map(from_stored_name, described["classes"]))
+    if "group_column" in described:
+        scan.found["group column"] = described["group_column"]
     for number in range(described["shards"]):
         scan.watch(shard := shard_path(split, number, decoded))
         if (index := read_shard_index(shard)) is None:
@@ -75,6 +77,8 @@ def list_packed(split: Path, scan: Scan) -> Iterator[Entry]:
             group = groups[label] if label >= 0 else NO_CLASS
             caption = tuple(text) if described["captions"] else None
             entry = Entry(group, name, str(shard), MAPPED if decoded else SPAN, offset, size, caption=caption)
+            if "groups" in index:
+                entry = entry._replace(split_group=index["groups"][row])
             if "values" in index:
                 values = [math.nan if value is None else value for value in index["values"][row]]
                 entry = entry._replace(label=values, hint=str(group))

@@ -37,8 +37,11 @@ def numbered_shards(root: Path, split: str) -> list[Path]:
 
 
 def split_parts(root: Path, split: str) -> list[Path]:
-    """Folders such as `train.X1` and `train_part2`, which together are one split. `train_256` is a size."""
-    part = re.compile(rf"({'|'.join(SPLIT_NAMES[split])})[-_. ]?(x\d*|part[-_]?\d+|\d\d?)", re.IGNORECASE)
+    """Folders such as `train.X1` and `train_part2`, which together are one split. `train_256` is a size.
+
+    iNaturalist's `train_mini` counts too.
+    """
+    part = re.compile(rf"({'|'.join(SPLIT_NAMES[split])})[-_. ]?(x\d*|mini|part[-_]?\d+|\d\d?)", re.IGNORECASE)
     return [Path(child.path) for child in visible(root) if part.fullmatch(child.name) and child.is_dir()]
 
 

@@ -30,6 +30,7 @@ from .entries import (
 from .labels import LabelFile, LabelReader, Written, table_class_names
 from .tables.columns import LABEL_TITLES
 from .tables.formats import as_cell, parse_json
+from .tables.groups import NO_GROUP, group_key
 from .tar import Member, read_members
 
 _LONGEST_TEXT = 1 << 16
@@ -48,6 +49,7 @@ class Shards:
     target: LabelReader
     tag_separator: str
     rules: ReadingRules
+    group_field: str = ""
     earlier: Found = field(default_factory=dict, repr=False)
 
 
@@ -113,7 +115,19 @@ def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, En
                     text = sidecars.get("txt")
                     caption = (text.offset, min(text.size, _LONGEST_TEXT)) if text else (0, 0)
                 entry = Entry(NO_CLASS, image.parts[-1], str(shard), SPAN, *image[1:], hint_of(image.parts), caption)
+                if shards.group_field:
+                    entry = entry._replace(split_group=_group_of(file, where, sidecars, shards, labels.scan))
                 yield where, entry, written
+
+
+def _group_of(file: BinaryIO, where: str, sidecars: dict[str, Member], shards: Shards, scan: Scan) -> int:
+    text = _read_text(file, sidecars["json"], 1 << 24) if "json" in sidecars else "{}"
+    record = parse_json(text, f"The .json of {where}")
+    for name, value in record.items() if isinstance(record, dict) else ():
+        if name.lower() == shards.group_field.lower():
+            scan.found["group column"] = name
+            return group_key(str(as_cell(value)))
+    return NO_GROUP
 
 
 def _written_label(
@@ -138,7 +152,7 @@ def _fields(record: Any, wanted: str, where: str, labels: LabelFile) -> Written 
     if not any(title.lower() in fields for title in titles):
         return None
     labels.titles, values = titles, [fields.get(title.lower()) for title in titles]
-    if isinstance(values[0], dict):
+    if isinstance(values[0], dict) and not labels.rules.reads_labels_as_a_whole:
         raise DataError(f"{where}: its {titles[0]} is {values[0]!s:.80}, and not a label or a list of labels.")
     return as_cell(values[0]) if len(values) == 1 else tuple(str(as_cell(value)) for value in values)
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..sources.index import Index
 from ..sources.labels import ImageT, LabelFile, Place, Written
 from ..sources.source import Source
 from ..sources.tables.columns import ColumnChooser
+from .flags import FlagMeaning
 
 UNLABELLED = -1  # The label of an image that has none, or only a caption.
 IGNORED = -100  # Its target: the default `ignore_index` of torch's losses.
@@ -33,7 +34,7 @@ class PackedLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """It has no state. `classes` always means the names of the model's outputs: classes, tags or numeric columns."""
+    """`classes` always means the names of the model's outputs: classes, tags or numeric columns."""
 
     name: ClassVar[str]
     key: ClassVar[str] = ""  # The key under `DATA` that chooses it.
@@ -42,7 +43,10 @@ class Target(ABC):
     has_labels: ClassVar[bool] = True
     allows_blanks: ClassVar[bool] = False  # Whether a label's cell may be empty.
     lists_labels: ClassVar[bool] = False  # Whether all that follows the path in a text file is one cell.
+    has_classes: ClassVar[bool] = True
     may_lack_classes: ClassVar[bool] = True  # Whether a model that lacks a few of the classes can still be used.
+
+    meaning: FlagMeaning = field(default=FlagMeaning(), compare=False)
 
     # Reading tables, shards and users' data sets
 
@@ -143,6 +147,12 @@ def count_classes(sets: Sequence[tuple[int, ...]], of_image: NDArray[Any], num_c
 def partners(values: torch.Tensor) -> torch.Tensor:
     """For each sample of a mixed batch, its partner's row."""
     return values.reshape(-1, 2, *values.shape[1:]).flip(1).flatten(0, 1)
+
+
+def mixed(values: torch.Tensor, mix_weights: torch.Tensor) -> torch.Tensor:
+    """An entry is NaN if it is in either of two images that are mixed."""
+    shares = mix_weights[:, None]
+    return torch.where(shares == 1, values, partners(values).lerp(values, shares))
 
 
 def as_python(label: Any) -> Any:

@@ -1,11 +1,14 @@
 """The kinds of label, and the one that a config asks for."""
 
+from dataclasses import replace
+
 from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 
 from ..sources.source import Source
 from .base import Target
+from .flags import FlagMeaning
 from .numbers import Numbers
 from .one_class import OneClass
 from .tags import Tags
@@ -16,7 +19,8 @@ TARGET_KEYS = [f"DATA.{target.key}" for target in _CHOSEN_BY_KEY]
 
 def target_for(config: CfgNode) -> Target:
     """The kind of label that the model predicts, whether or not the training images have labels."""
-    return next((target for target in _CHOSEN_BY_KEY if config.DATA[target.key]), OneClass())
+    target = next((target for target in _CHOSEN_BY_KEY if config.DATA[target.key]), OneClass())
+    return replace(target, meaning=FlagMeaning(config.DATA.TABLE.UNCERTAIN, config.DATA.TABLE.MIN_SCORE))
 
 
 def check_packed_kind(source: Source, target: Target) -> None:

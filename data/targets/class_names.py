@@ -1,6 +1,8 @@
 """The class list of a data set, and each split's labels in it."""
 
-from collections import Counter
+import re
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 
@@ -35,7 +37,7 @@ def class_list(source: Source, dataset: str, compact: bool = False) -> list[str]
         return list(imagenet_wnids())
     if dataset == "imagenet22k" and len(found) < SMALLEST_21K_RELEASE and all_in_imagenet(found, "imagenet-22k"):
         return list(imagenet_wnids("imagenet-22k"))
-    warn_of_letter_case(found, source)
+    warn_of_slips(found, source)
     if numbers is None or compact:
         return list(found)
     advice = f"For a head of {len(numbers)}, add --opts DATA.COMPACT_LABELS true"
@@ -154,9 +156,15 @@ def _as_wnids(texts: Sequence[str]) -> list[str]:
     return names
 
 
-def warn_of_letter_case(found: Sequence[str], source: Source) -> None:
-    spellings = Counter(name.casefold() for name in found)
-    if alike := [name for name in found if spellings[name.casefold()] > 1]:
+def warn_of_slips(found: Sequence[str], source: Source) -> None:
+    """Letter case, punctuation, spaces and full-width letters. Between digits, a mark is part of the number."""
+    spellings = defaultdict(list)
+    for name in found:
+        plain = unicodedata.normalize("NFKC", name).casefold()
+        kept = re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", plain)
+        spellings[kept or plain].append(name)
+    if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
         log.warning(
-            "%s: these differ only in letter case, and count as different classes: %s", source.origin, alike[:6]
+            f"{source.origin}: these differ only in letter case, punctuation or the form of their letters, and count "
+            f"as different classes: {'; '.join(alike[:5])}"
         )

@@ -20,7 +20,7 @@ class Unlabelled(Target):
     """The classes of such a data set are its teacher's."""
 
     name = "missing"
-    has_labels = False
+    has_labels = has_classes = False
 
     def choose_columns(self, chooser: ColumnChooser, others: list[int]) -> list[int]:
         return []

@@ -19,8 +19,9 @@ from ..sources.index import Index
 from ..sources.labels import ImageT, LabelFile, Place, Written
 from ..sources.source import Source
 from ..sources.tables.columns import LABEL_TITLES, NEVER_LABELS, ColumnChooser
-from .base import Label, PackedLabels, Target, as_python, partners
-from .flags import is_bracketed, split_cell
+from ..sources.tables.groups import is_group_title
+from .base import Label, PackedLabels, Target, as_python, mixed
+from .cells import is_bracketed, split_cell, unwrapped
 from .number_text import decimal_mark, is_blank, is_numeric, parse_number
 
 UNTITLED = "value"
@@ -33,14 +34,9 @@ class Numbers(Target):
     stored_as = "values"
     pack_entry = "titles"
     allows_blanks = True
-    may_lack_classes = False
+    has_classes = may_lack_classes = False
 
     def choose_columns(self, chooser: ColumnChooser, others: list[int]) -> list[int]:
-        if chooser.titles and len(chooser.values) > len(chooser.titles) and any(chooser.values[-1]):
-            raise DataError(
-                f"{chooser.table.file} has more cells in a row than titles. If its numbers have decimal commas, put "
-                "them in quotes, or separate the columns with semicolons."
-            )
         return chooser.labels(others, lambda others: _numeric_columns(chooser, others))
 
     def read(
@@ -130,11 +126,7 @@ class Numbers(Target):
     def targets(
         self, labels: torch.Tensor, mix_weights: torch.Tensor | None, num_classes: int, smoothing: float
     ) -> tuple[torch.Tensor, float]:
-        """A cell is blank if it is in either of two images that are mixed."""
-        if mix_weights is None:
-            return labels, 0.0
-        shares = mix_weights[:, None]
-        return torch.where(shares == 1, labels, partners(labels).lerp(labels, shares)), 0.0
+        return labels if mix_weights is None else mixed(labels, mix_weights), 0.0
 
     def blanked(self, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return targets.masked_fill(weights[:, None] == 0, math.nan)
@@ -167,7 +159,7 @@ def _numeric_columns(chooser: ColumnChooser, others: list[int]) -> list[int]:
     def is_plainly_a_label(column: int) -> bool:
         cells, title = cells_in(column), chooser.title(column).lower()
         is_numbers = bool(cells) and 2 * sum(map(is_numeric, cells)) >= len(cells)  # One may be mistyped.
-        return is_numbers and title not in (*NEVER_LABELS[1:], *LABEL_TITLES)
+        return is_numbers and title not in (*NEVER_LABELS[1:], *LABEL_TITLES) and not is_group_title(title)
 
     numeric = [column for column in others if has_numbers(column) and not is_bookkeeping(column)]
     numeric = [column for column in numeric if cells_in(column) or chooser.title(column).lower() not in NEVER_LABELS]
@@ -185,7 +177,7 @@ def _numeric_columns(chooser: ColumnChooser, others: list[int]) -> list[int]:
 def _cells_of(written: Written, in_shards: bool = False) -> Sequence[str]:
     if not isinstance(written, str):
         return written
-    if is_bracketed(written) and (written[0] != "(" or "," in written):
+    if is_bracketed(written := unwrapped(written)) and (written[0] != "(" or "," in written):
         return split_cell(written, "")
     return written.split() if in_shards else [written]  # Programs write shards, and put no spaces between thousands.
 

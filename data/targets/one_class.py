@@ -1,11 +1,13 @@
 """The usual target: each image has one class."""
 
+import itertools
 import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from yacs.config import CfgNode
 
@@ -13,9 +15,13 @@ from vitkiln.utils.log import log
 
 from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label, note_odd_labels
 from ..sources.source import Source
-from .base import UNLABELLED, Label, Target, partners
+from ..sources.tables.formats import HEAD_ROWS
+from . import released
+from .base import UNLABELLED, Label, Target, as_python, partners
+from .cells import TAG_SEPARATORS, Scores, parse_bracketed, unwrapped
 from .class_names import class_list, imagenet_wnids, labels_in, readable, validates_in_1k
-from .flags import TAG_SEPARATORS, flagged_titles
+from .flags import parse_score
+from .label_lists import Split, names_in_item, read_lists
 from .measurements import check_for_measurements
 
 
@@ -25,10 +31,18 @@ class OneClass(Target):
     def read(
         self, rows: Iterable[tuple[Place, ImageT, Written]], file: LabelFile
     ) -> Iterator[tuple[Place, ImageT, str]]:
+        """Plain labels are streamed, since there may be millions. Only vectors must all be seen first."""
         cleaned: dict[str, str] = {}
+        if is_whole := file.rules.reads_labels_as_a_whole:
+            head = list(itertools.islice(rows := iter(rows), HEAD_ROWS))
+            rows = itertools.chain(head, rows)
+            if split := _split_for_vectors([written for *_, written in head]):
+                rows = read_lists(rows, file, self.meaning, lambda *_: split, several=False)
         for place, image, written in rows:
             try:
-                text = written if isinstance(written, str) else _only_label(written, file)
+                text = written
+                if not isinstance(text, str) or (is_whole and text not in cleaned and _is_structured(text)):
+                    text = _only_label(written, file, place)
                 if (label := cleaned.get(text)) is None:
                     label = cleaned[text] = clean_label(text) if file.rules.cleans_labels or not text else text
             except ValueError as problem:
@@ -38,15 +52,29 @@ class OneClass(Target):
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> int:
         try:
-            number = label_of[label] if isinstance(label, str) else operator.index(label)
-        except (KeyError, TypeError):
+            number = operator.index(label) if np.ndim(label) == 0 and hasattr(label, "__index__") else -1
+        except TypeError:  # A tensor of floats.
             number = -1
+        if number < 0:
+            number = self._spelt_otherwise(as_python(label), label_of)
         if not 0 <= number < len(label_of):
             raise ValueError(
                 f"which is not among {len(label_of)} classes. Pass build_loader `classes`, or set MODEL.NUM_CLASSES. "
-                "A vector needs DATA.MULTI_LABEL, and a measurement DATA.REGRESSION."
+                "Several labels need DATA.MULTI_LABEL, and a measurement DATA.REGRESSION."
             )
         return number
+
+    def _spelt_otherwise(self, label: Any, label_of: Mapping[str, int]) -> int:
+        """A name, 1.0 or a one-hot vector. -1 if it is not one class."""
+        if isinstance(label, list) and len(label) == 1:
+            label = label[0]
+        if isinstance(label, int | float | np.number | np.bool_):
+            return int(label) if float(label).is_integer() else -1
+        try:
+            names = names_in_item(label, label_of, self.meaning, several=False)
+        except (ValueError, TypeError):
+            return -1
+        return label_of[names[0]] if len(names) == 1 else -1
 
     def check(self, source: Source, config: CfgNode, is_training: bool) -> None:
         if is_training:
@@ -98,8 +126,36 @@ class OneClass(Target):
         return "\n".join(f"{share:.0%} {readable(classes[label])[:26]}" for label, share in ranked if share >= 0.005)
 
 
-def _only_label(written: list[str] | tuple[str, ...], file: LabelFile) -> str:
-    labels = flagged_titles(written, file) if isinstance(written, tuple) else written
+def _is_structured(cell: str) -> bool:
+    """A class may be called `[other]` or `(none)`."""
+    return cell[:1] in "[{at" and bool(re.match(r"""(array\(|tensor\()?[\[{]\s*([\[{'"\]\d-]|np\.|True|False)""", cell))
+
+
+def _split_for_vectors(head: list[Written]) -> Split | None:
+    """None if the first rows have plain labels. `1,0` is a number, unless `0,1` is there too."""
+
+    def split(cell: str) -> list[str]:
+        items = re.split(r"[,;|]\s*|\s+", cell)
+        values = set(map(parse_score, items))
+        is_pair = len(items) == 2 and values == {0, 1} and ("," not in cell or has_both_pairs)
+        return items if None not in values and (len(items) > 2 or is_pair) else [cell]
+
+    has_both_pairs = "0,1" in head and "1,0" in head
+    has_several = [
+        len(split(cell)) > 1 or _is_structured(cell) if isinstance(cell, str) else len(cell) > 1 or "{" in str(cell)
+        for cell in head
+    ]
+    return split if 2 * sum(has_several) > len(head) else None
+
+
+def _only_label(written: Written, file: LabelFile, place: Place) -> str:
+    if isinstance(written, tuple):
+        labels: list[str] | Scores = released.flagged_titles(written, file, place)
+    else:
+        labels = parse_bracketed(unwrapped(written)) if isinstance(written, str) else written
+    if isinstance(labels, Scores):
+        raise ValueError("it has an object of flags, unlike the first rows")
+    labels = list(dict.fromkeys(labels))
     if len(labels) > 1:
         raise ValueError(f"it has {len(labels)} labels, which needs DATA.MULTI_LABEL or DATA.REGRESSION")
     return "".join(labels)

@@ -43,13 +43,15 @@ def resume(config: CfgNode, start: Path | None, state: TrainState, run: dict[str
             log.warning("This run has already finished. Raise TRAIN.EPOCHS to continue it, or use another --tag.")
 
 
-def take_over_folder(folder: Path, start: Path | None, state: TrainState, reader: WeightsReader) -> None:
+def take_over_folder(
+    folder: Path, start: Path | None, state: TrainState, run: dict[str, Any], reader: WeightsReader
+) -> None:
     """Clears the output folder of what is not this run's past, and takes the score to beat from it."""
     best = state.best
     best.epoch = state.epoch
     if rank() == 0:
         foreign = start is not None and not is_ours(reader.read(start))
-        if (score := _tidy_folder(folder, start, foreign, state, reader)) is not None:
+        if (score := _tidy_folder(folder, start, foreign, state, run, reader)) is not None:
             saved = reader.read(folder / BEST).contents
             best.value, best.epoch = score, saved.get("epoch", state.epoch)
             best.line = saved.get("best", {}).get("line") or _logged_line(folder, saved.get("step"))
@@ -74,7 +76,7 @@ def _load_foreign(config: CfgNode, weights: Weights, state: TrainState) -> None:
 
 
 def _tidy_folder(
-    folder: Path, resumed: Path | None, foreign: bool, state: TrainState, reader: WeightsReader
+    folder: Path, resumed: Path | None, foreign: bool, state: TrainState, run: dict[str, Any], reader: WeightsReader
 ) -> float | None:
     """Sets aside the checkpoints that the next auto-resume would wrongly take for this run's.
 
@@ -90,6 +92,11 @@ def _tidy_folder(
     if best.exists():
         saved = read_if_usable(best, reader) if continues_here or start == best else None
         score = state.best.value_in(saved.contents) if saved else None
+        if saved and any(
+            saved.contents.get(name, run[name]) != run[name] for name in ("val_fingerprint", "val_identity")
+        ):
+            log.warning("The validation set has changed, so the best score so far no longer counts.")
+            score = None
         # After a plain restart the best may be ahead of the newest checkpoint, and is still this run's. After a
         # rewind to an earlier checkpoint, it is from the future that is being discarded.
         rewound_past_it = saved is not None and bool(stale) and saved.contents.get("step", 0) > state.step

@@ -12,7 +12,7 @@ from vitkiln.data.targets.tags import Tags
 
 from ..tasks.base import Task, weighted_sum
 from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
-from ..tasks.multi_label import MultiLabel, MultiLabelDistillation
+from ..tasks.multi_label import MultiLabel, MultiLabelDistillation, where_known
 from .base import Objective, Prediction, ranked
 
 # A store keeps these logits in 8 bits, so their range must be bounded. This keeps them within 0.05 of the truth.
@@ -36,9 +36,9 @@ class TagsObjective(Objective):
             gamma_pos, gamma_neg = focusing_exponents(config)
             clip = train.ASYMMETRIC_CLIP if train.LOSS == "asymmetric" else None
             asymmetric = AsymmetricLossMultiLabel(gamma_neg, gamma_pos, clip, reduction="none", pos_weight=weights)
-            return lambda logits, batch: weighted_sum(asymmetric(logits, batch.targets).sum(1), batch)
+            return lambda logits, batch: weighted_sum(where_known(asymmetric, logits, batch.targets).sum(1), batch)
         bce = BinaryCrossEntropy(0, train.BCE_TARGET_THRESHOLD, reduction="none", pos_weight=weights)
-        return lambda logits, batch: weighted_sum(bce(logits, batch.targets).mean(1), batch)
+        return lambda logits, batch: weighted_sum(where_known(bce, logits, batch.targets).mean(1), batch)
 
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs.sigmoid()

@@ -1,12 +1,13 @@
 """Writing the tables and pictures about the validation split."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import PIL.Image
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.holdout import holds_out
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.sources.entries import name_bytes
@@ -14,14 +15,14 @@ from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
-from vitkiln.utils.tables import to_csv
+from vitkiln.utils.tables import csv_lines
 
 from .pictures import draw_mistakes
 
 
-def write_csv(path: Path, header: list[str], rows: Sequence[Sequence[Any]]) -> None:
+def write_csv(path: Path, header: list[str], rows: Iterable[Sequence[Any]]) -> None:
     with atomic_write(path) as file:
-        file.write(to_csv(header, rows).encode(errors="backslashreplace"))
+        file.writelines(line.encode(errors="backslashreplace") for line in csv_lines(header, rows))
 
 
 def write_picture(path: Path, picture: PIL.Image.Image) -> None:
@@ -40,6 +41,6 @@ def log_absent_classes(counts: Sequence[float], classes: list[str]) -> None:
 
 
 def list_held_out(config: CfgNode, val_set: Images, folder: Path) -> None:
-    if config.DATA.VAL_HOLDOUT and isinstance(val_set, ImageDataset) and rank() == 0:
+    if holds_out(config) and isinstance(val_set, ImageDataset) and rank() == 0:
         with atomic_write(folder / "held_out.txt") as file:
             file.writelines(name_bytes(f"{val_set.name(index)}\n") for index in range(len(val_set)))

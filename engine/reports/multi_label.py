@@ -9,7 +9,7 @@ import torch
 from vitkiln.data.datasets.images import Images
 from vitkiln.utils.log import log
 
-from ..scores import average_precisions, label_counts
+from ..scores import ROWS_AT_ONCE, average_precisions, label_counts
 from .files import log_absent_classes, write_csv, write_mistakes
 from .pictures import MISTAKES
 
@@ -25,12 +25,12 @@ def write_multi_label_report(
     )
 
     def named(present: torch.Tensor) -> str:
-        return "|".join(classes[label] for label in present.nonzero().flatten().tolist())
+        return "|".join(classes[label] for label in (present == 1).nonzero().flatten().tolist())
 
-    rows = [
+    rows = (
         [dataset.name(index), named(true), named(scores.double() >= threshold), *scores.numpy()]
         for index, true, scores in zip(ids, labels, probabilities, strict=True)
-    ]
+    )
     write_csv(folder / "predictions.csv", ["file", "labels", "predicted", *(f"p({name})" for name in classes)], rows)
 
     true, predicted, hits = label_counts(probabilities, labels, threshold)
@@ -44,11 +44,14 @@ def write_multi_label_report(
     )
     log_absent_classes(true.tolist(), classes)
 
-    is_wrong = (probabilities.double() >= threshold) != labels
-    worst = ((probabilities - labels.float()).abs() * is_wrong).max(1)
-    mistakes = []
-    for row in worst.values.argsort(descending=True, stable=True)[: min(MISTAKES, int(is_wrong.any(1).sum()))].tolist():
-        label = int(worst.indices[row])
+    errors, worst_labels = [], []
+    for scores, truth in zip(probabilities.split(ROWS_AT_ONCE), labels.split(ROWS_AT_ONCE), strict=True):
+        worst = ((scores - truth.float()).abs() * ((scores.double() >= threshold) != truth)).nan_to_num().max(1)
+        errors.append(worst.values)
+        worst_labels += worst.indices.tolist()
+    error, mistakes = torch.cat(errors), []
+    for row in error.argsort(descending=True, stable=True)[: min(MISTAKES, int(error.count_nonzero()))].tolist():
+        label = worst_labels[row]
         mistakes.append(
             (ids[row], f"has {named(labels[row]) or 'none'}\n{probabilities[row, label]:.0%} {classes[label]}")
         )

@@ -1,5 +1,6 @@
 """Classification with any number of labels for each image, from the labels or from a teacher."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -19,6 +20,11 @@ from .base import PerImage, Sums, weighted_sum
 from .classification import Classification
 
 
+def where_known(loss: Callable[..., torch.Tensor], logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """A loss for each entry. Under `DATA.TABLE.UNCERTAIN: ignore`, some targets are NaN, and cost nothing."""
+    return loss(logits, targets.nan_to_num()).masked_fill(targets.isnan(), 0)
+
+
 class MultiLabel(Classification):
     best_metric: tuple[str, Literal["max", "min"]] = ("map", "max")
     metric_names: tuple[str, ...] = ("loss", "map", "f1_micro", "f1_macro")
@@ -29,7 +35,8 @@ class MultiLabel(Classification):
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
         logits = as_logits(model(batch.samples), batch.num_classes)
-        losses = F.binary_cross_entropy_with_logits(logits, batch.labels.float(), reduction="none")
+        bce = partial(F.binary_cross_entropy_with_logits, reduction="none")
+        losses = where_known(bce, logits, batch.labels.float())
         return {"loss": losses.mean(1).sum(), "probabilities": PerImage(logits.sigmoid())}
 
     def metrics(self, totals: Sums, samples: int) -> dict[str, float]:

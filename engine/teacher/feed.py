@@ -6,7 +6,8 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.checksums import identity_of_split
+from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.logits.manifest import read_manifest
 from vitkiln.utils.errors import RunError
@@ -55,4 +56,15 @@ def open_teacher_feed(config: CfgNode, online: Teacher | None, val_set: Images) 
     stored = read_manifest(Path(config.DISTILL.TEACHER_LOGITS_PATH))
     held = f"top {stored.topk}" if stored.topk else stored.target
     log.info(f"Distilling from the stored {held} of {stored.teacher['name']}")
-    return TeacherFeed(stored.teacher | {"top classes": stored.topk}, stored.teacher_accuracy, stored.width)
+    accuracy = stored.teacher_accuracy
+    if accuracy and not _is_of(accuracy, val_set, config):
+        log.info("The store's teacher was scored on other validation images. save-logits scores it on these.")
+        accuracy = {}
+    return TeacherFeed(stored.teacher | {"top classes": stored.topk}, accuracy, stored.width)
+
+
+def _is_of(accuracy: dict[str, Any], val_set: Images, config: CfgNode) -> bool:
+    """Earlier releases recorded only the number of images."""
+    if "of" in accuracy:
+        return bool(accuracy["of"] == identity_of_split(val_set))
+    return isinstance(val_set, ImageDataset) and accuracy.get("samples") == len(val_set) and not config.DATA.VAL_PATH

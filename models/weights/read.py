@@ -144,7 +144,7 @@ def _read_safetensors(path: Path) -> Weights:
     try:
         is_export = path.name == "model.safetensors" and config_file.exists()
         described = json.loads(config_file.read_bytes()) if is_export else {}
-        tensors = standardised(load_file(path), described.get("vitkiln", {}).get("units"))
+        tensors = standardised(load_file(path), (described.get("vitkiln") or {}).get("units"))
         return _find_weights({**described, "model": tensors, "classes": described.get("label_names")}, str(path))
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None

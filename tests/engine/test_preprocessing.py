@@ -130,7 +130,7 @@ def test_an_older_run_keeps_its_holdout_and_warns_if_the_data_has_changed(tmp_pa
     train(root, tmp_path / "out", holdout, flags=["--eval"])
     assert "The data has changed since this run began" in capsys.readouterr().out
     train(root, tmp_path / "out", {"DATA.VAL_HOLDOUT": 0.5}, flags=["--eval"])
-    assert "This holdout is not the run's own" in capsys.readouterr().out
+    assert "This holdout is not that run's" in capsys.readouterr().out
 
 
 def test_a_size_that_the_model_cannot_take_fails_before_training(small_set, tmp_path):

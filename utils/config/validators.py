@@ -71,6 +71,14 @@ def code_reference(raw: Any) -> str:
     return reference
 
 
+def regular_expression(raw: Any) -> str:
+    try:
+        re.compile(text(raw))
+    except re.error as error:
+        raise ValueError(f"a regular expression ({error})") from None
+    return str(raw)
+
+
 def name_pattern(raw: Any) -> str:
     if "{}" not in text(raw):
         raise ValueError("text with {} in it, such as '{}.jpeg'")

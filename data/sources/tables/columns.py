@@ -1,6 +1,7 @@
 """Which columns hold the path, the label and the split. Where that is not certain, the error offers each reading."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,21 +9,26 @@ from typing import Any, NamedTuple
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import indented
 
-from ..entries import IMAGE_WORDS, SPLIT_WORDS, NoLabels, as_opts, is_image, is_number, words_of
+from ..entries import IMAGE_WORDS, SPLIT_WORDS, NoLabels, Scan, as_opts, is_image, is_number, words_of
 from ..labels import ONE_HOT
 from .formats import Rows
-from .images import as_path
+from .groups import likeliest_group
+from .images import DERIVED_WORDS, ImageFolders, as_path, without_server
 from .table import FOLDER, Table
 
 log = logging.getLogger("vitkiln")
 
 LABEL_TITLES = ("label", "class", "category", "target", "class_name", "class_id", "wnid", "labels", "tags", "cls",
                 "category_id", "classid")  # fmt: skip
-_PATH_WORDS = {*IMAGE_WORDS, "path", "file", "filename", "filepath"}
-_DERIVED_WORDS = {"mask", "masks", "seg", "segmentation", "depth", "thumbnail", "url"}
+PATH_WORDS = {*IMAGE_WORDS, "path", "file", "filename", "filepath"}
+_SCORE_TITLES = ("confidence", "present", "presence", "is_present")
 _SPLIT_TITLES = ("split", "set", "subset", "partition", "data set", "dataset", "usage")
 NEVER_LABELS = ("", "id", "index", "unnamed: 0", "text", "caption", "description", "url", "width", "height", "fold",
                 "notes", "note", "comment", "comments", "remarks")  # fmt: skip
+_ZEROS = r"([.,]0*)?(e[-+]?0+)?"
+_YES = re.compile(rf"\+?1{_ZEROS}|true|yes|y|t|x|\u2713", re.IGNORECASE)
+_FLAG = re.compile(rf"[-+\u2212]?[01]{_ZEROS}|true|false|yes|no|[yntfx\u2713]|nan|na|", re.IGNORECASE)
+_COUNT = re.compile(r"[\d.]*")
 
 
 class Columns(NamedTuple):
@@ -30,6 +36,13 @@ class Columns(NamedTuple):
     labels: list[int]  # With no column, the label is the image's folder.
     split: int | str | None  # May be `FOLDER`.
     width: int
+    group: int | None = None  # `GROUP_COLUMN`, or else an unused column that looks like one.
+    score: int | None = None
+    may_be_scores: tuple[int, ...] = ()
+
+
+def is_flag(cell: Any) -> bool:
+    return bool(_FLAG.fullmatch(str(cell)))
 
 
 def split_in_path(path: str) -> str:
@@ -45,8 +58,22 @@ def choose_columns(table: Table, rows: Rows, is_path: Callable[[Any], bool]) -> 
     chooser = ColumnChooser(table, rows.titles, values)
     path = chooser.path(is_path)
     split = chooser.split(path)
-    others = [column for column in range(width) if column not in (path, split)]
-    return Columns(path, table.target.choose_columns(chooser, others), split, width)
+    group, score = (
+        chooser.optional("GROUP_COLUMN", table.group_column),
+        chooser.optional("SCORE_COLUMN", table.score_column),
+    )
+    others = [column for column in range(width) if column not in (path, split, group, score)]
+    labels = table.target.choose_columns(chooser, others)
+    unused = [column for column in others if column not in labels]
+    if not table.group_column:
+        group = likeliest_group(rows.titles, unused)
+    if not table.score_column and len(labels) == 1 and table.target.has_classes and table.rules.checks_tables:
+        score = chooser.score(unused)
+    if score is None and not table.score_column and table.target.lists_labels and len(labels) == 1:
+        suspects = chooser.differing_flags(path, unused)
+    else:
+        suspects = []
+    return Columns(path, labels, split, width, group, score, tuple(suspects))
 
 
 @dataclass
@@ -70,6 +97,26 @@ class ColumnChooser:
         names = ", ".join(map(self.name, range(len(self.values))))
         raise DataError(f"DATA.TABLE.{key}: {self.table.file} has {len(matches)} columns {name}. Its columns: {names}.")
 
+    def optional(self, key: str, name: str) -> int | None:
+        """Only training's table must have the column."""
+        has_it = is_number(name) or name.strip().casefold() in map(str.casefold, self.titles)
+        is_wanted = name and name.lower() != "none" and (has_it or self.table.split == "train")
+        return self.named(key, name) if is_wanted else None
+
+    def score(self, unused: list[int]) -> int | None:
+        """In Open Images, a row with a confidence of 0 says that the label is absent."""
+        for column in unused:
+            are_scores = all(is_flag(cell) or _COUNT.fullmatch(str(cell)) for cell in self.values[column])
+            if self.title(column).lower() in _SCORE_TITLES and are_scores:
+                return column
+        return None
+
+    def differing_flags(self, path: int, unused: list[int]) -> list[int]:
+        """The columns of flags that differ between the rows of one image."""
+        images = list(map(str, self.values[path]))
+        flags = [column for column in unused if all(map(is_flag, self.values[column]))]
+        return [each for each in flags if len(set(zip(images, self.values[each], strict=True))) > len(set(images))]
+
     def as_earlier(self, role: str) -> list[int]:
         """The columns that an earlier run found for the role, if the table still has them all."""
         titles = self.table.earlier.get(role, [])
@@ -87,17 +134,20 @@ class ColumnChooser:
             return self.named("PATH_COLUMN", self.table.path_column)
         if earlier := [column for column in self.as_earlier("path column") if is_path(self.values[column][0])]:
             return earlier[0]
-        columns = range(len(self.values))
-        if with_extension := [column for column in columns if is_image(str(self.values[column][0]))]:
+        columns = list(range(len(self.values)))
+        with_extension = [column for column in columns if is_image(without_server(str(self.values[column][0])))]
+        if self.table.rules.checks_tables and with_extension:
+            with_extension, columns = self._leading_to_files(with_extension, is_path)
+        if with_extension:
             return next(
-                (column for column in with_extension if not words_of(self.title(column)) & _DERIVED_WORDS),
+                (column for column in with_extension if not words_of(self.title(column)) & DERIVED_WORDS),
                 with_extension[0],
             )
         # Among numbered images, a label is also the id of one. But labels repeat, and have other titles.
         fitting = [column for column in columns if is_path(self.values[column][0])]
         fitting = [column for column in fitting if self.title(column).lower() not in LABEL_TITLES] or fitting
         fitting = [column for column in fitting if len(set(self.values[column])) == len(self.values[column])] or fitting
-        fitting = [column for column in fitting if words_of(self.title(column)) & _PATH_WORDS] or fitting
+        fitting = [column for column in fitting if words_of(self.title(column)) & PATH_WORDS] or fitting
         if not fitting:
             raise NoLabels(
                 f"{self.table.file} has no column that names an image. Set DATA.TABLE.IMAGES to their folder."
@@ -106,8 +156,23 @@ class ColumnChooser:
             raise self.ambiguous("could name the images", "PATH_COLUMN", fitting)
         return fitting[0]
 
+    def _leading_to_files(self, named: list[int], is_path: Callable[[Any], bool]) -> tuple[list[int], list[int]]:
+        """The columns of file names and of ids to choose from. Links may stand beside the ids of local files."""
+        ids = [column for column, cells in enumerate(self.values) if column not in named and is_path(cells[0])]
+        ids = [column for column in ids if self.title(column).lower() not in LABEL_TITLES]
+        if len(named) == 1 and not ids:
+            return named, ids
+        folders, step = ImageFolders(self.table, Scan()), max(1, len(self.values[0]) // 8)
+        for finds in (folders.holds, folders.search):
+            cells = {column: [without_server(str(cell)) for cell in self.values[column][::step]] for column in named}
+            if found := [
+                column for column in named if 2 * sum(map(bool, map(finds, cells[column]))) >= len(cells[column])
+            ]:
+                return found, ids
+        return [] if ids else named, ids
+
     def split(self, path: int) -> int | str | None:
-        is_optional = self.table.split == "val" and not self.table.split_values  # Its own table needs no such column.
+        is_optional = self.table.split != "train" and not self.table.split_values  # Its own table needs no such column.
         has_it = is_number(self.table.split_column) or self.table.split_column.lower() in map(str.lower, self.titles)
         if self.table.split_column and (has_it or not is_optional):
             return self.named("SPLIT_COLUMN", self.table.split_column)
@@ -148,7 +213,7 @@ class ColumnChooser:
         if len(flags) < 2 or not self.is_one_hot(flags) or not self.table.rules.finds_tables:
             return []
         rows = zip(*(self.values[column] for column in flags), strict=True)
-        has_one_each = all(sum(ONE_HOT.get(value, 0) for value in row) == 1 for row in rows)
+        has_one_each = all(sum(bool(_YES.fullmatch(str(value))) for value in row) == 1 for row in rows)
         return flags if has_one_each or len(flags) > 2 else []
 
     def titled_label(self, others: list[int]) -> list[int]:
@@ -176,12 +241,21 @@ class ColumnChooser:
             problem = (
                 "could be the label (if a label has spaces, put a tab before it; for numbers, set DATA.REGRESSION)"
             )
-            raise self.ambiguous(problem, "LABEL_COLUMN", candidates)
+            error = self.ambiguous(problem, "LABEL_COLUMN", candidates)
+            if all(_COUNT.fullmatch(str(value)) for column in candidates for value in self.values[column]):
+                together = as_opts("DATA.TABLE.LABEL_COLUMN", ",".join(map(self.name, candidates)))
+                raise DataError(f"{error}\n  {together}    (votes for each class)")
+            raise error
         return candidates
 
     def is_one_hot(self, columns: list[int]) -> bool:
-        cells = {str(value) for column in columns for value in self.values[column]}
-        return bool(self.titles) and cells <= {*ONE_HOT, ""}
+        if not self.table.rules.reads_labels_as_a_whole:
+            cells = {str(value) for column in columns for value in self.values[column]}
+            return bool(self.titles) and cells <= {*ONE_HOT, ""}
+        # A mistyped cell must be refused by its line, and not change which columns are read.
+        odd = [sum(not is_flag(value) for value in self.values[column]) for column in columns]
+        rows = len(self.values[0])
+        return max(odd) <= (1 + rows // 50 if rows > 4 else 0) and any(any(self.values[column]) for column in columns)
 
     def may_be_labels(self, column: int) -> bool:
         values = self.values[column]

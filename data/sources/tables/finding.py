@@ -52,6 +52,13 @@ def tables_for(root: Path, split: str) -> list[Table]:
     return [table_at(file, split, root) for file in found]
 
 
+def other_tables(root: Path) -> list[Table]:
+    """Those under any name that is not for another split or a submission. Thousands would be files beside images."""
+    others = {*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "submission", "predictions", "license", "readme"}
+    files = [Path(child.path) for child in visible(root) if _is_table(child.name) and not words_of(child.name) & others]
+    return [table_at(file, "train", root) for file in files] if len(files) <= 10 else []
+
+
 def _is_table(name: str) -> bool:
     return name.lower().endswith(TABLE_SUFFIXES)
 

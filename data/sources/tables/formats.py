@@ -16,7 +16,7 @@ from .table import TEXT_SUFFIXES
 MAX_JSON_BYTES = 1 << 29  # JSON is read whole, which takes several times its size in memory.
 HEAD_ROWS = 1000  # The columns are chosen from this many rows.
 _MOST_TITLE_LINES = 20
-_SPACES = "spaces"  # As a separator: any run of white space. A single " " separates only the last cell.
+SPACES = "spaces"  # As a separator: any run of white space. A single " " separates only the last cell.
 _FIRST_SPACE = "first space"  # Between an id and a label that may have spaces.
 
 Row = tuple[int, list[Any]]  # Its line number and cells. From JSON, a cell may be a list of texts.
@@ -74,7 +74,7 @@ def _read_text(
     if not head:
         return [], iter(()), ""
     for skip, (number, line) in enumerate(head):
-        separators = [*"\t;,| ", _SPACES, "\n"]
+        separators = [*"\t;,| ", SPACES, "\n"]
         if len(words := line.split()) > 2 and is_image(words[0]):
             separators.remove(" ")  # The path does not reach to the last space.
         for separator in separators:
@@ -82,8 +82,8 @@ def _read_text(
             if (len(cells) > 1 or separator == "\n") and any(map(is_path, cells)):
                 if separator == "\n" and re.search(r"[\t;,|]", line):
                     continue
-                starts_with_id = separator in (" ", _SPACES) and is_path(cells[0]) and not is_image(cells[0])
-                lists_tags = lists_labels and separator in (" ", _SPACES, "\n") and not skip and is_path(words[0])
+                starts_with_id = separator in (" ", SPACES) and is_path(cells[0]) and not is_image(cells[0])
+                lists_tags = lists_labels and separator in (" ", SPACES, "\n") and not skip and is_path(words[0])
                 if lists_tags or (starts_with_id and _labels_have_spaces([text.split() for _, text in head[skip:]])):
                     separator = _FIRST_SPACE
                 titles = _split(head[skip - 1][1], separator, path) if skip else []
@@ -135,8 +135,8 @@ def _split(line: str, separator: str, path: Path) -> list[str]:
     if separator == _FIRST_SPACE:
         return line.strip().split(None, 1)
     if '"' in line:
-        return _parse([line.strip("\r\n")], " " if separator == _SPACES else separator, path, strict=False)
-    if separator in (" ", _SPACES):
+        return _parse([line.strip("\r\n")], " " if separator == SPACES else separator, path, strict=False)
+    if separator in (" ", SPACES):
         return line.strip().rsplit(None, 1 if separator == " " else -1)
     return list(map(str.strip, line.split(separator)))
 

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import os
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
 
@@ -34,6 +36,9 @@ from .table import Table
 _FOLDER_WORDS = {*IMAGE_WORDS, "jpeg", "jpg", "png", "photos", "data", "set"}
 _USUAL_SUFFIXES = [spelling for suffix in IMAGE_SUFFIXES for spelling in (suffix, suffix.upper())]
 _MOST_FOLDERS = 200
+_FEW_FOLDERS = 8  # With more, they are classes, and too many to try each cell of a table's first lines in.
+DERIVED_WORDS = {"mask", "masks", "seg", "segmentation", "depth", "thumbnail", "url"}
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")  # Label Studio puts this before the name of an uploaded file.
 
 
 class ImageFolders:
@@ -42,17 +47,26 @@ class ImageFolders:
     def __init__(self, table: Table, scan: Scan) -> None:
         self._table, self._scan = table, scan
         self._by_name: dict[str, list[str]] | None = None
-        if table.images:
-            named = [table.root / name for name in table.images]
-            self._groups = [[folder] for folder in (named if table.split == "train" else reversed(named))]
-            return
         split_words = {*SPLIT_NAMES[table.split], *(words_of(table.file.stem) & SPLIT_WORDS)}
-        split_words = SPLIT_WORDS.intersection(table.split_values) | split_words
+        self._split_words = split_words = SPLIT_WORDS.intersection(table.split_values) | split_words
+        self.given = [table.root / name for name in table.images][:: 1 if table.split == "train" else -1]
+        if table.rules.checks_tables:
+            self.given.sort(key=self._fit, reverse=True)
+        if self.given:
+            self._groups = [[folder] for folder in self.given]
+            return
         for_split = [
             folder for folder in self._subfolders if folder.name.lower() in split_words and folder.parent == table.root
         ]
         self._groups = [[table.file.parent], for_split, [table.root], self._named_with(split_words, needed=split_words)]
         self._groups.append(self._named_with(split_words | {*SPLIT_NAMES["train"]}, needed=_FOLDER_WORDS | SPLIT_WORDS))
+
+    def _fit(self, folder: str | Path) -> int:
+        """1 if the folder is named for the table's split, -1 if for another, and -2 if it holds masks or the like."""
+        words = words_of(self.named(folder))
+        if words & DERIVED_WORDS or "thumbnails" in words:
+            return -2
+        return 1 if words & self._split_words else -1 if words & SPLIT_WORDS else 0
 
     @cached_property
     def _subfolders(self) -> list[Path]:
@@ -78,26 +92,47 @@ class ImageFolders:
     def names_an_image(self, cell: Any) -> bool:
         if not isinstance(cell, str) or not 0 < len(cell) < 1000:
             return False
-        if is_image(cell) or any(_holds(folder, cell) for group in self._groups for folder in group):
+        if is_image(without_server(cell)) or self.holds(cell):
             return True
-        return bool(self._table.images and self.search(cell))
+        if self._table.images:
+            return bool(self.search(cell))
+        is_small = self._table.rules.checks_tables and len(self._subfolders) <= _FEW_FOLDERS
+        return is_small and any(_holds(folder, cell) for folder in self._subfolders)
 
-    def search(self, name: str) -> list[str]:
-        """For bare names that no one folder holds: the images of that name or id, at any depth of the folders."""
+    def holds(self, cell: str) -> bool:
+        return any(_holds(folder, cell) for group in self._groups for folder in group)
+
+    def search(self, cell: str) -> list[str]:
+        """For a path that no one folder holds: the images, at any depth, whose paths end in it.
+
+        A path from another machine or a labelling server need only end in the same name.
+        """
         if self._by_name is None:
-            self._by_name, scan = defaultdict(list), self._scan
-            folders = [self._table.root / name for name in self._table.images]
             # The second and the fourth group are the folders that are named for this split.
-            folders = folders or next((group for group in self._groups[1::2] if group), [self._table.root])
-            for path in (os.path.join(top, file) for top in folders if top.is_dir() for file in walk(str(top), scan)):
-                self._by_name[os.path.splitext(os.path.basename(path))[0]].append(path)
-        if is_image(name):
-            return [path for path in self._by_name.get(os.path.splitext(name)[0], ()) if path.endswith(f"/{name}")]
-        return self._by_name.get(name, [])
+            tops = self.given or next((group for group in self._groups[1::2] if group), [self._table.root])
+            self._by_name = _by_name(tops, self._scan)
+        return self._best(self._by_name, as_path(cell))
 
-    def choose(self, line: int, cell: str) -> str | None:
-        """The folder that holds the table's first image. None if each image must be sought by its name."""
-        for group in self._groups:
+    def _best(self, by_name: dict[str, list[str]], path: str) -> list[str]:
+        is_foreign = bool(re.match(r"/|[A-Za-z]:/", path))
+        spellings = [path, unquote(path)] if is_foreign else [path]
+        for *folders, written in (spelling.split("/") for spelling in spellings):
+            for name in dict.fromkeys([written, _UPLOAD_PREFIX.sub("", written) if is_foreign else written]):
+                paths = by_name.get(os.path.splitext(name)[0] if is_image(name) else name, [])
+                paths = [each for each in paths if not is_image(name) or each.endswith(f"/{name}")]
+                ranks = {each: self._rank(each, folders, is_foreign) for each in paths}
+                if ranked := [rank for rank in ranks.values() if rank is not None]:
+                    return [each for each in paths if ranks[each] == max(ranked)]
+        return []
+
+    def _rank(self, path: str, listed: list[str], is_foreign: bool) -> tuple[int, int] | None:
+        shared = len(os.path.commonprefix([path.split("/")[-2::-1], listed[::-1]]))  # noqa: RUF071 - lists, not strings
+        fit = self._fit(os.path.dirname(path)) if self._table.rules.checks_tables else 0
+        return None if (shared < len(listed) and not is_foreign) or (fit == -2 and not self.given) else (shared, fit)
+
+    def choose(self, cells: Sequence[str]) -> str | None:
+        """The folder that holds the first of the `cells` that can be found. None if each must be sought by its name."""
+        for cell, group in itertools.product(cells, self._groups):
             holding = list({folder.resolve(): folder for folder in group if _holds(folder, cell)}.values())
             holding = [
                 folder for folder in holding if self.named(folder) == self._table.earlier.get("images")
@@ -105,27 +140,44 @@ class ImageFolders:
             if len(holding) == 1:
                 return str(holding[0])
             if holding:
-                raise DataError(f"{self._table.file}: {cell} is in several folders. Choose one:{self._advice(holding)}")
-        elsewhere = [folder for folder in self._subfolders if _holds(folder, cell)]
-        if (
-            "/" not in as_path(cell)
-            and self._table.rules.finds_tables
-            and (self._table.images or not elsewhere)
-            and self.search(cell)
-        ):
-            return None
-        advice = (
-            f"Name their folder:{self._advice(elsewhere)}" if elsewhere else "Set DATA.TABLE.IMAGES to their folder."
-        )
-        sought = " or ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group))
-        raise DataError(f"{self._table.file}, line {line}: there is no {cell} in {sought}. {advice}")
+                raise DataError(f"{self._table.file}: {cell} is in several folders. Choose one:{self.advice(holding)}")
+        return None
+
+    def elsewhere(self, cells: Sequence[str]) -> list[str]:
+        """The other folders under the data path that hold some of these images, and may be this split's."""
+        by_name, homes = _by_name([self._table.root], Scan()), {}
+        for cell in cells:
+            for path in self._best(by_name, cell)[:1]:
+                homes[os.path.dirname(path) if cell.startswith("/") else path.rsplit("/", cell.count("/") + 1)[0]] = 1
+        return [home for home in homes if self._fit(home) >= 0]
+
+    def sought(self) -> str:
+        return " or ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group))
 
     def named(self, folder: str | Path) -> str:
         """As `DATA.TABLE.IMAGES` would."""
         return os.path.relpath(folder, self._table.root)
 
-    def _advice(self, folders: list[Path]) -> str:
+    def advice(self, folders: Sequence[str | Path]) -> str:
         return indented(as_opts("DATA.TABLE.IMAGES", folder) for folder in folders)
+
+
+def _by_name(tops: Sequence[Path], scan: Scan) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = defaultdict(list)
+    for path in dict.fromkeys(os.path.join(top, file) for top in tops if top.is_dir() for file in walk(str(top), scan)):
+        found[os.path.splitext(os.path.basename(path))[0]].append(path)
+    return found
+
+
+def without_server(cell: str) -> str:
+    """The path in a link, which is only ever used to find a local file. Any other cell stays as it is."""
+    if "://" not in cell and not (cell.startswith("/") and "?" in cell):
+        return cell
+    with suppress(ValueError):
+        link = urlsplit(cell)
+        in_query = [value for _, value in parse_qsl(link.query) if is_image(value)]
+        return "/" + (in_query[0] if in_query and not is_image(link.path) else unquote(link.path)).lstrip("/")
+    return cell
 
 
 def as_path(cell: str) -> str:

@@ -25,17 +25,19 @@ from ..entries import (
     Entry,
     Listed,
     Listing,
+    NoTestSplit,
     Scan,
     as_opts,
-    is_image,
     is_number,
-    path_parts,
 )
 from ..labels import LabelFile, Written, table_class_names
 from ..walking import walk
 from .columns import Columns, choose_columns, split_in_path
-from .formats import Row, Rows, read_table
-from .images import Extensions, ImageFolders, as_path
+from .formats import SPACES, Row, Rows, read_table
+from .groups import NO_GROUP, group_key
+from .images import ImageFolders, as_path
+from .locating import locate
+from .shape import TOO_MANY_CELLS, with_fitting_titles
 from .table import FOLDER, Table
 
 
@@ -46,6 +48,8 @@ def table_listing(table: Table) -> Listing:
 def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tuple[Rows, Columns | None]:
     """An empty table has no columns."""
     rows = read_table(table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks)
+    if table.rules.checks_tables:
+        rows = with_fitting_titles(rows, table.file, is_path)
     if table.join:
         rows = _joined(rows, table.root / table.join, scan)
     return rows, choose_columns(table, rows, is_path) if rows.head else None
@@ -55,15 +59,21 @@ def columns_of(table: Table) -> Columns | None:
     return open_table(table, Scan(), ImageFolders(table, Scan()).names_an_image)[1]
 
 
-def labelled_rows(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> Iterator[tuple[int, str, Listed]]:
-    """The line number, path and label of each image in the table's split."""
+def labelled_rows(
+    table: Table, scan: Scan, is_path: Callable[[Any], bool], groups: dict[str, int] | None = None
+) -> Iterator[tuple[int, str, Listed]]:
+    """The line number, path and label of each image in the table's split. `groups` is filled with each path's."""
     names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
     file = LabelFile(table.file, scan, table.rules, [], table.tag_separator, names, table.earlier)
-    rows: Iterator[tuple[int, str, Listed]] = table.target.read(_written_rows(table, file, is_path), file)
+    rows: Iterator[tuple[int, str, Listed]] = table.target.read(
+        _written_rows(table, file, is_path, {} if groups is None else groups), file
+    )
     return rows
 
 
-def _written_rows(table: Table, file: LabelFile, is_path: Callable[[Any], bool]) -> Iterator[tuple[int, str, Written]]:
+def _written_rows(
+    table: Table, file: LabelFile, is_path: Callable[[Any], bool], groups: dict[str, int]
+) -> Iterator[tuple[int, str, Written]]:
     scan = file.scan
     rows, columns = open_table(table, scan, is_path)
     if columns is None:
@@ -77,26 +87,73 @@ def _written_rows(table: Table, file: LabelFile, is_path: Callable[[Any], bool])
     split_names = [names[columns.split]] if isinstance(columns.split, int) else []
     scan.found |= {"path column": [names[columns.path]], "label columns": file.titles, "split column": split_names}
 
-    if table.split == "val" and not table.split_values and columns.split is not None:
+    _note_other_columns(columns, names, file)
+    if table.split != "train" and not table.split_values and columns.split is not None:
         again = open_table(table, scan, is_path)[0]
         if len({_split_of(cells, columns) for _, cells in itertools.chain(again.head, again.rest)}) > 1:
-            table = replace(table, split_values=SPLIT_NAMES["val"])  # The table is not validation's alone.
+            table = replace(table, split_values=SPLIT_NAMES[table.split])  # The table is not this split's alone.
 
     label_column = columns.labels[0] if len(columns.labels) == 1 else None
+    # Missing cells would pass as blank ones. And between spaces, those after a missing one move up.
+    is_strict = len(columns.labels) > 1 or (rows.separator == SPACES and columns.width > 2)
+    least_cells = max(columns.labels) + 1 if len(columns.labels) > 1 and rows.separator != SPACES else columns.width
+    least_cells *= is_strict and table.rules.checks_tables
     for line, cells in _rows_of_split(table, rows, columns, scan):
         if len(cells) != columns.width:
             if any(cells[columns.width :]):
-                raise _bad_row(file, line, "it has more cells than the table has columns", cells)
+                raise file.error(
+                    line, f"it has more cells than the table has columns: {cells!s:.200}. {TOO_MANY_CELLS}"
+                )
+            if len(cells) < least_cells:
+                raise _bad_row(file, line, f"it has {len(cells)} cells, and the table {columns.width} columns", cells)
             cells = [*cells, *[""] * columns.width][: columns.width]
         if not (path := cells[columns.path]) or not isinstance(path, str):
             raise _bad_row(file, line, "it names no image", cells)
         path = as_path(path).removeprefix("./")
-        if label_column is not None:
+        if columns.group is not None:
+            key = group_key(str(cells[columns.group]))
+            if groups.setdefault(path, key) != key and table.group_column:
+                raise _bad_row(file, line, f"an earlier row gives this image another {names[columns.group]}", cells)
+        if label_column is not None and columns.score is not None:
+            yield from ((line, path, label) for label in _if_present(table, file, line, cells, columns))
+        elif label_column is not None:
             yield line, path, cells[label_column]
         elif columns.labels:
             yield line, path, tuple(str(cells[column]) for column in columns.labels)
         else:
             yield line, path, [os.path.dirname(path.strip("/")).rpartition("/")[2]]
+
+
+def _note_other_columns(columns: Columns, names: list[str], file: LabelFile) -> None:
+    if len(set(file.titles)) < len(file.titles) and file.rules.checks_tables:
+        raise DataError(f"{file.origin} has two label columns with the same title. Rename one.")
+    if columns.group is not None:
+        file.scan.found["group column"] = names[columns.group]
+    if columns.score is not None:
+        file.scan.note(
+            f"{file.origin}: a row whose {names[columns.score]} is 0, or below DATA.TABLE.MIN_SCORE, says that its "
+            "label is absent. If it does not, set DATA.TABLE.SCORE_COLUMN to none."
+        )
+    if columns.may_be_scores:
+        titles = [*(names[column] for column in columns.may_be_scores), "none"]
+        readings = indented(as_opts("DATA.TABLE.SCORE_COLUMN", title) for title in titles)
+        file.scan.note(
+            f"{file.origin}: every row's label counts as present, although {titles[0]} differs between the rows of "
+            f"an image. Say which column, if any, tells:{readings}"
+        )
+
+
+def _if_present(table: Table, file: LabelFile, line: int, cells: list[Any], columns: Columns) -> list[Written]:
+    """An image whose labels are all absent still counts, if it may have none."""
+    assert columns.score is not None
+    label = cells[columns.labels[0]]
+    try:
+        present = table.target.meaning.of_row(str(label), str(cells[columns.score]))
+    except ValueError as problem:
+        raise file.error(line, problem) from None
+    if present == [str(label)]:
+        return [label]
+    return [present] if table.target.lists_labels else []
 
 
 def _bad_row(file: LabelFile, line: int, problem: str, cells: list[Any]) -> DataError:
@@ -123,6 +180,8 @@ def _selected(everything: Iterator[Row], table: Table, columns: Columns, scan: S
         readings = indented(
             as_opts(key, value) for value, _ in counts.most_common(10) if value not in SPLIT_NAMES["train"]
         )
+        if table.split == "test":
+            raise NoTestSplit(f"{table.file} has no test rows. Choose their value:{readings}")
         raise DataError(
             f"{table.file} has no {table.split} rows. Choose their value, or set DATA.VAL_HOLDOUT:{readings}"
         )
@@ -189,9 +248,12 @@ def _refuse_two_labels(table: Table, file_hash: int) -> None:
 def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
     class_names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
     may_be_numbered = table.label_column != FOLDER  # A folder called 7 is just a name.
-    for line, cell, label, folder, name, hint in _located_rows(table, scan):
+    folders, groups = ImageFolders(table, scan), dict[str, int]()
+    rows = labelled_rows(table, scan, folders.names_an_image, groups)
+    for line, cell, label, folder, name, hint in locate(table, iter(rows), folders, scan):
+        group = groups.get(cell, NO_GROUP)
         if not isinstance(label, str) or label == NO_CLASS:
-            yield Entry(label, name, folder, hint=hint)
+            yield Entry(label, name, folder, hint=hint, split_group=group)
             continue
         if name[0] == "n" and (wnid := WNID.match(name)):
             hint = wnid[0]
@@ -202,47 +264,4 @@ def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
             hint = named[1]
         if table.first_number and is_number(label):
             label = str(int(label) - table.first_number)
-        yield Entry(label, name, folder, FILE, 0, 0, hint if may_be_numbered else None)
-
-
-def _located_rows(table: Table, scan: Scan) -> Iterator[tuple[int, str, Listed, str, str, str]]:
-    """Each row with its image's folder and name, and the class that the folder suggests."""
-    folders, extensions = ImageFolders(table, scan), Extensions(scan)
-    home: str | None = ""
-    places: dict[str, tuple[str, str]] = {}
-    may_be_elsewhere = len(table.images) > 1  # The images of one split may lie in several of those.
-    for line, cell, label in labelled_rows(table, scan, folders.names_an_image):
-        listed, slash, name = cell.rpartition("/")
-        listed += slash
-        place = places.get(listed)
-        # An absolute path may well lead through a hidden folder.
-        if name[:1] == "." or (place is None and not listed.startswith("/") and not path_parts(f"{listed}x")):
-            continue
-        if home == "":
-            home = folders.choose(line, cell)
-            scan.note(f"{table.file}: its images are {f'under {home}' if home else 'found by name'}", logging.INFO)
-            scan.found["images"] = folders.named(home) if home else "found by name"
-        if place is None:
-            place = places[listed] = _place(home or "", listed, table.rules.finds_tables)
-        folder, hint = place
-
-        if home and not may_be_elsewhere and is_image(name):
-            yield line, cell, label, folder, name, hint
-            continue
-        names = [name] if is_image(name) else extensions.complete(folder, name) if table.rules.finds_tables else []
-        if not home or (may_be_elsewhere and not listed and not (names and os.path.exists(f"{folder}/{names[0]}"))):
-            names = folders.search(name)
-            if len(names) == 1:
-                folder, names = os.path.dirname(names[0]), [os.path.basename(names[0])]
-        if len(names) != 1:
-            raise DataError(f"{table.file}, line {line}: {cell} fits {len(names)} images, and not one.")
-        yield line, cell, label, folder, names[0], hint
-
-
-def _place(home: str, listed: str, may_be_relative: bool) -> tuple[str, str]:
-    """The folder on disk for a listed one, and the class that its name suggests."""
-    folder = os.path.join(home, listed.lstrip("/"))
-    if listed.startswith("/") and not (may_be_relative and os.path.isdir(folder)):
-        folder = listed  # It is absolute, and does not just begin with a slash.
-    parts = [part for part in listed.split("/") if part not in ("", ".", "..")]
-    return os.path.normpath(folder) if ".." not in folder else folder.rstrip("/"), "".join(parts[-1:])
+        yield Entry(label, name, folder, FILE, 0, 0, hint if may_be_numbered else None, None, group)

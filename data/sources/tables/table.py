@@ -22,6 +22,8 @@ class Table:
     path_column: str = ""
     label_column: str = ""
     split_column: str = ""
+    group_column: str = ""
+    score_column: str = ""
     split_values: tuple[str, ...] = ()  # Only rows with these are kept. Empty keeps all.
     join: str = ""
     class_names: str = ""
@@ -40,7 +42,17 @@ def with_keys(table: Table, keys: Mapping[str, Any]) -> Table:
     """The keys under `DATA.TABLE` win over what was found."""
     given: dict[str, Any] = {
         name.lower(): tuple(keys[name]) if name == "IMAGES" else keys[name]
-        for name in ("IMAGES", "PATH_COLUMN", "LABEL_COLUMN", "SPLIT_COLUMN", "JOIN", "CLASS_NAMES", "TAG_SEPARATOR")
+        for name in (
+            "IMAGES",
+            "PATH_COLUMN",
+            "LABEL_COLUMN",
+            "SPLIT_COLUMN",
+            "JOIN",
+            "CLASS_NAMES",
+            "TAG_SEPARATOR",
+            "GROUP_COLUMN",
+            "SCORE_COLUMN",
+        )
         if keys.get(name)
     }
     values = tuple(keys.get(f"{table.split.upper()}_VALUES", SPLIT_NAMES[table.split]))

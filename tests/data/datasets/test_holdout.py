@@ -45,7 +45,7 @@ def test_the_rows_of_one_file_stay_together_and_its_folder_may_be_renamed(tmp_pa
     rows = "".join(
         f"{number}.jpg,{label}\n" for number in range(40) for label in ["rust" if number % 2 else "scab"] * 3
     )
-    root = write(tmp_path / "before", {"train.csv": rows, "0.jpg": b""})
+    root = write(tmp_path / "before", {"train.csv": rows, **{f"{number}.jpg": b"" for number in range(40)}})
     train, val = sides(root)
     assert val and not train & val
     assert sides(root.rename(tmp_path / "after")) == [train, val]

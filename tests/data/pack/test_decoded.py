@@ -182,6 +182,6 @@ def test_a_copy_of_a_training_image_in_validation_is_noticed(small_set, tmp_path
     copy = pack(small_set, tmp_path / "packed", "--decoded")
     weights = next(tmp_path.glob("out/*/*/ckpt_best.pth"))
     main(["--eval", "--resume", str(weights), "--data-path", str(copy), "--opts", "DATA.VAL_HOLDOUT", "0.3"])
-    assert "validation holds images that" in capsys.readouterr().out
+    assert "was trained on at least 18 of the 18" in capsys.readouterr().out
     originals, copies = datasets(small_set)[0], datasets(copy)[0]
     assert sample_checksums(copies, of_originals=True) == sample_checksums(originals) != sample_checksums(copies)

@@ -91,7 +91,7 @@ def test_bad_images_and_a_target_in_use(tmp_path):
         pack(source, source)
 
 
-def test_hugging_face_parquet(tmp_path):
+def test_hugging_face_parquet(tmp_path, capsys):
     features = {"img": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["zebra", "ant", "unseen"]}}
     (tmp_path / "hub/data").mkdir(parents=True)
     for name, numbers in (
@@ -105,6 +105,13 @@ def test_hugging_face_parquet(tmp_path):
     train, val = datasets(pack(tmp_path / "hub", tmp_path / "packed"))
     assert train.classes == ["zebra", "ant", "unseen"]
     assert sorted(contents(train) + contents(val)) == sorted((picture(n).tobytes(), n % 2) for n in range(4))
+    assert "its test split becomes that" in capsys.readouterr().err
+
+    pyarrow.parquet.write_table(table, tmp_path / "hub/data/validation-00000-of-00001.parquet")
+    assert (pack(tmp_path / "hub", tmp_path / "three") / "test/pack.json").exists()
+    unlabelled = pyarrow.Table.from_pylist([row | {"label": -1} for row in rows], metadata=table.schema.metadata)
+    pyarrow.parquet.write_table(unlabelled, tmp_path / "hub/data/test-00000-of-00001.parquet")
+    assert not (pack(tmp_path / "hub", tmp_path / "two") / "test").exists()
 
 
 def test_a_shard_whose_images_changed_is_written_again(tmp_path):

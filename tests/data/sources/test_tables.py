@@ -153,7 +153,7 @@ def test_each_offered_reading_works(tmp_path):
         ("p0.jpg,1\np1.jpg,#DIV/0!", "line 2"),
         ("p0.jpg,rust\np1.jpg,rust\n./p0.jpg,scab", "p0.jpg the labels rust and scab"),
         ("file,a,b\np0.jpg,1,0\np1.jpg,1,1", "line 3: it has 2 labels"),
-        ("id,label\np0,1\np1,2\nTotal,3", "line 4: Total fits 0 images"),
+        ("id,label\np0,1\np1,2\nTotal,3", "line 4: there is no Total"),
         ("id,label\ngone,a\np1,b", "seems to be a row too"),
         ("id,file\n1,p0.jpg\n2,p1.jpg", "has no label"),
     ],

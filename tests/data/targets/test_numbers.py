@@ -83,7 +83,7 @@ def test_one_bad_cell_is_refused_by_its_line(tmp_path, cell, message):
 def test_commas_that_could_be_either_are_refused(tmp_path):
     with pytest.raises(DataError, match="decimal mark or separate thousands"):
         training_set(write_table(tmp_path / "a", "file,year", lambda file, year, _: f'{file},"{int(year):,}"'))
-    with pytest.raises(DataError, match="more cells in a row than titles"):
+    with pytest.raises(DataError, match="decimal comma, needs quotes"):
         training_set(write_table(tmp_path / "b", "file,year", lambda file, year, _: f"{file},{with_commas(year)}"))
 
 

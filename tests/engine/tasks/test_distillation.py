@@ -356,8 +356,8 @@ def test_damaged_and_newer_stores(saved):
     with pytest.raises(DataError, match="has 100 bytes, not 374"):
         saved.loader()
     manifest = saved.store / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 3}))
-    with pytest.raises(DataError, match="format 3"):
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(DataError, match="format 99"):
         saved.loader()
 
 

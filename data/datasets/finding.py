@@ -1,0 +1,108 @@
+"""Where a config's training, validation and test splits lie."""
+
+import re
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
+
+from ..sources.entries import Listing, NoLabels, NoTestSplit
+from ..sources.layouts import Finder, folders_listing
+from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
+from ..sources.tables.downloads import download_table
+from ..sources.tables.table import Table
+from .synthetic import synthetic_folder
+
+
+def data_root(config: CfgNode) -> Path:
+    if config.DATA.DATA_PATH:
+        root = Path(config.DATA.DATA_PATH).absolute()
+        if not root.exists() and re.match(r"(pipe:|[a-z][a-z0-9]+:/)", config.DATA.DATA_PATH):
+            raise DataError(
+                "--data-path takes no URL. Copy or mount the data locally, or stream it from a function of your own "
+                "in DATA.FACTORY."
+            )
+        if not root.exists():
+            raise DataError(f"There is no {root}. Pass --data-path the folder that holds train and val.")
+        return root
+    if config.DATA.DATASET != "synthetic":
+        raise DataError("No data: pass --data-path the folder that holds train and val.")
+    log.warning("*** THE DATA IS SYNTHETIC: this run shows that things work, and its accuracy means nothing. ***")
+    return synthetic_folder()
+
+
+def find_train(data: CfgNode, root: Path, finder: Finder, required: bool, may_be_bare: bool = False) -> Listing | None:
+    if data.TRAIN_FOLDERS:
+        if missing := [root / name for name in data.TRAIN_FOLDERS if not (root / name).is_dir()]:
+            raise DataError(f"DATA.TRAIN_FOLDERS: there is no folder {missing[0]}.")
+        return folders_listing([root / name for name in dict.fromkeys(data.TRAIN_FOLDERS)])
+    if table := finder.known_table(root, "train"):
+        return finder.listing_of(table)
+    val_is_elsewhere = data.VAL_HOLDOUT or data.FOLDS or data.VAL_PATH or data.TABLE.VAL or may_be_bare
+    val_is_elsewhere = val_is_elsewhere or data.DATASET == "imagenet22k"
+    if not root.is_dir():
+        return finder.as_split(root, "train") if required or val_is_elsewhere else None
+    if found := finder.find_split(root, "train") or finder.table_with_its_own_name(root):
+        return found
+    # If validation comes from elsewhere, the path may be the training split itself. It is not if it holds a
+    # validation split, or if a folder inside it holds a training split.
+    if val_is_elsewhere and (holds_classes(root) or not (split_is_deeper(root, "train") or named_for(root, "val"))):
+        return finder.as_split(root, "train")
+    if required:
+        raise missing_split(root, "train")
+    return None
+
+
+def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = False) -> tuple[Listing | None, bool]:
+    """The validation split, or None if it is to be held out, and whether it belongs to another data set."""
+    if data.VAL_HOLDOUT or data.FOLDS:
+        return None, False
+    if data.VAL_PATH:
+        other = Path(data.VAL_PATH).absolute()
+        if not other.exists():
+            raise DataError(f"DATA.VAL_PATH: there is no {other}. It must be a local path.")
+        return _val_under(other, finder) or finder.as_split(other, "val"), True
+    # A training table that is given as the data path is not its own validation split.
+    if (root.is_dir() or data.TABLE.VAL) and (found := _val_under(root, finder)):
+        return found, False
+    if data.DATASET == "imagenet22k":
+        other = root.parent / "ImageNet"
+        if other.is_dir() and (found := finder.find_split(other, "val")):
+            return found, True
+        raise DataError(f"ImageNet-22k is validated on ImageNet-1k, which is not in {other}. Set DATA.VAL_PATH to it.")
+
+    train = find_train(data, root, finder, required=not root.is_dir()) if finder.rules.finds_tables else None
+    if train and train.table and (found := _val_of_table(train.table, finder)):
+        return found, False
+    is_bare = not root.is_dir() or not (train or split_is_deeper(root, "val") or split_is_deeper(root, "train"))
+    if only_evaluates and is_bare and finder.rules.finds_tables:
+        return finder.as_split(root, "val"), True
+    if not root.is_dir():
+        raise NoLabels(f"{root} is one split. Pass --data-path its folder, or set DATA.VAL_PATH or DATA.VAL_HOLDOUT.")
+    raise missing_split(root, "val")
+
+
+def find_test(data: CfgNode, root: Path, finder: Finder, train: Listing | None) -> Listing:
+    if data.TABLE.TEST and (table := finder.known_table(root, "test")):
+        return finder.listing_of(table)
+    official = download_table(root, "val") if root.is_dir() else None
+    if official and "test" in official.file.name + official.join:  # Without a holdout, it also serves as validation.
+        return finder.listing_of(official)
+    if root.is_dir() and (found := finder.find_split(root, "test")):
+        return found
+    if train and train.table and (found := finder.other_rows(train.table, "test")):
+        return found
+    raise NoTestSplit(f"{root} has no test split, such as test/ or test.csv. Name its table in DATA.TABLE.TEST.")
+
+
+def _val_under(path: Path, finder: Finder) -> Listing | None:
+    if table := finder.known_table(path, "val"):
+        return finder.listing_of(table)
+    return finder.find_split(path, "val") if path.is_dir() else None
+
+
+def _val_of_table(train: Table, finder: Finder) -> Listing | None:
+    official = download_table(train.root, "val") if download_table(train.file, "train") else None
+    return finder.listing_of(official) if official and train.split == "train" else finder.other_rows(train)

@@ -1,0 +1,100 @@
+"""One cell that holds several things, as people and programs write it: a list, a vector or an object."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..sources.tables.columns import LABEL_TITLES
+
+TAG_SEPARATORS = ",;|"
+MAX_OBJECT_LENGTH, MAX_NESTING = 1 << 20, 20
+# The fields in which annotation tools put the labels, most telling first.
+_LABEL_FIELDS = ("choices", "taxonomy", "rectanglelabels", "polygonlabels", "labels", "label", "tags", "class")
+_OUTER_FIELDS = (*LABEL_TITLES, "classes", "value", "result", "name")
+_WRAPPER = re.compile(r"(?:\w+\.)?(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^,]+)*\)", re.DOTALL)
+_NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
+
+
+class Scores(NamedTuple):
+    """A flag, a count of votes or a probability for each of some classes."""
+
+    names: Sequence[str]
+    values: Sequence[str]
+
+
+def is_bracketed(cell: str) -> bool:
+    return cell[:1] + cell[-1:] in ("[]", "()", "{}")
+
+
+def split_cell(cell: str, separators: str) -> list[str]:
+    if is_bracketed(cell):  # As Python prints a list or tuple, or NumPy an array, which has no commas.
+        item = r"""(['"])(.*?)\1|([^\s,'"][^,]*)""" if "," in cell else r"""(['"])(.*?)\1|([^\s'"]+)"""
+        return [quoted or bare.strip() for _, quoted, bare in re.findall(item, cell[1:-1])]
+    return [tag.strip() for tag in re.split(f"[{re.escape(separators)}]", cell)] if separators else [cell]
+
+
+def unwrapped(cell: str) -> str:
+    """`array([[np.int64(1), 0]])` becomes `[1, 0]`."""
+    if "(" in cell or "np." in cell:
+        cell = _NUMPY_SCALAR.sub(r"\1\2", wrapped[1] if (wrapped := _WRAPPER.fullmatch(cell)) else cell)
+    return cell[1:-1] if cell[:2] + cell[-2:] == "[[]]" and cell.count("[") == 2 else cell
+
+
+def parse_bracketed(cell: str) -> list[str] | Scores:
+    """Its ValueError says what is wrong."""
+    if re.match(r"""[\[\s]*\{\s*(['"]).*?\1\s*:|\[\s*\[""", cell) or (cell[0] == "[" and "\\u" in cell):
+        return from_python(_literal(cell))
+    items = split_cell(cell, "")
+    if "..." in items:
+        raise ValueError("NumPy left out the middle of this vector when it printed it")
+    return items
+
+
+def _literal(cell: str) -> Any:
+    """JSON, or the same as Python prints it."""
+    if len(cell) > MAX_OBJECT_LENGTH:
+        raise ValueError(f"its object is longer than {MAX_OBJECT_LENGTH:,} characters")
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    raise ValueError(f"{cell!r:.80} is not valid JSON")
+
+
+def from_python(value: Any, depth: int = 0) -> list[str] | Scores:
+    if depth > MAX_NESTING:
+        raise ValueError(f"its label is nested more than {MAX_NESTING} deep")
+    if isinstance(value, Mapping):
+        return _from_object({str(name): item for name, item in value.items()}, depth + 1)
+    if isinstance(value, str) and value[:1] in ("[", "{") and is_bracketed(value) and depth == 1:
+        return parse_bracketed(value)  # The readers of JSON files hand the items of a list on as text.
+    if not isinstance(value, list | tuple | set):
+        return [] if value is None and not depth else ["" if value is None else str(value).strip(" \t\r\n")]
+    parts = [from_python(item, depth + 1) for item in value]
+    if len(parts) == 1:
+        return parts[0]
+    if any(isinstance(part, Scores) for part in parts):
+        raise ValueError(f"it has several objects with flags: {value!s:.80}")
+    return [name for part in parts if isinstance(part, list) for name in part]
+
+
+def _from_object(fields: dict[str, Any], depth: int) -> list[str] | Scores:
+    folded = {name.lower(): value for name, value in fields.items()}
+    are_scores = all(
+        not isinstance(value, Mapping | list | str) or re.fullmatch(r"(?i)[-+\d.e]*|true|false|yes|no", str(value))
+        for value in fields.values()
+    )
+    known = [name for name in (*_LABEL_FIELDS, *_OUTER_FIELDS) if name in folded]
+    if known and (not are_scores or len(fields) == 1 or known[0] == "label"):
+        value = folded[known[0]]
+        if known[0] == "taxonomy" and isinstance(value, list):  # Each label is a path from the root of a tree.
+            value = [path[-1] if isinstance(path, list) and path else path for path in value]
+        return from_python(value, depth + 1)
+    if are_scores:
+        return Scores(list(fields), ["" if value is None else str(value) for value in fields.values()])
+    if len(fields) == 1:
+        return from_python(next(iter(fields.values())), depth + 1)
+    raise ValueError(f"it is not clear which of the fields {', '.join(fields):.80} holds the label")
