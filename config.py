@@ -451,7 +451,8 @@ key("TRAIN.OPTIMIZER.MOMENTUM", 0.9, below_one, SAFE | NEVER_CHANGES, help="Mome
 key("DISTILL.ENABLED", False, boolean, SAFE,
     help="Distil from a teacher. Setting `DISTILL.TEACHER` or `DISTILL.TEACHER_LOGITS_PATH` turns it on.")
 key("DISTILL.TEACHER", "", configs, SAFE | MAY_CHANGE | PER_MACHINE | NAMES_CONFIG,
-    help="`timm:NAME`, `transformers:NAME` or the teacher's config, relative to this file. A list is an ensemble.")
+    help="`timm:NAME`, `transformers:NAME`, or the teacher's checkpoint, export or config, relative to this file. A "
+         "list is an ensemble.")
 key("DISTILL.ENSEMBLE_WEIGHTS", [], list_of(positive), SAFE | MAY_CHANGE | SAVED_IF_SET,
     help="The weight of each teacher's probabilities in their average; equal if empty.")
 key("DISTILL.TARGET", "logits", choice("logits", "embedding"), SAFE | SAVED_IF_SET,
@@ -977,7 +978,7 @@ def _is_built_by_code(teacher: str) -> bool:
         _, settings = _read_source(teacher)
         for overlay in [value for name, value, _ in settings if name == "DEMO" and value][-1:]:
             settings += _read_file(Path(overlay))
-    except ConfigError:  # A file that cannot be read runs nothing. Whatever needs it reports the error.
+    except (ConfigError, OSError):  # A file that cannot be read runs nothing. Nor does a checkpoint.
         return False
     return any(
         value and SCHEMA.has(name, NAMES_CODE) and not SCHEMA.has(name, TEACHER_INHERITS) for name, value, _ in settings

@@ -39,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def run(args: Namespace) -> None:
     from vitkiln.engine.checkpoint.files import read_stored_config
     from vitkiln.engine.guards.rank_agreement import check_same_config
-    from vitkiln.engine.loading import config_of_weights
     from vitkiln.engine.preprocessing import recorded_by
+    from vitkiln.engine.weights_config import config_of_weights
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
     from vitkiln.utils.distributed import process_group

@@ -31,7 +31,7 @@ from .pack.cache import with_decoded_cache
 from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
 from .render.evaluation import EvalCrop
 from .resolve import SETTLED_BY_DATA, follow_store, open_as_given
-from .sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler
+from .sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler, bucket_shapes
 from .sampling.plan import EpochOrder, StepKind, naflex_step_kinds
 from .sampling.samplers import EvalSampler, StepSampler, SweepSampler
 from .sampling.shape_schedule import ShapeSchedule
@@ -225,6 +225,11 @@ def global_batch(config: CfgNode) -> int:
 def eval_shape(config: CfgNode) -> Shape:
     naflex = config.DATA.NAFLEX
     return Patches(naflex.EVAL_SEQ_LEN, naflex.PATCH_SIZE) if naflex.ENABLED else Square(eval_size(config))
+
+
+def eval_shapes(config: CfgNode) -> Sequence[Shape]:
+    """One for each aspect bucket, if there are any."""
+    return bucket_shapes(config.DATA.ASPECT_BUCKETS, eval_size(config)) or [eval_shape(config)]
 
 
 def build_input_format(config: CfgNode) -> InputFormat:

@@ -11,8 +11,10 @@ from vitkiln.config import config_values, with_values
 from vitkiln.data.build import eval_size
 from vitkiln.models.build import build_untrained
 from vitkiln.models.classes import OpenVocabularyModel, imagenet_classes
+from vitkiln.models.example import example_samples
 from vitkiln.models.head import drop_head
 from vitkiln.models.huggingface import create_huggingface
+from vitkiln.models.outputs import EMBEDDING, outputs_of
 from vitkiln.models.timm_by_name import create_by_name
 from vitkiln.models.units import drop_units, use_units
 from vitkiln.models.weights.class_list import (
@@ -26,6 +28,7 @@ from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import code_not_given, differences
+from vitkiln.utils.torch_internals import tree_map
 
 from .checkpoint.files import is_ours
 from .checkpoint.resume import find_checkpoint
@@ -46,7 +49,6 @@ class TrainedModel:
     classes: list[str] | None  # None if the weights do not name them and they are not ImageNet's.
     ema: nn.Module | None = None
     origin: str = ""  # The file or name that the weights came from.
-    notes: dict[str, Any] = field(default_factory=dict)  # For an export's `vitkiln` entry.
     run: dict[str, Any] = field(default_factory=dict)  # What a vitkiln checkpoint says of its run, such as `epoch`.
 
     @property
@@ -58,7 +60,10 @@ class TrainedModel:
         """From now on the model gives pooled features."""
         if self.num_outputs:
             drop_units(self.model)
-            self.model = drop_head(self.model, self.num_outputs)
+            if self.config.MODEL.FACTORY:
+                self.model = _checked_without_head(self.model, self.num_outputs, self.config)
+            else:
+                self.model = drop_head(self.model, self.num_outputs)
         self.num_outputs, self.classes, self.ema = 0, None, None
 
     def require_classifier(self, advice: str = "Fine-tune it first, or use embed.") -> None:
@@ -87,6 +92,21 @@ class TrainedModel:
             raise RunError(f"The weights have {self.num_outputs} unnamed classes, and the data {len(data_classes)}.")
         warn_of_unnamed_classes(data_classes)
         return data_classes
+
+
+@torch.no_grad()
+def _checked_without_head(model: nn.Module, num_outputs: int, config: CfgNode) -> nn.Module:
+    """A user's model may have a second head, or go on after its head. It would then not give its features."""
+    device = next(model.parameters()).device
+    samples = tree_map(lambda values: values.to(device), example_samples(config, 2))
+    features = outputs_of(model, samples, [EMBEDDING], num_outputs)[EMBEDDING]
+    without = outputs_of(model := drop_head(model, num_outputs), samples, [EMBEDDING], 0)[EMBEDDING]
+    if without.shape != features.shape or not torch.allclose(without, features, rtol=1e-3, atol=1e-4):
+        raise ModelError(
+            f"Without its head, {type(model).__name__} does not return the head's input. Give it a method "
+            "reset_classifier(0), as timm's models have, after which it does."
+        )
+    return model
 
 
 def load_trained(

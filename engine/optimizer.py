@@ -23,6 +23,7 @@ from vitkiln.config import SCHEMA
 from vitkiln.data.build import global_batch
 from vitkiln.models.decay import exempt_from_decay
 from vitkiln.models.head import head_layers
+from vitkiln.models.huggingface import HuggingFaceModel
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
@@ -34,10 +35,17 @@ Groups = list[dict[str, Any]]
 def build_optimizer(
     config: CfgNode, model: nn.Module, task_modules: nn.Module | None = None, begun_with: list[list[str]] | None = None
 ) -> torch.optim.Optimizer:
-    """`begun_with` has the names in each parameter group of the run that is being resumed."""
+    """`begun_with` has the names in each parameter group of the run that is being resumed.
+
+    It is empty for a checkpoint of an earlier release, which does not name them.
+    """
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RunError("The model has no parameters to train.")
     name, lr = config.TRAIN.OPTIMIZER.NAME, config.TRAIN.BASE_LR * global_batch(config) / REFERENCE_BATCH
+    if begun_with == []:
+        for module in model.modules():
+            if isinstance(module, HuggingFaceModel):
+                module.groups_as_released = True
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
     if task_modules is not None:
         groups += [group for group in _parameter_groups(task_modules, config.TRAIN.WEIGHT_DECAY, 1) if group["params"]]

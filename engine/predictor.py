@@ -33,6 +33,7 @@ from .checkpoint.compatibility import warn_if_holdout_moved
 from .checkpoint.state import load_exactly
 from .evaluate import Evaluation, evaluate, scored_classes
 from .forward import checked_finite, run_over
+from .guards.crop import warn_of_lost_edges
 from .guards.leakage import warn_if_trained_on
 from .inference import TrainedModel
 from .objectives.build import objective_for
@@ -127,6 +128,7 @@ class Predictor:
             check_coverage(run.classes, val_set.present_classes())
             _check_holdout(config, trained, val_set, split)
             _suggest_present_classes(config, val_set)
+            warn_of_lost_edges(config, val_set)
             task = self._task(run)
             self.objective.prepare(task, self.model, config)
             if modules := modules_of(task, self.model, device):

@@ -37,10 +37,8 @@ def recorded_by(weights: Weights) -> Recorded:
             values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
     else:
         described, ours = (contents.get(name) for name in ("pretrained_cfg", "vitkiln"))
-        values = recorded_by_timm(described) if isinstance(described, dict) else {}
-        if isinstance(ours, dict):
-            ours = {"read_version": UNRECORDED_VERSION} | ours
-            values |= {name: ours[entry] for entry, name in EXPORTED_KEYS.items() if entry in ours}
+        ours = {"read_version": UNRECORDED_VERSION} | ours if isinstance(ours, dict) else {}
+        values = recorded_by_timm((described if isinstance(described, dict) else {}) | ours)
     if weights.units:
         values["DATA.REGRESSION"] = True
     recorded = {name: value for name, value in values.items() if value is not None}
@@ -51,11 +49,14 @@ def recorded_by(weights: Weights) -> Recorded:
 
 
 def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
+    """It may also have the entries of an export's `vitkiln` section."""
     entries = {"mean": "DATA.MEAN", "std": "DATA.STD", "interpolation": "DATA.INTERPOLATION"}
     entries |= {"crop_pct": "TEST.CROP_PCT", "crop_mode": "TEST.CROP_MODE", "crop_border_pixels": "TEST.CROP_BORDER"}
-    entries |= {entry: name for entry, name in EXPORTED_KEYS.items() if name in TARGET_KEYS}
     recorded = {name: pretrained_cfg[entry] for entry, name in entries.items() if pretrained_cfg.get(entry)}
-    if isinstance(size := pretrained_cfg.get("input_size"), list | tuple) and len(size) == 3:
+    recorded |= {name: pretrained_cfg[entry] for entry, name in EXPORTED_KEYS.items() if entry in pretrained_cfg}
+    if "bucket_size" in pretrained_cfg:
+        recorded["DATA.IMG_SIZE"] = pretrained_cfg["bucket_size"]
+    elif isinstance(size := pretrained_cfg.get("input_size"), list | tuple) and len(size) == 3:
         recorded["DATA.IMG_SIZE"] = size[2]
         if size[1] != size[2]:
             log.warning(f"These weights are for {size[1]}x{size[2]} pixels, but vitkiln feeds them squares.")
@@ -90,6 +91,7 @@ EXPORTED_KEYS = {
     "factory": "MODEL.FACTORY",
     "read_version": "DATA.READ_VERSION",
     **{key.removeprefix("DATA.").lower(): key for key in TARGET_KEYS},
+    "aspect_buckets": "DATA.ASPECT_BUCKETS",
     "threshold": "TEST.THRESHOLD",
     "apply_exif": "DATA.APPLY_EXIF",
     "crop_border": "TEST.CROP_BORDER",
@@ -117,6 +119,8 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
 def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
     names = ["DATA.READ_VERSION", "DATA.INTERPOLATION", *_DECODING_KEYS, "TEST.CROP_BORDER", "TEST.THRESHOLD"]
     names += TARGET_KEYS
+    if config.MODEL.TYPE == "timm" and not config.DATA.NAFLEX.ENABLED:
+        names.append("DATA.ASPECT_BUCKETS")
     if not (is_set(config, "TEST.CROP_PCT") or is_set(config, "TEST.CROP_MODE")):
         names.append("TEST.CROP")
     if config.TEST.CROP:

@@ -34,6 +34,7 @@ from .scored_data import found_by, is_same_path, open_for_scoring
 from .teacher.feed import runs_online
 from .teacher.members import classes_of, load_members
 from .teacher.model import Teacher
+from .teacher.stored import check_stores_teacher
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,10 @@ def resolve(
         config, begun_with = follow_for_training(config, start, reader), resumed.get("teacher", {})
         if config.DISTILL.TARGET == EMBEDDING and not config.DISTILL.ENABLED:
             raise RunError("DISTILL.TARGET embedding needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
+
+    # A resumed run is compared with its store, whatever has become of the teacher since.
+    if not (only_teacher or resumed) and (manifest := existing_manifest(config)):
+        check_stores_teacher(config, manifest)
 
     # The teacher comes before the data, because images without labels take its classes.
     members = []

@@ -35,12 +35,13 @@ from vitkiln.utils.user_code import user_code
 
 from .batch_norm import synchronise_batch_norm
 from .checkpoint.description import describe_run
-from .checkpoint.files import check_saveable, save_config
+from .checkpoint.files import check_saveable, is_ours, save_config
 from .checkpoint.resume import find_checkpoint, resume, take_over_folder
 from .checkpoint.state import Best, TrainState
 from .checkpoint.writer import CheckpointWriter
 from .epochs import Epochs
 from .evaluate import scored_classes
+from .guards.crop import warn_of_lost_edges
 from .guards.leakage import warn_if_trained_on
 from .guards.rank_agreement import check_same_config, check_same_inputs
 from .guards.signals import StopRequests
@@ -176,6 +177,7 @@ def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Image
             f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch(config)}. "
             "Lower --batch-size."
         )
+    warn_of_lost_edges(config, val_set)
     check_coverage(loader.dataset.classes, val_set.present_classes())
 
 
@@ -200,7 +202,9 @@ def _build_state(
         synchronise_batch_norm(task_modules, precision.device)
     check_saveable(nn.ModuleList([model, task_modules]))
     ema = _build_ema(model, config.TRAIN.EMA_DECAY) if config.TRAIN.EMA_DECAY else None
-    begun_with = reader.read(start).contents.get("parameter_names") if start else None
+    begun_with = (
+        reader.read(start).contents.get("parameter_names", []) if start and is_ours(reader.read(start)) else None
+    )
     optimizer = build_optimizer(config, model, task_modules, begun_with)
     state = TrainState(
         model, ema, optimizer, precision.scaler(), loader, Best(*task.best_metric), task_modules=task_modules

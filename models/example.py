@@ -6,12 +6,12 @@ from yacs.config import CfgNode
 
 from vitkiln.data.build import eval_shape
 from vitkiln.data.loading.batch import Samples
-from vitkiln.data.shapes import Patches, frame_size, patch_grid, patch_positions
+from vitkiln.data.shapes import Patches, Shape, frame_size, patch_grid, patch_positions
 
 
-def example_samples(config: CfgNode, count: int) -> Samples:
+def example_samples(config: CfgNode, count: int, shape: Shape | None = None) -> Samples:
     """`count` samples of noise in the shape of an evaluation batch. NaFlex samples get different grids."""
-    shape, channels = eval_shape(config), config.DATA.IN_CHANS
+    shape, channels = shape or eval_shape(config), config.DATA.IN_CHANS
     generator = torch.Generator().manual_seed(count)
     if not isinstance(shape, Patches):
         return torch.randn(count, channels, *frame_size(shape, 1), generator=generator)

@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,36 +27,50 @@ from .head import layers_with_outputs
 
 log = logging.getLogger("vitkiln")
 
-_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}  # By Pillow's numbers.
+PIL_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "hamming"}  # By Pillow's numbers.
 _DROPOUT = {"DROP_PATH_RATE": "drop_path_rate", "DROP_RATE": "hidden_dropout_prob"}
 
 
 class HuggingFaceModel(nn.Module):
     """Maps pixels to logits or, without a head, to pooled features. A backbone's head is a linear layer of ours."""
 
+    groups_as_released = False  # For resuming a checkpoint that does not name the parameters of each group.
+
     def __init__(self, network: Any, is_classifier: bool, size: int) -> None:
         super().__init__()
         self.network, self.head = network.eval(), nn.Identity()
-        self._is_classifier = is_classifier
+        self.is_classifier = is_classifier
         # A ViT takes other sizes than its own only if it is told to.
-        resizes = "interpolate_pos_encoding" in inspect.signature(network.forward).parameters
-        self._arguments = {"interpolate_pos_encoding": True} if resizes else {}
+        towers = (network, getattr(network, "vision_model", network))  # CLIP's classifier hands the argument on.
+        resizes = any("interpolate_pos_encoding" in inspect.signature(tower.forward).parameters for tower in towers)
+        self.arguments = {"interpolate_pos_encoding": True} if resizes else {}
         self.num_classes: int = network.config.num_labels if is_classifier else 0
         self.label_names = _label_names(network.config.id2label) if is_classifier else None
+        outputs = self._try_out(size)
         if is_classifier:
             body = set(network.base_model.modules()) if network.base_model is not network else set()
             self.classifier_names = layers_with_outputs(self, self.num_classes, body)[-2 if body else -1 :]
-            self._width = len(self.get_submodule(self.classifier_names[0]).weight[0])  # type: ignore[index]
+            self.width = len(self.get_submodule(self.classifier_names[0]).weight[0])  # type: ignore[index]
         else:
             self.classifier_names = ["head"]
-            with torch.no_grad():
-                self._width = self(torch.zeros(1, 1, size, size)).shape[1]
+            self.width = outputs
         self.train()
+
+    @torch.no_grad()
+    def _try_out(self, size: int) -> int:
+        """Returns the number of outputs. A model that cannot take this size fails now, and not in the first step."""
+        try:
+            with torch.random.fork_rng(devices=[]):
+                return int(self(torch.zeros(1, 1, size, size)).shape[1])
+        except (RuntimeError, ValueError, IndexError) as error:
+            own = getattr(getattr(self.network.config, "vision_config", self.network.config), "image_size", size)
+            advice = f" It was made for {own}: add --opts DATA.IMG_SIZE {own}" if own != size else ""
+            raise ModelError(f"This transformers model fails on images of {size} pixels ({error}).{advice}") from None
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         channels = getattr(self.network.config, "num_channels", 3)
-        output = self.network(pixel_values=images.expand(-1, channels, -1, -1), **self._arguments)
-        if self._is_classifier:
+        output = self.network(pixel_values=images.expand(-1, channels, -1, -1), **self.arguments)
+        if self.is_classifier:
             logits: torch.Tensor = output.logits
             return logits
         pooled = getattr(output, "pooler_output", None)
@@ -73,10 +87,11 @@ class HuggingFaceModel(nn.Module):
     def reset_classifier(self, num_classes: int) -> None:
         self.num_classes = num_classes
         for name in self.classifier_names:
-            self.set_submodule(name, nn.Linear(self._width, num_classes) if num_classes else nn.Identity())
+            self.set_submodule(name, nn.Linear(self.width, num_classes) if num_classes else nn.Identity())
 
     def no_weight_decay_keywords(self) -> set[str]:
-        return {"position_embedding", "_token"}
+        newer = () if self.groups_as_released else ("relative_position_bias_table", "logit_scale", "class_embedding")
+        return {"position_embedding", "_token", *newer}
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         if not self.network.supports_gradient_checkpointing:
@@ -87,21 +102,24 @@ class HuggingFaceModel(nn.Module):
         """For layer decay: a parameter's depth is the number of blocks that have begun up to it."""
         blocks: set[str] = set()
         depths = {}
+        # Swin's `layers` are its stages, which hold the blocks. Their downsampling belongs to the block before it.
+        within_stages = "" if self.groups_as_released else r"\b(?:\.blocks\.\d+|(?!\.downsample))"
         for name, _ in self.named_parameters():
-            blocks.update(re.findall(r"^.*?\.(?:layers?|blocks?)\.\d+", name))
+            blocks.update(re.findall(rf"^.*?\.(?:layers?|blocks?)\.\d+{within_stages}", name))
             depths[name] = len(blocks) + name.startswith(tuple(self.classifier_names))
         return depths.__getitem__
 
 
 def create_huggingface(config: CfgNode, pretrained: bool) -> HuggingFaceModel:
     """The model with the head that it was published with, if any."""
-    transformers, name = _import_transformers(), config.MODEL.TRANSFORMERS.NAME
+    transformers, name = import_transformers(), config.MODEL.TRANSFORMERS.NAME
     with _loading(name):
         described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        _refuse_patch_input(described, name)
         is_classifier = any("ForImageClassification" in kind for kind in described.architectures or ())
         _set_dropout(getattr(described, "vision_config", described), config)
         if hasattr(described, "mask_ratio"):
-            described.mask_ratio = 0  # MAE would hide most patches at random, in evaluation too.
+            described.mask_ratio = 0.0  # MAE would hide most patches at random, in evaluation too.
         auto = transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
         options = {"dtype": torch.float32, "trust_remote_code": False}
         if pretrained:
@@ -111,19 +129,37 @@ def create_huggingface(config: CfgNode, pretrained: bool) -> HuggingFaceModel:
         else:
             network = auto.from_config(described, **options)
     if not is_classifier:
-        network = getattr(network, "vision_model", network)
-        if hasattr(getattr(network, "pooler", None), "dense"):
-            # Most ViTs are published with this layer untrained. Their class token is the summary.
-            network.pooler = None
+        network = as_backbone(network)
     if "pixel_values" not in inspect.signature(network.forward).parameters:
         raise ModelError(f"MODEL.TRANSFORMERS.NAME: {name} is no image classifier or backbone.")
     return HuggingFaceModel(network, is_classifier, config.DATA.IMG_SIZE)
 
 
+def as_backbone(network: Any) -> Any:
+    network = getattr(network, "vision_model", network)
+    if hasattr(getattr(network, "pooler", None), "dense"):
+        # Most ViTs are published with this layer untrained. Their class token is the summary.
+        network.pooler = None
+    return network
+
+
+def _refuse_patch_input(described: Any, name: str) -> None:
+    if described.model_type.startswith("siglip2"):
+        raise ModelError(
+            f"MODEL.TRANSFORMERS.NAME: {name} is SigLIP 2 NaFlex, whose kind of input vitkiln does not make for "
+            "transformers. Use timm's version of it, such as timm:naflexvit_base_patch16_siglip.v2_webli with "
+            "DATA.NAFLEX.ENABLED, or a SigLIP 2 of a fixed size."
+        )
+
+
 def describe_processor(name: str) -> dict[str, Any]:
     """The model's image processor, in the terms of timm's `pretrained_cfg`."""
-    transformers = _import_transformers()
+    transformers = import_transformers()
     with _loading(name):
+        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        _refuse_patch_input(settings, name)
+        if ours := getattr(settings, "vitkiln", None):
+            return dict(ours | ours["preprocessing"])
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     short = processor.size.get("shortest_edge")
     resized = size = short or processor.size.get("height") or 224
@@ -138,14 +174,12 @@ def describe_processor(name: str) -> dict[str, Any]:
         # Rounded down, so that the size divided by it is never just below the resized side.
         "crop_pct": math.floor(1e6 * size / resized) / 1e6,
         "crop_mode": mode,
-        "interpolation": _FILTERS.get(processor.resample, "bicubic"),
+        "interpolation": PIL_FILTERS.get(processor.resample, "bicubic"),
         "mean": np.ravel(processor.image_mean if normalises else 0.0).tolist(),
         "std": np.ravel(processor.image_std if normalises else 1.0).tolist(),
     }
     _compare_with_processor(processor, described, name)
-    with suppress(OSError, ValueError):
-        problem = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).problem_type
-        described["multi_label"] = problem == "multi_label_classification"
+    described["multi_label"] = settings.problem_type == "multi_label_classification"
     return described
 
 
@@ -176,7 +210,7 @@ def _label_names(id2label: dict[int, Any]) -> list[str] | None:
     return None if texts[0] == "LABEL_0" else from_label_texts(texts)
 
 
-def _import_transformers() -> Any:
+def import_transformers() -> Any:
     try:
         import transformers
     except ImportError:

@@ -1,6 +1,7 @@
 """Writing files safely: whole or not at all, and by one job at a time."""
 
 import fcntl
+import hashlib
 import os
 import shutil
 import time
@@ -74,6 +75,11 @@ def file_lock(path: Path) -> Iterator[None]:
         while not try_lock(file):
             time.sleep(0.05)
         yield
+
+
+def sha256_of(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def nearest_existing(path: Path) -> Path:

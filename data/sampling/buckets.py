@@ -47,12 +47,16 @@ class Buckets:
 
     def __init__(self, dataset: Images, aspects: Sequence[float], size: int) -> None:
         self.aspects, self.image_aspects = sorted(set(aspects)), _cached_aspects(dataset)
-        stride = 32 if size >= 128 else 8  # Sides are multiples of what networks downsample by.
+        self.shapes = bucket_shapes(aspects, size)
 
-        def side(stretch: float) -> int:
-            return max(1, round(size * stretch / stride)) * stride
 
-        self.shapes = [Rectangle(side(1 / math.sqrt(aspect)), side(math.sqrt(aspect))) for aspect in self.aspects]
+def bucket_shapes(aspects: Sequence[float], size: int) -> list[Rectangle]:
+    stride = 32 if size >= 128 else 8  # Sides are multiples of what networks downsample by.
+
+    def side(stretch: float) -> int:
+        return max(1, round(size * stretch / stride)) * stride
+
+    return [Rectangle(side(1 / math.sqrt(aspect)), side(math.sqrt(aspect))) for aspect in sorted(set(aspects))]
 
 
 def _cached_aspects(dataset: Images) -> NDArray[np.float32]:

@@ -34,6 +34,7 @@ class Objective(ABC):
     target: ClassVar[Target]
     task_class: ClassVar[type[Task]]  # A user's task should subclass it.
     output_name: ClassVar[str] = "logits"  # In an ONNX file.
+    problem_type: ClassVar[str]  # In a transformers config.
 
     @abstractmethod
     def task(self, config: CfgNode) -> Task:

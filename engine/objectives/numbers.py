@@ -28,6 +28,7 @@ from .base import Objective, Prediction, Start
 class NumbersObjective(Objective):
     target = Numbers()
     task_class = Regression
+    problem_type = "regression"
     output_name = "values"
 
     def task(self, config: CfgNode) -> Task:

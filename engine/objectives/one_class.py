@@ -26,6 +26,7 @@ from .base import Objective, Prediction, ranked
 class OneClassObjective(Objective):
     target = OneClass()
     task_class = Classification
+    problem_type = "single_label_classification"
 
     def task(self, config: CfgNode) -> Task:
         return Classification()
@@ -51,7 +52,8 @@ class OneClassObjective(Objective):
         return partial(_of_both_labels, criterion, weights)
 
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
-        return outputs.softmax(1)
+        """A binary model may have a single logit, whose softmax would always be 1."""
+        return outputs.sigmoid() if outputs.shape[1] == 1 else outputs.softmax(1)
 
     def average(self, outputs: list[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
         """The logarithm of the weighted mean of the probabilities."""

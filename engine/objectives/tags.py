@@ -22,6 +22,7 @@ _LEAST_PROBABILITY = 1e-5
 class TagsObjective(Objective):
     target = Tags()
     task_class = MultiLabel
+    problem_type = "multi_label_classification"
 
     def task(self, config: CfgNode) -> Task:
         return MultiLabel(config)

@@ -29,6 +29,10 @@ class Classification(Task):
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         if train_set and len(train_set.classes) == 1 and train_set.target == OneClass():
             raise RunError(f"{train_set.classes[0]} is the only class. Put each image in a folder named for its class.")
+        if not train_set and val_set.labelled and len(val_set.classes) == 1 and val_set.target == OneClass():
+            raise RunError(
+                "A model with one logit is scored as a tag: list the images in a table, and set DATA.MULTI_LABEL."
+            )
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         return {"loss": self.loss(as_logits(model(batch.samples), batch.num_classes), batch)}

@@ -6,9 +6,13 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, load_config, output_root, with_values
+from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list
+from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
+
+from ..weights_config import WEIGHTS_SUFFIXES, config_of_weights
 
 
 def teacher_configs(config: CfgNode) -> list[CfgNode]:
@@ -22,6 +26,14 @@ def teacher_configs(config: CfgNode) -> list[CfgNode]:
 def _load(name: str, config: CfgNode) -> CfgNode:
     student = config_values(config)
     inherited = [word for key in SCHEMA.having(Fact.TEACHER_INHERITS) for word in (key, student[key])]
+    if not MODEL_BY_NAME.fullmatch(name) and (Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES):
+        teacher, withheld = config_of_weights(Namespace(cfg=None, resume=name, opts=inherited), WeightsReader())
+        if "MODEL.FACTORY" in withheld:
+            raise RunError(
+                f"DISTILL.TEACHER: {name} was built by code that is not vitkiln's, and a checkpoint never chooses code "
+                "to import. Name its run's config.yaml instead, and the checkpoint in DISTILL.TEACHER_WEIGHTS."
+            )
+        return with_values(teacher, {"TRAIN.AUTO_RESUME": False})
     teacher = load_config(name, inherited)
     if _output_root(teacher) == SCHEMA.keys["OUTPUT"].default:
         # Its config names no output folder, so look for its run under the student's `--output`.

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,8 +13,14 @@ from timm.models.swin_transformer import SwinTransformer
 from timm.models.swin_transformer_v2 import SwinTransformerV2
 from timm.models.tiny_vit import TinyVit
 
+from vitkiln.utils.errors import ModelError
+from vitkiln.utils.log import log
+
+from ..huggingface import HuggingFaceModel
+from ..huggingface_folder import for_backbone
 from .read import Tensors
 
+_DEEPEST_PREFIX = 4
 # Buffers that the originals save and timm computes.
 _DERIVED = ("attention_bias_idxs", "relative_position_index", "relative_coords_table", "attn_mask")
 _TINY_VIT = [
@@ -26,6 +33,45 @@ _TINY_VIT = [
 
 
 def to_timm_names(tensors: Tensors, model: Any) -> Tensors:
+    """A wrapper, such as Lightning's module, puts a prefix before every name. It may hold other parts too."""
+    state = model.state_dict()
+
+    def matches(candidate: Tensors) -> int:
+        return sum(name in candidate for name in state)
+
+    converted = _converted(tensors, model)
+    if 2 * matches(converted) >= len(state):
+        return converted
+    counts = Counter(prefix for name in tensors for prefix in _prefixes(name))
+    candidates = {
+        prefix: _converted(
+            {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}, model
+        )
+        for prefix, count in counts.items()
+        if 2 * count >= len(state)
+    }
+    most = max(map(matches, candidates.values()), default=0)
+    if most <= matches(converted):
+        return converted
+    best = [prefix for prefix, candidate in candidates.items() if matches(candidate) == most]
+    best = [prefix for prefix in best if not re.search("ema|momentum", prefix)] or best
+    if len(best) > 1:
+        raise ModelError(
+            f"The file holds this model more than once, under {' and '.join(best)} Save the one that you want alone."
+        )
+    log.info(f"Taking the tensors whose names begin with {best[0]}")
+    return candidates[best[0]]
+
+
+def _prefixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:depth]) + "." for depth in range(1, min(len(parts), _DEEPEST_PREFIX + 1))]
+
+
+def _converted(tensors: Tensors, model: Any) -> Tensors:
+    if isinstance(model, HuggingFaceModel):
+        is_bare = not any(name.startswith("network.") for name in tensors)  # As transformers' own `state_dict`.
+        return for_backbone({f"network.{name}": tensors[name] for name in tensors} if is_bare else tensors, model)
     state = model.state_dict()
     tensors = {name: value for name, value in tensors.items() if name in state or not name.endswith(_DERIVED)}
     if isinstance(model, TinyVit | SwinTransformer | SwinTransformerV2):

@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 
 from vitkiln.utils.errors import ModelError
 
+from ..huggingface_folder import read_folder
 from ..onnx import OnnxModel
 from ..units import MEAN, STD, standardised
 
@@ -144,7 +145,11 @@ def _read_safetensors(path: Path) -> Weights:
     try:
         is_export = path.name == "model.safetensors" and config_file.exists()
         described = json.loads(config_file.read_bytes()) if is_export else {}
-        tensors = standardised(load_file(path), (described.get("vitkiln") or {}).get("units"))
+        ours = described.get("vitkiln") or {}
+        if "preprocessing" in ours:  # It is in transformers' format, in which `pretrained_cfg` would mean a timm model.
+            model = read_folder(path.parent)
+            described |= {"pretrained_cfg": ours["preprocessing"], "label_names": ours.get("label_names")}
+        tensors = standardised(model.state_dict() if "preprocessing" in ours else load_file(path), ours.get("units"))
         return _find_weights({**described, "model": tensors, "classes": described.get("label_names")}, str(path))
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
@@ -164,6 +169,9 @@ def _read_onnx(path: Path) -> Weights:
 def _find_weights(contents: dict[str, Any], origin: str) -> Weights:
     """A state dict may be the whole file, or lie under one of the usual names."""
     state = next((contents[name] for name in ("model", "state_dict") if isinstance(contents.get(name), dict)), contents)
+    if not any(isinstance(value, torch.Tensor) for value in state.values()):  # Under other names, they become prefixes.
+        inner = {outer: value for outer, value in state.items() if isinstance(value, dict)}
+        state = {f"{outer}.{name}": value for outer, part in inner.items() for name, value in part.items()}
     if not isinstance(contents.get("format_version"), int) and "vitkiln" not in contents:
         # Other programs save models inside DDP or torch.compile. In our files, `module.` is part of the real name.
         state = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): value for name, value in state.items()}

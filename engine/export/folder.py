@@ -1,0 +1,147 @@
+"""An export as a folder: timm's, transformers', or plain tensors for the code that built the model."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+from safetensors.torch import save_file
+from timm.models import save_for_hf
+
+from vitkiln.config import with_values
+from vitkiln.data.build import build_eval_crop, eval_size
+from vitkiln.data.loading.batch import Samples
+from vitkiln.data.targets.class_names import readable
+from vitkiln.models import huggingface_folder
+from vitkiln.models.huggingface import HuggingFaceModel
+from vitkiln.models.huggingface_folder import as_classifier
+from vitkiln.models.units import MEAN, STD, use_units, with_units_in_head
+from vitkiln.models.weights.read import read_weights
+from vitkiln.utils.files import sha256_of
+from vitkiln.utils.log import log
+
+from ..inference import TrainedModel, from_weights
+from ..objectives.build import objective_for
+from .description import Reloaded, describe_preprocessing, our_entry
+
+FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
+TOLERANCE = 1e-3  # Of the difference between exported and original logits, relative to the largest logit plus one.
+_WRITTEN_TOGETHER = 60  # Seconds.
+
+
+def is_in_our_folder(path: Path) -> bool:
+    """Someone may have put other weights beside our config.json."""
+    described = path.with_name("config.json")
+    try:
+        ours = json.loads(described.read_bytes())["vitkiln"]
+        if path == described:
+            return "format_version" in ours
+        if "files" in ours:
+            return bool(ours["files"].get(path.name) == sha256_of(path))
+        return abs(path.stat().st_mtime - described.stat().st_mtime) < _WRITTEN_TOGETHER  # From an earlier release.
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
+
+
+def write_folder(trained: TrainedModel, folder: Path, samples: Samples, gap_of: Callable[[Reloaded], float]) -> float:
+    """Returns the `gap_of` the model as its consumer loads it."""
+    gap = _write_for_its_library(trained, folder, samples, gap_of)
+    if gap is None:
+        for path in folder.iterdir():
+            path.unlink()
+        gap = gap_of(_write_state_dict(trained, folder, samples))
+    described = json.loads((folder / "config.json").read_bytes())
+    described["vitkiln"]["files"] = {
+        path.name: sha256_of(path) for path in folder.iterdir() if path.name != "config.json"
+    }
+    (folder / "config.json").write_text(json.dumps(described, indent=2))
+    return gap
+
+
+def _write_for_its_library(
+    trained: TrainedModel, folder: Path, samples: Samples, gap_of: Callable[[Reloaded], float]
+) -> float | None:
+    """None if only the code that built the model can rebuild it."""
+    is_timms, is_transformers = hasattr(trained.model, "pretrained_cfg"), isinstance(trained.model, HuggingFaceModel)
+    if is_timms and not trained.config.MODEL.FACTORY:
+        return gap_of(_write_for_timm(trained, folder, samples))
+    # A factory may have changed timm's model in any way, and transformers' classifier may pool otherwise than our head.
+    with suppress(Exception):
+        write = _write_for_transformers if is_transformers else _write_for_timm
+        if (is_timms or is_transformers) and (gap := gap_of(write(trained, folder, samples))) <= TOLERANCE:
+            if is_transformers:
+                _warn_of_transformers_input(trained)
+            return gap
+    if is_transformers:
+        log.warning(
+            "transformers has no classifier that equals this backbone with its head, so it cannot load this folder. "
+            "Load it with vitkiln and the run's config, or export to ONNX."
+        )
+    return None
+
+
+def _write_for_timm(trained: TrainedModel, folder: Path, samples: Samples) -> Reloaded:
+    model, notes = with_units_in_head(trained.model, samples)
+    described = _description(trained, notes)
+    described["vitkiln"].pop("factory", None)  # timm can rebuild it without.
+    save_for_hf(
+        model, str(folder), described, safe_serialization=True, data_config=describe_preprocessing(trained.config)
+    )
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+
+
+def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Samples) -> Reloaded:
+    config = trained.config
+    assert isinstance(trained.model, HuggingFaceModel)
+    classifier = as_classifier(trained.model, eval_size(config))
+    if classifier is not trained.model and getattr(trained.model, STD, None) is not None:
+        use_units(classifier, getattr(trained.model, MEAN), getattr(trained.model, STD))
+    model, notes = with_units_in_head(classifier, samples)
+    assert isinstance(model, HuggingFaceModel)
+    entry = (
+        our_entry(config) | notes | {"preprocessing": describe_preprocessing(config), "label_names": trained.classes}
+    )
+    return huggingface_folder.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
+
+
+def _warn_of_transformers_input(trained: TrainedModel) -> None:
+    config, model = trained.config, trained.model
+    assert isinstance(model, HuggingFaceModel)
+    crop, size = build_eval_crop(config), eval_size(config)
+    if crop.mode == "border" or crop.border or config.DATA.IN_CHANS == 1:
+        log.warning("Its image processor neither pads, trims a border nor turns images grey. Do that to them first.")
+    try:
+        model.network(pixel_values=torch.zeros(1, getattr(model.network.config, "num_channels", 3), size, size))
+    except (ValueError, RuntimeError):
+        log.warning(f"{size} pixels is not this model's own size. Call it with interpolate_pos_encoding=True.")
+
+
+def _write_state_dict(trained: TrainedModel, folder: Path, samples: Samples) -> Reloaded:
+    model, notes = with_units_in_head(trained.model, samples)
+    # safetensors refuses tied or strided tensors, so each gets a copy of its own.
+    tensors = {
+        name: value.clone(memory_format=torch.contiguous_format)
+        for name, value in model.state_dict().items()
+        if isinstance(value, torch.Tensor)
+    }
+    save_file(tensors, folder / "model.safetensors")
+    described = {
+        "model_type": "vitkiln",  # Without a type, transformers would take this for timm's, and build a random ResNet.
+        "num_classes": trained.num_outputs,
+        "pretrained_cfg": describe_preprocessing(trained.config),
+        **_description(trained, notes),
+    }
+    (folder / "config.json").write_text(json.dumps(described, indent=2))
+    config = with_values(trained.config, {"TEST.USE_EMA": False})  # If the EMA was asked for, that has been written.
+    return from_weights(config, replace(read_weights(str(folder)), origin="the export")).model.eval()
+
+
+def _description(trained: TrainedModel, notes: dict[str, Any]) -> dict[str, Any]:
+    ours = {"vitkiln": our_entry(trained.config) | notes}
+    if not (names := trained.classes):  # Made-up names would keep MODEL.CLASS_LIST from giving the real ones.
+        return ours
+    return {"label_names": names, "label_descriptions": {name: readable(name) for name in names}, **ours}
