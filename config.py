@@ -11,6 +11,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -312,6 +313,8 @@ key("MODEL.NUM_CLASSES", 1000, integer(), SAFE,
 key("MODEL.DROP_RATE", 0.0, below_one, SAFE,
     help="Dropout, as timm's model applies it. A `MODEL.FACTORY` must apply it itself.")
 key("MODEL.DROP_PATH_RATE", 0.1, below_one, SAFE, help="Stochastic depth. A `MODEL.FACTORY` must apply it itself.")
+key("MODEL.DROP_PATH_UNIFORM", False, boolean, SAFE | SAVED_IF_SET,
+    help="Give every block of a ViT that rate, as DeiT III does. Otherwise it rises from 0 to the last block's.")
 key("MODEL.LABEL_SMOOTHING", 0.1, below_one, SAFE, help="Label smoothing.")
 
 key("MODEL.NAFLEXVIT.PATCH_SIZE", 16, integer(1, 256), SAFE, help="Patch side in pixels.")
@@ -398,6 +401,9 @@ key("TRAIN.SIZE_SCHEDULE", [], list_of(number(0.05, 1)), SAFE | SAVED_IF_SET,
          "scale by their squares.")
 key("TRAIN.BASE_LR", 5e-4, number(), SAFE,
     help="Peak learning rate at a global batch of 512. This, `WARMUP_LR` and `MIN_LR` scale with the global batch.")
+key("TRAIN.LR_SCALING", "linear", choice("linear", "sqrt"), SAFE | SAVED_IF_SET,
+    help="How the rates follow the global batch. `sqrt`, which suits Adam, gives the same rates as `linear` at a "
+         "global batch of 32, and twice those at 128.")
 key("TRAIN.WARMUP_LR", 5e-7, number(), SAFE, help="Learning rate at the start of the warm-up.")
 key("TRAIN.MIN_LR", 5e-6, number(), SAFE, help="Learning rate at the end of a cosine or linear schedule.")
 key("TRAIN.WEIGHT_DECAY", 0.05, number(), SAFE | NEVER_CHANGES,
@@ -783,7 +789,11 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
     tree = parse_yaml(dumped, args.resume)
     if not isinstance(tree, dict):
         raise ConfigError(f"{args.resume} holds no config: pass --cfg too.")
-    stored = [setting for name, raw in tree.items() for setting in SCHEMA.parse(name, raw, args.resume)]
+    stored = [
+        setting
+        for name, raw in _without_ignored_weight(tree).items()
+        for setting in SCHEMA.parse(name, raw, args.resume)
+    ]
     unsaved = set(SCHEMA.having(SAVED_IF_SET)) - {setting.key for setting in stored}
     former = {name: key.when_unsaved for name, key in SCHEMA.keys.items() if key.when_unsaved != key.default}
     stored += [Setting(name, value, args.resume) for name, value in former.items() if name in unsaved]
@@ -824,8 +834,17 @@ def config_values(config: CfgNode | str) -> Values:
         tree = yaml.safe_load(config if isinstance(config, str) else config.dump())
     except yaml.YAMLError:
         tree = None
-    values = SCHEMA.flatten(tree) if isinstance(tree, dict) else {}
+    values = SCHEMA.flatten(_without_ignored_weight(tree)) if isinstance(tree, dict) else {}
     return {name: SCHEMA.keys[name].when_unsaved for name in SCHEMA.having(SAVED_IF_SET)} | values
+
+
+def _without_ignored_weight(saved: dict[str, Any]) -> dict[str, Any]:
+    """With a store of unlabelled images, an earlier release ignored `HARD_LABEL_WEIGHT`, and saved it all the same."""
+    with suppress(KeyError, TypeError):
+        if str(saved["DATA"]["UNLABELLED"]).lower() == "true" and saved["DISTILL"]["TEACHER_LOGITS_PATH"]:
+            zero = type(saved["DISTILL"]["HARD_LABEL_WEIGHT"])(0)  # As text, if the values are not parsed yet.
+            return saved | {"DISTILL": saved["DISTILL"] | {"HARD_LABEL_WEIGHT": zero}}
+    return saved
 
 
 def provenance_of(config: CfgNode) -> Provenance | None:

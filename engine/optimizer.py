@@ -1,6 +1,7 @@
 """The optimiser and the learning-rate schedule, both timm's."""
 
 import inspect
+import math
 import re
 from collections import defaultdict
 from typing import Any
@@ -28,6 +29,7 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
 REFERENCE_BATCH = 512  # The config's learning rates are for this global batch.
+SQRT_BATCH = 32  # Here both kinds of scaling agree, so that choosing `sqrt` keeps a rate that was tuned on one GPU.
 
 Groups = list[dict[str, Any]]
 
@@ -41,7 +43,7 @@ def build_optimizer(
     """
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RunError("The model has no parameters to train.")
-    name, lr = config.TRAIN.OPTIMIZER.NAME, config.TRAIN.BASE_LR * global_batch(config) / REFERENCE_BATCH
+    name, lr = config.TRAIN.OPTIMIZER.NAME, _scaled(config.TRAIN.BASE_LR, config)
     if begun_with == []:
         for module in model.modules():
             if isinstance(module, HuggingFaceModel):
@@ -58,15 +60,20 @@ def build_optimizer(
         optimizer = create_optimizer_v2(groups, name, lr=lr, **arguments)
     except (ImportError, ValueError) as error:
         raise RunError(f"TRAIN.OPTIMIZER.NAME: cannot build {name}: {error}") from None
-    log.info(
-        f"Optimiser: {name}, with a peak learning rate of {lr:.3g} (BASE_LR {config.TRAIN.BASE_LR:g} x the global "
-        f"batch of {global_batch(config)} / {REFERENCE_BATCH})"
-    )
+    scaling = f"the global batch of {global_batch(config)} / {REFERENCE_BATCH}"
+    if config.TRAIN.LR_SCALING == "sqrt":
+        scaling = f"sqrt({SQRT_BATCH} x the global batch of {global_batch(config)}) / {REFERENCE_BATCH}"
+    log.info(f"Optimiser: {name}, with a peak learning rate of {lr:.3g} (BASE_LR {config.TRAIN.BASE_LR:g} x {scaling})")
     if isinstance(optimizer, Muon):
         # Say it in each parameter's state and not in new groups, so that a resumed run keeps what it began with.
         for parameter in _input_and_output_weights(model, config.MODEL.NUM_CLASSES):
             optimizer.state[parameter]["use_muon"] = False
     return optimizer
+
+
+def _scaled(rate: float, config: CfgNode) -> float:
+    batch = global_batch(config)
+    return rate * (math.sqrt(SQRT_BATCH * batch) if config.TRAIN.LR_SCALING == "sqrt" else batch) / REFERENCE_BATCH
 
 
 def named_parameters(model: nn.Module, task_modules: nn.Module | None) -> dict[str, nn.Parameter]:
@@ -150,7 +157,7 @@ def build_scheduler(config: CfgNode, optimizer: torch.optim.Optimizer, epoch_len
     train, keys = config.TRAIN, config.TRAIN.LR_SCHEDULER
     if train.WARMUP_EPOCHS >= train.EPOCHS:
         log.warning("TRAIN.WARMUP_EPOCHS is not below TRAIN.EPOCHS: the whole run is warm-up.")
-    lr_scale = global_batch(config) / REFERENCE_BATCH
+    lr_scale = _scaled(1, config)
     total, warmup = train.EPOCHS * epoch_length, round(train.WARMUP_EPOCHS * epoch_length)
     starts_after_warmup = keys.NAME == "linear" or (keys.NAME == "cosine" and keys.WARMUP_PREFIX)
     common = {

@@ -1,9 +1,11 @@
 """`build_model`: chooses the backend that makes the model, and loads its pretrained weights."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from timm.layers import DropPath
 from torch import nn
 from yacs.config import CfgNode
 
@@ -72,6 +74,8 @@ def _create_classifier(config: CfgNode, pretrained: bool) -> nn.Module:
     else:
         model = create_by_type(config)
     adapt_custom_model(model, config)
+    if config.MODEL.DROP_PATH_UNIFORM:
+        _use_one_drop_path_rate(model, config.MODEL.DROP_PATH_RATE)
     if config.DATA.NAFLEX.TOKEN_DROP:
         accept_dropped_tokens(model)
     return model
@@ -109,6 +113,15 @@ def _match_huggingface_head(model: HuggingFaceModel, config: CfgNode, classes: S
     model.reset_classifier(config.MODEL.NUM_CLASSES)
     if config.MODEL.TRANSFORMERS.PRETRAINED:
         load_head(model, with_class_list(published, config), config, classes)
+
+
+def _use_one_drop_path_rate(model: nn.Module, rate: float) -> None:
+    """timm raises the rate linearly, which halves its mean, and gives the first block no such layer at all."""
+    names = [name for name, _ in model.named_modules() if re.search(r"(^|\.)drop_path\d?$", name)]
+    if not names:
+        raise ModelError(f"MODEL.DROP_PATH_UNIFORM: {type(model).__name__} has no layers called drop_path.")
+    for name in names:
+        model.set_submodule(name, DropPath(rate))
 
 
 def _checkpoint_activations(model: Any) -> None:

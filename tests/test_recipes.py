@@ -129,3 +129,21 @@ def test_the_tinyvit_chain_from_shipped_configs(tmp_path, capsys):
     last = torch.load(tmp_path / "out/TinyViT-21M-224to384/default/ckpt_epoch_0.pth", weights_only=True)["model"]
     assert last["stages.2.blocks.0.attn.attention_biases"].shape == (12, 24 * 24)
     assert "Resized stages.1.blocks.0.attn.attention_biases [6, 49] -> [6, 144]" in capsys.readouterr().out
+
+
+def peak_rate(name, batch):
+    config = load_config(name, words({"DATA.BATCH_SIZE": batch, "TRAIN.LAYER_LR_DECAY": 1}))
+    return build_optimizer(config, torch.nn.Linear(2, 2)).param_groups[0]["lr"]
+
+
+def test_the_fine_tuning_recipes_scale_by_the_square_root_and_the_others_linearly():
+    for name in ("finetune.yaml", "regression.yaml", "distill/any_images.yaml"):
+        assert [peak_rate(name, batch) for batch in (8, 32, 256)] == pytest.approx([5e-4, 1e-3, 8**0.5 * 1e-3])
+    assert peak_rate("timm/resnet50_a2.yaml", 2048) == pytest.approx(5e-3)
+
+
+def test_a2_has_lambs_epsilon_and_deit3_one_drop_path_rate():
+    a2 = load_config("timm/resnet50_a2.yaml")
+    assert build_optimizer(a2, torch.nn.Linear(2, 2)).defaults["eps"] == 1e-6 and a2.TRAIN.SYNC_BN
+    model = build_model(load_config("timm/deit3_small.yaml", ["MODEL.TIMM.ARGS.depth", 3]))
+    assert [layer.drop_prob for block in model.blocks for layer in (block.drop_path1, block.drop_path2)] == [0.05] * 6

@@ -4,6 +4,7 @@ MODEL:
   TYPE: timm
   NAME: deit3_small
   DROP_PATH_RATE: 0.05
+  DROP_PATH_UNIFORM: true
   LABEL_SMOOTHING: 0
   TIMM: {NAME: deit3_small_patch16_224, ARGS: {init_values: 1e-4}}
 DATA: {BATCH_SIZE: 256, APPLY_EXIF: false, NUM_WORKERS: auto}

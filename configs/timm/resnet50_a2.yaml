@@ -17,5 +17,6 @@ TRAIN:
   CLIP_GRAD: 0
   LOSS: bce
   BCE_TARGET_THRESHOLD: 0.2
-  OPTIMIZER: {NAME: lamb}
+  OPTIMIZER: {NAME: lamb, EPS: 1e-6}  # LAMB's own epsilon. Most of the gradients are smaller, so it matters.
+  SYNC_BN: true  # An image's repeated views lie on one rank, which so has only a third as many distinct images.
 TEST: {CROP_PCT: 0.95}
