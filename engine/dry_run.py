@@ -99,6 +99,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
     files += 2 * bool(config.TRAIN.SAVE_STEPS or config.TRAIN.SAVE_MINUTES)
     disk = f"{disk_size(files * checkpoint_size)} for {files} checkpoints, of {disk_size(free_bytes(folder))} free"
     log_estimate("weights", {"training": training, "evaluation": evaluation, "start-up": start_up}, max(waits), disk)
+    log.info(f"The loaders of this machine take about {disk_size(run.shared_memory)} of shared memory")
     if files * checkpoint_size > free_bytes(folder):
         raise RunError(f"The checkpoints would not fit in {folder}. Free some room, or lower TRAIN.KEEP_CHECKPOINTS.")
 

@@ -12,17 +12,20 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import resolve_edits
+from vitkiln.config import resolve_edits, with_values
 from vitkiln.data.build import (
     build_eval_loader,
+    build_loader_options,
     build_shape_schedule,
     build_train_loader,
+    eval_shape,
     eval_size,
     global_batch,
 )
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.loading.loader import EvalLoader, TrainLoader
-from vitkiln.data.shapes import Square, frame_size
+from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader
+from vitkiln.data.loading.shared_memory import bytes_in_flight, check_shared_memory
+from vitkiln.data.shapes import Shape, Square, frame_size
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
@@ -103,11 +106,13 @@ class Run(NamedTuple):
     val_loader: EvalLoader
     description: dict[str, Any]
     start: Path | None
+    shared_memory: int  # Bytes, for all ranks of this machine.
 
 
 def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -> TrainResult:
     folder = Path(config.OUTPUT)
-    with lock_folder(folder), prepared_run(config, device, reader) as (task, loop, val_loader, description, start):
+    with lock_folder(folder), prepared_run(config, device, reader) as run:
+        task, loop, val_loader, description, start, _ = run
         config, state = loop.config, loop.state
         take_over_folder(folder, start, state, description, reader)
         reader.clear()
@@ -154,7 +159,8 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
 
     teacher = open_teacher_feed(config, online, val_set)
     val_parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, online, val_set)]
-    val_loader = build_eval_loader(config, val_set, val_parts)
+    val_loader = build_eval_loader(_with_fewer_workers(config), val_set, val_parts)
+    shared_memory = _check_shared_memory(config, loader, val_loader)
     description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
     check_same_inputs(description, loader, val_loader, precision)
 
@@ -163,7 +169,21 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     )
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
-    return Run(task, Loop(config, state, task, scheduler, precision, teacher), val_loader, description, start)
+    return Run(
+        task, Loop(config, state, task, scheduler, precision, teacher), val_loader, description, start, shared_memory
+    )
+
+
+def _with_fewer_workers(config: CfgNode) -> CfgNode:
+    """Validation's workers idle for most of the run, and hold on to their shared memory."""
+    workers = build_loader_options(config).workers
+    return with_values(config, {"DATA.NUM_WORKERS": max(min(workers, 4), workers // 3)})
+
+
+def _check_shared_memory(config: CfgNode, loader: TrainLoader, val_loader: EvalLoader) -> int:
+    smallest_step = min(loader.sampler.kinds, key=lambda kind: kind.size)  # It has the images of `BATCH_SIZE`.
+    shapes: list[tuple[Loader[Any], Shape]] = [(loader, smallest_step.shape), (val_loader, eval_shape(config))]
+    return check_shared_memory([bytes_in_flight(each, config.DATA.BATCH_SIZE, shape) for each, shape in shapes])
 
 
 def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Images) -> None:

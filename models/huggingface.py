@@ -115,7 +115,7 @@ def create_huggingface(config: CfgNode, pretrained: bool) -> HuggingFaceModel:
     transformers, name = import_transformers(), config.MODEL.TRANSFORMERS.NAME
     with _loading(name):
         described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _refuse_patch_input(described, name)
+        _refuse_patch_input(described.model_type, name)
         is_classifier = any("ForImageClassification" in kind for kind in described.architectures or ())
         _set_dropout(getattr(described, "vision_config", described), config)
         if hasattr(described, "mask_ratio"):
@@ -143,8 +143,8 @@ def as_backbone(network: Any) -> Any:
     return network
 
 
-def _refuse_patch_input(described: Any, name: str) -> None:
-    if described.model_type.startswith("siglip2"):
+def _refuse_patch_input(model_type: str, name: str) -> None:
+    if model_type.startswith("siglip2"):
         raise ModelError(
             f"MODEL.TRANSFORMERS.NAME: {name} is SigLIP 2 NaFlex, whose kind of input vitkiln does not make for "
             "transformers. Use timm's version of it, such as timm:naflexvit_base_patch16_siglip.v2_webli with "
@@ -156,9 +156,9 @@ def describe_processor(name: str) -> dict[str, Any]:
     """The model's image processor, in the terms of timm's `pretrained_cfg`."""
     transformers = import_transformers()
     with _loading(name):
-        settings = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _refuse_patch_input(settings, name)
-        if ours := getattr(settings, "vitkiln", None):
+        settings = transformers.PretrainedConfig.get_config_dict(name)[0]
+        _refuse_patch_input(settings.get("model_type", ""), name)
+        if (ours := settings.get("vitkiln") or {}) and "preprocessing" in ours:
             return dict(ours | ours["preprocessing"])
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     short = processor.size.get("shortest_edge")
@@ -179,7 +179,7 @@ def describe_processor(name: str) -> dict[str, Any]:
         "std": np.ravel(processor.image_std if normalises else 1.0).tolist(),
     }
     _compare_with_processor(processor, described, name)
-    described["multi_label"] = settings.problem_type == "multi_label_classification"
+    described["multi_label"] = settings.get("problem_type") == "multi_label_classification"
     return described
 
 

@@ -53,7 +53,7 @@ def write_folder(
         network.config.id2label = dict(enumerate(names))
         network.config.label2id = {name: label for label, name in enumerate(names)}
         network.config.problem_type = problem if model.num_classes > 1 or problem == "regression" else None
-    network.config.vitkiln = entry
+    network.config.vitkiln, network.config.label_names = entry, classes
     network.save_pretrained(folder)
     transformers.BitImageProcessor(**_processor_arguments(entry["preprocessing"])).save_pretrained(folder)
     return read_folder(folder).eval()

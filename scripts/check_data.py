@@ -21,8 +21,8 @@ from vitkiln.data.sources.decode import read_header, unzipped
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_start, world_size
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log, progress
+from vitkiln.utils.run_files import write_run_file
 
 from .job import Job
 
@@ -85,7 +85,7 @@ def run(job: Job) -> None:
     _warn([f"Identical files in different splits or classes: {' and '.join(names[:5])}" for names in identical])
 
     path = Path(job.config.OUTPUT) / "check_data.json"
-    with atomic_write(path) as file:
+    with write_run_file(path) as file:
         file.write(json.dumps(report, indent=1).encode())
     log.info(f"The whole report is in {path}")
     bad, damaged, blank = (sum(len(report[split][kind]) for split in datasets) for kind in ("bad", "damaged", "blank"))

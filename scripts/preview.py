@@ -7,6 +7,7 @@ from vitkiln.config import with_values
 from vitkiln.data.build import build_train_loader
 from vitkiln.data.loading.preview import draw_sheet
 from vitkiln.data.resolve import open_for_training
+from vitkiln.engine.reports.files import write_picture
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
@@ -28,6 +29,6 @@ def run(job: Job) -> None:
         raise RunError(f"The {len(dataset)} training images do not fill one batch. Lower --batch-size.")
     if rank() == 0:
         path = Path(job.config.OUTPUT) / "preview.png"
-        draw_sheet(batches, loader).save(path)
+        write_picture(path, draw_sheet(batches, loader))
         EventFile(path.parent).add_image("train/first_batch", 0, draw_sheet(batches[:1], loader))
         log.info(f"Wrote {path}")

@@ -17,7 +17,10 @@ from yacs.config import CfgNode
 from .distributed import rank
 from .errors import RunError
 from .files import appending, atomic_write
+from .run_files import keep_aside
 from .tensorboard import EventFile
+
+_LINE_START = b'{"split": "'
 
 
 class Metrics:
@@ -32,6 +35,8 @@ class Metrics:
         self._path = folder / "metrics.jsonl"
         self._board: EventFile | None = None
         self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0) if wandb and rank() == 0 else None
+        if rank() == 0 and self._path.exists() and not _is_ours(self._path):
+            keep_aside(self._path)
         if rank() != 0 or resume_step is None:
             return
         kept: dict[Hashable, dict[str, Any]] = {}
@@ -91,6 +96,13 @@ def _encoded(line: dict[str, Any]) -> bytes:
     return json.dumps(line).encode() + b"\n"
 
 
+def _is_ours(path: Path) -> bool:
+    """Its first line tells, even if that was cut short."""
+    with open(path, "rb") as file:
+        start = file.read(len(_LINE_START)).rstrip(b"\0")
+    return _LINE_START.startswith(start) and all({"epoch", "step"} <= set(line) for line in _whole_lines(path))
+
+
 def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Skips damaged lines: a kill or a full disk can cut one short, and a power cut can leave zeros."""
     for line in path.read_bytes().splitlines():
@@ -126,5 +138,5 @@ def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
 def own_val_lines(folder: Path) -> list[dict[str, Any]]:
     """The `val` lines of a run's folder, without those of evaluations on other data or settings."""
     path = folder / "metrics.jsonl"
-    lines = _whole_lines(path) if path.exists() else ()
+    lines = _whole_lines(path) if path.exists() and _is_ours(path) else ()
     return [line for line in lines if line["split"] == "val" and "scored" not in line]

@@ -79,7 +79,7 @@ class Images(Dataset[tuple[Image, int]]):
 
     def present_classes(self) -> list[str]:
         """The classes that have images. All of them, if that cannot be told without reading the images."""
-        return self.classes
+        return self.classes if self.labelled else []
 
     def label_sets(self) -> tuple[list[tuple[int, ...]], NDArray[np.int64]]:
         """The distinct sets of labels, and which of them each image has."""

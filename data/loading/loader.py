@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -37,15 +38,16 @@ class Loader(Prefetcher, Generic[SamplerT]):
     def __init__(
         self, batches: BatchBuilder, order: SamplerT, transport: LoaderOptions, smoothing: float = 0.0
     ) -> None:
-        loader = run_in_workers(
+        self._new_loader = partial(
+            run_in_workers,
             order if isinstance(order, WholeStream) else batches,
             None if isinstance(order, WholeStream) else order,
             transport,
-            persistent_workers=transport.workers > 0,
             pin_memory=transport.pin_memory and transport.device.type not in ("cpu", "mps"),
             generator=torch.Generator(),  # Without its own, starting an epoch would advance the model's generator.
         )
-        super().__init__(loader, transport.device, transport.dtype)
+        super().__init__(self._new_loader(persistent_workers=transport.workers > 0), transport.device, transport.dtype)
+        self._workers_are_taken = False
         self.batches, self._sampler, self._smoothing = batches, order, smoothing
         self.seconds_waited = 0.0  # By the caller, for all batches so far.
         self.bad_images: dict[int, str] = {}  # What is wrong with each unreadable image that this rank has met.
@@ -66,6 +68,20 @@ class Loader(Prefetcher, Generic[SamplerT]):
             self.seconds_waited += time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
+
+    def _raw_batches(self) -> Iterator[Any]:
+        """A pass that begins during another gets workers of its own. torch would restart those of the first."""
+        if self._workers_are_taken:
+            yield from self._new_loader()
+            return
+        self._workers_are_taken = True
+        try:
+            yield from self._from_lasting_workers()
+        finally:
+            self._workers_are_taken = False
+
+    def _from_lasting_workers(self) -> Iterator[Any]:
+        yield from self.loader
 
     def _note_bad_images(self, errors: dict[int, str]) -> None:
         for index, error in errors.items():
@@ -108,7 +124,7 @@ class TrainLoader(Loader[StepSampler]):
     # The workers' iterator, if it has run on into the next epoch, with that epoch and the sampler's count of passes.
     _read_ahead: tuple[Iterator[Any], int, int] | None = None
 
-    def _raw_batches(self) -> Iterator[Any]:
+    def _from_lasting_workers(self) -> Iterator[Any]:
         """The workers run on into the next epoch, so that its first batches are ready when it begins."""
         sampler, ahead = self.sampler, self._read_ahead
         # A user's data set may change between epochs, so it is not read early.

@@ -1,46 +1,60 @@
-"""`DATA.DECODED_CACHE`: the shards of `pack --decoded`, made and kept up to date in the cache."""
+"""`DATA.DECODED_CACHE`: decoded images in the cache, kept up to date while other jobs go on reading them.
+
+New and changed images go into new shards. An image that is damaged or gone in the cache is decoded from its source
+again, which gives the same bytes.
+"""
 
 import hashlib
 import math
+import os
 import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import remove_drafts
-from vitkiln.utils.log import log
-from vitkiln.utils.machine import usable_cores
+from vitkiln.utils.files import atomic_write, free_bytes, remove_drafts
+from vitkiln.utils.log import log, progress
+from vitkiln.utils.machine import cores_worth_using
+from vitkiln.utils.messages import disk_size, duration
+from vitkiln.utils.meters import TimeLeft
 
 from ..datasets.images import ImageDataset, Images
-from ..loading.workers import LoaderOptions
+from ..loading.workers import LoaderOptions, run_in_workers
 from ..sources.copies import Encoded
-from ..sources.entries import stamp_of
-from ..sources.packed import read_shard_index
-from ..sources.reading import map_span, open_archive
-from .shards import Conversion, ShardWriter
-from .writing import check_room, write_description, write_shards
+from . import shards
+from .cache_shards import Decoder, Entries, ShardMaker, Stamper, checksum, read_index, write_index
+from .shards import Conversion
+
+_PLACE = np.dtype([("shard", "<i4"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])
+_STAMPED_AT_ONCE = 8192
 
 
 class CachedImages(ImageDataset):
     """Takes its pixels from the cache. Names, labels and the fingerprint are still those of the original."""
 
-    def __init__(self, original: ImageDataset, writer: ShardWriter) -> None:
-        vars(self).update(vars(original))
-        self._shards, spans = [], []
-        for part in range(writer.split.parts):
-            path, index = writer.path(part), read_shard_index(writer.path(part))
-            assert index is not None
-            self._shards.append((str(path), stamp_of(path)))
-            spans.append(np.array([[part, *row[2:4]] for row in index["images"]], np.int64))
-        self._spans = np.concatenate(spans)  # For each image: its shard, offset and size.
+    def __init__(self, decode: Decoder, paths: list[Path], places: NDArray[np.void]) -> None:
+        vars(self).update(vars(decode.dataset))
+        self._decode, self._paths, self._places = decode, list(map(str, paths)), places
 
     def _read_for_decoding(self, index: int) -> Encoded:
-        shard, offset, size = self._spans[index].tolist()
-        with open_archive(*self._shards[shard]) as descriptor:
-            return map_span(descriptor, offset, size)
+        shard, offset, size, expected = self._places[index].item()
+        with suppress(FileNotFoundError), open(self._paths[shard], "rb", 0) as file:
+            if checksum(stored := os.pread(file.fileno(), size, offset)) == expected:
+                return stored
+        stored, _ = self._decode(index)
+        if checksum(stored) == expected:  # Otherwise the source has changed too, and the next run's start sees to it.
+            with suppress(OSError), open(self._paths[shard], "r+b", 0) as file:
+                os.pwrite(file.fileno(), stored, offset)
+                log.warning(f"The decoded cache was damaged in {self._paths[shard]}, and has been repaired there.")
+        return stored
 
 
 def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions) -> Images:
@@ -63,6 +77,7 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
     selection = (
         data.VAL_HOLDOUT,
         data.HOLDOUT_SEED,
+        (data.FOLDS, data.FOLD, data.GROUP_PATTERN),
         data.DEBUG,
         data.DATASET,
         dataset.target.lists_labels,
@@ -71,24 +86,104 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
         data.TRAIN_FOLDERS,
     )
     name = hashlib.sha256(ascii((str(dataset.source.origin), convert, selection)).encode()).hexdigest()[:24]
-    writer = ShardWriter(convert.split_of(dataset), cache_folder() / f"decoded-{name}", convert, "placeholder")
-    checked = writer.folder / ".checked"
-
-    with writing_to_cache(writer.folder):
+    folder, decode = cache_folder() / f"decoded-{name}", Decoder(dataset, convert)
+    with writing_to_cache(folder):
         # Ranks start together, and wait here for the first. They need not check again what it has just checked.
-        if not (checked.exists() and checked.stat().st_mtime > asked and checked.read_text() == dataset.fingerprint):
-            log.info(f"Checking the decoded cache in {writer.folder}")
-            write_description(writer)
-            remove_drafts(writer.folder)
-            for path in writer.folder.glob("[0-9]*.*"):
-                if int(path.stem) >= writer.split.parts:
-                    path.unlink()
-            check_room([writer], "Point VITKILN_CACHE at a larger disk, or lower DATA.DECODED_CACHE.")
-            write_shards(writer, _with_all_cores(options), max_bad_images=0)
-            checked.write_text(dataset.fingerprint)
-        return CachedImages(dataset, writer)
+        checked = folder / f"checked-{dataset.fingerprint}.npz"
+        if not (checked.exists() and checked.stat().st_mtime > asked):
+            log.info(f"Checking the decoded cache in {folder}")
+            paths, places = _bring_up_to_date(folder, decode, _with_all_cores(options))
+            with atomic_write(checked) as file:
+                np.savez(file, shards=[path.name for path in paths], places=places)
+        with np.load(checked) as saved:
+            return CachedImages(decode, [folder / name for name in saved["shards"]], saved["places"])
 
 
 def _with_all_cores(options: LoaderOptions) -> LoaderOptions:
     """The machine's other ranks are waiting, so their share of the cores is free."""
-    return replace(options, workers=usable_cores() if options.workers else 0)
+    return replace(options, workers=cores_worth_using() if options.workers else 0)
+
+
+def _bring_up_to_date(folder: Path, decode: Decoder, options: LoaderOptions) -> tuple[list[Path], NDArray[np.void]]:
+    folder.mkdir(exist_ok=True)
+    remove_drafts(folder)
+    images = range(len(decode.dataset))
+    ranges = [images[first : first + _STAMPED_AT_ONCE] for first in images[::_STAMPED_AT_ONCE]]
+    stamping = options if len(ranges) > 1 else replace(options, workers=0)
+    wanted = np.concatenate(list(run_in_workers(Stamper(decode.dataset), ranges, stamping)))
+    paths, places = _find(folder, wanted, decode)
+    for path in folder.iterdir():
+        if path.with_suffix(".pixels") not in paths:
+            path.unlink()
+    if len(missing := np.flatnonzero(places["shard"] < 0)):
+        _write_shards(folder, missing, wanted, decode, options)
+        paths, places = _find(folder, wanted, decode)
+    return list(paths), places
+
+
+def _find(folder: Path, wanted: Entries, decode: Decoder) -> tuple[dict[Path, int], NDArray[np.void]]:
+    """The shards that are worth keeping, and each image's place in them. Its shard is -1 if it has none."""
+    paths, places = dict[Path, int](), np.zeros(len(wanted), _PLACE)
+    places["shard"] = -1
+    order = np.argsort(wanted["name"], kind="stable")
+    names = wanted["name"][order]
+    for path in sorted(folder.glob("*.pixels")):
+        if (index := read_index(path)) is None:
+            continue
+        entries, is_touched = index
+        images = order[np.searchsorted(names, entries["name"]).clip(max=len(names) - 1)]
+        is_live = wanted["name"][images] == entries["name"]
+        # Where a file was touched or copied, only its contents tell whether it has changed.
+        restamped = np.flatnonzero(is_live & (entries["stamp"] != wanted["stamp"][images]))
+        is_live[restamped] = _source_checksums(decode, images[restamped]) == entries["source"][restamped]
+        entries["stamp"][is_live] = wanted["stamp"][images[is_live]]
+        if 2 * is_live.sum() < len(entries):
+            continue
+        paths[path] = len(paths)
+        places["shard"][images[is_live]] = paths[path]
+        for column in ("offset", "size", "sum"):
+            places[column][images[is_live]] = entries[column][is_live]
+        if is_touched:
+            cached = CachedImages(decode, list(paths), places)
+            for image in images[is_live].tolist():
+                cached._read_for_decoding(image)  # That repairs it.
+        if is_touched or is_live[restamped].any():
+            write_index(path, entries)
+    places[order] = places[order[np.searchsorted(names, names)]]  # A table may list one image several times.
+    return paths, places
+
+
+def _source_checksums(decode: Decoder, images: NDArray[np.intp]) -> NDArray[np.int64]:
+    def read(image: int) -> int:
+        try:
+            return zlib.crc32(decode.dataset.raw(image))
+        except DataError:
+            return -1
+
+    with ThreadPoolExecutor(8) as pool:
+        return np.array(list(pool.map(read, images.tolist())), np.int64)
+
+
+def _write_shards(
+    folder: Path, missing: NDArray[np.intp], wanted: Entries, decode: Decoder, options: LoaderOptions
+) -> None:
+    sample = missing[:: len(missing) // 64 + 1].tolist()
+    needed, free = len(missing) * np.mean([len(decode(image)[0]) for image in sample]), free_bytes(folder)
+    log.info(f"Decoding {len(missing)} images, about {disk_size(float(needed))}; {disk_size(free)} free")
+    if needed > free:
+        raise DataError(
+            f"{folder.parent} has too little room for about {disk_size(float(needed))}. Point VITKILN_CACHE at a "
+            "larger disk, or lower DATA.DECODED_CACHE."
+        )
+    parts = np.array_split(missing, math.ceil(len(missing) / shards.PIXEL_SHARD_IMAGES))
+    jobs, clock = [(part.tolist(), wanted[part]) for part in parts], TimeLeft()
+    results = run_in_workers(
+        ShardMaker(decode, folder), jobs, options if len(jobs) > 1 else replace(options, workers=0)
+    )
+    for done, error in enumerate(progress(results, "decoding"), 1):
+        if error:
+            raise error
+        if clock.line_is_due():
+            log.info(
+                f"{folder}: {done} of {len(jobs)} shards, about {duration(clock.seconds(done, len(jobs) - done))} left"
+            )

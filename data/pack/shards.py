@@ -20,7 +20,7 @@ from vitkiln.utils.files import atomic_write
 from ..datasets.images import ImageDataset
 from ..render.frames import resize
 from ..shapes import Box, Region
-from ..sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy, unreadable_copy
+from ..sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy
 from ..sources.decode import Decoding, decode_region, read_header, unzipped
 from ..sources.packed import read_shard_index, shard_path
 from .splits import Item, Packable, PackableSplit
@@ -75,13 +75,13 @@ class ShardWriter(Dataset[Any]):
     """A job for the workers: indexing it with a shard's number brings that shard up to date.
 
     The result lists the images that were left out, or is the error that stopped it. An unreadable image is an
-    `error`, is left out (`skip`), or leaves a `placeholder` that fails when it is loaded.
+    `error`, or is left out (`skip`).
     """
 
     split: Packable
     folder: Path
     convert: Conversion
-    unreadable: Literal["error", "skip", "placeholder"]
+    unreadable: Literal["error", "skip"]
 
     def __getitem__(self, part: int) -> list[str] | Exception:
         try:
@@ -139,9 +139,7 @@ class ShardWriter(Dataset[Any]):
                 raise DataError(item.error.removeprefix(prefix).removesuffix("."))
             stored = self.convert(item.encoded)
         except DataError as cause:
-            if self.unreadable != "placeholder":
-                raise DataError(f"{prefix}{cause}.") from None
-            stored = unreadable_copy(str(cause))
+            raise DataError(f"{prefix}{cause}.") from None
         suffix = "pixels" if self.convert.decoded else read_header(stored).format.lower()
         row = [item.label, item.name, *append(f"{key}.{'jpg' if suffix in ('jpeg', 'mpo') else suffix}", stored)]
         for kind, text in () if self.convert.decoded else item.sidecars:

@@ -1,4 +1,4 @@
-"""Writing all shards of a split in parallel. The command `pack` and the decoded cache both do it through here."""
+"""Writing all shards of a split in parallel."""
 
 import itertools
 import json

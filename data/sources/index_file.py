@@ -3,13 +3,17 @@
 A file is the arrays (each padded to 8 bytes), a JSON header, the header's length and a CRC-32 of all that.
 """
 
+import fcntl
 import hashlib
 import json
 import mmap
 import os
+import socket
 import struct
+import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +38,7 @@ _ARRAYS: dict[str, Any] = {
     "names": "u1",
     "captions": CAPTION,
 }
+_KEPT_DAYS = 30
 _WORD = struct.Struct("<Q")
 
 
@@ -43,6 +48,7 @@ class IndexFile:
     def __init__(self, path: Path, checksum: int | None = None) -> None:
         self.path = path
         with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)  # It lasts as long as the map, and keeps the index from being pruned.
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         length, self.checksum = struct.unpack("<2Q", mapped[-16:])
         if checksum not in (None, self.checksum):
@@ -56,12 +62,16 @@ class IndexFile:
         self.skipped: dict[str, int] = header["skipped"]
         self.notes: list[tuple[int, str]] = header["notes"]
         self.found: Found = header["found"]
+        self.subject: str = header["subject"]
+
+    def is_current(self) -> bool:
+        return all(stamp_of(watched) == stamp for watched, stamp in self.stamps.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IndexFile, (self.path, self.checksum)
 
 
-def cached_index(key: str, build: Callable[[Scan], Index], rebuild: bool = False) -> IndexFile:
+def cached_index(key: str, build: Callable[[Scan], Index], origin: Path, rebuild: bool = False) -> IndexFile:
     """The index for `key`. The first process to find it missing, damaged or stale builds it; the others wait."""
     path = _path_of(key)
     if not rebuild and (cached := _open_if_good(path)):
@@ -72,8 +82,36 @@ def cached_index(key: str, build: Callable[[Scan], Index], rebuild: bool = False
         if path.exists() and not rebuild:
             log.info("The cached index is out of date or damaged: building it again")
         scan = Scan()
-        _write(path, build(scan), scan)
-        return IndexFile(path)
+        subject = f"{socket.gethostname()} {origin}"
+        _write(path, build(scan), scan, subject)
+        built = IndexFile(path)
+    _prune(subject)
+    return built
+
+
+def _prune(subject: str) -> None:
+    """Deletes the indexes that no job has open, if they are long unused, or out of date for this machine's data."""
+    for path in cache_folder().glob("index-*[0-9a-f]"):
+        with suppress(OSError, ValueError, KeyError, struct.error):
+            is_old = time.time() - max(path.stat().st_mtime, _last_use(path)) > _KEPT_DAYS * 86400
+            if is_old or (path.name.startswith(f"index-{VERSION}-") and _is_outdated(IndexFile(path), subject)):
+                with open(path, "r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    for each in (path, _lock_of(path), *path.parent.glob(f"aspects-{path.name}-*")):
+                        each.unlink(missing_ok=True)
+
+
+def _is_outdated(file: IndexFile, subject: str) -> bool:
+    return file.subject == subject and not file.is_current()
+
+
+def _lock_of(path: Path) -> Path:
+    """Its time is that of the index's last use. Touching the index itself would outdate those derived from it."""
+    return path.with_name(f"{path.name}.lock")
+
+
+def _last_use(path: Path) -> float:
+    return _lock_of(path).stat().st_mtime if _lock_of(path).exists() else 0
 
 
 def index_if_cached(key: str) -> IndexFile | None:
@@ -85,19 +123,27 @@ def _path_of(key: str) -> Path:
 
 
 def _open_if_good(path: Path) -> IndexFile | None:
-    if not path.exists():
+    try:
+        return _open_checked(path)
+    except FileNotFoundError:  # It may have been pruned this moment.
         return None
+
+
+def _open_checked(path: Path) -> IndexFile | None:
     with open(path, "rb") as file:
         checksum, left = 0, os.fstat(file.fileno()).st_size - _WORD.size
         while left > 0 and (block := file.read(min(left, 1 << 20))):
             checksum, left = zlib.crc32(block, checksum), left - len(block)
         if not checksum or file.read() != _WORD.pack(checksum):
             return None
-    cached = IndexFile(path)
-    return cached if all(stamp_of(watched) == stamp for watched, stamp in cached.stamps.items()) else None
+    if not (cached := IndexFile(path)).is_current():
+        return None
+    with suppress(OSError):  # The cache may be read-only.
+        _lock_of(path).touch()
+    return cached
 
 
-def _write(path: Path, index: Index, scan: Scan) -> None:
+def _write(path: Path, index: Index, scan: Scan, subject: str) -> None:
     pieces: list[Any] = []
     places, offset = {}, 0
     for name in _ARRAYS:
@@ -107,7 +153,9 @@ def _write(path: Path, index: Index, scan: Scan) -> None:
         offset += array.nbytes + len(pieces[-1])
     facts = {"groups": index.groups, "numbers": index.numbers, "containers": index.containers}
     scanned = {"stamps": scan.stamps, "skipped": scan.skipped, "notes": scan.notes, "found": scan.found}
-    header = json.dumps({**facts, **scanned, "fingerprint": index.fingerprint(), "arrays": places}).encode()
+    header = json.dumps(
+        {**facts, **scanned, "subject": subject, "fingerprint": index.fingerprint(), "arrays": places}
+    ).encode()
     checksum = 0
     with atomic_write(path) as file:
         for piece in (*pieces, header, _WORD.pack(len(header))):

@@ -111,7 +111,10 @@ class Source:
             return change(self.index)
 
         return Source(
-            self.origin, cached_index(f"{self._file.path.name} {purpose}", build), self.packed, dict(self.found)
+            self.origin,
+            cached_index(f"{self._file.path.name} {purpose}", build, self.origin),
+            self.packed,
+            dict(self.found),
         )
 
 
@@ -119,6 +122,7 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
     def build(scan: Scan) -> Index:
         log.info("Indexing %s, once for this machine", listing.origin)
         try:
+            scan.watch(listing.origin)  # Its stamp is in the key, so with another this index is never opened again.
             index = build_index(tqdm(listing.entries(scan), "indexing", unit=" images", leave=False, disable=None))
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or listing.origin}: {error.strerror or error}.") from None
@@ -136,11 +140,11 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
     # stamps, so each gets its own index instead of replacing the others'.
     key = f"{listing.layout} {listing.origin} {listing.detail} {stamp_of(listing.origin)}"
     if not listing.earlier:
-        file = cached_index(key, build, rebuild)
+        file = cached_index(key, build, listing.origin, rebuild)
     elif (usual := index_if_cached(key)) and not rebuild and usual.found.items() <= listing.earlier.items():
         file = usual  # Its guesses are the earlier run's.
     else:
-        file = cached_index(f"{key} {listing.earlier}", build, rebuild)
+        file = cached_index(f"{key} {listing.earlier}", build, listing.origin, rebuild)
     report_skipped(listing.origin, file.skipped)
     for level, note in file.notes:
         log.log(level, note)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from torch import nn
 from yacs.config import CfgNode
 
@@ -20,6 +21,7 @@ from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import format_too_new
+from vitkiln.utils.run_files import write_run_file
 
 FORMAT_VERSION = 1
 BEST = "ckpt_best.pth"
@@ -73,10 +75,23 @@ def check_saveable(model: nn.Module) -> None:
 
 def save_config(config: CfgNode, folder: Path, resolved: dict[str, Any]) -> None:
     if rank() == 0:
-        with atomic_write(folder / "config.yaml") as file:
+        with write_run_file(folder / "config.yaml", _is_a_saved_config) as file:
             file.write(dump_config(config).encode())
-        with atomic_write(folder / "resolved.json") as file:
+        with write_run_file(folder / "resolved.json") as file:
             file.write(json.dumps({"format_version": 1, **resolved}, indent=1).encode())
+
+
+def _is_a_saved_config(contents: bytes) -> bool:
+    """It has every key, in exactly the form that we write, and no comment."""
+    try:
+        tree = yaml.safe_load(contents)
+    except yaml.YAMLError:
+        return False
+    return (
+        isinstance(tree, dict)
+        and {"LOCAL_RANK", "TEXT", "TEST"} <= tree.keys()
+        and yaml.safe_dump(tree).encode() == contents
+    )
 
 
 def is_ours(weights: Weights) -> bool:

@@ -102,9 +102,7 @@ def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Sample
         use_units(classifier, getattr(trained.model, MEAN), getattr(trained.model, STD))
     model, notes = with_units_in_head(classifier, samples)
     assert isinstance(model, HuggingFaceModel)
-    entry = (
-        our_entry(config) | notes | {"preprocessing": describe_preprocessing(config), "label_names": trained.classes}
-    )
+    entry = our_entry(config) | notes | {"preprocessing": describe_preprocessing(config)}
     return huggingface_folder.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
 
 
@@ -137,7 +135,9 @@ def _write_state_dict(trained: TrainedModel, folder: Path, samples: Samples) -> 
     }
     (folder / "config.json").write_text(json.dumps(described, indent=2))
     config = with_values(trained.config, {"TEST.USE_EMA": False})  # If the EMA was asked for, that has been written.
-    return from_weights(config, replace(read_weights(str(folder)), origin="the export")).model.eval()
+    reloaded = from_weights(config, replace(read_weights(str(folder)), origin="the export")).model
+    reloaded.eval()  # A user's module may not return itself.
+    return reloaded
 
 
 def _description(trained: TrainedModel, notes: dict[str, Any]) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from torch import nn
 from vitkiln.data.datasets.images import Images
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import indented
+from vitkiln.utils.run_files import write_run_file
 from vitkiln.utils.torch_internals import BatchNorm, copy_all
 
 IMAGES_SHOWN = 16
@@ -70,7 +70,7 @@ class NonFiniteGuard:
         of_this_rank = [self._dataset.name(index) for index in torch.cat(step.ids).tolist()]
         names = list(dict.fromkeys(name for of_rank in gather_on_first_rank(of_this_rank) for name in of_rank))
         if rank() == 0:
-            with atomic_write(self.listing) as file:
+            with write_run_file(self.listing) as file:
                 file.write("".join(f"{name}\n" for name in names).encode(errors="surrogateescape"))
         wait_for_all_ranks()
         return RunError(

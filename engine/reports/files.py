@@ -13,20 +13,20 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.sources.entries import name_bytes
 from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.distributed import rank
-from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
+from vitkiln.utils.run_files import write_run_file
 from vitkiln.utils.tables import csv_lines
 
 from .pictures import draw_mistakes
 
 
 def write_csv(path: Path, header: list[str], rows: Iterable[Sequence[Any]]) -> None:
-    with atomic_write(path) as file:
+    with write_run_file(path) as file:
         file.writelines(line.encode(errors="backslashreplace") for line in csv_lines(header, rows))
 
 
 def write_picture(path: Path, picture: PIL.Image.Image) -> None:
-    with atomic_write(path) as file:
+    with write_run_file(path) as file:
         picture.save(file, "PNG")
 
 
@@ -42,5 +42,5 @@ def log_absent_classes(counts: Sequence[float], classes: list[str]) -> None:
 
 def list_held_out(config: CfgNode, val_set: Images, folder: Path) -> None:
     if holds_out(config) and isinstance(val_set, ImageDataset) and rank() == 0:
-        with atomic_write(folder / "held_out.txt") as file:
+        with write_run_file(folder / "held_out.txt") as file:
             file.writelines(name_bytes(f"{val_set.name(index)}\n") for index in range(len(val_set)))

@@ -53,6 +53,8 @@ def class_weights(
         log.warning(
             f"TRAIN.CLASS_WEIGHTS follows the sorted classes: {pairs}. To be sure, give it as {{name: weight}}."
         )
+    if not weights.any() or not weights.isfinite().all():
+        raise RunError("TRAIN.CLASS_WEIGHTS must be ordinary numbers, and not all 0.")
     lightest, heaviest = (f"{weights[label]:.3g} ({classes[label]})" for label in (weights.argmin(), weights.argmax()))
     log.info(f"Class weights run from {lightest} to {heaviest}")
     return weights.to(device)

@@ -1,6 +1,7 @@
 """The teacher as one model: a single member or an ensemble, which answers in the data's classes or with features."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,7 @@ from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
 from vitkiln.utils.distributed import from_all_ranks
+from vitkiln.utils.errors import RunError
 from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
 
@@ -58,6 +60,8 @@ class Teacher:
         self._student, self._members, self._classes, self._precision = student, members, dataset.classes, precision
         self.config = members[0].config
         weights = student.DISTILL.ENSEMBLE_WEIGHTS or [1.0] * len(members)
+        if not sum(weights) < math.inf or not min(weights) / sum(weights):
+            raise RunError("DISTILL.ENSEMBLE_WEIGHTS are too large, or too far apart. Give shares, such as [0.7, 0.3].")
         self._shares = [weight / sum(weights) for weight in weights]
 
         gives_features, models = student.DISTILL.TARGET == "embedding", []

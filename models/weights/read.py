@@ -148,7 +148,7 @@ def _read_safetensors(path: Path) -> Weights:
         ours = described.get("vitkiln") or {}
         if "preprocessing" in ours:  # It is in transformers' format, in which `pretrained_cfg` would mean a timm model.
             model = read_folder(path.parent)
-            described |= {"pretrained_cfg": ours["preprocessing"], "label_names": ours.get("label_names")}
+            described["pretrained_cfg"] = ours["preprocessing"]
         tensors = standardised(model.state_dict() if "preprocessing" in ours else load_file(path), ours.get("units"))
         return _find_weights({**described, "model": tensors, "classes": described.get("label_names")}, str(path))
     except (SafetensorError, OSError, ValueError, KeyError) as error:

@@ -1,19 +1,19 @@
-"""Run as one rank: trains, says when it writes a shard of pixels, and takes long enough for the others to catch up."""
+"""Runs main.py with slow shards of the decoded cache, so that a second rank arrives while the first is writing."""
 
-import os
-import sys
 import time
-from pathlib import Path
 
+from vitkiln.data.pack.cache_shards import ShardMaker
 from vitkiln.main import main
 
+make = ShardMaker.__getitem__
 
-def note_shard(event, arguments):
-    if event == "os.rename" and (target := Path(os.fsdecode(arguments[1]))).suffix == ".pixels":
-        print(f"Rank {os.environ['RANK']} writes the shard {target.name}", flush=True)
-        time.sleep(1)
+
+def slowly(self, job):
+    print(f"writes the shard of {len(job[0])}", flush=True)
+    time.sleep(1)
+    return make(self, job)
 
 
 if __name__ == "__main__":
-    sys.addaudithook(note_shard)
+    ShardMaker.__getitem__ = slowly
     main()

@@ -109,21 +109,42 @@ def test_the_cache_rewrites_only_what_is_missing_or_has_changed(tmp_path):
     assert_same(train_batches(root, CACHE), first)
     assert shard_times(tmp_path) == before
 
-    next(tmp_path.glob("cache/*/000002.json")).unlink()  # As after a kill.
     Image.new("RGB", (50, 50), "white").save(root / "train/bee/bee_000.jpg")
-    assert build_loader(tiny_config(root, CACHE))[2].dataset[4][0].min() == 255
-    assert [name for name, time in sorted(shard_times(tmp_path).items()) if time != before[name]] == [
-        "000001.pixels",
-        "000002.pixels",
-    ]
+    Image.new("RGB", (50, 50), "black").save(root / "train/ant/added.jpg")
+    dataset = build_loader(tiny_config(root, CACHE))[2].dataset
+    assert (dataset[0][0].max(), dataset[5][0].min()) == (0, 255)
+    assert before.items() < shard_times(tmp_path).items() and len(shard_times(tmp_path)) == len(before) + 1
 
-    for path in sorted(root.glob("train/*/*"))[1::3]:
+    next(tmp_path.glob("cache/*/*.index")).unlink()  # As after a kill.
+    for path in [path for folder in root.glob("train/*") for path in sorted(folder.iterdir())[1:]]:
         path.unlink()
-    originals, _, loader, *_ = build_loader(tiny_config(root, {"DATA.DECODED_CACHE": 64}))
-    assert len(shard_times(tmp_path)) == 2
+    originals, _, loader, *_ = build_loader(tiny_config(root, {"DATA.DECODED_CACHE": 64, "DATA.BATCH_SIZE": 2}))
+    assert len(shard_times(tmp_path)) <= 2
     assert all(
         abs(ours.mean() - theirs.mean()) < 1 for (ours, _), (theirs, _) in zip(loader.dataset, originals, strict=True)
     )
+
+
+@pytest.mark.parametrize("during_the_run", [False, True])
+def test_damage_in_the_cache_changes_no_batch_and_is_repaired(small_set, tmp_path, during_the_run):
+    expected, loader = train_batches(small_set, CACHE), build_loader(tiny_config(small_set, CACHE))[2]
+    zeroed, removed, cut, *_ = sorted(tmp_path.glob("cache/*/*.pixels"))
+    good = zeroed.read_bytes()
+    zeroed.write_bytes(bytes(100) + good[100:4096] + bytes(4096) + good[8192:])
+    removed.unlink()
+    cut.write_bytes(cut.read_bytes()[:-999])
+    if during_the_run:
+        assert_same([(batch.ids, batch.samples, batch.targets) for batch in loader], expected)
+    assert_same(train_batches(small_set, CACHE), expected)
+    assert zeroed.read_bytes() == good
+
+
+def test_a_second_run_on_changed_data_does_not_end_the_first(tmp_path):
+    root = write_folders(tmp_path / "data", train=8)
+    expected, loader = train_batches(root, CACHE), build_loader(tiny_config(root, CACHE))[2]
+    Image.new("RGB", (50, 50)).save(root / "train/ant/added.jpg")
+    train_batches(root, CACHE)
+    assert_same([(batch.ids, batch.samples, batch.targets) for batch in loader], expected)
 
 
 def test_the_cache_keeps_the_place_of_an_unreadable_image(tmp_path):
@@ -138,7 +159,7 @@ def test_the_cache_keeps_the_place_of_an_unreadable_image(tmp_path):
 def test_two_ranks_make_the_cache_once(small_set, tmp_path):
     args = run_args(small_set, tmp_path / "out", CACHE, {"TRAIN.EPOCHS": 1})
     output = launch(*args, ranks=2, script="tests/programs/slow_shards.py")
-    assert re.findall(r"writes the shard (\d+\.pixels)", output) == list(shard_times(tmp_path)) == ["000000.pixels"]
+    assert re.findall(r"writes the shard of (\d+)", output) == ["51"] and len(shard_times(tmp_path)) == 1
     assert metrics(tmp_path / "out", "val")[0]["samples"] == 10
 
 

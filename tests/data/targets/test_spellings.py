@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from measured import png, swatch
+from sklearn.metrics import average_precision_score
 from support import SGD, metrics, tiny_config, train, words
 
 from vitkiln.data import build_loader
@@ -164,8 +165,6 @@ def test_minus_one_beside_blanks_means_what_the_user_says(tmp_path, meaning, val
 
 
 def test_an_ignored_flag_is_in_neither_the_loss_nor_the_scores(tmp_path):
-    from sklearn.metrics import average_precision_score
-
     root, keys = write_table(tmp_path / "data", NAMES, UNSURE), MULTI | {"DATA.TABLE.UNCERTAIN": "ignore"}
     train(root, tmp_path, keys, SGD, {"TRAIN.LOSS": "asymmetric"})
     train(root, tmp_path, keys, SGD, {"TRAIN.LOSS": "asymmetric"}, flags=["--eval"])

@@ -1,0 +1,110 @@
+"""The files of the decoded cache. A shard is written once. Its index says what each of its images was decoded from."""
+
+import hashlib
+import uuid
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.utils.data import Dataset
+
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import atomic_write
+
+from ..datasets.images import ImageDataset
+from ..sources.copies import unreadable_copy
+from ..sources.reading import is_images_fault
+from .shards import Conversion
+
+# `name` and `stamp` are hashes of the image's place and of its file's times. `source` is the CRC-32 of that file.
+ENTRY = np.dtype(
+    [("name", "<u8"), ("stamp", "<u8"), ("source", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")]
+)
+Entries = NDArray[Any]
+
+
+def checksum(stored: bytes) -> int:
+    """A sum of 64-bit words. It runs for every image that is loaded, and is many times faster than a CRC."""
+    words = np.frombuffer(stored, "<u8", len(stored) // 8)
+    return (int(words.sum()) + int.from_bytes(stored[words.nbytes :], "little") + len(stored)) % 2**64
+
+
+def _hash(*things: object) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii(things).encode(), digest_size=8).digest(), "little")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    dataset: ImageDataset
+    convert: Conversion
+
+    def __call__(self, image: int) -> tuple[bytes, int]:
+        """The copy, and the source's CRC-32. An unreadable image leaves a placeholder that fails when it is loaded."""
+        encoded = b""
+        try:
+            encoded = self.dataset.raw(image)
+            return self.convert(encoded), zlib.crc32(encoded)
+        except DataError as error:
+            if not is_images_fault(error):
+                raise
+            cause = str(error).removeprefix(f"Cannot read {self.dataset.name(image)}: ").removesuffix(".")
+            return unreadable_copy(cause), zlib.crc32(encoded)
+
+
+@dataclass(frozen=True)
+class Stamper(Dataset[Entries]):
+    """A job for the workers: the `name` and `stamp` of a range of images."""
+
+    dataset: ImageDataset
+
+    def __getitem__(self, images: range) -> Entries:
+        entries, source = np.zeros(len(images), ENTRY), self.dataset.source
+        offsets = source.index.records["offset"]  # An archive may hold one name twice.
+        entries["name"] = [_hash(source.location(image), int(offsets[image])) for image in images]
+        entries["stamp"] = [_hash(source.stamp(image)) for image in images]
+        return entries
+
+
+@dataclass(frozen=True)
+class ShardMaker(Dataset[Any]):
+    """A job for the workers: writes a new shard of the given images, and returns the error that stopped it, if any."""
+
+    decode: Decoder
+    folder: Path
+
+    def __getitem__(self, job: tuple[Sequence[int], Entries]) -> Exception | None:
+        images, entries = job[0], job[1].copy()
+        path = self.folder / f"{uuid.uuid4().hex}.pixels"
+        try:
+            with atomic_write(path) as file:
+                for image, entry in zip(images, entries, strict=True):
+                    stored, entry["source"] = self.decode(image)
+                    entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
+            write_index(path, entries)
+        except (DataError, OSError) as error:
+            return error
+        return None
+
+
+def write_index(shard: Path, entries: Entries) -> None:
+    """It ends with the shard's time of change, and a CRC-32 of all that."""
+    contents = entries.tobytes() + shard.stat().st_ctime_ns.to_bytes(8, "little")
+    with atomic_write(shard.with_suffix(".index")) as file:
+        file.write(contents + zlib.crc32(contents).to_bytes(4, "little"))
+
+
+def read_index(shard: Path) -> tuple[Entries, bool] | None:
+    """The entries, and whether the shard has been written to since. None if either is missing or cut short."""
+    try:
+        contents, status = shard.with_suffix(".index").read_bytes(), shard.stat()
+    except FileNotFoundError:
+        return None
+    if len(contents) <= 12 or zlib.crc32(contents[:-4]) != int.from_bytes(contents[-4:], "little"):
+        return None
+    entries = np.frombuffer(contents[:-12], ENTRY).copy()
+    is_touched = int.from_bytes(contents[-12:-4], "little") != status.st_ctime_ns
+    return (entries, is_touched) if entries["size"].sum() == status.st_size else None
