@@ -100,12 +100,12 @@ def build_eval_loader(
     parts: Sequence[BatchPart] = (),
     other_crops: Sequence[EvalCrop] = (),
     alone: bool = False,
+    max_bad_images: int = 0,
 ) -> EvalLoader:
     """`other_crops` are for the renderings that `parts` add. If `alone`, this rank gets every image."""
     parts = [*parts, RequiredLabels(dataset)]
-    builder = BatchBuilder(
-        dataset, build_input_format(config), EvalRenderer([build_eval_crop(config), *other_crops]), parts
-    )
+    renderer = EvalRenderer([build_eval_crop(config), *other_crops])
+    builder = BatchBuilder(dataset, build_input_format(config), renderer, parts, max_bad_images)
     sampler: EvalSampler | WholeStream
     if isinstance(dataset, StreamImages):
         sampler = WholeStream(builder, dataset, eval_shape(config), config.DATA.BATCH_SIZE)

@@ -116,9 +116,22 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
     return _follow(config, recorded, ["DATA.READ_VERSION"] if start else [], str(source))
 
 
-def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
-    names = ["DATA.READ_VERSION", "DATA.INTERPOLATION", *_DECODING_KEYS, "TEST.CROP_BORDER", "TEST.THRESHOLD"]
-    names += TARGET_KEYS
+def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
+    """A frozen backbone does best at its own size and crop. The kind of label and the split are the data's."""
+    if source := config.MODEL.PRETRAINED:
+        recorded = recorded_by(reader.read(source))
+    elif source := published_name(config):
+        recorded = recorded_by_publisher(config)
+    else:
+        return config
+    # A checkpoint's holdout must be drawn as it was, or the backbone would have trained on a part of it.
+    names = ["DATA.READ_VERSION"] if config.DATA.VAL_HOLDOUT and recorded.get("DATA.VAL_HOLDOUT") else []
+    return _follow(config, recorded, names + _input_keys(config, recorded), source)
+
+
+def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
+    """Those that follow the weights of a model that is not trained any further."""
+    names = ["DATA.INTERPOLATION", *_DECODING_KEYS, "TEST.CROP_BORDER"]
     if config.MODEL.TYPE == "timm" and not config.DATA.NAFLEX.ENABLED:
         names.append("DATA.ASPECT_BUCKETS")
     if not (is_set(config, "TEST.CROP_PCT") or is_set(config, "TEST.CROP_MODE")):
@@ -129,6 +142,11 @@ def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> Cf
         names.append("DATA.IMG_SIZE")
         if not is_set(config, "DATA.IMG_SIZE") or recorded.get("DATA.IMG_SIZE") == config.DATA.IMG_SIZE:
             names.append("TEST.IMG_SIZE")
+    return names
+
+
+def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
+    names = ["DATA.READ_VERSION", *_input_keys(config, recorded), "TEST.THRESHOLD", *TARGET_KEYS]
     config = _follow(config, recorded, names, origin)
     is_known = "DATA.READ_VERSION" in recorded or "DATA.REGRESSION" in recorded  # Other programs do not record it.
     if is_known and bool(recorded.get("DATA.REGRESSION")) != bool(config.DATA.REGRESSION):

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import with_values
-from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.config import SCHEMA, origin_of, with_values
+from vitkiln.data.build import build_input_format, eval_shape, eval_size
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.splits import FoundBySplit
 from vitkiln.data.logits.manifest import existing_manifest
-from vitkiln.data.resolve import OpenedData, open_for_training
+from vitkiln.data.resolve import OpenedData, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import WeightsReader
@@ -29,12 +29,14 @@ from .checkpoint.begun_values import describe_origins, keep_begun_values
 from .checkpoint.files import is_ours
 from .inference import TrainedModel
 from .precision import build_precision
-from .preprocessing import follow_for_training
+from .preprocessing import follow_for_probing, follow_for_training
 from .scored_data import found_by, is_same_path, open_for_scoring
 from .teacher.feed import runs_online
 from .teacher.members import classes_of, load_members
 from .teacher.model import Teacher
 from .teacher.stored import check_stores_teacher
+
+_NOT_FOR_PROBING = ("MODEL.RESUME", "TRAIN.TASK", "TRAIN.SIZE_SCHEDULE", "DATA.UNLABELLED")
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,26 @@ def resolve(
     width = teacher.embedding_width if teacher else getattr(existing_manifest(config), "width", 0)
     config = with_values(config, {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES})
     return ResolvedRun(config, train_set, val_set, train_set.classes, opened.found, width, teacher)
+
+
+def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
+    """For `probe` and `audit`, which take any weights as a backbone, and learn only from the labels."""
+    if config.TEXT.ENABLED:
+        raise RunError("An image-text model has no head to fit. Use `embed` for the features of its image tower.")
+    if config.TRAIN.TASK:
+        log.warning("TRAIN.TASK is not used here: the head is fitted under TRAIN.LOSS, and gets the usual scores.")
+    unused = [name for name in SCHEMA.keys if name.startswith("DISTILL.")] + list(_NOT_FOR_PROBING)
+    values = {name: SCHEMA.keys[name].default for name in unused}
+    values["MODEL.PRETRAINED"] = config.MODEL.RESUME or config.MODEL.PRETRAINED
+    if origin_of(config, "MODEL.LABEL_SMOOTHING") != "--opts":  # The penalty does its job, and is tuned to the data.
+        values["MODEL.LABEL_SMOOTHING"] = 0.0
+    if config.DATA.SAMPLING != "uniform":  # Every image is used once, so weights must do what sampling would.
+        values["TRAIN.CLASS_WEIGHTS"] = config.TRAIN.CLASS_WEIGHTS or config.DATA.SAMPLING
+    config = follow_for_probing(with_values(config, values), reader)
+    opened = open_as_given(with_values(config, {"DATA.IMG_SIZE": eval_size(config)}), trains=True)
+    assert opened.train is not None
+    wait_for_slow_start()
+    return ResolvedRun(opened.config, opened.train, opened.val, opened.train.classes, opened.found)
 
 
 def _for_evaluation(

@@ -43,11 +43,11 @@ def _recording_features(model: nn.Module, num_outputs: int) -> Iterator[list[tor
             hooks.enter_context(tower.register_forward_hook(lambda _, __, output: features.append(output)))
         else:
             for head in head_modules(model, num_outputs):
-                hooks.enter_context(head.register_forward_pre_hook(lambda *call: features.append(_pooled_input(*call))))
+                hooks.enter_context(head.register_forward_pre_hook(lambda *call: features.append(pooled_input(*call))))
         yield features
 
 
-def _pooled_input(head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+def pooled_input(head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
     """Some models apply their head at each position, and pool afterwards."""
     values = inputs[0]
     if values.ndim == 2:

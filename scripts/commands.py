@@ -103,6 +103,11 @@ COMMANDS = {
         "--use-checkpoint --use-sync-bn --use-wandb --skip-eval --dry-run",
         imports=("MODEL.FACTORY", "TRAIN.TASK", "DATA.FACTORY", "DISTILL.TEACHER"),
     ),
+    "probe": Command(
+        "Fit a linear head to a frozen backbone's features. It is far quicker than training, and often as good.",
+        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} --pretrained --use-wandb",
+        imports=("MODEL.FACTORY", "DATA.FACTORY"),
+    ),
     "evaluate": Command(
         "Score a trained model on the validation or the test split. The flag --eval does the same.",
         f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} {_WEIGHTS} --use-wandb --sizes --threshold --split",

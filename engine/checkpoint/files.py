@@ -104,6 +104,10 @@ def is_ours(weights: Weights) -> bool:
     return bool(version)
 
 
+def is_probe(weights: Weights) -> bool:
+    return is_ours(weights) and "probe" in weights.contents
+
+
 def check_resumable(weights: Weights) -> None:
     """Users strip checkpoints down to share them. What is left can be evaluated, but not resumed."""
     if missing := [

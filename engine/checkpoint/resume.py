@@ -13,7 +13,7 @@ from vitkiln.utils.log import log
 from vitkiln.utils.metrics import own_val_lines
 
 from .compatibility import check_changes
-from .files import BEST, check_resumable, is_ours, list_checkpoints, newest_usable, read_if_usable, set_aside
+from .files import BEST, check_resumable, is_ours, is_probe, list_checkpoints, newest_usable, read_if_usable, set_aside
 from .state import TrainState
 
 
@@ -23,6 +23,8 @@ def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool) -
     if not config.TRAIN.AUTO_RESUME or (asked and not training):
         return asked
     newest = from_first_rank(newest_usable(Path(config.OUTPUT), reader) if rank() == 0 else None)
+    if not (newest or training) and (best := Path(config.OUTPUT, BEST)).is_file() and is_probe(reader.read(best)):
+        return best
     if newest and asked and asked.resolve() != newest.resolve():
         log.warning("Resuming from %s, not %s. Set TRAIN.AUTO_RESUME to false to prevent that.", newest, asked)
     return newest or asked

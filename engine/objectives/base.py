@@ -61,6 +61,10 @@ class Objective(ABC):
         votes = torch.zeros_like(weights).scatter_add_(1, places, weights.gather(1, order))
         return 100 * (theirs.gather(1, votes.argmax(1, keepdim=True))[:, 0] == labels).double().mean().item()
 
+    def strata(self, labels: torch.Tensor) -> torch.Tensor:
+        """A number for each image. Cross-validation spreads the images of one number evenly over its folds."""
+        return torch.zeros(len(labels), dtype=torch.int64)
+
     @abstractmethod
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         """What users want of a model's outputs, such as probabilities."""

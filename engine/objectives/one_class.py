@@ -51,6 +51,9 @@ class OneClassObjective(Objective):
             )
         return partial(_of_both_labels, criterion, weights)
 
+    def strata(self, labels: torch.Tensor) -> torch.Tensor:
+        return labels
+
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         """A binary model may have a single logit, whose softmax would always be 1."""
         return outputs.sigmoid() if outputs.shape[1] == 1 else outputs.softmax(1)

@@ -1,0 +1,101 @@
+"""Features in the cache. A folder belongs to a backbone with its preprocessing, and a row to an image's bytes."""
+
+import hashlib
+import inspect
+import uuid
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from yacs.config import CfgNode
+
+from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes
+from vitkiln.data.datasets.images import Sample
+from vitkiln.data.loading.batch import Fields
+from vitkiln.data.loading.parts import BatchPart
+from vitkiln.data.sampling.samplers import BatchRequest
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.models.head import head_layers
+from vitkiln.models.units import MEAN, STD
+from vitkiln.utils.cache import cache_folder, writing_to_cache
+from vitkiln.utils.files import atomic_write
+from vitkiln.utils.log import log
+
+FORMAT_VERSION = 1  # It is part of the folder's name, so that another version starts a new one.
+KEY_BYTES = 16
+
+
+def content_key(encoded: Any) -> bytes:
+    return hashlib.blake2b(encoded, digest_size=KEY_BYTES).digest()
+
+
+class ContentKeys(BatchPart):
+    """Of the very bytes that were decoded, in case a file has changed since it was looked up."""
+
+    needs_whole_image = False
+
+    def keep(self, sample: Sample) -> bytes:
+        return content_key(sample.raw)
+
+    def fields(self, request: BatchRequest, kept: Sequence[bytes]) -> Fields:
+        return {"content_keys": np.frombuffer(bytearray().join(kept), np.uint8).reshape(-1, KEY_BYTES)}
+
+
+class FeatureCache:
+    """Files are only ever added, so any number of jobs may share it."""
+
+    def __init__(self, model: nn.Module, config: CfgNode, dtype: torch.dtype) -> None:
+        self.folder = cache_folder() / f"features-{_identity(model, config, dtype)}"
+
+    def read(self, keys: set[bytes]) -> dict[bytes, NDArray[np.float32]]:
+        found: dict[bytes, NDArray[np.float32]] = {}
+        for path in sorted(self.folder.glob("*.npz")):
+            try:
+                with open(path, "rb") as file, np.load(file) as saved:
+                    stored = list(map(bytes, saved["keys"]))
+                    if rows := [row for row, key in enumerate(stored) if key in keys]:
+                        found.update(zip((stored[row] for row in rows), saved["features"][rows], strict=True))
+            except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+                log.warning(f"{path} is damaged, so its images are run again.")
+                path.unlink(missing_ok=True)
+        return found
+
+    def add(self, keys: NDArray[np.uint8], features: NDArray[np.float32]) -> None:
+        with writing_to_cache(self.folder):
+            self.folder.mkdir(exist_ok=True)
+            with atomic_write(Path(self.folder, f"{uuid.uuid4().hex}.npz")) as file:
+                np.savez(file, keys=keys, features=features)
+
+
+def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
+    """A hash of all that decides an image's features. The head is left out, since it changes with the classes."""
+    head = head_layers(model, config.MODEL.NUM_CLASSES)
+    preprocessing = (Decoding.from_config(config), eval_shapes(config), build_eval_crop(config))
+    # Another activation, say, changes no weight. So the layers, their settings and a user's code count too.
+    layers = [(name, type(layer), layer.extra_repr()) for name, layer in model.named_modules() if name not in head]
+    described = [FORMAT_VERSION, preprocessing, build_input_format(config), dtype, layers, version("timm")]
+    described += [config.MODEL.TIMM.ARGS, config.CUSTOM, _source_of(model) if config.MODEL.FACTORY else ""]
+    if config.MODEL.TYPE == "transformers" and not config.MODEL.FACTORY:
+        described.append(version("transformers"))
+    digest = hashlib.sha256(ascii(described).encode())
+    for name, value in model.state_dict().items():
+        if name.rpartition(".")[0] not in head and name not in (MEAN, STD):
+            is_tensor = isinstance(value, torch.Tensor)
+            digest.update(value.cpu().flatten().view(torch.uint8).numpy().data if is_tensor else ascii(value).encode())
+    return digest.hexdigest()[:24]
+
+
+def _source_of(model: nn.Module) -> list[str]:
+    sources = []
+    for kind in dict.fromkeys(map(type, model.modules())):
+        if not kind.__module__.startswith(("torch.", "timm.")):
+            with suppress(OSError, TypeError):  # A class that was typed at a prompt has no file.
+                sources.append(Path(inspect.getfile(kind)).read_text("utf-8"))
+    return sources
