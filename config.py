@@ -144,6 +144,9 @@ key("DATA.UNLABELLED", None, optional(boolean),
     SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
     help="Train on every image under the data path, whatever its folder is called. None: when distilling without "
          "hard labels, if the data has no labels or no validation split.")
+key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE | SAVED_IF_SET,
+    help="A folder or archive of further training images, which only the teacher labels. Copies of the labelled "
+         "images, those of validation too, are left out.")
 key("DATA.MULTI_LABEL", False, boolean, SAFE | SAVED_IF_SET | SCORED,
     help="An image has any number of labels, or none. `MODEL.LABEL_SMOOTHING` is then 0 unless you set it.")
 key("DATA.REGRESSION", None, optional(boolean), SAFE | SAVED_IF_SET | SCORED,
@@ -468,6 +471,9 @@ key("DISTILL.TEACHER_LOGITS_PATH", "", path, SAFE | MAY_CHANGE | PER_MACHINE,
 key("DISTILL.TEACHER_WEIGHTS", "", path, SAFE | MAY_CHANGE | PER_MACHINE,
     help="A checkpoint to use in place of the weights that the teacher's config names.")
 key("DISTILL.SAVE_TEACHER_LOGITS", False, boolean, help="Turns `train` into `save-logits`.")
+key("DISTILL.SAVE_MISSING", False, boolean, MAY_CHANGE | SAVED_IF_SET,
+    help="Training first saves the epochs that the store lacks. Without `TEACHER_LOGITS_PATH`, the store is the folder "
+         "`teacher` in the run's own.")
 key("DISTILL.SKIP_EVAL", False, boolean, SAFE | MAY_CHANGE, flag="skip_eval",
     help="Do not measure the teacher's validation accuracy before starting.")
 key("DISTILL.LOGITS_TOPK", 100, integer(), SAFE | MAY_CHANGE,
@@ -568,6 +574,8 @@ def _fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
         values["TRAIN.LR_SCHEDULER.WARMUP_PREFIX"] = model_type.startswith("swin")
     if values["MODEL.CLASS_ORDER_22K"] is None:
         values["MODEL.CLASS_ORDER_22K"] = "imagenet-21k-goog" if "swin" in model_name else "imagenet-22k"
+    if values["DISTILL.SAVE_MISSING"] and not values["DISTILL.TEACHER_LOGITS_PATH"]:
+        values["DISTILL.TEACHER_LOGITS_PATH"] = os.path.abspath(Path(values["OUTPUT"], "teacher"))
     if values["DISTILL.TEACHER"] or values["DISTILL.TEACHER_LOGITS_PATH"]:
         values["DISTILL.ENABLED"] = True
     if values["DISTILL.STORED_EPOCHS"] and "DISTILL.REUSE_EPOCHS" not in given:
@@ -721,6 +729,12 @@ def _distillation_conflicts(values: Values) -> Conflicts:
         yield ["DISTILL.TARGET", "DISTILL.HARD_LABEL_WEIGHT", "DISTILL.TEMPERATURE"], "those two are for logits"
     if values["DATA.UNLABELLED"] and values["DISTILL.HARD_LABEL_WEIGHT"]:
         yield ["DATA.UNLABELLED", "DISTILL.HARD_LABEL_WEIGHT"], "that part of the loss needs labels"
+    if values["DATA.UNLABELLED_PATH"]:
+        for name in ("DATA.UNLABELLED", "DATA.FACTORY", "TEXT.ENABLED"):
+            if values[name]:
+                yield ["DATA.UNLABELLED_PATH", name], "unlabelled images can only be added to a labelled data path"
+        if values["DATA.SAMPLING"] != "uniform":
+            yield ["DATA.UNLABELLED_PATH", "DATA.SAMPLING"], "such images have no class; use TRAIN.CLASS_WEIGHTS"
 
 
 def _training_conflicts(values: Values) -> Conflicts:

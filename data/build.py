@@ -77,7 +77,7 @@ def build_train_loader(
         parts.append(teacher_input(teacher))
     if config.TEXT.ENABLED:
         parts.append(TextPart(build_prompts(config, dataset.classes), recipe.seed, few_shapes=config.COMPILE))
-    else:
+    elif not dataset.added_unlabelled:
         parts.append(RequiredLabels(dataset))
     builder = BatchBuilder(
         dataset, build_input_format(config), TrainRenderer(recipe), parts, config.DATA.MAX_BAD_IMAGES

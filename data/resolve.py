@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 from yacs.config import CfgNode
 
 from vitkiln.config import with_values
-from vitkiln.utils.log import log
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log, muted
 
-from .datasets.factory import open_data
+from .datasets.added_unlabelled import add_unlabelled
+from .datasets.factory import open_data, open_test_split
 from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
 from .datasets.splits import NOTHING_FOUND, FoundBySplit
@@ -43,6 +45,14 @@ def open_as_given(
 ) -> OpenedData:
     """`open_data`, with the keys that follow from its result."""
     train_set, val_set = open_data(config, classes, train, val, trains=trains, earlier=earlier, split=split)
+    if config.DATA.UNLABELLED_PATH and train_set:
+        if not (isinstance(train_set, ImageDataset) and isinstance(val_set, ImageDataset)):
+            raise DataError("DATA.UNLABELLED_PATH can only be added to a data path, and not to your own data set.")
+        with muted():
+            test_set = open_test_split(config, train_set, val_set)
+        train_set = add_unlabelled(
+            train_set, [val_set, test_set] if test_set else [val_set], config.DATA.UNLABELLED_PATH
+        )
     stored, opened = existing_manifest(config), OpenedData(config, train_set, val_set)
     # With a store of embeddings, the head projects to the teacher's width.
     outputs = (stored and stored.width) or len((train_set or val_set).classes if trains else classes or val_set.classes)
@@ -80,7 +90,7 @@ def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
 
 
 def _needs_no_labels(config: CfgNode) -> bool:
-    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK
+    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK or config.DATA.UNLABELLED_PATH
     return config.DISTILL.ENABLED and not (uses_labels or config.DATA.FACTORY or existing_manifest(config))
 
 

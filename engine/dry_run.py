@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from yacs.config import CfgNode
@@ -16,64 +15,34 @@ from yacs.config import CfgNode
 from vitkiln.config import with_values
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.loading.loader import Loader
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.files import free_bytes, nearest_existing
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import disk_size, duration
-from vitkiln.utils.meters import Stopwatch
+from vitkiln.utils.messages import disk_size
 from vitkiln.utils.metrics import Metrics
 
 from .checkpoint.files import BEST, write_checkpoint
 from .epochs import is_evaluated
 from .evaluate import evaluate, scored_classes
+from .step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
+from .teacher.saving import lacks_epochs, save_missing
 from .trainer import Run, prepared_run
-
-SECONDS_TO_MEASURE = 5.0
-LEAST_STEPS, MOST_STEPS = 8, 200
 
 
 class _Enough(Exception):
     pass
 
 
-class StepTimer:
-    """Call `step` after each. The first are not timed: their batches were loaded ahead, or they compiled."""
-
-    def __init__(self, loader: Loader[Any], seconds: float = SECONDS_TO_MEASURE) -> None:
-        self._untimed, self._seconds, self._device = 2 + 2 * loader.loader.num_workers, seconds, loader.device
-        self._stopwatch = Stopwatch(lambda: loader.seconds_waited)
-        self.steps, self.seconds_a_step, self.data_wait = 0, 0.0, 0.0
-
-    def step(self) -> bool:
-        """Returns whether enough has been timed."""
-        torch.get_device_module(self._device).synchronize()
-        self.steps += 1
-        if (timed := self.steps - self._untimed) <= 0:
-            self._stopwatch.lap()
-            return False
-        elapsed, self.data_wait = self._stopwatch.read()
-        self.seconds_a_step = elapsed / timed
-        return (timed >= LEAST_STEPS and elapsed >= self._seconds) or timed >= MOST_STEPS
-
-
-def log_estimate(model: str, seconds: dict[str, float], data_wait: float, disk: str = "see above") -> None:
-    """The result of any command's dry run. `seconds` has each part of the work."""
-    parts = ", ".join(f"{name} {duration(of_part)}" for name, of_part in seconds.items())
-    log.info(
-        f"Dry run: the config, data and {model} are in order.\n"
-        f"  Expected duration: {duration(sum(seconds.values()))}{f' ({parts})' if len(seconds) > 1 else ''}\n"
-        f"  Expected disk: {disk}\n"
-        f"  Data wait: {data_wait:.0%}"
-    )
-
-
 def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> None:
     began, folder = time.perf_counter(), Path(config.OUTPUT)
     if not ((existing := nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)):
         raise RunError(f"The run could not write to {folder}: {existing} is no writable folder.")
+    if lacks_epochs(config):
+        save_missing(config, device, dry_run=True)
+        log.info("That is for the teacher's store, which comes first. Training can be timed once that is saved.")
+        return
     config = with_values(config, {"DISTILL.SKIP_EVAL": True})
     with prepared_run(config, device, reader) as run, tempfile.TemporaryDirectory() as scratch:
         config = run.loop.config

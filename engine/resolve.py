@@ -36,7 +36,7 @@ from .teacher.members import classes_of, load_members
 from .teacher.model import Teacher
 from .teacher.stored import check_stores_teacher
 
-_NOT_FOR_PROBING = ("MODEL.RESUME", "TRAIN.TASK", "TRAIN.SIZE_SCHEDULE", "DATA.UNLABELLED")
+_NOT_FOR_PROBING = ("MODEL.RESUME", "TRAIN.TASK", "TRAIN.SIZE_SCHEDULE", "DATA.UNLABELLED", "DATA.UNLABELLED_PATH")
 
 
 @dataclass(frozen=True)

@@ -32,11 +32,12 @@ from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_
 from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.lock import lock_folder
-from vitkiln.utils.log import library_logging, log, log_to_file
+from vitkiln.utils.log import library_logging, log, log_to_file, muted
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.user_code import user_code
 
 from .batch_norm import synchronise_batch_norm
+from .checkpoint.begun_values import keep_begun_values
 from .checkpoint.description import describe_run
 from .checkpoint.files import check_saveable, is_ours, save_config
 from .checkpoint.resume import find_checkpoint, resume, take_over_folder
@@ -55,11 +56,13 @@ from .objectives.build import objective_for
 from .optimizer import build_optimizer, build_scheduler
 from .parallelize import place_model
 from .precision import Precision, build_precision
+from .preprocessing import follow_for_training
 from .reports.files import list_held_out
 from .resolve import ResolvedRun, resolve
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
 from .teacher.feed import open_teacher_feed
+from .teacher.saving import lacks_epochs, save_missing
 from .teacher.unlabelled import check_has_teacher, some_labels, validation_parts
 
 
@@ -138,9 +141,19 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
 @contextmanager
 def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Iterator[Run]:
     start = find_checkpoint(config, reader, training=True)
+    if config.DISTILL.SAVE_MISSING:
+        _complete_store(config, start, device, reader)
     resolved = resolve(config, device, reader, start=start)
     with kernel_settings(resolved.config):
         yield _prepare(resolved, start, device, reader)
+
+
+def _complete_store(config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader) -> None:
+    if start and is_ours(resumed := reader.read(start)):
+        with muted():  # `resolve` says the same.
+            config = follow_for_training(keep_begun_values(config, resumed.contents, str(start)), start, reader)
+    if lacks_epochs(config):
+        save_missing(config, device)
 
 
 def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, reader: WeightsReader) -> Run:

@@ -43,6 +43,7 @@ class Images(Dataset[tuple[Image, int]]):
     classes: list[str]
     decoding: Decoding = Decoding()
     target: Target = OneClass()
+    added_unlabelled = 0  # This many images at the end are from `DATA.UNLABELLED_PATH`.
 
     @property
     def labelled(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 from ..datasets.images import Images
 from ..logits.records import TopK, spread
 from ..sampling.plan import Step
+from ..targets.base import partners
 
 # The loader fills these only in some batches, or only on the device. A batch part may not use their names.
 RESERVED_FIELDS = (
@@ -63,6 +64,8 @@ class Batch:
     extras: dict[str, Any] = field(default_factory=dict)  # The fields of your own batch parts.
     teacher_embeddings: torch.Tensor | None = None  # `[B, D]`, under `DISTILL.TARGET: embedding`.
     labelled: bool = True  # If not, every label is -1 and every target is ignored.
+    # With `DATA.UNLABELLED_PATH`: false for an image from there, and for any mixed with one. Their targets are ignored.
+    has_label: torch.Tensor | None = None
 
     @property
     def input_images(self) -> Samples:
@@ -86,6 +89,11 @@ def to_batch(fields: Fields, dataset: Images, smoothing: float) -> Batch:
     batch.targets, batch.label_smoothing = dataset.target.targets(
         batch.labels, batch.mix_weights, num_classes, smoothing
     )
+    if dataset.added_unlabelled:
+        batch.has_label = own = batch.ids < len(dataset) - dataset.added_unlabelled
+        if batch.mix_weights is not None:
+            batch.has_label = own & (partners(own) | (batch.mix_weights == 1))
+        batch.targets = dataset.target.blanked(batch.targets, batch.has_label)
     if batch.weights is not None:
         batch.targets = dataset.target.blanked(batch.targets, batch.weights)
     if batch.teacher_top is not None:

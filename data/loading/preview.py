@@ -80,4 +80,6 @@ def _title(batch: Batch) -> str:
 def _caption(batch: Batch, slot: int, dataset: Images) -> str:
     if batch.weights is not None and not batch.weights[slot]:
         return "unreadable"
+    if batch.has_label is not None and not batch.has_label[slot]:
+        return "(the teacher's label)"
     return dataset.target.caption(batch, slot, dataset.classes)

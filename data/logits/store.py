@@ -23,6 +23,10 @@ from .records import Records, check_records, image_check
 IMAGES_CHECKED_AT_START = 2048
 
 
+def epoch_path(folder: Path, epoch: int) -> Path:
+    return folder / f"epoch_{epoch}.logits"
+
+
 class LogitStore:
     """The store at `DISTILL.TEACHER_LOGITS_PATH`. Opening it fails unless it holds this config's views of `dataset`."""
 
@@ -48,7 +52,7 @@ class LogitStore:
             )
 
     def path(self, epoch: int) -> Path:
-        return self.folder / f"epoch_{epoch}.logits"
+        return epoch_path(self.folder, epoch)
 
     def read(
         self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int | None]

@@ -84,6 +84,7 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
         data.UNLABELLED,
         dict(data.TABLE),
         data.TRAIN_FOLDERS,
+        *([data.UNLABELLED_PATH] if data.UNLABELLED_PATH else []),
     )
     name = hashlib.sha256(ascii((str(dataset.source.origin), convert, selection)).encode()).hexdigest()[:24]
     folder, decode = cache_folder() / f"decoded-{name}", Decoder(dataset, convert)

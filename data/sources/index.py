@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .entries import UNSURE, WNID, Entry, canonical, is_number, name_bytes
+from .entries import NO_CLASS, UNSURE, WNID, Entry, canonical, is_number, name_bytes
 
 RECORD = np.dtype([("container", "<u4"), ("kind", "u1"), ("offset", "<u8"), ("size", "<u4")])
 CAPTION = np.dtype([("offset", "<u8"), ("size", "<u4")])
@@ -85,6 +85,23 @@ class Index:
         numbers = self.numbers and [self.numbers[row] for row in used]
         groups = [self.groups[row] for row in used]
         return replace(self, groups=groups, numbers=numbers, group_rows=rows.astype(np.int32))
+
+    def with_unlabelled(self, other: "Index") -> "Index":
+        """The `other` images follow these, as one last group."""
+        records, count = other.records.copy(), len(other.records)
+        records["container"] += len(self.containers)
+        return Index(
+            groups=[*self.groups, NO_CLASS],
+            numbers=None,
+            containers=self.containers + other.containers,
+            group_rows=np.append(self.group_rows, np.full(count, len(self.groups), np.int32)),
+            records=np.append(self.records, records),
+            name_ends=np.append(self.name_ends, other.name_ends + len(self.names)),
+            names=np.append(self.names, other.names),
+            captions=self.captions[:0],
+            flat_values=np.append(self.flat_values, np.full(count * self.values.shape[1], np.nan, np.float32)),
+            split_groups=np.pad(self.split_groups, (0, count if len(self.split_groups) else 0)),
+        )
 
     def select(self, keep: NDArray[np.bool_]) -> "Index":
         """An index of the images marked in `keep`. It keeps all groups, even those left empty."""

@@ -103,11 +103,17 @@ class Source:
         """The images that `choose` marks, with a cached index of their own. `purpose` is its key in the cache."""
         return self.derive(purpose, lambda index: index.select(choose(index)))
 
-    def derive(self, purpose: str, change: Callable[[Index], Index]) -> "Source":
+    def with_unlabelled(self, other: "Source") -> "Source":
+        return self.derive(f"with {other.cache_key}", lambda index: index.with_unlabelled(other.index), other)
+
+    def derive(self, purpose: str, change: Callable[[Index], Index], *others: "Source") -> "Source":
+        """`others` are further sources whose images the new index lists."""
+
         def build(scan: Scan) -> Index:
-            scan.watch(self._file.path)
-            archives = set(self.index.containers)
-            scan.stamps |= {path: stamp for path, stamp in self._file.stamps.items() if path in archives}
+            for source in (self, *others):
+                scan.watch(source._file.path)
+                archives = set(source.index.containers)
+                scan.stamps |= {path: stamp for path, stamp in source._file.stamps.items() if path in archives}
             return change(self.index)
 
         return Source(

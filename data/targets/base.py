@@ -93,6 +93,10 @@ class Target(ABC):
     def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> Sequence[Label]:
         """What `label_at` needs to give the source's labels in `classes`. Usually that is each group's label."""
 
+    def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
+        """The result of `labels_in`, once `Index.with_unlabelled` has added its group."""
+        return [*labels, UNLABELLED]
+
     def label_at(self, labels: Sequence[Label], index: Index, image: int) -> Label:
         return labels[index.group_rows[image]]
 

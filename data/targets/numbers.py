@@ -106,6 +106,9 @@ class Numbers(Target):
             f"{', '.join(classes[:10])}. Give them the same titles, or choose them with DATA.TABLE.LABEL_COLUMN."
         )
 
+    def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
+        return labels  # The index has blanks for those images.
+
     def label_at(self, labels: Sequence[Label], index: Index, image: int) -> NDArray[np.float32]:
         return np.asarray(index.values[image].take(labels))
 

@@ -110,7 +110,7 @@ class OneClass(Target):
             return labels, smoothing
         targets = torch.full((len(labels), num_classes), smoothing / num_classes, device=labels.device)
         for classes, weights in ((labels, mix_weights), (partners(labels), 1 - mix_weights)):
-            targets.scatter_add_(1, classes[:, None], weights[:, None] * (1 - smoothing))
+            targets.scatter_add_(1, classes[:, None].clamp(min=0), weights[:, None] * (1 - smoothing))
         return targets, 0.0
 
     def caption(self, batch: Any, slot: int, classes: Sequence[str]) -> str:

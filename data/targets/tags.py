@@ -102,6 +102,9 @@ class Tags(Target):
             )
         return [_as_label(of_group, label_of) for of_group in sets]
 
+    def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
+        return [*labels, tuple(range(-num_classes, 0))]  # None of its tags counts.
+
     def classes_in(self, label: Label) -> tuple[int, ...]:
         return tuple(tag for tag in label if tag >= 0)
 

@@ -87,11 +87,17 @@ def _of_both_labels(criterion: Any, weights: torch.Tensor | None, logits: torch.
 
 
 def _single_label_bce(bce: Any, weights: torch.Tensor | None, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    losses = bce(logits, batch.labels if batch.mix_weights is None else batch.targets).mean(1)
+    losses = bce(logits, _labels_of(batch) if batch.mix_weights is None else batch.targets).mean(1)
     return weighted_sum(losses if weights is None else losses * _mixed(weights.__getitem__, batch), batch)
 
 
 def _mixed(value_of: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> torch.Tensor:
+    labels = _labels_of(batch)
     if batch.mix_weights is None:
-        return value_of(batch.labels)
-    return value_of(partners(batch.labels)).lerp(value_of(batch.labels), batch.mix_weights)
+        return value_of(labels)
+    return value_of(partners(labels)).lerp(value_of(labels), batch.mix_weights)
+
+
+def _labels_of(batch: Batch) -> torch.Tensor:
+    """An image without a label has no weight in these losses, but they still need a class for it."""
+    return batch.labels.clamp(min=0)

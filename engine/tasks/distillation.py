@@ -12,6 +12,7 @@ from vitkiln.utils.errors import RunError
 
 from .base import PerImage, Sums, Task, top_k_hits, weighted_sum
 from .classification import Classification
+from .losses import blend
 
 
 class Distillation(Classification):
@@ -29,11 +30,10 @@ class Distillation(Classification):
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         logits = as_logits(model(batch.samples), batch.num_classes)
-        loss, teacher = self._divergence(logits, batch), _teacher_logits(batch)
-        if not batch.labelled:
+        teacher, share = _teacher_logits(batch), self.hard_label_weight if batch.labelled else 0
+        loss = blend(self._divergence, self.loss, share, logits, batch)
+        if not batch.labelled or batch.has_label is not None:
             return {"loss": loss, "agreement": top_k_hits(logits, teacher.argmax(1))}
-        if self.hard_label_weight:
-            loss = (1 - self.hard_label_weight) * loss + self.hard_label_weight * self.loss(logits, batch)
         # A mixed view counts as the class that has the larger share of it.
         labels = batch.targets.argmax(1) if batch.targets.ndim == 2 else batch.targets
         return {"loss": loss, "acc1": top_k_hits(logits, labels), "teacher_acc1": top_k_hits(teacher, labels)}

@@ -1,6 +1,7 @@
 """What the losses for classes and for tags share: `TRAIN.CLASS_WEIGHTS`, and the options of timm's losses."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from yacs.config import CfgNode
@@ -12,6 +13,18 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
 Loss = Callable[[torch.Tensor, Batch], torch.Tensor]  # From a model's outputs to a sum over the batch's samples.
+
+
+def blend(of_teacher: Loss, of_labels: Loss, share: float, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """The labels' loss has `share` of a sample's weight. A sample without a label gives all of it to the teacher."""
+    if not share:
+        return of_teacher(outputs, batch)
+    if batch.has_label is None:
+        return (1 - share) * of_teacher(outputs, batch) + share * of_labels(outputs, batch)
+    weights = 1 if batch.weights is None else batch.weights
+    taught = replace(batch, weights=weights * (1 - share * batch.has_label))
+    labelled = replace(batch, weights=weights * batch.has_label.float())
+    return of_teacher(outputs, taught) + share * of_labels(outputs, labelled)
 
 
 def focusing_exponents(config: CfgNode) -> list[float]:
@@ -39,7 +52,8 @@ def class_weights(
     if not given:
         return None
     if isinstance(given, str):
-        weights = from_counts(torch.from_numpy(train_set.class_counts()), len(train_set), POWERS[given])
+        labelled = len(train_set) - train_set.added_unlabelled
+        weights = from_counts(torch.from_numpy(train_set.class_counts()), labelled, POWERS[given])
     elif isinstance(given[0], list):
         by_name = dict(given)
         if unknown := by_name.keys() - set(classes):

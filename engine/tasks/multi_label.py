@@ -18,6 +18,7 @@ from ..reports.multi_label import write_multi_label_report
 from ..scores import multi_label_scores
 from .base import PerImage, Sums, weighted_sum
 from .classification import Classification
+from .losses import blend
 
 
 def where_known(loss: Callable[..., torch.Tensor], logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -66,13 +67,15 @@ class MultiLabelDistillation(MultiLabel):
         """`agreement` is the share of images for which both models predict the same labels."""
         assert batch.teacher_logits is not None
         logits = as_logits(model(batch.samples), batch.num_classes)
-        student, teacher = logits / self.temperature, batch.teacher_logits / self.temperature
-        cross_entropy = partial(F.binary_cross_entropy_with_logits, target=teacher.sigmoid(), reduction="none")
-        loss = weighted_sum((cross_entropy(student) - cross_entropy(teacher)).mean(1), batch) * self.temperature**2
-        if self.hard_label_weight:
-            loss = (1 - self.hard_label_weight) * loss + self.hard_label_weight * self.loss(logits, batch)
+        loss = blend(self._divergence, self.loss, self.hard_label_weight, logits, batch)
         agrees = (logits.sigmoid() >= self.threshold) == (batch.teacher_logits.sigmoid() >= self.threshold)
         return {"loss": loss, "agreement": 100 * weighted_sum(agrees.all(1), batch)}
+
+    def _divergence(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+        assert batch.teacher_logits is not None
+        student, teacher = logits / self.temperature, batch.teacher_logits / self.temperature
+        cross_entropy = partial(F.binary_cross_entropy_with_logits, target=teacher.sigmoid(), reduction="none")
+        return weighted_sum((cross_entropy(student) - cross_entropy(teacher)).mean(1), batch) * self.temperature**2
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
         return super().eval_step(model, batch) if batch.labelled else dict(self.train_step(model, batch))

@@ -16,6 +16,7 @@ from vitkiln.utils.errors import DataError, RunError
 from ..reports.regression import FIGURES, mean_scores, scores_by_column, write_regression_report
 from .base import PerImage, Sums, weighted_sum
 from .classification import Classification
+from .losses import blend
 
 _LOSSES: dict[str, Any] = {"auto": F.mse_loss, "mse": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}
 _MOST_COLUMNS_IN_A_LINE = 20  # With more, only errors_by_column.csv has each column's figures.
@@ -100,12 +101,12 @@ class RegressionDistillation(Regression):
             self.score_by_agreement()
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
-        assert batch.teacher_logits is not None
         values = as_logits(model(batch.samples), batch.num_classes)
-        loss = self.distance(values, batch.teacher_logits, batch)
-        if self.hard_label_weight:
-            loss = (1 - self.hard_label_weight) * loss + self.hard_label_weight * self.loss(values, batch)
-        return {"loss": loss}
+        return {"loss": blend(self._distance_to_teacher, self.loss, self.hard_label_weight, values, batch)}
+
+    def _distance_to_teacher(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
+        assert batch.teacher_logits is not None
+        return self.distance(values, batch.teacher_logits, batch)
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
         if batch.labelled or batch.teacher_logits is None:

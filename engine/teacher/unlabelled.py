@@ -20,8 +20,9 @@ from .model import Teacher
 
 
 def check_has_teacher(config: CfgNode, train_set: Images) -> None:
-    if not (train_set.labelled or config.DISTILL.ENABLED or config.TRAIN.TASK):
-        raise RunError("DATA.UNLABELLED leaves nothing to learn without a teacher. Set DISTILL.TEACHER.")
+    if (train_set.added_unlabelled or not train_set.labelled) and not (config.DISTILL.ENABLED or config.TRAIN.TASK):
+        key = "DATA.UNLABELLED_PATH" if train_set.labelled else "DATA.UNLABELLED"
+        raise RunError(f"{key} leaves nothing to learn without a teacher. Set DISTILL.TEACHER.")
 
 
 def validation_parts(config: CfgNode, online: Teacher | None, val_set: Images) -> list[BatchPart]:

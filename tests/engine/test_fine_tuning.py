@@ -92,7 +92,7 @@ def test_early_stopping_by_another_metric_also_holds_when_run_again(small_set, t
 
 
 def test_a_dry_run_estimates_and_leaves_nothing(small_set, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("vitkiln.engine.dry_run.MOST_STEPS", 8)
+    monkeypatch.setattr("vitkiln.engine.step_timer.MOST_STEPS", 8)
     write_teacher(tmp_path, ["ant", "bee", "cat"])
     store = {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store"}
     main(["save-logits", "--dry-run", *run_args(small_set, tmp_path / "out", store)])

@@ -152,6 +152,7 @@ def test_repeated_views_are_stored_and_checked(saved):
 def test_the_loss_by_hand():
     """At temperature 2 the teacher's odds of 9 to 1 become 3 to 1, against a student at 1 to 1."""
     batch = SimpleNamespace(
+        has_label=None,
         samples=torch.zeros(1, 2),
         targets=torch.tensor([1]),
         weights=None,

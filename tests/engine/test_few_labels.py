@@ -1,0 +1,149 @@
+"""`DATA.UNLABELLED_PATH` and `DISTILL.SAVE_MISSING`."""
+
+import shutil
+from pathlib import Path
+
+import layouts
+import pytest
+import torch
+import torch.nn.functional as F
+from measured import REGRESSION, write_table
+from support import (
+    PLAIN,
+    assert_same,
+    checkpoint,
+    launch,
+    metrics,
+    run_args,
+    tiny_config,
+    train,
+    write_folders,
+    write_teacher,
+)
+
+from vitkiln.data import build_loader
+from vitkiln.engine.tasks.build import build_task
+from vitkiln.main import main
+
+CLASSES = ["ant", "bee", "cat"]
+
+
+def write_extra(folder, count=12):
+    files = {f"day{number % 2}/{number}.jpg": layouts.encoded([7, number]) for number in range(count)}
+    return layouts.write(folder, files | {"more.zip": layouts.zip_bytes({"a/zipped.jpg": layouts.encoded(99)})})
+
+
+@pytest.mark.parametrize("how", ["folders", "holdout", "pack"])
+def test_labelled_images_and_their_copies_are_kept_out(tmp_path, how):
+    data = write_folders(tmp_path / "data")
+    shutil.copytree(data / "val", data / "test")
+    for number, path in enumerate(data.glob("test/*/*")):
+        path.write_bytes(layouts.encoded([8, number]))
+    extra, settings = write_extra(tmp_path / "extra"), {}
+    if how == "holdout":
+        shutil.rmtree(data / "val")
+        settings = {"DATA.VAL_HOLDOUT": 0.4}
+    for number, path in enumerate(data.glob("*/*/*")):
+        shutil.copy(path, extra / f"copy{number}.jpg")
+    if how == "pack":
+        main(["pack", "--data-path", str(data), "--to", str(data := tmp_path / "pack"), "--short-side", "32"])
+    dataset = build_loader(tiny_config(data, settings, {"DATA.UNLABELLED_PATH": extra}))[0]
+    added = [dataset.name(index) for index in range(len(dataset)) if dataset[index][1] < 0]
+    assert len(added) == dataset.added_unlabelled == 13 and not any("copy" in name for name in added)
+    assert dataset.classes == CLASSES and dataset.class_counts().sum() == len(dataset) - 13
+
+
+def test_an_image_that_is_overwritten_with_a_validation_image_is_noticed(tmp_path):
+    data, extra = write_folders(tmp_path / "data"), write_extra(tmp_path / "extra")
+    config = tiny_config(data, {"DATA.UNLABELLED_PATH": extra})
+    assert build_loader(config)[0].added_unlabelled == 13
+    (extra / "day0/0.jpg").write_bytes(next(data.glob("val/ant/*")).read_bytes())
+    assert build_loader(config)[0].added_unlabelled == 12
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize("kind", ["class", "weighted", "tags", "numbers"])
+def test_the_loss_by_hand(tmp_path, kind, mixes):
+    data = write_table(tmp_path / "data") if kind == "numbers" else write_folders(tmp_path / "data", train=8)
+    settings = {
+        "weighted": {"TRAIN.CLASS_WEIGHTS": "balanced"},
+        "tags": {"DATA.MULTI_LABEL": True},
+        "numbers": REGRESSION,
+    }
+    config = tiny_config(
+        data,
+        {"DATA.UNLABELLED_PATH": write_extra(tmp_path / "extra"), "DATA.BATCH_SIZE": 32, "MODEL.LABEL_SMOOTHING": 0},
+        {"DISTILL.ENABLED": True, "DISTILL.HARD_LABEL_WEIGHT": 0.3},
+        PLAIN | ({"AUG.MIXUP": 1} if mixes else {}),
+        settings.get(kind, {}),
+    )
+    train_set, val_set, loader, *_ = build_loader(config)
+    batch, task = next(iter(loader)), build_task(config, train_set, val_set, torch.device("cpu"))
+    logits, batch.teacher_logits = torch.randn(2, 32, len(train_set.classes))
+    expected, kinds = 0, set()
+    for slot, (ours, theirs) in enumerate(zip(logits, batch.teacher_logits, strict=True)):
+        members = {slot: batch.mix_weights[slot], slot ^ 1: 1 - batch.mix_weights[slot]} if mixes else {slot: 1}
+        is_extra = tuple("extra" in Path(train_set.name(int(batch.ids[each])).split()[-1]).parts for each in members)
+        kinds.add(is_extra)
+        if kind == "numbers":
+            taught, loss = F.mse_loss(ours, theirs), F.mse_loss
+        elif kind == "tags":
+            both = (torch.distributions.Bernoulli(logits=side) for side in (theirs, ours))
+            taught, loss = torch.distributions.kl_divergence(*both).mean(), F.binary_cross_entropy_with_logits
+        else:
+            taught, loss = F.kl_div(ours.log_softmax(0), theirs.softmax(0), reduction="sum"), F.cross_entropy
+        if any(is_extra):
+            expected += taught
+            continue
+        labels = batch.labels.float() if batch.labels.ndim == 2 else F.one_hot(batch.labels.clamp(min=0), 3).float()
+        expected += 0.7 * taught + 0.3 * loss(ours, sum(share * labels[each] for each, share in members.items()))
+    assert len(kinds) >= (3 if mixes else 2)
+    assert_same(task.train_step(lambda _: logits, batch)["loss"], expected, rtol=1e-4, atol=0)
+
+
+def test_training_saves_what_its_store_lacks(tmp_path, capsys):
+    data = write_folders(tmp_path / "data")
+    write_teacher(tmp_path, CLASSES)
+    settings = {"DATA.UNLABELLED_PATH": write_extra(tmp_path / "extra"), "DISTILL.HARD_LABEL_WEIGHT": 0.5}
+    settings |= {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DATA.DECODED_CACHE": 64}
+    apart = settings | {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store"}
+    train(data, tmp_path / "apart", apart, flags=["save-logits"])
+    train(data, tmp_path / "apart", apart)
+
+    saving = settings | {"DISTILL.SAVE_MISSING": True}
+    train(data, tmp_path / "joined", saving, flags=["--dry-run"])
+    assert not list(tmp_path.glob("joined/**/*.logits"))
+    train(data, tmp_path / "joined", saving)
+    weights = checkpoint(tmp_path / "apart", "ckpt_epoch_1.pth")["model"]
+    assert_same(checkpoint(tmp_path / "joined", "ckpt_epoch_1.pth")["model"], weights)
+
+    (folder,) = tmp_path.glob("joined/*/*")
+    for name in ("teacher/epoch_1.logits", "ckpt_epoch_1.pth"):
+        (folder / name).unlink()
+    capsys.readouterr()
+    train(data, tmp_path / "joined", saving)
+    assert "epoch 0: already saved" in capsys.readouterr().out
+    assert_same(checkpoint(tmp_path / "joined", "ckpt_epoch_1.pth")["model"], weights)
+
+    (tmp_path / "teacher.pth").unlink()  # A complete store needs no teacher.
+    (folder / "ckpt_epoch_1.pth").unlink()
+    main(["--resume", str(folder / "ckpt_epoch_0.pth")])
+    assert_same(checkpoint(tmp_path / "joined", "ckpt_epoch_1.pth")["model"], weights)
+
+    write_teacher(tmp_path, CLASSES)
+    launch(*run_args(data, tmp_path / "two", saving, {"DATA.BATCH_SIZE": 4}), ranks=2)
+    assert len(metrics(tmp_path / "two", "val")) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "without a teacher"),
+        ({"DISTILL.SAVE_MISSING": True}, "needs a teacher"),
+        ({"DATA.UNLABELLED_PATH": "nowhere"}, "there is no"),
+        ({"DATA.SAMPLING": "balanced"}, "have no class"),
+    ],
+)
+def test_what_cannot_work_is_refused(small_set, tmp_path, settings, message):
+    with pytest.raises(SystemExit, match=message):
+        train(small_set, tmp_path, {"DATA.UNLABELLED_PATH": write_extra(tmp_path / "extra")}, settings)
