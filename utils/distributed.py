@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ T = TypeVar("T")
 DEVICE_FILES = Path("/dev")
 _START_TIMEOUT = timedelta(hours=24)  # A rank that dies is noticed at once, by its closed connections.
 _gloo_groups: dict[str, Any] = {}
+_is_alone = ContextVar("is_alone", default=False)
 
 
 def rank() -> int:
@@ -27,7 +29,17 @@ def rank() -> int:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone.get() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work that only the first rank does, through code that would otherwise wait for the others."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from yacs.config import CfgNode
 
-from vitkiln.data.logits.manifest import Manifest
+from vitkiln.data.logits.manifest import Manifest, target_of
 from vitkiln.models.weights.read import WeightsReader
-from vitkiln.utils.distributed import from_first_rank, rank
+from vitkiln.utils.distributed import alone, from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError
 from vitkiln.utils.log import log, muted
 
@@ -21,6 +21,8 @@ from .members import JOINER, identity_of, load_members
 def check_stores_teacher(config: CfgNode, stored: Manifest) -> None:
     """A store is meant to make the teacher unnecessary, so this downloads nothing, and needs no weights."""
     if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS):
+        return
+    if stored.target != target_of(config):  # Opening the store names that cause.
         return
     names, weights = from_first_rank(_identify(config, stored) if rank() == 0 else ("", ""))
     if weights and weights != stored.teacher["weights"]:
@@ -37,7 +39,7 @@ def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
     """The teacher's name and, if its weights are at hand, their hash."""
     names = str(config.DISTILL.TEACHER)
     try:
-        with muted(), torch.random.fork_rng(devices=[]):
+        with alone(), muted(), torch.random.fork_rng(devices=[]):
             teachers = teacher_configs(config)
             names = JOINER.join(teacher.MODEL.NAME for teacher in teachers)
             if not all(map(_needs_no_download, teachers)):

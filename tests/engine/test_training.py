@@ -146,7 +146,7 @@ def test_three_ranks_with_batch_norm_resume_exactly(small_set, tmp_path):
 def test_what_a_run_writes(small_set, tmp_path):
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 4, "TRAIN.KEEP_CHECKPOINTS": 2, "TRAIN.SAVE_STEPS": 2})
     folder = tmp_path / "naflexvit/default"
-    kept = {path.name for path in folder.iterdir() if not path.name.startswith(("events", ".lock"))}
+    kept = {path.name for path in folder.iterdir() if not path.name.startswith(("events", "."))}
     assert kept == {
         "ckpt_epoch_2.pth",
         "ckpt_epoch_3.pth",

@@ -296,14 +296,14 @@ def build_slowly(log):
             file.write("built\n")
         return build_index(Entry("a", f"{number}.jpg", "x") for number in range(200_000))
 
-    return len(cached_index(str(log), build).index.records)
+    return len(cached_index(str(log), build, log).index.records)
 
 
 def test_one_process_builds_and_the_others_wait(tmp_path):
     with ProcessPoolExecutor(3, get_context("fork")) as pool:
         assert list(pool.map(build_slowly, [tmp_path / "log"] * 3)) == [200_000] * 3
     assert (tmp_path / "log").read_text() == "built\n"
-    assert len(pickle.dumps(cached_index(str(tmp_path / "log"), None))) < 500
+    assert len(pickle.dumps(cached_index(str(tmp_path / "log"), None, tmp_path))) < 500
 
 
 def test_reading_keeps_no_file_open_and_parses_no_zip_directory(tmp_path, monkeypatch):

@@ -70,6 +70,7 @@ def test_copies_of_the_data_at_one_path_keep_their_own_index(tmp_path, monkeypat
     builds = MagicMock(side_effect=build_index)
     monkeypatch.setattr("vitkiln.data.sources.source.build_index", builds)
     for machine in ("first", "second") * 2:
+        monkeypatch.setattr("socket.gethostname", machine.lower)
         (tmp_path / "local").unlink(missing_ok=True)
         (tmp_path / "local").symlink_to(machine)
         datasets(tmp_path / "local")

@@ -209,12 +209,12 @@ def test_kills_inside_index_and_pack_writes(small_set, tmp_path, monkeypatch):
 def test_kills_inside_checkpoint_writes(small_set, tmp_path):
     settings = {"TRAIN.SAVE_STEPS": 2}
     train(small_set, tmp_path / "whole", settings)
-    log = launch(6, *run_args(small_set, tmp_path / "killed", settings), script="tests/programs/killed_in_writes.py")
+    log = launch(8, *run_args(small_set, tmp_path / "killed", settings), script="tests/programs/killed_in_writes.py")
     assert "Resuming from" in log
     assert list(tmp_path.glob("killed/*/*/.ckpt*"))
     train(small_set, tmp_path / "killed", settings)
     assert_same(*(checkpoint(tmp_path / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "killed")))
-    assert {path.name for path in tmp_path.glob("killed/*/*/.*")} == {".lock"}
+    assert {path.name for path in tmp_path.glob("killed/*/*/.*")} == {".lock", ".written.json"}
 
 
 def test_a_short_soak(tmp_path):
