@@ -608,7 +608,8 @@ def _model_conflicts(values: Values) -> Conflicts:
     if naflex and model_type not in ("naflexvit", "timm", "factory"):
         yield ["DATA.NAFLEX.ENABLED", "MODEL.TYPE"], "this model takes no patches; use naflexvit, or turn NaFlex off"
     if values["DATA.ASPECT_BUCKETS"] and (naflex or model_type not in ("timm", "tiny_vit", "factory")):
-        yield ["DATA.ASPECT_BUCKETS", "MODEL.TYPE", "DATA.NAFLEX.ENABLED"], "rectangles are for convolutional models"
+        names = ["DATA.ASPECT_BUCKETS", "MODEL.TYPE", "DATA.NAFLEX.ENABLED"]
+        yield names, "rectangles are for convolutional models from timm or a factory, without NaFlex"
     channels = f"MODEL.{model_type.upper()}.IN_CHANS"
     if channels in values and values[channels] != values["DATA.IN_CHANS"]:
         yield [channels, "DATA.IN_CHANS"], "loader and model must have the same channels"

@@ -28,6 +28,7 @@ class ReadingRules:
     refuses_measurements: bool = True  # Otherwise each fraction becomes a class, with only a warning.
     reads_labels_as_a_whole: bool = True  # Otherwise each split, and each sample of a shard, is judged alone.
     checks_tables: bool = True  # Otherwise a table's shape and its images' paths are only checked on its first row.
+    checks_holdout: bool = True  # Otherwise any number of images may share one draw, by having the same name.
 
     def with_tables(self) -> "ReadingRules":
         """For data that version 1 could not read at all, so that no run depends on its rules for tables."""
@@ -35,7 +36,14 @@ class ReadingRules:
 
 
 TODAY = ReadingRules()
-_VERSION_2 = replace(TODAY, version=2, refuses_measurements=False, reads_labels_as_a_whole=False, checks_tables=False)
+_VERSION_2 = replace(
+    TODAY,
+    version=2,
+    refuses_measurements=False,
+    reads_labels_as_a_whole=False,
+    checks_tables=False,
+    checks_holdout=False,
+)
 _VERSION_1 = replace(
     _VERSION_2,
     version=1,

@@ -1,6 +1,7 @@
 """Which images `--eval` scores. A run's holdout applies only to its data, which is told by its images, not its path."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from vitkiln.utils.log import log, muted
 
 from .guards.leakage import is_a_run, overlap_with_training
 
+_MEANING_KEYS = [f"DATA.TABLE.{name}" for name in ("LABEL_COLUMN", "UNCERTAIN", "MIN_SCORE", "SCORE_COLUMN")]
+
 
 def found_by(checkpoint: dict[str, Any]) -> FoundBySplit:
     return dict(checkpoint.get("resolved", {}).get("data", {}))
@@ -32,6 +35,7 @@ def is_same_path(config: CfgNode, checkpoint: dict[str, Any]) -> bool:
 def open_for_scoring(config: CfgNode, classes: Sequence[str] | None, run: dict[str, Any], split: str) -> OpenedData:
     """`run` is what the checkpoint says of its run, if the weights come from one."""
     earlier = found_by(run)
+    config = _with_the_runs_table_keys(config, classes, run)
     as_in_the_run = _with_the_runs_holdout(config, run) if split == "val" else None
     if as_in_the_run and not holds_out(config) and _has_validation_split(config, classes):
         as_in_the_run = None
@@ -42,6 +46,7 @@ def open_for_scoring(config: CfgNode, classes: Sequence[str] | None, run: dict[s
     if not as_in_the_run:
         return open_as_given(config, classes, trains=False, earlier=earlier, split=split)
 
+    _warn_of_same_names(as_in_the_run, classes, run)
     if holds_out(config):
         log.info("These are not the images that the run held its validation images out of, so none is held out here")
     config = with_values(config, NO_HOLDOUT)
@@ -55,6 +60,38 @@ def open_for_scoring(config: CfgNode, classes: Sequence[str] | None, run: dict[s
         except DataError:
             raise cause from None
     return open_as_given(config, classes, trains=False, earlier=earlier, split="train")
+
+
+def _with_the_runs_table_keys(config: CfgNode, classes: Sequence[str] | None, run: dict[str, Any]) -> CfgNode:
+    """A new data path has reset them, but a copy of the run's data must give the run's labels."""
+    recorded = config_values(run["config"]) if is_a_run(run) and not config.DATA.FACTORY else {}
+    names = [name for name in recorded if name.startswith("DATA.TABLE.") and not is_set(config, name)]
+    lost = {name: recorded[name] for name in names if recorded[name] != SCHEMA.keys[name].default}
+    if not lost or is_same_path(config, run):
+        return config
+    values = {name: value for name, value, _ in read_opts([word for pair in lost.items() for word in pair], SCHEMA)}
+    if not new_conflicts(config, values):
+        restored = with_values(config, values)
+        with suppress(DataError), muted():
+            val = open_as_given(restored, classes, trains=False, earlier=found_by(run)).val
+            if val.fingerprint == run.get("val_fingerprint"):
+                return restored
+        if _is_the_runs_data(_with_the_runs_holdout(restored, run) or restored, classes, run):
+            return restored
+    if meanings := [f"{name} {lost[name]}" for name in _MEANING_KEYS if name in lost]:
+        log.warning(f"The run's labels were read with {', '.join(meanings)}. For other data, set those again.")
+    return config
+
+
+def _warn_of_same_names(config: CfgNode, classes: Sequence[str] | None, run: dict[str, Any]) -> None:
+    with suppress(DataError):
+        with muted():
+            val = open_as_given(config, classes, trains=False, earlier=found_by(run)).val
+        if val.fingerprint == run.get("val_fingerprint"):
+            log.warning(
+                "These images have the names and labels of the run's, but other bytes. If they are resized or "
+                "re-encoded copies, most were trained on, and the score is too high. Score the originals, or a `pack`."
+            )
 
 
 def _with_the_runs_holdout(config: CfgNode, run: dict[str, Any]) -> CfgNode | None:

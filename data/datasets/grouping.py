@@ -49,7 +49,7 @@ def _by_pattern(index: Index, pattern: str, root: Path, required: bool) -> Index
         folder = folders[container] if kind == FILE else index.folder_in_archive(number)
         path = index.name(number) if folder in (".", "", NO_CLASS) else f"{folder}/{index.name(number)}"
         match = search(path)
-        if name := match and match[min(1, match.re.groups)]:
+        if name := match and next(filter(None, match.groups() or [match[0]]), ""):
             keys[number] = group_key(name)
         elif required:
             raise DataError(f"DATA.GROUP_PATTERN {pattern} finds no group in {path}. It must fit every image's path.")

@@ -16,7 +16,7 @@ from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
 
 from ..reading_rules import ReadingRules, holdout_by_position
-from ..sources.entries import FILE, canonical
+from ..sources.entries import FILE, as_opts, canonical
 from ..sources.source import Source
 from ..sources.tables.groups import NO_GROUP, group_key
 from ..targets.base import as_python
@@ -49,19 +49,19 @@ class Holdout:
 
     def select(self, draws: NDArray[np.float64], what: str, redraw: Callable[[int], Any]) -> NDArray[np.bool_]:
         """`redraw` gives the draws of another seed, so that the advice can name one that works."""
-        if self._works(draws):
+        if self.works(draws):
             return np.asarray((draws * self.folds).astype(int) == self.fold if self.folds else draws < self.share)
         units = np.unique(draws) if self.by_group else draws
         count, unit = len(units), "groups" if self.by_group else "images"
         seeds = range(self.seed + 1, self.seed + (200 if len(draws) < 20_000 else 1))
-        seed = next((seed for seed in seeds if self._works(redraw(seed))), None)
+        seed = next((seed for seed in seeds if self.works(redraw(seed))), None)
         problem = f"DATA.VAL_HOLDOUT {self.share} holds out {(units < self.share).sum()} of"
         raise DataError(
             f"{f'DATA.FOLDS {self.folds} leaves a fold with none of' if self.folds else problem} the {count} {unit} "
             f"in {what}. Change it{'.' if seed is None else f', or add --opts DATA.HOLDOUT_SEED {seed}'}"
         )
 
-    def _works(self, draws: NDArray[np.float64]) -> bool:
+    def works(self, draws: NDArray[np.float64]) -> bool:
         sides = (draws * self.folds).astype(int) if self.folds else draws < self.share
         return len(np.unique(sides)) == (self.folds or 2)
 
@@ -78,9 +78,17 @@ def hold_out(source: Source, holdout: Holdout, rules: ReadingRules) -> tuple[Sou
             draws = np.where(holdout_by_position(source.index.group_rows, holdout.share, holdout.seed), 0.0, 1.0)
             return holdout.select(draws, str(source.origin), lambda _: draws)
         redraw = partial(_draws, source, holdout.by_group)
-        return holdout.select(redraw(holdout.seed), str(source.origin), redraw)
+        draws = redraw(holdout.seed)
+        if rules.checks_holdout and not holdout.by_group:
+            _check_names_differ(source, draws)
+        if source.packed and (source.origin.parent / "val").is_dir() and not holdout.works(draws):
+            raise DataError(
+                f"{source.origin.parent} was packed with this holdout, which is now its validation split. Add --opts "
+                "DATA.VAL_HOLDOUT 0 DATA.FOLDS 0 DATA.FOLD 0"
+            )
+        return holdout.select(draws, str(source.origin), redraw)
 
-    purpose = f"holdout {rules.holds_out_by_name} {holdout!r}"
+    purpose = f"holdout {rules.holds_out_by_name} {rules.checks_holdout} {holdout!r}"
     train = source.select(f"{purpose} train", lambda _: ~held_out())
     val = source.select(f"{purpose} val", lambda _: held_out())
     log.info(f"val: {len(val)} of the {len(source)} training images, {holdout}")
@@ -91,6 +99,18 @@ def hold_out(source: Source, holdout: Holdout, rules: ReadingRules) -> tuple[Sou
             f"{', '.join(emptied[:5])}. Add images, lower DATA.VAL_HOLDOUT or try another DATA.HOLDOUT_SEED."
         )
     return train, val
+
+
+def _check_names_differ(source: Source, draws: NDArray[np.float64]) -> None:
+    """Images with one name in folders of one name share a draw, as in CheXpert's `patient*/study1/view1.jpg`."""
+    values, counts = np.unique(draws, return_counts=True)
+    sharing = np.flatnonzero(draws == values[counts.argmax()])
+    if len(np.unique(source.index.records["container"][sharing])) > max(10, len(draws) // 200):
+        raise DataError(
+            f"{len(sharing)} images have the same name in folders of the same name, such as "
+            f"{source.location(sharing[0])}. A holdout goes by those two names, and would keep them all on one side. "
+            f"To go by the folder above, add {as_opts('DATA.GROUP_PATTERN', '(.*)/[^/]+/')}"
+        )
 
 
 def _draws(source: Source, by_group: bool, seed: int) -> NDArray[np.float64]:

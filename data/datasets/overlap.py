@@ -11,6 +11,8 @@ from vitkiln.utils.log import log
 
 from ..sources.entries import FILE
 from ..sources.source import Source
+from .checksums import sample_checksums, sampled_ids
+from .images import ImageDataset
 
 # Links are only found by looking at each file, which would slow down the start on a larger data set.
 MAX_FILES_CHECKED_FOR_LINKS = 20_000
@@ -26,6 +28,18 @@ def warn_of_shared_files(train: Source, val: Source, held_out: bool, title: str)
         log.warning(
             f"{len(shared)} of the {len(val)} {title} images are also training images, such as "
             f"{val.location(min(shared))}. That overlap makes {title} scores too high."
+        )
+
+
+def warn_of_copies(seen: Source, scored: Source, names: tuple[str, str]) -> None:
+    """By the bytes of a sample of each. `names` are those of the two splits."""
+    of_seen, of_scored = (ImageDataset(source, [], []) for source in (seen, scored))
+    known, checksums = set(sample_checksums(of_seen)) - {0}, sample_checksums(of_scored)
+    copies = [index for index, crc in zip(sampled_ids(of_scored), checksums, strict=False) if crc in known]
+    if len(copies) > 100 * len(known) * len(checksums) / 2**32:
+        log.warning(
+            f"At least {len(copies)} of the {len(scored)} {names[1]} images are also {names[0]} images, such as "
+            f"{scored.location(copies[0])}. That makes {names[1]} scores too high."
         )
 
 

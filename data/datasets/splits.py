@@ -30,7 +30,7 @@ from .finding import data_root, find_test, find_train, find_val
 from .grouping import warn_of_shared_groups, with_groups
 from .holdout import Holdout, hold_out, holds_out
 from .images import ImageDataset
-from .overlap import warn_of_shared_files
+from .overlap import warn_of_copies, warn_of_shared_files
 
 DEBUG_IMAGES = 2048
 SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
@@ -122,7 +122,9 @@ def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: boo
 def _open_other_split(config: CfgNode, finder: Finder, split: str, reindex: bool) -> Splits:
     """The test split, or the training split, to be scored."""
     data, root, rules = config.DATA, data_root(config), finder.rules
-    listing = find_train(data, root, finder, required=split == "train", may_be_bare=split == "train")
+    listing = find_train(
+        data, root, finder, required=split == "train" or not root.is_dir(), may_be_bare=split == "train"
+    )
     if split == "test":
         find_test(data, root, finder, listing)  # If there is none, say so before indexing the training split.
     with muted() if split == "test" else nullcontext():
@@ -133,7 +135,22 @@ def _open_other_split(config: CfgNode, finder: Finder, split: str, reindex: bool
     listing = find_test(data, root, finder.following(train.found) if train else finder, listing)
     log.info("test: %s layout, %s", listing.layout, listing.origin)
     test = with_groups(_open(listing, reindex, rules), config, root, required=False)
+    _warn_of_overlap_with_validation(config, finder, test)
     return checked_splits(Splits(train, test, False), data, "test")
+
+
+def _warn_of_overlap_with_validation(config: CfgNode, finder: Finder, test: Source) -> None:
+    """Validation chooses the checkpoint, which the test images must not help to do."""
+    root = data_root(config)
+    try:
+        with muted():
+            listing, _ = find_val(config.DATA, root, finder.following(test.found))
+            val = listing and with_groups(_open(listing, False, finder.rules), config, root, required=False)
+    except DataError:
+        return
+    if val and (val.origin, val.fingerprint) != (test.origin, test.fingerprint):
+        warn_of_shared_groups(val, test, ("validation", "test"))
+        warn_of_copies(val, test, ("validation", "test"))
 
 
 def build_finder(config: CfgNode, earlier: FoundBySplit) -> Finder:

@@ -13,7 +13,8 @@ MAX_OBJECT_LENGTH, MAX_NESTING = 1 << 20, 20
 # The fields in which annotation tools put the labels, most telling first.
 _LABEL_FIELDS = ("choices", "taxonomy", "rectanglelabels", "polygonlabels", "labels", "label", "tags", "class")
 _OUTER_FIELDS = (*LABEL_TITLES, "classes", "value", "result", "name")
-_WRAPPER = re.compile(r"(?:\w+\.)?(?:array|tensor)\((\[.*\])(?:,\s*\w+=[^,]+)*\)", re.DOTALL)
+_SCORE_FIELDS = ("present", "presence", "is_present", "confidence", "score", "probability")
+_WRAPPER = re.compile(r"(?:\w+\.)?(?:array|tensor)\((\[.*\]|[-\d.]+)(?:,\s*\w+=[^,]+)*\)", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
 
 
@@ -22,6 +23,7 @@ class Scores(NamedTuple):
 
     names: Sequence[str]
     values: Sequence[str]
+    are_listed: bool = False  # An annotation tool lists the labels that it has found or checked, each with a score.
 
 
 def is_bracketed(cell: str) -> bool:
@@ -37,6 +39,8 @@ def split_cell(cell: str, separators: str) -> list[str]:
 
 def unwrapped(cell: str) -> str:
     """`array([[np.int64(1), 0]])` becomes `[1, 0]`."""
+    if cell == "set()":
+        return "[]"
     if "(" in cell or "np." in cell:
         cell = _NUMPY_SCALAR.sub(r"\1\2", wrapped[1] if (wrapped := _WRAPPER.fullmatch(cell)) else cell)
     return cell[1:-1] if cell[:2] + cell[-2:] == "[[]]" and cell.count("[") == 2 else cell
@@ -76,6 +80,11 @@ def from_python(value: Any, depth: int = 0) -> list[str] | Scores:
     parts = [from_python(item, depth + 1) for item in value]
     if len(parts) == 1:
         return parts[0]
+    if any(isinstance(part, Scores) and part.are_listed for part in parts):
+        listed = [part if isinstance(part, Scores) else Scores(part, ["1"] * len(part), True) for part in parts]
+        if all(part.are_listed for part in listed):
+            names = [name for part in listed for name in part.names]
+            return Scores(names, [score for part in listed for score in part.values], True)
     if any(isinstance(part, Scores) for part in parts):
         raise ValueError(f"it has several objects with flags: {value!s:.80}")
     return [name for part in parts if isinstance(part, list) for name in part]
@@ -92,7 +101,11 @@ def _from_object(fields: dict[str, Any], depth: int) -> list[str] | Scores:
         value = folded[known[0]]
         if known[0] == "taxonomy" and isinstance(value, list):  # Each label is a path from the root of a tree.
             value = [path[-1] if isinstance(path, list) and path else path for path in value]
-        return from_python(value, depth + 1)
+        names = from_python(value, depth + 1)
+        score = next((folded[name] for name in _SCORE_FIELDS if folded.get(name) is not None), None)
+        return (
+            Scores(names, [str(score)] * len(names), True) if score is not None and isinstance(names, list) else names
+        )
     if are_scores:
         return Scores(list(fields), ["" if value is None else str(value) for value in fields.values()])
     if len(fields) == 1:

@@ -47,6 +47,8 @@ class FlagMeaning:
 
     def names_in(self, scores: Scores, form: str, several: bool) -> list[str]:
         """The classes that an image has. One that is not to count begins with `UNSURE`. Raises a ValueError."""
+        if scores.are_listed:
+            return [name for pair in zip(scores.names, scores.values, strict=True) for name in self.of_row(*pair)]
         values = [self._value(name, text) for name, text in zip(scores.names, scores.values, strict=True)]
         if form == VOTES and not several and self.min_score is None:
             return self._with_most_votes(scores.names, values)
@@ -55,10 +57,15 @@ class FlagMeaning:
 
     def of_row(self, label: str, score: str) -> list[str]:
         """For a table that has a row for each label that was checked, with the result in another column."""
-        value = self._value("its score", score or "1")
+        value = self._value("its score", score)
         is_plain = self.min_score is None and not (value == -1 and self.uncertain)
         marked = (label if value > 0 else None) if is_plain else self._marked(label, value, FLAGS, several=True)
         return [] if marked is None else [marked]
+
+    def as_class(self, flag: str) -> list[str]:
+        """For a single column of flags. Empty if the image is to be ignored."""
+        marked = self._marked("its label", self._value("its label", flag), FLAGS, several=True)
+        return ["0"] if marked is None else [] if marked.startswith(UNSURE) else ["1"]
 
     @staticmethod
     def _value(name: str, text: str) -> float:

@@ -43,12 +43,17 @@ def read_lists(
 
     parsed: list[Parsed] = list(each(lambda key: _parse(key[1], key[0], file.titles, split), numbers))
     lists = [(cell, counts[number]) for number, cell in enumerate(parsed) if isinstance(cell, list) and any(cell)]
-    if width := _vector_width(lists, file.earlier.get("cells")):
+    # Only vectors have scores, and only vectors give one class to an image with several numbers.
+    expects_vectors = not several or (meaning.min_score is not None and "score column" not in file.scan.found)
+    if width := _vector_width(lists, file.earlier.get("cells"), expects_vectors):
         file.scan.found["cells"] = width
         parsed = list(each(lambda cell: _as_vector(cell, width), parsed))
     elif lists and several:
         file.scan.found["cells"] = "names"
     scores = [(cell, counts[number]) for number, cell in enumerate(parsed) if isinstance(cell, Scores)]
+    if any(cell.are_listed for cell, _ in scores):
+        file.scan.found["score column"] = "in the cells"
+    scores = [(cell, count) for cell, count in scores if not cell.are_listed]
     form = form_of(scores, file.earlier.get("flags"))
     names = list(each(lambda cell: cell if isinstance(cell, list) else meaning.names_in(cell, form, several), parsed))
     if scores:
@@ -64,7 +69,7 @@ def _parse(cell: Any, kind: type, titles: Sequence[str], split: Split) -> Parsed
     return parse_bracketed(cell) if is_bracketed(cell) else split(cell)
 
 
-def _vector_width(lists: list[tuple[list[str], int]], earlier: int | str | None) -> int:
+def _vector_width(lists: list[tuple[list[str], int]], earlier: int | str | None, expects_vectors: bool) -> int:
     """0 if the cells list classes, which may be numbers too. But such lists name no class twice, and no fraction."""
     numeric = [(cell, count) for cell, count in lists if len(cell) > 1 and None not in map(parse_score, cell)]
     lengths: Counter[int] = Counter()
@@ -85,7 +90,7 @@ def _vector_width(lists: list[tuple[list[str], int]], earlier: int | str | None)
     only_flags = all(parse_score(item) in (0, 1, -1) for cell, _ in numeric for item in cell)
     telling = sum(count for cell, count in numeric if is_telling(cell))
     is_vectors = telling > 0 if only_flags else telling > 1 and 10 * telling >= total and 2 * lengths[width] > total
-    if not is_vectors:
+    if not (is_vectors or (expects_vectors and lengths[width] == total and not only_flags)):
         return 0
     return earlier if isinstance(earlier, int) else width  # Another width than training's is then refused.
 

@@ -18,7 +18,7 @@ from ..sources.source import Source
 from ..sources.tables.formats import HEAD_ROWS
 from . import released
 from .base import UNLABELLED, Label, Target, as_python, partners
-from .cells import TAG_SEPARATORS, Scores, parse_bracketed, unwrapped
+from .cells import TAG_SEPARATORS, Scores, is_bracketed, parse_bracketed, unwrapped
 from .class_names import class_list, imagenet_wnids, labels_in, readable, validates_in_1k
 from .flags import parse_score
 from .label_lists import Split, names_in_item, read_lists
@@ -128,7 +128,9 @@ class OneClass(Target):
 
 def _is_structured(cell: str) -> bool:
     """A class may be called `[other]` or `(none)`."""
-    return cell[:1] in "[{at" and bool(re.match(r"""(array\(|tensor\()?[\[{]\s*([\[{'"\]\d-]|np\.|True|False)""", cell))
+    opening = r"""(array\(|tensor\()?[\[{]\s*([\[{'"\]\d-]|np\.|(?i:true|false)\b)"""
+    number_in_parentheses = r"(\w+\.\w+|tensor|array)\([-\d.]+[,)]|\([-\d.]+(,\s*[-\d.]+)+\)$"
+    return cell[:1] in "[{(atn" and bool(re.match(f"{opening}|{number_in_parentheses}", cell))
 
 
 def _split_for_vectors(head: list[Written]) -> Split | None:
@@ -151,8 +153,10 @@ def _split_for_vectors(head: list[Written]) -> Split | None:
 def _only_label(written: Written, file: LabelFile, place: Place) -> str:
     if isinstance(written, tuple):
         labels: list[str] | Scores = released.flagged_titles(written, file, place)
+    elif isinstance(written, list):
+        labels = written
     else:
-        labels = parse_bracketed(unwrapped(written)) if isinstance(written, str) else written
+        labels = parse_bracketed(cell) if is_bracketed(cell := unwrapped(written)) else [cell]
     if isinstance(labels, Scores):
         raise ValueError("it has an object of flags, unlike the first rows")
     labels = list(dict.fromkeys(labels))

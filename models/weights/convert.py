@@ -20,7 +20,7 @@ from ..huggingface import HuggingFaceModel
 from ..huggingface_folder import for_backbone
 from .read import Tensors
 
-_DEEPEST_PREFIX = 4
+_DEEPEST_PREFIX = 10
 # Buffers that the originals save and timm computes.
 _DERIVED = ("attention_bias_idxs", "relative_position_index", "relative_coords_table", "attn_mask")
 _TINY_VIT = [

@@ -1,5 +1,6 @@
 """Which images a score is of: the test split, other data, and a validation set that has changed."""
 
+import shlex
 import shutil
 
 import layouts
@@ -120,3 +121,46 @@ def test_a_best_score_and_a_teachers_belong_to_one_validation_set(tmp_path, caps
     best = checkpoint(output, "ckpt_best.pth")["best"]
     assert best["line"]["loss"] in [line["loss"] for line in metrics(output, "val")]
     assert list(output.glob("*/*/previous_1/ckpt_best.pth"))
+
+
+def test_a_copy_of_the_runs_table_gives_the_runs_labels(tmp_path, capsys):
+    data = write_folders(tmp_path / "data", train=4, val=4)
+    for split in ("train", "val"):
+        files = [path.relative_to(data) for path in sorted(data.glob(f"{split}/*/*"))]
+        rows = [f"{file},{tag},{0.1 + 0.8 * (tag in file.name)}" for file in files for tag in ("ant", "bee")]
+        (data / f"{split}.csv").write_text("\n".join(["file,label,confidence", *rows]))
+    train(data, tmp_path / "out", SGD, {"DATA.MULTI_LABEL": True, "DATA.TABLE.MIN_SCORE": 0.5, "DATA.LAYOUT": "list"})
+    own, copy = metrics(tmp_path / "out", "val")[0], shutil.copytree(data, tmp_path / "copy")
+    assert score(copy, tmp_path / "out", False)["loss"] == pytest.approx(own["loss"])
+    (copy / "val.csv").write_text("\n".join((copy / "val.csv").read_text().splitlines()[:-2]))
+    score(redraw(copy), tmp_path / "out", False)
+    assert "were read with DATA.TABLE.MIN_SCORE 0.5" in capsys.readouterr().out
+
+
+def test_resized_copies_of_the_runs_images_get_a_warning(run, tmp_path, capsys):
+    data, output, _ = run
+    for path in shutil.copytree(data, tmp_path / "small").rglob("*.jpg"):
+        Image.open(path).resize((40, 40)).save(path)
+    score(tmp_path / "small", output, False)
+    assert "resized or re-encoded copies" in capsys.readouterr().out
+
+
+def test_a_test_split_is_compared_with_validation(tmp_path, capsys):
+    data = write_folders(tmp_path / "data")
+    train(data, tmp_path / "out", SGD)
+    shutil.copytree(data / "val", data / "test", ignore=shutil.ignore_patterns("ant_100*"))
+    train(
+        data, tmp_path / "out", SGD, {"DATA.GROUP_PATTERN": r"(ant_\d)|(\w+)\.jpg"}, flags=["--eval", "--split", "test"]
+    )
+    said = capsys.readouterr().out
+    assert "5 of the 5 test images are also validation images" in said and "share a group with validation" in said
+
+
+def test_a_holdout_refuses_names_that_repeat_and_its_advice_works(tmp_path):
+    files = {f"patient{number}/study1/view1.jpg": layouts.encoded(number) for number in range(30)}
+    table = "path,label\n" + "".join(f"{name},{number % 2}\n" for number, name in enumerate(files))
+    data = layouts.write(tmp_path / "data", files | {"train.csv": table})
+    with pytest.raises(SystemExit, match="the same name") as refusal:
+        train(data, tmp_path / "out", HOLDOUT)
+    train(data, tmp_path / "out", HOLDOUT, dict([shlex.split(str(refusal.value))[-2:]]))
+    assert 3 <= metrics(tmp_path / "out", "val")[0]["samples"] <= 13

@@ -74,7 +74,7 @@ def code_reference(raw: Any) -> str:
 def regular_expression(raw: Any) -> str:
     try:
         re.compile(text(raw))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"a regular expression ({error})") from None
     return str(raw)
 

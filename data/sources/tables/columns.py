@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from vitkiln.utils.errors import DataError
@@ -25,9 +26,11 @@ _SCORE_TITLES = ("confidence", "present", "presence", "is_present")
 _SPLIT_TITLES = ("split", "set", "subset", "partition", "data set", "dataset", "usage")
 NEVER_LABELS = ("", "id", "index", "unnamed: 0", "text", "caption", "description", "url", "width", "height", "fold",
                 "notes", "note", "comment", "comments", "remarks")  # fmt: skip
+_TICKS = {"x", "\u2713", "y", "yes", "t", "true"}
 _ZEROS = r"([.,]0*)?(e[-+]?0+)?"
 _YES = re.compile(rf"\+?1{_ZEROS}|true|yes|y|t|x|\u2713", re.IGNORECASE)
 _FLAG = re.compile(rf"[-+\u2212]?[01]{_ZEROS}|true|false|yes|no|[yntfx\u2713]|nan|na|", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _COUNT = re.compile(r"[\d.]*")
 
 
@@ -39,6 +42,8 @@ class Columns(NamedTuple):
     group: int | None = None  # `GROUP_COLUMN`, or else an unused column that looks like one.
     score: int | None = None
     may_be_scores: tuple[int, ...] = ()
+    blank_score: str = ""  # What a blank in the `score` column stands for, if that is clear.
+    is_one_flag: bool = False  # The only label column holds flags, for which `UNCERTAIN` is set.
 
 
 def is_flag(cell: Any) -> bool:
@@ -73,7 +78,11 @@ def choose_columns(table: Table, rows: Rows, is_path: Callable[[Any], bool]) -> 
         suspects = chooser.differing_flags(path, unused)
     else:
         suspects = []
-    return Columns(path, labels, split, width, group, score, tuple(suspects))
+    scores = set() if score is None else {str(cell).lower() for cell in values[score]} - {""}
+    blank_score = "1" if not scores else "0" if scores <= _TICKS else ""
+    is_one_flag = len(labels) == 1 and score is None and bool(table.target.meaning.uncertain)
+    is_one_flag = is_one_flag and table.rules.checks_tables and chooser.is_one_hot(labels)
+    return Columns(path, labels, split, width, group, score, tuple(suspects), blank_score, is_one_flag)
 
 
 @dataclass
@@ -106,8 +115,9 @@ class ColumnChooser:
     def score(self, unused: list[int]) -> int | None:
         """In Open Images, a row with a confidence of 0 says that the label is absent."""
         for column in unused:
-            are_scores = all(is_flag(cell) or _COUNT.fullmatch(str(cell)) for cell in self.values[column])
-            if self.title(column).lower() in _SCORE_TITLES and are_scores:
+            # A mistyped cell must be refused by its line, and not turn the whole column off.
+            scores = sum(is_flag(cell) or bool(_NUMBER.fullmatch(str(cell))) for cell in self.values[column])
+            if self.title(column).lower() in _SCORE_TITLES and 2 * scores > len(self.values[column]):
                 return column
         return None
 
@@ -168,8 +178,16 @@ class ColumnChooser:
             if found := [
                 column for column in named if 2 * sum(map(bool, map(finds, cells[column]))) >= len(cells[column])
             ]:
+                self._check_links_agree(found[0], ids, step)
                 return found, ids
         return [] if ids else named, ids
+
+    def _check_links_agree(self, column: int, ids: list[int], step: int) -> None:
+        """A link's file name may belong to another local image by chance, if those are numbered."""
+        links = [str(cell) for cell in self.values[column][::step]]
+        stems = [PurePosixPath(without_server(link)).stem for link in links]
+        if "://" in links[0] and ids and not any(stems == list(map(str, self.values[each][::step])) for each in ids):
+            raise self.ambiguous("name different images", "PATH_COLUMN", [*ids, column])
 
     def split(self, path: int) -> int | str | None:
         is_optional = self.table.split != "train" and not self.table.split_values  # Its own table needs no such column.

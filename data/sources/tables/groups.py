@@ -10,10 +10,11 @@ from ..labels import clean_label
 
 NO_GROUP = 0  # Such an image is a group by itself.
 # The larger groups come first: keeping a patient whole also keeps each lesion whole.
-_KINDS = ("patient", "subject", "participant", "person", "individual", "identity", "donor", "animal", "plant", "user",
-          "speaker", "location", "case", "study", "visit", "session", "lesion", "specimen", "slide", "video", "clip",
-          "series", "sequence", "seq", "scene", "track", "group")  # fmt: skip
-_TITLE = re.compile(rf"({'|'.join(_KINDS)})s?(instance)?(id|uid|idx|index|no|nr|num|number|name|code|key)?")
+_KINDS = ("patient", "subject", "subj", "pid", "participant", "person", "individual", "identity", "donor", "animal",
+          "plant", "user", "speaker", "location", "case", "study", "visit", "exam", "scan", "session", "lesion",
+          "specimen", "slide", "video", "clip", "series", "sequence", "seq", "scene", "track", "group")  # fmt: skip
+_OF_A_NAME = "id|uid|uuid|idx|index|no|nr|nbr|num|number|name|code|key|hash|file"
+_TITLE = re.compile(rf"(?:id|anon|anonymous|source|original)?({'|'.join(_KINDS)})s?(instance)?({_OF_A_NAME})?")
 
 
 def is_group_title(title: str) -> bool:
@@ -37,6 +38,8 @@ def group_key(name: str) -> int:
     try:
         name = clean_label(name)
     except ValueError:
+        return NO_GROUP
+    if name in ("None", "NA", "?", "-"):
         return NO_GROUP
     spelling = name.lstrip("0") if name.isdecimal() else name.casefold()
     return int.from_bytes(hashlib.blake2b(name_bytes(spelling), digest_size=8).digest(), "little") >> 1 or 1

@@ -152,7 +152,7 @@ class ImageFolders:
         return [home for home in homes if self._fit(home) >= 0]
 
     def sought(self) -> str:
-        return " or ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group))
+        return " or ".join(dict.fromkeys(str(folder) for group in self._groups for folder in group if str(folder)))
 
     def named(self, folder: str | Path) -> str:
         """As `DATA.TABLE.IMAGES` would."""

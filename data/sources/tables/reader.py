@@ -49,7 +49,7 @@ def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tupl
     """An empty table has no columns."""
     rows = read_table(table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks)
     if table.rules.checks_tables:
-        rows = with_fitting_titles(rows, table.file, is_path)
+        rows = with_fitting_titles(rows, table.file, scan, is_path)
     if table.join:
         rows = _joined(rows, table.root / table.join, scan)
     return rows, choose_columns(table, rows, is_path) if rows.head else None
@@ -116,6 +116,8 @@ def _written_rows(
                 raise _bad_row(file, line, f"an earlier row gives this image another {names[columns.group]}", cells)
         if label_column is not None and columns.score is not None:
             yield from ((line, path, label) for label in _if_present(table, file, line, cells, columns))
+        elif label_column is not None and columns.is_one_flag:
+            yield from ((line, path, label) for label in _one_flag(table, file, line, str(cells[label_column])))
         elif label_column is not None:
             yield line, path, cells[label_column]
         elif columns.labels:
@@ -130,6 +132,7 @@ def _note_other_columns(columns: Columns, names: list[str], file: LabelFile) -> 
     if columns.group is not None:
         file.scan.found["group column"] = names[columns.group]
     if columns.score is not None:
+        file.scan.found["score column"] = names[columns.score]
         file.scan.note(
             f"{file.origin}: a row whose {names[columns.score]} is 0, or below DATA.TABLE.MIN_SCORE, says that its "
             "label is absent. If it does not, set DATA.TABLE.SCORE_COLUMN to none."
@@ -147,13 +150,25 @@ def _if_present(table: Table, file: LabelFile, line: int, cells: list[Any], colu
     """An image whose labels are all absent still counts, if it may have none."""
     assert columns.score is not None
     label = cells[columns.labels[0]]
+    if not (score := str(cells[columns.score]) or columns.blank_score):
+        raise _bad_row(file, line, "it does not say whether its label is present", cells)
     try:
-        present = table.target.meaning.of_row(str(label), str(cells[columns.score]))
+        present = table.target.meaning.of_row(str(label), score)
     except ValueError as problem:
         raise file.error(line, problem) from None
     if present == [str(label)]:
         return [label]
     return [present] if table.target.lists_labels else []
+
+
+def _one_flag(table: Table, file: LabelFile, line: int, cell: str) -> list[Written]:
+    """One finding of CheXpert, say: a tag, or the classes 0 and 1. Nothing if the image is to be ignored."""
+    if table.target.lists_labels:
+        return [(cell,)]
+    try:
+        return list(table.target.meaning.as_class(cell))
+    except ValueError as problem:
+        raise file.error(line, problem) from None
 
 
 def _bad_row(file: LabelFile, line: int, problem: str, cells: list[Any]) -> DataError:
@@ -216,6 +231,12 @@ def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
         files.append(hash((entry.container, entry.name)))
         labels.append(hash(str(entry.label)))
         yield entry
+    has_scores = not scan.found.keys().isdisjoint(("flags", "score column"))
+    if table.target.meaning.min_score is not None and table.split == "train" and len(files) and not has_scores:
+        raise DataError(
+            f"DATA.TABLE.MIN_SCORE is set, but no scores were read from {table.file}. Name their column in "
+            "DATA.TABLE.SCORE_COLUMN, or leave the key out."
+        )
     if table.labels_a_folder:
         _note_unlisted_images(table, scan)
     order = np.argsort(files)

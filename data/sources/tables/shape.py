@@ -6,20 +6,25 @@ from typing import Any
 
 from vitkiln.utils.errors import DataError
 
-from ..entries import words_of
+from ..entries import Scan, words_of
 from .columns import NEVER_LABELS, PATH_WORDS, is_flag
 from .formats import Rows
 
 TOO_MANY_CELLS = "A label with a separator in it, or a number with a decimal comma, needs quotes."
-_NAMES_OF_IMAGES = {*PATH_WORDS, "id", "name", "photo", "picture"}
+_NAMES_OF_IMAGES = {*PATH_WORDS, "id", "name", "photo", "picture", "sample", "scan", "frame", "ref", "slide"}
 
 
-def with_fitting_titles(rows: Rows, file: Path, is_path: Callable[[Any], bool]) -> Rows:
+def with_fitting_titles(rows: Rows, file: Path, scan: Scan, is_path: Callable[[Any], bool]) -> Rows:
     """CelebA and R give the first column no title. Any other mismatch is refused."""
     if not rows.titles or not rows.head or not rows.separator:
         return rows
     titles, first = rows.titles, rows.head[0][1]
     if all(len(cells) == len(titles) + 1 for _, cells in rows.head) and _lacks_first_title(rows, is_path):
+        if is_path(first[0]):  # The title that is missing could also be the last.
+            scan.note(
+                f"{file} has one title less than it has columns. It is read as if the first column had none, so that "
+                f"{titles[0]} is {first[1]!r:.40} for {first[0]}. If that is wrong, give every column a title."
+            )
         return rows._replace(titles=["", *titles])
     longest = max(len(cells) for _, cells in rows.head)
     for line, cells in rows.head:

@@ -206,3 +206,88 @@ def test_a_run_of_the_release_reads_its_labels_as_it_did(tmp_path):
     root = write_shards(tmp_path, "json", [json.dumps({"labels": row}) for row in ([1, 0], [0, 1], [1, 1], [0, 0])])
     assert read(root, MULTI) == [[1, 0], [0, 1], [1, 1], [0, 0]]
     assert read(root, MULTI, {"DATA.READ_VERSION": 2}) == [[1, 1], [1, 1], [1, 1], [0, 0]]
+
+
+def write_row_for_each_label(root, title, cell):
+    rows = [
+        f"{n}.png,{name},{cell(n, flag)}"
+        for n, flags in enumerate(TAGS)
+        for name, flag in zip(NAMES, flags, strict=True)
+    ]
+    write_table(root, ["label"], [["x"]] * len(TAGS))
+    return layouts.write(root, dict.fromkeys(("train.csv", "val.csv"), "\n".join([f"file,label,{title}", *rows])))
+
+
+def test_one_odd_score_does_not_turn_its_column_off(tmp_path):
+    least = MULTI | {"DATA.TABLE.MIN_SCORE": 0.5}
+    assert (
+        read(
+            write_row_for_each_label(tmp_path / "a", "confidence", lambda n, flag: flag or ("1e-05" if n else 0)), least
+        )
+        == TAGS
+    )
+    assert read(write_row_for_each_label(tmp_path / "b", "present", lambda _, flag: "x" * flag), MULTI) == TAGS
+    for name, odd in (("c", "?"), ("d", "")):
+        with pytest.raises(DataError, match="line 2"):
+            read(
+                write_row_for_each_label(tmp_path / name, "confidence", lambda n, flag, odd=odd: flag if n else odd),
+                MULTI,
+            )
+    unnamed = write_row_for_each_label(tmp_path / "e", "score", lambda _, flag: 0.1 + 0.8 * flag)
+    with pytest.raises(DataError, match="SCORE_COLUMN"):
+        read(unnamed, least)
+    assert read(unnamed, least, {"DATA.TABLE.SCORE_COLUMN": "score"}) == TAGS
+
+
+@pytest.mark.parametrize(
+    ("cell", "settings"),
+    [
+        (lambda flags: [{"label": name, "present": bool(flag)} for name, flag in zip(NAMES, flags, strict=True)], {}),
+        (
+            lambda flags: [{"label": name, "score": 0.2 + flag / 2} for name, flag in zip(NAMES, flags, strict=True)],
+            {"DATA.TABLE.MIN_SCORE": 0.5},
+        ),
+        (lambda flags: [place + 5 * flag for place, flag in enumerate(flags)], {"DATA.TABLE.MIN_SCORE": 4}),
+    ],
+    ids=["present", "score", "votes that all differ"],
+)
+def test_scores_inside_a_cell_count(tmp_path, cell, settings):
+    assert (
+        read(write_table(tmp_path, ["labels"], [[json.dumps(cell(flags))] for flags in TAGS]), MULTI, settings) == TAGS
+    )
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda flags: json.dumps(list(map(bool, flags))),
+        lambda flags: str(tuple(flags)),
+        lambda flags: f"tensor({flags.index(1)})",
+        lambda flags: f"np.int64({flags.index(1)})",
+        lambda flags: str([place + 5 * flag for place, flag in enumerate(flags)]),
+    ],
+)
+def test_one_class_as_programs_print_it(tmp_path, cell):
+    root = write_table(tmp_path, ["label"], [[cell(flags)] for flags in ONE_HOT])
+    assert read(root) == ONE_HOT
+    assert build_loader(tiny_config(root))[0].classes == ["0", "1", "2"]
+
+
+def test_uncertain_applies_to_a_single_column(tmp_path):
+    root = write_table(tmp_path, ["Edema", "Mass"], [[flag, 1] for flag in ["1.0", "0.0", "-1.0", ""] * 3])
+    one = {"DATA.TABLE.LABEL_COLUMN": "Edema"}
+    assert read(root, one, MULTI, {"DATA.TABLE.UNCERTAIN": "positive"}) == [[1], [0], [1], [0]] * 3
+    assert read(root, one, {"DATA.TABLE.UNCERTAIN": "ignore"}) == [[0, 1], [1, 0], [1, 0]] * 3
+
+
+def test_a_missing_title_and_links_to_other_images_are_not_passed_over(tmp_path, caplog):
+    assert read(write_table(tmp_path / "a", NAMES, TAGS), MULTI) == TAGS and "one title less" not in caplog.text
+    for table in (tmp_path / "a").glob("*.csv"):
+        table.write_text(table.read_text().removeprefix("file,"))
+    assert read(tmp_path / "a", MULTI) == TAGS and "one title less" in caplog.text
+
+    text = "id,url,label\n" + "".join(f"{n},https://example.invalid/{(n + 1) % 24}.png,{n % 3}\n" for n in range(24))
+    root = layouts.write(write_table(tmp_path / "b", NAMES, TAGS), {"train.csv": text, "val.csv": text})
+    with pytest.raises(DataError, match="PATH_COLUMN id"):
+        read(root)
+    assert read(root, {"DATA.TABLE.PATH_COLUMN": "id"}) == ONE_HOT
