@@ -153,6 +153,13 @@ COMMANDS = {
         runs_a_model_on_device=False,
         needs_config=False,
     ),
+    "audit": Command(
+        "List the labels that are probably wrong and the near-duplicate images, from a backbone's features.",
+        f"{_CONFIG} {_DATA} {_COMPUTE} --pretrained --to",
+        {"--to": "the folder for the tables and pictures"},
+        has_run_folder=False,
+        imports=("MODEL.FACTORY", "DATA.FACTORY"),
+    ),
     "preview": Command(
         "Draw real training batches, as the model sees them, into preview.png.",
         f"{_CONFIG} {_DATA} {_FOLDER} --batch-size --accumulation-steps --only-cpu",

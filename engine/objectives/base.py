@@ -30,6 +30,14 @@ class Start(NamedTuple):
     classes: list[str]
 
 
+class Verdict(NamedTuple):
+    """On one image's label."""
+
+    label: str
+    suggested: str
+    score: float  # The higher, the more likely the label is wrong.
+
+
 class Objective(ABC):
     target: ClassVar[Target]
     task_class: ClassVar[type[Task]]  # A user's task should subclass it.
@@ -78,6 +86,12 @@ class Objective(ABC):
         self, values: torch.Tensor, classes: list[str], config: CfgNode, top_k: int | None
     ) -> list[Prediction]:
         """From a batch of activated outputs."""
+
+    @abstractmethod
+    def judge(
+        self, values: torch.Tensor, labels: torch.Tensor, classes: list[str], model: nn.Module, config: CfgNode
+    ) -> list[Verdict]:
+        """For `audit`, from the activated outputs of a `model` that has not seen these images."""
 
     def table(self, predictions: list[Prediction], classes: list[str]) -> tuple[list[str], list[list[Any]]]:
         """`predict`'s titles and rows. Each prediction now also has its `file`."""

@@ -22,7 +22,7 @@ from vitkiln.utils.log import log
 from ..reports.regression import mean_scores, scores_by_column
 from ..tasks.base import Task
 from ..tasks.regression import Regression, RegressionDistillation
-from .base import Objective, Prediction, Start
+from .base import Objective, Prediction, Start, Verdict
 
 
 class NumbersObjective(Objective):
@@ -67,6 +67,17 @@ class NumbersObjective(Objective):
         # Through text, which has only the digits that a float32 has.
         rows = ([float(str(value)) for value in row] for row in values.numpy())
         return [{"values": dict(zip(classes, row, strict=True))} for row in rows]
+
+    def judge(
+        self, values: torch.Tensor, labels: torch.Tensor, classes: list[str], model: nn.Module, config: CfgNode
+    ) -> list[Verdict]:
+        """The score is its largest error, in standard deviations of that column."""
+
+        def listed(row: torch.Tensor) -> str:
+            return "|".join("" if value.isnan() else f"{value:.7g}" for value in row)
+
+        scores = ((values - labels).abs() / getattr(model, STD).cpu()).nan_to_num().amax(1).tolist()
+        return [Verdict(listed(a), listed(b), score) for a, b, score in zip(labels, values, scores, strict=True)]
 
     def table(self, predictions: list[Prediction], classes: list[str]) -> tuple[list[str], list[list[Any]]]:
         return ["file", *classes], [[each["file"], *each["values"].values()] for each in predictions]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from timm.loss import AsymmetricLossSingleLabel, BinaryCrossEntropy
 from timm.loss.class_weights import compute_class_weights
+from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
@@ -20,7 +21,7 @@ from ..tasks.base import Task, weighted_sum
 from ..tasks.classification import Classification
 from ..tasks.distillation import Distillation
 from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
-from .base import Objective, Prediction, ranked
+from .base import Objective, Prediction, Verdict, ranked
 
 
 class OneClassObjective(Objective):
@@ -69,6 +70,14 @@ class OneClassObjective(Objective):
         self, values: torch.Tensor, classes: list[str], config: CfgNode, top_k: int | None
     ) -> list[Prediction]:
         return ranked(values, classes, top_k or 5)
+
+    def judge(
+        self, values: torch.Tensor, labels: torch.Tensor, classes: list[str], model: nn.Module, config: CfgNode
+    ) -> list[Verdict]:
+        """The score is above a half if another class is more probable than the label, and 1 if that one is certain."""
+        own, rival = values.gather(1, labels[:, None])[:, 0], values.scatter(1, labels[:, None], 0).amax(1)
+        columns = (labels.tolist(), values.argmax(1).tolist(), ((1 + rival - own) / 2).tolist())
+        return [Verdict(classes[label], classes[best], score) for label, best, score in zip(*columns, strict=True)]
 
 
 def _weights_from_counts(counts: torch.Tensor, images: int, power: float) -> torch.Tensor:

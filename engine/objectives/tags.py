@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from timm.loss import AsymmetricLossMultiLabel, BinaryCrossEntropy
 from timm.loss.class_weights import compute_class_weights
+from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
@@ -13,7 +14,7 @@ from vitkiln.data.targets.tags import Tags
 from ..tasks.base import Task, weighted_sum
 from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
 from ..tasks.multi_label import MultiLabel, MultiLabelDistillation, where_known
-from .base import Objective, Prediction, ranked
+from .base import Objective, Prediction, Verdict, ranked
 
 # A store keeps these logits in 8 bits, so their range must be bounded. This keeps them within 0.05 of the truth.
 _LEAST_PROBABILITY = 1e-5
@@ -52,6 +53,19 @@ class TagsObjective(Objective):
         self, values: torch.Tensor, classes: list[str], config: CfgNode, top_k: int | None
     ) -> list[Prediction]:
         return ranked(values, classes, top_k or len(classes), config.TEST.THRESHOLD)
+
+    def judge(
+        self, values: torch.Tensor, labels: torch.Tensor, classes: list[str], model: nn.Module, config: CfgNode
+    ) -> list[Verdict]:
+        """The score is the highest probability that one of its tags is wrong."""
+
+        def listed(present: torch.Tensor) -> str:
+            return "|".join(classes[tag] for tag in present.nonzero().flatten().tolist())
+
+        rows = zip(
+            labels == 1, values >= config.TEST.THRESHOLD, (values - labels.float()).abs().nan_to_num(), strict=True
+        )
+        return [Verdict(listed(given), listed(predicted), float(gaps.max())) for given, predicted, gaps in rows]
 
 
 def _weights_from_counts(counts: torch.Tensor, images: int, power: float) -> torch.Tensor:

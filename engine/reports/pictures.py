@@ -60,15 +60,17 @@ def draw_confusion_matrix(outcomes: Outcomes, classes: list[str]) -> Image.Image
 
 
 def draw_mistakes(mistakes: Sequence[tuple[int, str]], dataset: Images) -> Image.Image:
-    """Each is an image's index with two lines about it. Its file name, cut from the left, comes below them."""
+    return draw_contact_sheet([(dataset, *mistake) for mistake in mistakes], "No mistakes")
+
+
+def draw_contact_sheet(tiles: Sequence[tuple[Images, int, str]], if_empty: str) -> Image.Image:
+    """Each is an image's data set and index, with two lines about it. The end of its file name comes below them."""
     height = _TILE + 66
-    sheet = Image.new(
-        "RGB", (_COLUMNS * (_TILE + 6) + 6, max(1, math.ceil(len(mistakes) / _COLUMNS)) * height), "white"
-    )
+    sheet = Image.new("RGB", (_COLUMNS * (_TILE + 6) + 6, max(1, math.ceil(len(tiles) / _COLUMNS)) * height), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(11)
-    if not mistakes:
-        pen.text((6, 6), "No mistakes", "black", font)
-    for number, (index, caption) in enumerate(mistakes):
+    if not tiles:
+        pen.text((6, 6), if_empty, "black", font)
+    for number, (dataset, index, caption) in enumerate(tiles):
         left, top = 6 + number % _COLUMNS * (_TILE + 6), 4 + number // _COLUMNS * height
         tile = ImageOps.contain(Image.fromarray(dataset.sample(index).image), (_TILE, _TILE))
         sheet.paste(tile, (left, top + _TILE - tile.height))
