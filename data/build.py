@@ -103,7 +103,7 @@ def build_eval_loader(
     max_bad_images: int = 0,
 ) -> EvalLoader:
     """`other_crops` are for the renderings that `parts` add. If `alone`, this rank gets every image."""
-    parts = [*parts, RequiredLabels(dataset)]
+    parts = list(parts) if dataset.added_unlabelled else [*parts, RequiredLabels(dataset)]
     renderer = EvalRenderer([build_eval_crop(config), *other_crops])
     builder = BatchBuilder(dataset, build_input_format(config), renderer, parts, max_bad_images)
     sampler: EvalSampler | WholeStream

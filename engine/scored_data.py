@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, is_set, new_conflicts, with_values
 from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, NO_HOLDOUT, holds_out
+from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.splits import FoundBySplit
 from vitkiln.data.resolve import OpenedData, open_as_given
 from vitkiln.data.sources.entries import NoLabels
@@ -60,6 +61,19 @@ def open_for_scoring(config: CfgNode, classes: Sequence[str] | None, run: dict[s
         except DataError:
             raise cause from None
     return open_as_given(config, classes, trains=False, earlier=earlier, split="train")
+
+
+def open_for_calibration(config: CfgNode, classes: Sequence[str] | None, run: dict[str, Any]) -> tuple[Images, Images]:
+    """The images that `--eval` scores, after the training images that go with them."""
+    scored = open_for_scoring(with_values(config, {"DATA.UNLABELLED_PATH": ""}), classes, run, "val")
+    # With few labels, most of what the model was trained on is in the other path.
+    other = config.DATA.UNLABELLED_PATH if Path(config.DATA.UNLABELLED_PATH).exists() else ""
+    with muted():
+        train = open_as_given(
+            with_values(scored.config, {"DATA.UNLABELLED_PATH": other}), classes, trains=True, earlier=found_by(run)
+        ).train
+    assert train is not None
+    return train, scored.val
 
 
 def _with_the_runs_table_keys(config: CfgNode, classes: Sequence[str] | None, run: dict[str, Any]) -> CfgNode:

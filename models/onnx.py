@@ -11,31 +11,54 @@ from vitkiln.utils.errors import ModelError
 
 ONNX_EXTRA = "ONNX needs an extra. In vitkiln's folder, run: pip install '.[onnx]'"
 
+# In the metadata of a file with preprocessing: the name of the model's own output, before the activation.
+INNER_OUTPUT = "vitkiln_inner_output"
+
+
+def start_session(model: Path | bytes) -> Any:
+    try:
+        import onnxruntime
+    except ImportError:
+        raise ModelError(ONNX_EXTRA) from None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()  # It would otherwise ignore a container's share of cores.
+    try:
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # onnxruntime has a class of its own for each cause.
+        raise ModelError(f"Cannot read {model if isinstance(model, Path) else 'the ONNX model'}: {error}") from None
+
 
 class OnnxModel(nn.Module):
-    """It runs on the CPU, in the file's own precision."""
+    """It runs on the CPU, in the file's own precision. Of a file with preprocessing, it runs only the model."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        try:
-            import onnxruntime
-        except ImportError:
-            raise ModelError(ONNX_EXTRA) from None
-        try:
-            self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        except Exception as error:  # onnxruntime has a class of its own for each cause.
-            raise ModelError(f"Cannot read {path}: {error}") from None
+        self.session = start_session(path)
+        self._entries = self.session.get_modelmeta().custom_metadata_map
+        if INNER_OUTPUT in self._entries:
+            self.session = start_session(_without_preprocessing(path, json.loads(self._entries[INNER_OUTPUT])))
 
     def metadata(self) -> dict[str, Any]:
         """What `export` recorded. Empty for another program's file."""
-        entries = self.session.get_modelmeta().custom_metadata_map
-        return {name: json.loads(text) for name, text in entries.items()} if "vitkiln" in entries else {}
+        names = ("label_names", "preprocessing", "vitkiln") if "vitkiln" in self._entries else ()
+        return {name: json.loads(self._entries[name]) for name in names}
 
     def forward(self, samples: Any) -> torch.Tensor:
         inputs = named_inputs(samples)
         feed = {name: (value.float() if value.is_floating_point() else value) for name, value in inputs.items()}
         outputs = self.session.run(None, {name: value.cpu().numpy() for name, value in feed.items()})
         return torch.from_numpy(outputs[0]).to(next(iter(inputs.values())).device)
+
+
+def _without_preprocessing(path: Path, output: str) -> bytes:
+    try:
+        import onnx
+    except ImportError:
+        raise ModelError(ONNX_EXTRA) from None
+    whole = onnx.load(path, format="protobuf", load_external_data=False)
+    inner = onnx.utils.Extractor(whole).extract_model(["images"], [output])
+    inner.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    return bytes(inner.SerializeToString())
 
 
 def named_inputs(samples: Any) -> dict[str, torch.Tensor]:

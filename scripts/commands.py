@@ -55,6 +55,8 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--format": {"type": str.lower},
     "--to": {"type": Path, "metavar": "PATH"},
     "--overwrite": _switch("replace files that are not an earlier output of this command"),
+    "--with-preprocessing": _switch("ONNX: take one uint8 RGB image of any size, and give probabilities or values"),
+    "--int8": _switch("ONNX: quantise, and keep the file only if it scores within a point of float on validation"),
     "--short-side": {"type": int, "metavar": "PIXELS", "help": "shrink larger images to this short side"},
     "--decoded": _switch("store pixels instead of JPEGs, at a short side of 320 unless --short-side is given"),
     "--quality": {
@@ -131,7 +133,7 @@ COMMANDS = {
     ),
     "export": Command(
         "Write a trained model as safetensors or ONNX.",
-        f"{_CONFIG} {_FOLDER} {_WEIGHTS} --format --to --overwrite",
+        f"{_CONFIG} {_FOLDER} {_DATA} {_WEIGHTS} --format --to --overwrite --with-preprocessing --int8",
         {"--format": "safetensors or onnx", "--to": "a folder, or a file that ends in .onnx"},
         runs_a_model_on_device=False,
         has_run_folder=False,

@@ -10,12 +10,14 @@ from vitkiln.data.build import eval_shapes
 from vitkiln.data.shapes import frame_size
 from vitkiln.engine.export.description import Reloaded
 from vitkiln.engine.export.folder import FILES, TOLERANCE, is_in_our_folder, write_folder
+from vitkiln.engine.export.int8 import Int8Export
 from vitkiln.engine.export.onnx import is_our_onnx, write_onnx
+from vitkiln.engine.export.preprocessing_graph import add_preprocessing, check_can_preprocess
 from vitkiln.engine.inference import load_trained
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel
-from vitkiln.utils.distributed import rank
+from vitkiln.utils.distributed import rank, world_size
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import user_code
@@ -28,9 +30,14 @@ from .outputs import check_replaceable
 def run(job: Job) -> None:
     config, to = job.config, job.args.to
     names_onnx_file = to is not None and to.suffix.lower() == ".onnx"
-    format = job.args.format or ("onnx" if names_onnx_file else "safetensors")
+    needs_onnx = job.args.int8 or job.args.with_preprocessing
+    format = job.args.format or ("onnx" if names_onnx_file or needs_onnx else "safetensors")
     if to is None or format not in ("onnx", "safetensors"):
         raise RunError("Usage: export --resume CHECKPOINT --to FOLDER_OR_FILE.onnx [--format safetensors|onnx]")
+    if needs_onnx and format != "onnx":
+        raise RunError("--int8 and --with-preprocessing are for ONNX. Leave out --format, or give --format onnx")
+    if job.args.int8 and world_size() > 1:
+        raise RunError("Run export --int8 in one process, without torchrun.")
     if format == "onnx" and not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise RunError(ONNX_EXTRA)
     folder, onnx_name = (to.parent, to.name) if names_onnx_file else (to, "model.onnx")
@@ -46,6 +53,9 @@ def run(job: Job) -> None:
         return
     if not trained.classifies:
         trained.drop_head()
+    if job.args.with_preprocessing:
+        check_can_preprocess(config)
+    int8 = Int8Export(trained) if job.args.int8 else None
 
     # The check uses another batch size than the ONNX trace, which shows that the size was not baked in.
     examples = [example_samples(config, 3, shape) for shape in eval_shapes(config)]
@@ -73,5 +83,9 @@ def run(job: Job) -> None:
                 f"The exported model's logits differ by {gap:.2%} from the original's. Nothing was written. An "
                 "export holds only tensors: does the model draw random numbers, or depend on other state?"
             )
+        if int8:
+            int8.quantise(draft / onnx_name)
+        if job.args.with_preprocessing:
+            add_preprocessing(draft / onnx_name, trained)
         for path in sorted(draft.iterdir()):
             log.info(f"Wrote {path.replace(folder / path.name)}")

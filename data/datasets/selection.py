@@ -10,11 +10,12 @@ from .images import Images, Sample
 
 
 class Selection(Images):
-    """Its item `i` is item `ids[i]` of the whole."""
+    """Its item `i` is item `ids[i]` of the whole. The `ids` are in ascending order."""
 
     def __init__(self, whole: Images, ids: NDArray[np.int64]) -> None:
         self.whole, self.ids = whole, ids
         self.classes, self.decoding, self.target = whole.classes, whole.decoding, whole.target
+        self.added_unlabelled = int((ids >= len(whole) - whole.added_unlabelled).sum())
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -77,6 +77,10 @@ class Objective(ABC):
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         """What users want of a model's outputs, such as probabilities."""
 
+    def onnx_activation(self, num_outputs: int) -> str | None:
+        """The operator that does what `activate` does, if that is anything."""
+        return None
+
     @abstractmethod
     def average(self, outputs: list[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
         """An ensemble's outputs, from those of its members."""

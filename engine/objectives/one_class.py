@@ -59,6 +59,9 @@ class OneClassObjective(Objective):
         """A binary model may have a single logit, whose softmax would always be 1."""
         return outputs.sigmoid() if outputs.shape[1] == 1 else outputs.softmax(1)
 
+    def onnx_activation(self, num_outputs: int) -> str:
+        return "Sigmoid" if num_outputs == 1 else "Softmax"
+
     def average(self, outputs: list[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
         """The logarithm of the weighted mean of the probabilities."""
         if len(outputs) == 1:

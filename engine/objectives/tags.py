@@ -45,6 +45,9 @@ class TagsObjective(Objective):
     def activate(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs.sigmoid()
 
+    def onnx_activation(self, num_outputs: int) -> str:
+        return "Sigmoid"
+
     def average(self, outputs: list[torch.Tensor], shares: Sequence[float]) -> torch.Tensor:
         mean = sum(share * logits.sigmoid() for logits, share in zip(outputs, shares, strict=True))
         return torch.as_tensor(mean).logit(_LEAST_PROBABILITY)

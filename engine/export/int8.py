@@ -1,0 +1,132 @@
+"""`export --int8`: quantises an ONNX file, and keeps the result only if it scores as the float file does."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from vitkiln.config import with_values
+from vitkiln.data.build import build_eval_loader
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.selection import Selection
+from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.models.example import example_samples
+from vitkiln.models.onnx import named_inputs
+from vitkiln.models.outputs import EMBEDDING, LOGITS
+from vitkiln.models.weights.read import read_weights
+from vitkiln.utils.errors import DataError, ModelError, RunError
+from vitkiln.utils.log import log, muted
+from vitkiln.utils.tables import to_columns
+
+from ..inference import TrainedModel
+from ..predictor import Predictor
+from ..scored_data import open_for_calibration
+from ..tasks.base import PERCENTAGES
+from .quantisers import quantisers_for
+
+MOST_POINTS_LOST = 1.0
+CALIBRATION_IMAGES, _CALIBRATION_BATCH = 256, 8
+_POINTS_PER_UNIT = {"r2": 100, "acc1": 1} | dict.fromkeys(PERCENTAGES, 1)
+_FEW_IMAGES, _COMPARED_IMAGES = 100, 2000
+
+
+class Int8Export:
+    def __init__(self, trained: TrainedModel) -> None:
+        """Opens the data, so that its absence is noticed before anything is exported."""
+        config = with_values(trained.config, {"DATA.BATCH_SIZE": min(trained.config.DATA.BATCH_SIZE, 32)})
+        if not (config.DATA.DATA_PATH or config.DATA.FACTORY or config.DATA.DATASET == "synthetic"):
+            raise DataError("--int8 calibrates on training images and checks on validation. Add --data-path DATA")
+        self._trained = replace(trained, config=config, ema=None)
+        classes = trained.fixed_classes if trained.classifies else None
+        self._train_set, self._val_set = open_for_calibration(config, classes, trained.run)
+        if not isinstance(self._val_set, StreamImages) and len(self._val_set) < _FEW_IMAGES:
+            log.warning(f"With {len(self._val_set)} validation images, a loss of one point cannot be measured.")
+        self._float_outputs: torch.Tensor | None = None
+
+    def quantise(self, path: Path) -> None:
+        """Replaces the float file at `path`, or raises."""
+        if path.with_name(f"{path.name}.data").exists():
+            raise RunError("--int8 is for models whose ONNX file is under 2 GB.")
+        reference, candidate = self._score(path), path.with_name("int8-candidate.onnx")
+        rows, chosen = [["float", *self._describe(path, reference)]], None
+        for name, quantiser in quantisers_for(path).items():
+            log.info(f"Trying INT8 {name}")
+            try:
+                quantiser(path, candidate, self._feeds)
+                scores = self._score(candidate)
+            except (ModelError, ValueError, RuntimeError, AssertionError, KeyError) as error:
+                log.info(f"That fails for this model: {str(error)[:200]}")
+                continue
+            rows.append([f"INT8 {name}", *self._describe(candidate, scores)])
+            # Written so that NaN fails too.
+            if all(scores[metric] >= score - MOST_POINTS_LOST for metric, score in reference.items()):
+                chosen = name
+                break
+        log.info(f"On validation:\n{to_columns(['file', *reference, 'MB', 'ms an image'], rows)}")
+        if chosen is None:
+            raise RunError(
+                f"Every kind of INT8 loses more than {MOST_POINTS_LOST:g} point on this model, so nothing was written. "
+                "Export it without --int8, or train a model that quantises well, such as a ResNet."
+            )
+        log.info(f"Keeping INT8 {chosen}")
+        candidate.replace(path)
+
+    def _feeds(self) -> Iterator[dict[str, NDArray[Any]]]:
+        images, config = self._train_set, with_values(self._trained.config, {"DATA.BATCH_SIZE": _CALIBRATION_BATCH})
+        loader = build_eval_loader(config, _some_of(images, CALIBRATION_IMAGES), alone=True)
+        for batch in itertools.islice(
+            loader, CALIBRATION_IMAGES // _CALIBRATION_BATCH + len(config.DATA.ASPECT_BUCKETS)
+        ):
+            inputs = named_inputs(batch.samples).items()
+            yield {
+                name: np.ascontiguousarray(each.float() if each.is_floating_point() else each) for name, each in inputs
+            }
+
+    def _predictor(self, path: Path) -> Predictor:
+        model = read_weights(str(path)).model
+        assert model is not None
+        return Predictor(replace(self._trained, model=model), torch.device("cpu"))
+
+    def _score(self, path: Path) -> dict[str, float]:
+        """In points: the task's own figure, and the one that chose the best checkpoint."""
+        predictor = self._predictor(path)
+        if not (self._trained.classifies and self._val_set.labelled):
+            return {"R² against float": self._agreement(predictor)}
+        config = with_values(predictor.config, {"TRAIN.TASK": ""})
+        with muted():
+            scored = predictor.score(config)
+        figures = scored.result.metrics
+        names = [name for name in (scored.task.best_metric[0], config.TEST.BEST_METRIC) if name in _POINTS_PER_UNIT]
+        return {name: figures[name] * _POINTS_PER_UNIT[name] for name in names if name in figures}
+
+    def _agreement(self, predictor: Predictor) -> float:
+        """Without labels or a head, the outputs are compared with those of the first file, which is the float one."""
+        loader = build_eval_loader(predictor.config, _some_of(self._val_set, _COMPARED_IMAGES), alone=True)
+        outputs = torch.cat(
+            [rows for _, rows in predictor.run(loader, LOGITS if self._trained.classifies else EMBEDDING)]
+        )
+        exact = self._float_outputs = outputs if self._float_outputs is None else self._float_outputs
+        spread = (exact - exact.mean(0)).square().sum().clamp(min=1e-20)
+        return float(100 * (1 - (outputs - exact).square().sum() / spread))
+
+    def _describe(self, path: Path, scores: dict[str, float]) -> list[str]:
+        model, samples = self._predictor(path).model, example_samples(self._trained.config, 1)
+        seconds: list[float] = []
+        while len(seconds) < 5 or (sum(seconds) < 0.3 and len(seconds) < 100):
+            began = time.perf_counter()
+            model(samples)
+            seconds.append(time.perf_counter() - began)
+        return [
+            f"{value:.2f}" for value in (*scores.values(), path.stat().st_size / 1e6, 1e3 * statistics.median(seconds))
+        ]
+
+
+def _some_of(images: Images, count: int) -> Images:
+    return images if isinstance(images, StreamImages) else Selection(images, np.array(images.some_ids(count)))
