@@ -313,6 +313,9 @@ key("MODEL.CLASS_ORDER_22K", None, optional(choice("imagenet-22k", "imagenet-21k
          "Swin models, else `imagenet-22k`.")
 key("MODEL.NUM_CLASSES", 1000, integer(), SAFE,
     help="Outputs of the head. `build_loader` sets it to the number of classes in the data.")
+key("MODEL.HEAD_INIT", "random", choice("random", "zeros", "probe", "auto"), SAFE | SAVED_IF_SET,
+    help="How a head starts that knows none of the data's classes: as its library makes it, from zeros, or fitted as "
+         "by `probe`. `auto`: zeros for a model with batch norm, else fitted where that is possible.")
 key("MODEL.DROP_RATE", 0.0, below_one, SAFE,
     help="Dropout, as timm's model applies it. A `MODEL.FACTORY` must apply it itself.")
 key("MODEL.DROP_PATH_RATE", 0.1, below_one, SAFE, help="Stochastic depth. A `MODEL.FACTORY` must apply it itself.")
@@ -407,6 +410,9 @@ key("TRAIN.BASE_LR", 5e-4, number(), SAFE,
 key("TRAIN.LR_SCALING", "linear", choice("linear", "sqrt"), SAFE | SAVED_IF_SET,
     help="How the rates follow the global batch. `sqrt`, which suits Adam, gives the same rates as `linear` at a "
          "global batch of 32, and twice those at 128.")
+key("TRAIN.LR_FOLLOWS_WEIGHTS", False, boolean, SAFE | SAVED_IF_SET | NEVER_CHANGES,
+    help="Multiply the rates by up to 5 for a model with batch norm whose convolutions have large weights. Adam's "
+         "steps would otherwise hardly turn them.")
 key("TRAIN.WARMUP_LR", 5e-7, number(), SAFE, help="Learning rate at the start of the warm-up.")
 key("TRAIN.MIN_LR", 5e-6, number(), SAFE, help="Learning rate at the end of a cosine or linear schedule.")
 key("TRAIN.WEIGHT_DECAY", 0.05, number(), SAFE | NEVER_CHANGES,
@@ -420,6 +426,9 @@ key("TRAIN.LAYER_LR_DECAY", 1.0, number(0, 1, above=True), SAFE | NEVER_CHANGES,
     help="Each block's learning rate is this times the next block's. Swin's name for it, `TRAIN.LAYER_DECAY`, works "
          "too.")
 key("TRAIN.EVAL_BN_WHEN_TRAINING", False, boolean, SAFE, help="Freeze the statistics of batch norm.")
+key("TRAIN.ADAPT_BN", False, boolean, SAFE | SAVED_IF_SET,
+    help="In frozen layers that will thaw, let batch norm's statistics follow your images from the start. Otherwise "
+         "thawing changes the features that the head has learned on.")
 key("TRAIN.SYNC_BN", False, boolean, SAFE, flag="use_sync_bn", help="Compute batch-norm statistics over all ranks.")
 key("TRAIN.FIND_UNUSED_PARAMETERS", None, optional(boolean), SAFE | MAY_CHANGE | SAVED_IF_SET,
     help="Let DDP cope with parameters that get no gradient, at some cost in speed. None: only with `MODEL.FACTORY`, "

@@ -14,6 +14,10 @@ from vitkiln.utils.distributed import world_size
 from vitkiln.utils.torch_internals import BatchNorm
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, BatchNorm) for module in model.modules())
+
+
 def freeze_batch_norm(model: nn.Module) -> None:
     """Stops the running statistics from changing until the next `train()`. Scale and shift are still learned."""
     for module in model.modules():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.models.head import head_layers
+from vitkiln.models.head import head_layers, head_tensors
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
@@ -29,6 +29,17 @@ class Freezer:
             for name, layer in model.named_modules()
             if isinstance(layer, BatchNorm) and not names.isdisjoint((f"{name}.running_mean", f"{name}.weight"))
         ]
+        if config.TRAIN.ADAPT_BN and self._epochs < config.TRAIN.EPOCHS:
+            self._batch_norms = []
+        head = [
+            trainable[name]
+            for name in head_tensors(model, config.MODEL.NUM_CLASSES)
+            if name in names & trainable.keys()
+        ]
+        if head and config.MODEL.HEAD_INIT != "random" and not any(value.any() for value in head):
+            raise RunError(
+                "TRAIN.FREEZE includes a head of zeros, through which nothing learns. Set MODEL.HEAD_INIT random."
+            )
         self._is_frozen = self._keeps_statistics = False
         if names and len(self._parameters) == len(trainable):
             raise RunError("TRAIN.FREEZE leaves no parameter to train.")

@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import statistics
 from collections import defaultdict
 from typing import Any
 
@@ -28,8 +29,11 @@ from vitkiln.models.huggingface import HuggingFaceModel
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
+from .batch_norm import has_batch_norm
+
 REFERENCE_BATCH = 512  # The config's learning rates are for this global batch.
 SQRT_BATCH = 32  # Here both kinds of scaling agree, so that choosing `sqrt` keeps a rate that was tuned on one GPU.
+_USUAL_WEIGHT, _MOST_FACTOR = 0.02, 5
 
 Groups = list[dict[str, Any]]
 
@@ -55,6 +59,9 @@ def build_optimizer(
     if begun_with and {name for names in begun_with for name in names} == trained.keys():
         # The saved state knows parameters only by their places. It also brings each group's settings.
         groups = [{"params": [trained[name] for name in names]} for names in begun_with]
+    elif config.TRAIN.LR_FOLLOWS_WEIGHTS and begun_with is None and (factor := _factor_for_weights(model)) > 1:
+        log.info(f"TRAIN.LR_FOLLOWS_WEIGHTS: this model's weights are large, so the rates are multiplied by {factor:g}")
+        groups = [group | {"lr_scale": factor * group.get("lr_scale", 1)} for group in groups]
     try:
         arguments = _optimizer_arguments(config.TRAIN.OPTIMIZER, next(model.parameters()).device)
         optimizer = create_optimizer_v2(groups, name, lr=lr, **arguments)
@@ -74,6 +81,19 @@ def build_optimizer(
 def _scaled(rate: float, config: CfgNode) -> float:
     batch = global_batch(config)
     return rate * (math.sqrt(SQRT_BATCH * batch) if config.TRAIN.LR_SCALING == "sqrt" else batch) / REFERENCE_BATCH
+
+
+def _factor_for_weights(model: nn.Module) -> float:
+    """Batch norm undoes a convolution's scale, so only a step's size beside the weights counts.
+
+    Recipes for pre-training leave weights of very different sizes: a root mean square of 0.25 in `resnet18.a1_in1k`,
+    and 0.035 in `mobilenetv3_small_100.lamb_in1k`.
+    """
+    weights = [layer.weight.detach() for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+    if not (weights and has_batch_norm(model)):
+        return 1
+    typical = statistics.median(float(weight.float().square().mean().sqrt()) for weight in weights)
+    return round(min(max(typical / _USUAL_WEIGHT, 1), _MOST_FACTOR), 1)
 
 
 def named_parameters(model: nn.Module, task_modules: nn.Module | None) -> dict[str, nn.Parameter]:

@@ -57,6 +57,7 @@ from .optimizer import build_optimizer, build_scheduler
 from .parallelize import place_model
 from .precision import Precision, build_precision
 from .preprocessing import follow_for_training
+from .probe.head_start import fit_head_if_asked
 from .reports.files import list_held_out
 from .resolve import ResolvedRun, resolve
 from .tasks.base import Task
@@ -230,6 +231,8 @@ def _build_state(
         _check_other_sizes(config, model, precision.device)
     pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED and not start else None
     objective_for(config).prepare(task, model, config, Start(labels, pretrained, head_classes))
+    if head_classes and not start:
+        fit_head_if_asked(model, config, loader.dataset, precision)
     task_modules = modules_of(task, model, precision.device)
     if config.TRAIN.SYNC_BN:
         synchronise_batch_norm(task_modules, precision.device)

@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 from vitkiln.config import with_values
 from vitkiln.utils.errors import ModelError
 
-from .classes import covers, imagenet_classes
+from .classes import imagenet_classes
 from .factory import adapt_custom_model, create_from_factory
 from .huggingface import HuggingFaceModel, create_huggingface
 from .image_text import ImageTextModel
@@ -20,7 +20,7 @@ from .naflex import accept_dropped_tokens
 from .timm_by_name import create_by_name
 from .timm_types import create_by_type
 from .weights.class_list import named_or_listed, warn_of_unnamed_classes, with_class_list
-from .weights.load import load_for_fine_tuning, load_head, load_whole
+from .weights.load import load_for_fine_tuning, load_head, load_whole, start_new_head
 from .weights.read import Weights, WeightsReader, read_weights
 
 _TIMM_LOADING_ARGUMENTS = ("checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
@@ -43,8 +43,10 @@ def build_model(
         load_for_fine_tuning(model, with_class_list(reader.read(config.MODEL.PRETRAINED), config), config, classes)
     elif isinstance(model, HuggingFaceModel) and not config.MODEL.FACTORY:
         _match_huggingface_head(model, config, classes)
-    elif config.MODEL.TIMM.PRETRAINED and classes and not config.MODEL.FACTORY:
+    elif config.MODEL.TIMM.PRETRAINED and not config.MODEL.FACTORY:
         _match_timms_head(model, config, classes)
+    elif not config.MODEL.FACTORY:  # A factory may have loaded a trained head.
+        start_new_head(model, config, classes)
     if config.TRAIN.USE_CHECKPOINT:
         _checkpoint_activations(model)
     return model
@@ -95,15 +97,20 @@ def _build_image_text(config: CfgNode, classes: Sequence[str] | None, reader: We
     return model
 
 
-def _match_timms_head(model: nn.Module, config: CfgNode, classes: Sequence[str]) -> None:
+def _match_timms_head(model: nn.Module, config: CfgNode, classes: Sequence[str] | None) -> None:
     """timm keeps a pretrained head of the right width and drops any other, whatever their classes. Match by name."""
     described, name = getattr(model, "pretrained_cfg", {}), config.MODEL.TIMM.NAME
     outputs = described.get("num_classes", 0)
-    named = named_or_listed(described.get("label_names"), name, config)
+    named = named_or_listed(described.get("label_names"), name, config) if classes else None
     known = named or imagenet_classes(outputs, config.MODEL.CLASS_ORDER_22K)
-    if known and list(known) != list(classes) and covers(known, classes):
-        load_head(model, replace(read_weights(name), classes=named), config, classes)
-    elif not known and outputs == len(classes) and sorted(classes) != list(classes):
+    if known and classes:
+        if set(known).isdisjoint(classes):
+            start_new_head(model, config, classes)
+        elif list(known) != list(classes):
+            load_head(model, replace(read_weights(name), classes=named), config, classes)
+    elif outputs != config.MODEL.NUM_CLASSES:
+        start_new_head(model, config, classes)
+    elif classes and sorted(classes) != list(classes):
         warn_of_unnamed_classes(classes)
 
 
@@ -113,6 +120,8 @@ def _match_huggingface_head(model: HuggingFaceModel, config: CfgNode, classes: S
     model.reset_classifier(config.MODEL.NUM_CLASSES)
     if config.MODEL.TRANSFORMERS.PRETRAINED:
         load_head(model, with_class_list(published, config), config, classes)
+    else:
+        start_new_head(model, config, classes)
 
 
 def _use_one_drop_path_rate(model: nn.Module, rate: float) -> None:

@@ -27,13 +27,6 @@ def photos(outside_data):
 
 
 @pytest.fixture(scope="session")
-def flowers(outside_data):
-    if not (outside_data / "flowers").is_dir():
-        pytest.skip("VITKILN_TEST_DATA has no flowers/")
-    return outside_data / "flowers"
-
-
-@pytest.fixture(scope="session")
 def small_set(tmp_path_factory):
     """51 training and 10 validation images in three classes. Tests must not change it."""
     return write_folders(tmp_path_factory.mktemp("small"), train=17, val=(4, 3, 3))

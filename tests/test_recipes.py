@@ -40,7 +40,7 @@ def test_published_parameter_counts(name, count):
 def test_every_shipped_config_takes_a_training_step(small_set, tmp_path, name):
     settings = {"DATA.DATA_PATH": small_set, "DATA.BATCH_SIZE": 2, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True}
     settings |= {"DISTILL.TEACHER_LOGITS_PATH": "none", "MODEL.TIMM.PRETRAINED": False, "DATA.UNLABELLED": False}
-    settings["DATA.DECODED_CACHE"] = 0
+    settings |= {"DATA.DECODED_CACHE": 0, "DISTILL.SAVE_MISSING": False}
     if name == "regression.yaml":
         settings["DATA.DATA_PATH"] = write_table(tmp_path)
     shrunk = {
@@ -137,8 +137,8 @@ def peak_rate(name, batch):
 
 
 def test_the_fine_tuning_recipes_scale_by_the_square_root_and_the_others_linearly():
-    for name in ("finetune.yaml", "regression.yaml", "distill/any_images.yaml"):
-        assert [peak_rate(name, batch) for batch in (8, 32, 256)] == pytest.approx([5e-4, 1e-3, 8**0.5 * 1e-3])
+    for name, rate in (("finetune.yaml", 5e-4), ("regression.yaml", 5e-4), ("distill/any_images.yaml", 1e-3)):
+        assert [peak_rate(name, batch) for batch in (8, 32, 256)] == pytest.approx([rate / 2, rate, 8**0.5 * rate])
     assert peak_rate("timm/resnet50_a2.yaml", 2048) == pytest.approx(5e-3)
 
 

@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 from vitkiln.config import origin_of
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.numbers import Numbers
-from vitkiln.models.classes import class_rows, covers
+from vitkiln.models.classes import class_rows
 from vitkiln.models.head import head_tensors
 from vitkiln.models.units import MEAN, STD, use_units
 from vitkiln.utils.config.files import shipped_name
@@ -86,12 +86,14 @@ class NumbersObjective(Objective):
 def _start_head(model: nn.Module, config: CfgNode, start: Start) -> None:
     mean, std = _statistics(from_first_rank(start.some_labels()), start.classes)
     known = (start.pretrained and start.pretrained.units and start.pretrained.classes) or []
-    if start.pretrained and start.pretrained.units and covers(known, start.classes):
+    if start.pretrained and start.pretrained.units and not set(known).isdisjoint(start.classes):
         # The trained head has been loaded, and only means something in the units that it learned.
         rows = torch.tensor(class_rows(known, start.classes))
         mean, std = (
             old[rows].where(rows >= 0, new) for old, new in zip(start.pretrained.units, (mean, std), strict=True)
         )
+        for name in head_tensors(model, len(start.classes)):
+            model.state_dict()[name][rows < 0] = 0
     elif not config.MODEL.FACTORY:
         # It then starts by predicting the mean. timm's own start is far off for a head with few outputs.
         for name in head_tensors(model, len(start.classes)):

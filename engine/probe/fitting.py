@@ -35,13 +35,13 @@ class Fit(NamedTuple):
 def ids_to_fit(train_set: Images, limit: int | None = None) -> NDArray[np.int64]:
     """All images, or a sample that has some of each class. It goes by their names, so added images change little."""
     limit = limit or MAX_IMAGES
-    count = len(train_set)
+    count = len(train_set) - train_set.added_unlabelled
     if count <= limit:
         return np.arange(count)
     if isinstance(train_set, ImageDataset):
         index = train_set.source.index
         draws = np.fromiter((zlib.crc32(name_bytes(index.name(image))) for image in range(count)), np.uint32, count)
-        by_class = np.lexsort((draws, index.group_rows))
+        by_class = np.lexsort((draws, index.group_rows[:count]))
         classes = index.group_rows[by_class]
         is_among_first = np.arange(count) - np.searchsorted(classes, classes) < _LEAST_OF_A_CLASS
         if 2 * is_among_first.sum() <= limit:

@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
-from ..classes import class_rows, covers, imagenet_classes
+from ..classes import class_rows, imagenet_classes
 from ..factory import is_timms
 from ..head import head_tensors
 from .class_list import check_class_count, warn_of_unnamed_classes
@@ -22,7 +22,7 @@ MIN_MATCH = 0.5  # For fine-tuning, this share of the model's tensors and of its
 
 
 def load_for_fine_tuning(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequence[str] | None) -> None:
-    """Loads what fits. The head is kept, matched to `classes` by name, or left at its initial values."""
+    """Loads what fits. The head is kept, matched to `classes` by name, or started afresh."""
     weights = replace(weights, tensors=to_timm_names(weights.tensors, model))
     _load_body(model, weights, head_tensors(model, config.MODEL.NUM_CLASSES), strict=False)
     load_head(model, weights, config, classes)
@@ -91,11 +91,12 @@ def load_head(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequ
         name not in tensors or tensors[name].shape[1:] != state[name].shape[1:] for name in head
     ):
         log.info("%s has no head that fits: the head starts afresh", weights.origin)
+        start_new_head(model, config, classes)
         return
     outputs = len(tensors[head[0]])
     check_class_count(weights, outputs)
     known = weights.classes or imagenet_classes(outputs, order)
-    if known and classes and covers(known, classes):
+    if known and classes and not set(known).isdisjoint(classes):
         rows = torch.tensor(class_rows(known, classes))
         for name in head:
             picked = tensors[name].float()[rows]
@@ -113,6 +114,16 @@ def load_head(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequ
             warn_of_unnamed_classes(classes)
     else:
         log.info("Head: its %d classes are not the data's %d, so it starts afresh", outputs, num_classes)
+        start_new_head(model, config, classes)
+
+
+def start_new_head(model: nn.Module, config: CfgNode, classes: Sequence[str] | None) -> None:
+    """A head that is to be fitted becomes zeros too, which tells the trainer that it is new."""
+    is_projection = (classes is not None and not classes) or config.DISTILL.TARGET == "embedding"
+    if config.MODEL.HEAD_INIT != "random" and not is_projection:
+        state = model.state_dict()
+        for name in head_tensors(model, config.MODEL.NUM_CLASSES):
+            state[name].zero_()
 
 
 def _load_body(model: nn.Module, weights: Weights, head: Collection[str], strict: bool) -> None:
