@@ -121,8 +121,10 @@ def _graph_text(config: CfgNode) -> str:
 
         # Pad a side that is too short. Pad takes one value for all channels, so the fill is taken off and added again.
         _padded_size = Max(_new, _size) _missing = Sub(_padded_size, _new)
-        _before = Div(_missing, _two) _after = Sub(_missing, _before) _pads = Concat <axis = 0> (_before, _after)
-        _shifted = Sub(_pixels, _fill) _grown = Pad(_shifted, _pads, , _last_axes) _padded = Add(_grown, _fill)
+        _before = Div(_missing, _two) _after = Sub(_missing, _before)
+        # They are given for all four axes, because onnxruntime mishandles Pad's `axes` in front of INT8 convolutions.
+        _pads = Concat <axis = 0> (_zero, _zero, _before, _zero, _zero, _after)
+        _shifted = Sub(_pixels, _fill) _grown = Pad(_shifted, _pads) _padded = Add(_grown, _fill)
 
         _margin = Sub(_padded_size, _size) _real_margin = Cast <to = 11> (_margin) _centre = Mul(_real_margin, _half)
         _corner = {"Floor" if crop.rounds_down else "Round"}(_centre)

@@ -120,7 +120,17 @@ def test_resnet18_in_int8_on_real_photos(photos, tmp_path, capsys):
     for split, first in (("train", 0), ("val", 1)):
         for folder in sorted(photos.glob("val/*"))[first::10]:
             shutil.copytree(folder, tmp_path / "data" / split / folder.name)
-    flags = ["--int8", "--data-path", tmp_path / "data", "--opts", "DATA.IMG_SIZE", 96, "DATA.NUM_WORKERS", 0]
+    flags = [
+        "--int8",
+        "--with-preprocessing",
+        "--data-path",
+        tmp_path / "data",
+        "--opts",
+        "DATA.IMG_SIZE",
+        96,
+        "DATA.NUM_WORKERS",
+        0,
+    ]
     export("resnet18.a1_in1k", tmp_path / "model.onnx", *flags)
     assert "ms an image" in capsys.readouterr().err
     assert (tmp_path / "model.onnx").stat().st_size < 0.3 * 4 * 11_689_512
