@@ -52,6 +52,7 @@ def build_optimizer(
         for module in model.modules():
             if isinstance(module, HuggingFaceModel):
                 module.groups_as_released = True
+    factor = 1.0
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
     if task_modules is not None:
         groups += [group for group in _parameter_groups(task_modules, config.TRAIN.WEIGHT_DECAY, 1) if group["params"]]
@@ -60,7 +61,6 @@ def build_optimizer(
         # The saved state knows parameters only by their places. It also brings each group's settings.
         groups = [{"params": [trained[name] for name in names]} for names in begun_with]
     elif config.TRAIN.LR_FOLLOWS_WEIGHTS and begun_with is None and (factor := _factor_for_weights(model)) > 1:
-        log.info(f"TRAIN.LR_FOLLOWS_WEIGHTS: this model's weights are large, so the rates are multiplied by {factor:g}")
         groups = [group | {"lr_scale": factor * group.get("lr_scale", 1)} for group in groups]
     try:
         arguments = _optimizer_arguments(config.TRAIN.OPTIMIZER, next(model.parameters()).device)
@@ -70,7 +70,12 @@ def build_optimizer(
     scaling = f"the global batch of {global_batch(config)} / {REFERENCE_BATCH}"
     if config.TRAIN.LR_SCALING == "sqrt":
         scaling = f"sqrt({SQRT_BATCH} x the global batch of {global_batch(config)}) / {REFERENCE_BATCH}"
-    log.info(f"Optimiser: {name}, with a peak learning rate of {lr:.3g} (BASE_LR {config.TRAIN.BASE_LR:g} x {scaling})")
+    if factor > 1:
+        scaling += f" x {factor:g} for large weights"
+    elif config.TRAIN.LR_FOLLOWS_WEIGHTS and begun_with is not None:
+        scaling += ", times any factor that the run began with"
+    peak = f"{lr * factor:.3g} (BASE_LR {config.TRAIN.BASE_LR:g} x {scaling})"
+    log.info(f"Optimiser: {name}, with a peak learning rate of {peak}")
     if isinstance(optimizer, Muon):
         # Say it in each parameter's state and not in new groups, so that a resumed run keeps what it began with.
         for parameter in _input_and_output_weights(model, config.MODEL.NUM_CLASSES):
