@@ -27,6 +27,7 @@ class Run:
     output: Path
     settings: dict[str, Any]
     command: str = "train"
+    flags: tuple[str, ...] = ()
 
     @property
     def tag(self) -> str:
@@ -50,7 +51,13 @@ class Run:
         flags = ["--cfg", self.config, "--data-path", str(self.data), "--output", str(self.output), "--tag", self.tag]
         with contextlib.redirect_stdout(sys.stderr):
             vitkiln.main.main(
-                [self.command, *flags, "--opts", *(str(word) for pair in settings.items() for word in pair)]
+                [
+                    self.command,
+                    *flags,
+                    *self.flags,
+                    "--opts",
+                    *(str(word) for pair in settings.items() for word in pair),
+                ]
             )
         finished.touch()
 
