@@ -27,7 +27,7 @@ from .batch_norm import freeze_batch_norm
 from .checkpoint.state import TrainState
 from .forward import describe_batch
 from .freezing import Freezer
-from .guards.first_loss import warn_if_worse_than_guessing
+from .guards.first_loss import FirstLoss
 from .guards.non_finite import NonFiniteGuard
 from .parallelize import TrainStep, parallelize
 from .precision import Precision
@@ -49,7 +49,8 @@ class Loop:
         teacher: TeacherFeed | None = None,
     ) -> None:
         self.config, self.state, self.scheduler = config, state, scheduler
-        self.precision, self.teacher, self._task = precision, teacher, task
+        self.precision, self.teacher = precision, teacher
+        self._first_loss = FirstLoss(config, task, state.model)
         if config.COMPILE:
             allow_recompiles(state.loader.sampler.count_batch_shapes())
             prewarm_patch_sizes(state.model, config.DATA.NAFLEX.PATCH_SIZE_CHOICES)
@@ -64,7 +65,7 @@ class Loop:
         self._starved_lines = 0
 
     def train_epoch(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
-        """Runs what is left of the loader's epoch. After the first step, only a log line waits for the device."""
+        """Runs what is left of the loader's epoch. Nothing but a log line waits for the device."""
         state, loader, sampler = self.state, self.state.loader, self.state.loader.sampler
         if self._freezer.set_epoch(state.epoch):
             del self._step  # DDP only exchanges the gradients of the parameters that learned when it was made.
@@ -84,7 +85,7 @@ class Loop:
             self.guard.note_batch(batch.ids)
             sums = self._forward_and_backward(batch)
             if not (state.step or step_losses):
-                warn_if_worse_than_guessing(sums["loss"].detach(), batch, self._task, state.model, self.config)
+                self._first_loss.note(sums["loss"].detach(), batch)
             step_losses.append(sums["loss"].detach())
 
             # A batch with a non-finite loss is left out of the logged means, and so is an unreadable image.
@@ -158,6 +159,7 @@ class Loop:
 
     def _report(self, running: RunningSums, stopwatch: Stopwatch, metrics: Metrics, share_done: float) -> None:
         state = self.state
+        self._first_loss.review()
         samples, means = running.take_means()
         seconds, wait = stopwatch.lap()
         lr = max(group["lr"] for group in state.optimizer.param_groups)
