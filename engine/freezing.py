@@ -31,6 +31,8 @@ class Freezer:
         ]
         if config.TRAIN.ADAPT_BN and self._epochs < config.TRAIN.EPOCHS:
             self._batch_norms = []
+        if names and len(self._parameters) == len(trainable):
+            raise RunError("TRAIN.FREEZE leaves no parameter to train.")
         head = [
             trainable[name]
             for name in head_tensors(model, config.MODEL.NUM_CLASSES)
@@ -41,8 +43,6 @@ class Freezer:
                 "TRAIN.FREEZE includes a head of zeros, through which nothing learns. Set MODEL.HEAD_INIT random."
             )
         self._is_frozen = self._keeps_statistics = False
-        if names and len(self._parameters) == len(trainable):
-            raise RunError("TRAIN.FREEZE leaves no parameter to train.")
         if names:
             frozen, total = (sum(map(torch.numel, group)) for group in (self._parameters, trainable.values()))
             span = f"the first {self._epochs} epochs" if config.TRAIN.FREEZE_EPOCHS else "the whole run"

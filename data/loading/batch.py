@@ -22,6 +22,7 @@ RESERVED_FIELDS = (
     "label_smoothing",
     "extras",
     "labelled",
+    "has_label",
 )
 
 Samples = torch.Tensor | dict[str, torch.Tensor]  # `[B, C, H, W]`, or NaFlex's dict.

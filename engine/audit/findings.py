@@ -38,14 +38,14 @@ class Item:
         return self.dataset.name(self.index)
 
 
-class Suspect(NamedTuple):
+class JudgedImage(NamedTuple):
     item: Item
     verdict: Verdict
 
 
 class Twins(NamedTuple):
-    first: Suspect  # Of the later split, if they lie in two.
-    second: Suspect
+    first: JudgedImage  # Of the later split, if they lie in two.
+    second: JudgedImage
     similarity: float
 
     @property
@@ -58,10 +58,10 @@ class Twins(NamedTuple):
 
 
 @torch.no_grad()
-def judge_labels(splits: dict[str, Features], fitter: Fitter, fit: Fit, config: CfgNode) -> list[Suspect]:
+def judge_labels(splits: dict[str, Features], fitter: Fitter, fit: Fit, config: CfgNode) -> list[JudgedImage]:
     """For every image, in the order of the splits, by a head that has not been fitted to it."""
     objective, classes = objective_for(config), splits["train"].dataset.classes
-    suspects: list[Suspect] = []
+    suspects: list[JudgedImage] = []
 
     def outputs_of(head: nn.Linear, values: torch.Tensor) -> torch.Tensor:
         return objective.activate(head(values.to(head.weight.device))).cpu()
@@ -76,11 +76,11 @@ def judge_labels(splits: dict[str, Features], fitter: Fitter, fit: Fit, config: 
                 outputs[rows] = outputs_of(head, part.values[rows])
             verdicts = objective.judge(outputs, part.labels, classes, fit.head, config)
             items = (Item(split, features.dataset, index) for index in part.ids.tolist())
-            suspects += map(Suspect, items, verdicts)
+            suspects += map(JudgedImage, items, verdicts)
     return suspects
 
 
-def find_twins(splits: dict[str, Features], suspects: list[Suspect], device: torch.device) -> list[Twins]:
+def find_twins(splits: dict[str, Features], suspects: list[JudgedImage], device: torch.device) -> list[Twins]:
     """Those across splits come first, then those with different labels."""
 
     @lru_cache(_THUMBNAILS_KEPT)

@@ -5,19 +5,17 @@ import math
 from pathlib import Path
 from typing import Any
 
-from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.run_files import write_run_file
 
 from ..reports.files import write_csv, write_picture
 from ..reports.pictures import MISTAKES, draw_contact_sheet
-from .findings import Suspect, Twins
+from .findings import JudgedImage, Twins
 
 DOUBTFUL = 0.5
-Tile = tuple[Images, int, str]
 
 
-def write_labels(suspects: list[Suspect], folder: Path) -> None:
+def write_labels(suspects: list[JudgedImage], folder: Path) -> None:
     ranked = sorted(suspects, key=lambda suspect: -suspect.verdict.score)
     rows = ([item.name, label, suggested, round(score, 4)] for item, (label, suggested, score) in ranked)
     write_csv(folder / "labels.csv", ["name", "label", "suggested", "score"], rows)

@@ -97,8 +97,12 @@ class Int8Export:
     def _score(self, path: Path) -> dict[str, float]:
         """In points: the task's own figure, and the one that chose the best checkpoint."""
         predictor = self._predictor(path)
-        if not (self._trained.classifies and self._val_set.labelled):
-            return {"R² against float": self._agreement(predictor)}
+        has_labels = self._trained.classifies and self._val_set.labelled
+        return (self._against_labels(predictor) if has_labels else {}) or {
+            "R² against float": self._agreement(predictor)
+        }
+
+    def _against_labels(self, predictor: Predictor) -> dict[str, float]:
         config = with_values(predictor.config, {"TRAIN.TASK": ""})
         with muted():
             scored = predictor.score(config)

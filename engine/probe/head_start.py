@@ -33,7 +33,7 @@ def fit_head_if_asked(model: nn.Module, config: CfgNode, train_set: Images, prec
     if config.MODEL.HEAD_INIT == "auto":
         # Training changes the statistics of batch norm, and with them the features that the head was fitted to.
         has_features = (config.MODEL.PRETRAINED or published_name(config)) and not has_batch_norm(model)
-        if not (has_features and _is_plain(model, config, train_set, precision)):
+        if not (has_features and _suits_a_fitted_head(model, config, train_set, precision)):
             return
     elif not train_set.labelled:
         raise RunError("MODEL.HEAD_INIT probe needs labels. Set it to zeros.")
@@ -47,7 +47,7 @@ def fit_head_if_asked(model: nn.Module, config: CfgNode, train_set: Images, prec
 
 
 @torch.no_grad()
-def _is_plain(model: nn.Module, config: CfgNode, train_set: Images, precision: Precision) -> bool:
+def _suits_a_fitted_head(model: nn.Module, config: CfgNode, train_set: Images, precision: Precision) -> bool:
     """Whether a head can be fitted, and to the loss that the run goes on with."""
     if config.TRAIN.TASK or config.DISTILL.ENABLED or not isinstance(train_set, ImageDataset):
         return False

@@ -13,8 +13,8 @@ NO_GROUP = 0  # Such an image is a group by itself.
 _KINDS = ("patient", "subject", "subj", "pid", "participant", "person", "individual", "identity", "donor", "animal",
           "plant", "user", "speaker", "location", "case", "study", "visit", "exam", "scan", "session", "lesion",
           "specimen", "slide", "video", "clip", "series", "sequence", "seq", "scene", "track", "group")  # fmt: skip
-_OF_A_NAME = "id|uid|uuid|idx|index|no|nr|nbr|num|number|name|code|key|hash|file"
-_TITLE = re.compile(rf"(?:id|anon|anonymous|source|original)?({'|'.join(_KINDS)})s?(instance)?({_OF_A_NAME})?")
+_SUFFIXES = "id|uid|uuid|idx|index|no|nr|nbr|num|number|name|code|key|hash|file"
+_TITLE = re.compile(rf"(?:id|anon|anonymous|source|original)?({'|'.join(_KINDS)})s?(instance)?({_SUFFIXES})?")
 
 
 def is_group_title(title: str) -> bool:
