@@ -41,6 +41,7 @@ from vitkiln.utils.config.validators import (
     name_pattern,
     name_patterns,
     number,
+    one_or_more,
     optimizer_name,
     optional,
     path,
@@ -473,23 +474,29 @@ key("DISTILL.TEACHER", "", configs, SAFE | MAY_CHANGE | PER_MACHINE | NAMES_CONF
          "list is an ensemble.")
 key("DISTILL.ENSEMBLE_WEIGHTS", [], list_of(positive), SAFE | MAY_CHANGE | SAVED_IF_SET,
     help="The weight of each teacher's probabilities in their average; equal if empty.")
-key("DISTILL.TARGET", "logits", choice("logits", "embedding"), SAFE | SAVED_IF_SET,
-    help="What the student learns: the teacher's class probabilities, or its pooled features.")
+key("DISTILL.TARGET", "logits", one_or_more("logits", "embedding", "patches"), SAFE | SAVED_IF_SET,
+    help="What the student learns: the teacher's `logits`, its pooled `embedding`, its `patches`, or a list of those.")
+key("DISTILL.LOSS_WEIGHTS", [], list_of(positive), SAFE | SAVED_IF_SET,
+    help="A weight for the loss of each output in `TARGET`, in that order; 1 each if empty.")
 key("DISTILL.TEACHER_LOGITS_PATH", "", path, SAFE | MAY_CHANGE | PER_MACHINE,
     help="The logit store's folder. Without it the teacher runs online.")
 key("DISTILL.TEACHER_WEIGHTS", "", path, SAFE | MAY_CHANGE | PER_MACHINE,
     help="A checkpoint to use in place of the weights that the teacher's config names.")
 key("DISTILL.SAVE_TEACHER_LOGITS", False, boolean, help="Turns `train` into `save-logits`.")
 key("DISTILL.SAVE_MISSING", False, boolean, MAY_CHANGE | SAVED_IF_SET,
-    help="Training first saves the epochs that the store lacks. Without `TEACHER_LOGITS_PATH`, the store is the folder "
-         "`teacher` in the run's own.")
+    help="Training first saves the epochs and images that the store lacks. Without `TEACHER_LOGITS_PATH`, the store "
+         "is the folder `teacher` in the run's own.")
 key("DISTILL.SKIP_EVAL", False, boolean, SAFE | MAY_CHANGE, flag="skip_eval",
     help="Do not measure the teacher's validation accuracy before starting.")
 key("DISTILL.LOGITS_TOPK", 100, integer(), SAFE | MAY_CHANGE,
     help="How many classes `save-logits` stores per view. Training uses the store's own number.")
+key("DISTILL.PATCH_TOKENS", 8, integer(1, 4096), SAFE | MAY_CHANGE | SAVED_IF_SET,
+    help="How many of each view's tokens `save-logits` stores. A token takes 2 bytes, and half a byte a component.")
+key("DISTILL.PATCH_COMPONENTS", 256, integer(1, 4096), SAFE | MAY_CHANGE | SAVED_IF_SET,
+    help="How many principal components `save-logits` stores of each token.")
 key("DISTILL.TEMPERATURE", 1.0, positive, SAFE, help="Softens the teacher's and the student's distributions.")
 key("DISTILL.HARD_LABEL_WEIGHT", 0.0, probability, SAFE,
-    help="The weight of cross-entropy on the labels; the teacher's term gets the rest.")
+    help="The weight of the labels' loss; the teacher's terms get the rest.")
 key("DISTILL.REUSE_EPOCHS", False, boolean, SAFE,
     help="For an epoch that the store lacks, replay a stored one in a fresh order.")
 key("DISTILL.STORED_EPOCHS", 0, integer(0), SAFE | MAY_CHANGE | SAVED_IF_SET,
@@ -726,17 +733,19 @@ def _regression_conflicts(values: Values) -> Conflicts:
 
 
 def _distillation_conflicts(values: Values) -> Conflicts:
-    teachers, learns_embedding = as_list(values["DISTILL.TEACHER"]), values["DISTILL.TARGET"] == "embedding"
+    teachers, targets = as_list(values["DISTILL.TEACHER"]), as_list(values["DISTILL.TARGET"])
     if values["DISTILL.ENABLED"] and values["AUG.REUNIT"] == "patch":
         yield ["AUG.REUNIT", "DISTILL.ENABLED"], "a teacher cannot see the student's patches erased; use region"
     if teachers and len(values["DISTILL.ENSEMBLE_WEIGHTS"]) not in (0, len(teachers)):
         yield ["DISTILL.ENSEMBLE_WEIGHTS", "DISTILL.TEACHER"], "give one weight for each teacher"
     if len(teachers) > 1 and values["DISTILL.TEACHER_WEIGHTS"]:
         yield ["DISTILL.TEACHER_WEIGHTS", "DISTILL.TEACHER"], "in an ensemble, each teacher's config names its weights"
-    if len(teachers) > 1 and learns_embedding:
+    if len(teachers) > 1 and targets != ["logits"]:
         yield ["DISTILL.TARGET", "DISTILL.TEACHER"], "the embeddings of different models cannot be averaged"
-    if learns_embedding and (values["DISTILL.HARD_LABEL_WEIGHT"] or values["DISTILL.TEMPERATURE"] != 1):
-        yield ["DISTILL.TARGET", "DISTILL.HARD_LABEL_WEIGHT", "DISTILL.TEMPERATURE"], "those two are for logits"
+    if "logits" not in targets and values["DISTILL.TEMPERATURE"] != 1:
+        yield ["DISTILL.TARGET", "DISTILL.TEMPERATURE"], "a temperature is for logits"
+    if len(values["DISTILL.LOSS_WEIGHTS"]) not in (0, len(targets)):
+        yield ["DISTILL.LOSS_WEIGHTS", "DISTILL.TARGET"], "give one weight for each output"
     if values["DATA.UNLABELLED"] and values["DISTILL.HARD_LABEL_WEIGHT"]:
         yield ["DATA.UNLABELLED", "DISTILL.HARD_LABEL_WEIGHT"], "that part of the loss needs labels"
     if values["DATA.UNLABELLED_PATH"]:

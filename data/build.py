@@ -5,27 +5,27 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, set_value
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.log import log
 from vitkiln.utils.machine import usable_cores
 
-from .augment.recipe import SMALL_IMAGE, build_recipe
+from .augment.recipe import SMALL_IMAGE, Recipe, build_recipe
 from .datasets.images import Images
 from .datasets.streams import StreamImages
 from .loading.builder import BatchBuilder
-from .loading.loader import EvalLoader, Loader, TrainLoader
+from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader
 from .loading.parts import BatchPart, RequiredLabels, StoredLogits, TeacherInput
 from .loading.prefetch import default_device
 from .loading.renderers import EvalRenderer, TrainRenderer
 from .loading.streams import WholeStream
 from .loading.text import Prompts, TextPart
 from .loading.workers import LoaderOptions
+from .logits.opening import check_epochs, open_store, reusable_epochs
+from .logits.outputs import taught_outputs
 from .logits.store import LogitStore
 from .pack.cache import with_decoded_cache
 from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
@@ -45,6 +45,7 @@ def build_loader(
     *,
     classes: Sequence[str] | None = None,
     teacher: CfgNode | None = None,
+    state: dict[str, Any] | None = None,
 ) -> tuple[Images | None, Images, TrainLoader | None, EvalLoader, None]:
     """Returns `dataset_train, dataset_val, loader_train, loader_val, mixup_fn`, and sets `MODEL.NUM_CLASSES`.
 
@@ -54,6 +55,8 @@ def build_loader(
     Data sets of your own, map-style or streams, take the place of the data path. `classes` fixes the class list.
     With a logit store, training batches have `teacher_logits`. Otherwise, given a `teacher`'s config, they have
     `teacher_samples`.
+
+    `state` is a training loader's `state_dict()` to resume from. A logit store is then read as it was at that time.
     """
     trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
     followed, stored_classes = follow_store(config)
@@ -61,18 +64,28 @@ def build_loader(
     settled = SCHEMA.flatten(resolved)
     for name in SETTLED_BY_DATA:
         set_value(config, name, settled[name])
-    loader = build_train_loader(config, train, teacher) if train else None
+    if train is None:
+        return None, val, None, build_eval_loader(config, val), None
+    store = open_store(train, config, state.get(SEGMENTS, []) if state else None)
+    loader = build_train_loader(config, train := store.dataset if store else train, teacher, store=store)
+    loader.load_state_dict(state or {})
     return train, val, loader, build_eval_loader(config, val), None
 
 
 def build_train_loader(
-    config: CfgNode, dataset: Images, teacher: CfgNode | None = None, extra_parts: Sequence[BatchPart] = ()
+    config: CfgNode,
+    dataset: Images,
+    teacher: CfgNode | None = None,
+    extra_parts: Sequence[BatchPart] = (),
+    store: LogitStore | None = None,
 ) -> TrainLoader:
+    """With a `store`, `dataset` is the store's."""
     recipe, parts, reusable = build_recipe(config), list(extra_parts), []
-    if config.DISTILL.TEACHER_LOGITS_PATH:
-        store = open_store(dataset, config)
+    order = store.order() if store else recipe.epoch_order(dataset)
+    if store:
         recipe, reusable = store.recipe, reusable_epochs(store, config)
-        parts.append(StoredLogits(store))
+        parts.append(StoredLogits(store.reader(taught_outputs(config))))
+        check_epochs(store, order, config)
     elif teacher:
         parts.append(teacher_input(teacher))
     if config.TEXT.ENABLED:
@@ -82,12 +95,14 @@ def build_train_loader(
     builder = BatchBuilder(
         dataset, build_input_format(config), TrainRenderer(recipe), parts, config.DATA.MAX_BAD_IMAGES
     )
-    sampler = _build_step_sampler(config, dataset, recipe.epoch_order(dataset), reusable)
+    sampler = _build_step_sampler(config, dataset, order, reusable)
     if config.TRAIN.SIZE_SCHEDULE or config.DATA.NAFLEX.TOKEN_DROP:
         sampler.reshape_with(build_shape_schedule(config))
     if config.DATA.DECODED_CACHE:
         builder.dataset = with_decoded_cache(dataset, config, build_loader_options(config))
-    return TrainLoader(builder, sampler, build_loader_options(config), config.MODEL.LABEL_SMOOTHING)
+    loader = TrainLoader(builder, sampler, build_loader_options(config), config.MODEL.LABEL_SMOOTHING)
+    loader.segments = store.segments if store and store.lists_images else ()
+    return loader
 
 
 def teacher_input(teacher: CfgNode, field: str = "teacher_samples") -> TeacherInput:
@@ -118,50 +133,14 @@ def build_eval_loader(
     return Loader(builder, sampler, build_loader_options(config))
 
 
-def build_sweep_loader(store: LogitStore, teacher: CfgNode, parts: Sequence[BatchPart]) -> Loader[SweepSampler]:
-    """For saving and checking logits: every view of a store, at the teacher's size and normalisation."""
-    renderer = TrainRenderer(store.recipe)
-    builder = BatchBuilder(store.dataset, build_input_format(teacher), renderer, parts, teacher.DATA.MAX_BAD_IMAGES)
-    sampler = SweepSampler(store.order, eval_shape(teacher), teacher.DATA.BATCH_SIZE)
+def build_sweep_loader(
+    dataset: Images, recipe: Recipe, teacher: CfgNode, parts: Sequence[BatchPart]
+) -> Loader[SweepSampler]:
+    """For saving and checking logits: a store's views, at the teacher's size and normalisation."""
+    renderer = TrainRenderer(recipe)
+    builder = BatchBuilder(dataset, build_input_format(teacher), renderer, parts, teacher.DATA.MAX_BAD_IMAGES)
+    sampler = SweepSampler(recipe.mixing is not None, eval_shape(teacher), teacher.DATA.BATCH_SIZE)
     return Loader(builder, sampler, build_loader_options(teacher))
-
-
-def open_store(dataset: Images, config: CfgNode) -> LogitStore:
-    """The config's logit store. It must be able to serve every epoch of the run."""
-    store = LogitStore(dataset, config)
-    missing = [epoch for epoch in range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS) if epoch not in store.epochs]
-    if missing and not reusable_epochs(store, config):
-        raise DataError(
-            f"{store.folder} has {len(store.epochs)} complete epochs and lacks {len(missing)} that this run needs, the "
-            f"first being epoch {missing[0]}. Save them, or set DISTILL.REUSE_EPOCHS to replay the stored ones."
-        )
-    if missing:
-        log.info(f"Reusing the store's {len(store.epochs)} epochs, in a fresh order, for the {len(missing)} it lacks")
-        _warn_of_unseen_images(store)
-    return store
-
-
-def _warn_of_unseen_images(store: LogitStore) -> None:
-    """With repeats or balancing an epoch shows only some of the images, and replaying it never shows the others."""
-    if store.order.repeats == 1 and store.order.showings is None:
-        return
-    seen = np.zeros(len(store.dataset), bool)
-    for epoch in store.epochs:
-        seen[store.order.ids(epoch)] = True
-    if not seen.all():
-        log.warning(
-            f"{1 - seen.mean():.0%} of the training images ({(~seen).sum()}) are never shown: with AUG.REPEATS "
-            f"{store.order.repeats} and DATA.SAMPLING {store.recipe.sampling}, the {len(store.epochs)} stored epochs "
-            "do not hold them. Save more epochs."
-        )
-
-
-def epochs_to_store(config: CfgNode) -> range:
-    return range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)[: config.DISTILL.STORED_EPOCHS or None]
-
-
-def reusable_epochs(store: LogitStore, config: CfgNode) -> list[int]:
-    return store.epochs if config.DISTILL.REUSE_EPOCHS else []
 
 
 def _build_step_sampler(config: CfgNode, dataset: Images, order: EpochOrder, reusable: list[int]) -> StepSampler:

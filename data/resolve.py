@@ -15,6 +15,7 @@ from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
 from .datasets.splits import NOTHING_FOUND, FoundBySplit
 from .logits.manifest import existing_manifest
+from .logits.outputs import projection_width
 from .reading_rules import UNRECORDED_VERSION
 from .sources.entries import NoLabels, is_number
 
@@ -54,8 +55,8 @@ def open_as_given(
             train_set, [val_set, test_set] if test_set else [val_set], config.DATA.UNLABELLED_PATH
         )
     stored, opened = existing_manifest(config), OpenedData(config, train_set, val_set)
-    # With a store of embeddings, the head projects to the teacher's width.
-    outputs = (stored and stored.width) or len((train_set or val_set).classes if trains else classes or val_set.classes)
+    projected = projection_width(config, stored.widths) if stored else 0
+    outputs = projected or len((train_set or val_set).classes if trains else classes or val_set.classes)
     holdout = opened.found.get("val", {}).get("holdout", config.DATA.VAL_HOLDOUT)
     settled = {"MODEL.NUM_CLASSES": outputs or config.MODEL.NUM_CLASSES, "DATA.VAL_HOLDOUT": holdout}
     return opened._replace(config=with_values(config, settled))

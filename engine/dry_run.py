@@ -24,11 +24,11 @@ from vitkiln.utils.messages import disk_size
 from vitkiln.utils.metrics import Metrics
 
 from .checkpoint.files import BEST, write_checkpoint
+from .checkpoint.resume import find_checkpoint
 from .epochs import is_evaluated
 from .evaluate import evaluate, scored_classes
 from .step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
-from .teacher.saving import lacks_epochs, save_missing
-from .trainer import Run, prepared_run
+from .trainer import Run, complete_store, prepared_run
 
 
 class _Enough(Exception):
@@ -39,8 +39,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
     began, folder = time.perf_counter(), Path(config.OUTPUT)
     if not ((existing := nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)):
         raise RunError(f"The run could not write to {folder}: {existing} is no writable folder.")
-    if lacks_epochs(config):
-        save_missing(config, device, dry_run=True)
+    if complete_store(config, find_checkpoint(config, reader, training=True), device, reader, dry_run=True):
         log.info("That is for the teacher's store, which comes first. Training can be timed once that is saved.")
         return
     config = with_values(config, {"DISTILL.SKIP_EVAL": True})

@@ -11,6 +11,7 @@ from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import Loader
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import progress
+from vitkiln.utils.torch_internals import tree_leaves
 from vitkiln.utils.user_code import user_code
 
 from .precision import Precision
@@ -41,9 +42,10 @@ def describe_batch(where: str, batch: Batch, dataset: Images) -> str:
     return f"{where} or the model, on the batch of {', '.join(map(dataset.name, ids[:_IMAGES_NAMED]))}{more}"
 
 
-def checked_finite(outputs: torch.Tensor, batch: Batch, images: Images, whose: str = "model") -> torch.Tensor:
-    """This waits for the device, so the training loop does not use it."""
-    if not outputs.isfinite().all():
-        name = images.name(int(batch.ids[~outputs.isfinite().all(1)][0]))
-        raise RunError(f"The {whose}'s outputs are not finite for {name}. Check its weights, or try --disable_amp.")
+def checked_finite(outputs: T, batch: Batch, images: Images, whose: str = "model") -> T:
+    """For a tensor, or any nest of them. This waits for the device, so the training loop does not use it."""
+    for values in tree_leaves(outputs):
+        if isinstance(values, torch.Tensor) and not values.isfinite().all():
+            name = images.name(int(batch.ids[~values.isfinite().flatten(1).all(1)][0]))
+            raise RunError(f"The {whose}'s outputs are not finite for {name}. Check its weights, or try --disable_amp.")
     return outputs

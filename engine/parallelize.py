@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from yacs.config import CfgNode
 
 from vitkiln.data import Batch
+from vitkiln.data.logits.outputs import PATCHES, learns_classes, taught_outputs
 from vitkiln.models import build_model
 from vitkiln.models.build import build_untrained
 from vitkiln.models.classes import OpenVocabularyModel
@@ -85,6 +86,7 @@ def parallelize(step: TrainStep, config: CfgNode, device: torch.device) -> nn.Mo
     find_unused = config.TRAIN.FIND_UNUSED_PARAMETERS
     if find_unused is None:
         find_unused = bool(config.MODEL.FACTORY or config.TRAIN.TASK or config.MODEL.TRANSFORMERS.NAME)
+        find_unused |= taught_outputs(config)[0] == PATCHES and not learns_classes(config)  # The head gets no gradient.
     ddp = DistributedDataParallel(step, gradient_as_bucket_view=True, find_unused_parameters=find_unused)
     ddp.broadcast_buffers = _may_train_on_its_buffers(step)
     if device.type == "cpu":

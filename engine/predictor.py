@@ -1,5 +1,6 @@
 """`Predictor`: a trained model with its preprocessing. The commands `predict`, `embed` and `--eval` run through it."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import with_data_path, with_values
-from vitkiln.data.build import build_eval_loader
+from vitkiln.data.build import build_eval_loader, eval_shape
 from vitkiln.data.datasets.checksums import identity_of_split
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.given_images import GivenImages
@@ -20,14 +21,18 @@ from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.data.shapes import Patches, Square, patch_grid
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.models.classes import check_coverage
+from vitkiln.models.example import example_samples
+from vitkiln.models.feature_maps import resampled
 from vitkiln.models.onnx import OnnxModel
-from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
+from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import DataError, ModelError
 from vitkiln.utils.log import library_logging, log
+from vitkiln.utils.torch_internals import tree_map
 
 from .checkpoint.compatibility import warn_if_holdout_moved
 from .checkpoint.state import load_exactly
@@ -97,16 +102,36 @@ class Predictor:
 
     def run(self, loader: EvalLoader, output: str) -> Iterator[tuple[list[int], torch.Tensor]]:
         """Each batch's indices and rows, on the CPU. Logits come activated."""
+        for ids, outputs in self.run_for(loader, [output]):
+            yield ids, outputs[output]
 
-        if output == EMBEDDING and self.trained.num_outputs and isinstance(self.model, OnnxModel):
+    def run_for(self, loader: EvalLoader, names: list[str]) -> Iterator[tuple[list[int], dict[str, torch.Tensor]]]:
+        """Several outputs from one pass. Patches come as `[images, rows, columns, width]`."""
+        if EMBEDDING in names and self.trained.num_outputs and isinstance(self.model, OnnxModel):
             raise ModelError(f"{self.trained.origin} gives only its head's outputs. Embed with its checkpoint.")
+        grid = self._patch_grid() if PATCHES in names else (0, 0)
 
-        def step(batch: Batch) -> torch.Tensor:
-            return outputs_of(self.model, batch.samples, [output], self.trained.num_outputs)[output]
+        def step(batch: Batch) -> Outputs:
+            return outputs_of(self.model, batch.samples, names, self.trained.num_outputs)
 
-        for batch, rows in run_over(loader, step, self._precision, "predict" if output == LOGITS else "embed"):
-            checked_finite(rows, batch, loader.dataset)
-            yield batch.ids.tolist(), (self.objective.activate(rows) if output == LOGITS else rows).cpu()
+        for batch, outputs in run_over(loader, step, self._precision, "predict" if LOGITS in names else "embed"):
+            if PATCHES in names:
+                is_own_grid = isinstance(batch.step.shape, Square)
+                features = outputs[PATCHES]
+                outputs[PATCHES] = (features.tokens if is_own_grid else resampled(features, *grid)).unflatten(1, grid)
+            checked_finite(outputs, batch, loader.dataset)
+            if LOGITS in names:
+                outputs[LOGITS] = self.objective.activate(outputs[LOGITS])
+            yield batch.ids.tolist(), {name: rows.float().cpu() for name, rows in outputs.items()}
+
+    @torch.no_grad()
+    def _patch_grid(self) -> tuple[int, int]:
+        """That of a square image. With NaFlex or aspect buckets, each image's own map is resampled to it."""
+        if isinstance(shape := eval_shape(self.config), Patches):
+            return patch_grid(1, math.isqrt(shape.seq_len) ** 2)
+        samples = tree_map(lambda values: values.to(self._precision.device), example_samples(self.config, 1))
+        places = outputs_of(self.model, samples, [PATCHES], self.trained.num_outputs)[PATCHES].places[0]
+        return len(places[:, 0].unique()), len(places[:, 1].unique())
 
     def _rows(self, images: Any, output: str) -> NDArray[np.float32]:
         config, given = self.config, self.open(images)

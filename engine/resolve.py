@@ -4,7 +4,7 @@ Whatever a checkpoint, pretrained weights, a teacher, a logit store or the data 
 between keys hold for the result, and nothing changes it afterwards.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,12 @@ from vitkiln.config import SCHEMA, origin_of, with_values
 from vitkiln.data.build import build_input_format, eval_shape, eval_size
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.splits import FoundBySplit
+from vitkiln.data.loading.loader import SEGMENTS
 from vitkiln.data.logits.manifest import existing_manifest
+from vitkiln.data.logits.opening import open_store
+from vitkiln.data.logits.outputs import projection_width, taught_outputs
+from vitkiln.data.logits.segments import Pin
+from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.resolve import OpenedData, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
@@ -32,7 +37,7 @@ from .precision import build_precision
 from .preprocessing import follow_for_probing, follow_for_training
 from .scored_data import found_by, is_same_path, open_for_scoring
 from .teacher.feed import runs_online
-from .teacher.members import classes_of, load_members
+from .teacher.members import classes_of, load_members, with_stored_outputs
 from .teacher.model import Teacher
 from .teacher.stored import check_stores_teacher
 
@@ -46,8 +51,10 @@ class ResolvedRun:
     val_set: Images
     classes: list[str]  # Of the model.
     found: FoundBySplit  # What had to be worked out to read the data.
-    embedding_width: int = 0  # If the head learns a teacher's embedding, and not the classes.
+    embedding_width: int = 0  # If the head is a projection to the teacher's features, and learns no classes.
     teacher: Teacher | None = None  # If it runs in this job.
+    store: LogitStore | None = None  # If training reads one. `train_set` then has only the images that it has.
+    teacher_widths: dict[str, int] = field(default_factory=dict)  # Of each of its outputs.
 
     def describe(self) -> dict[str, Any]:
         """For checkpoints and resolved.json, beside the config."""
@@ -84,15 +91,16 @@ def resolve(
         return _for_evaluation(config, device, reader, trained, split)
     weights = reader.read(start) if start else None
     resumed = weights.contents if weights and is_ours(weights) else {}
+    stored = existing_manifest(config) if only_teacher else None
     if only_teacher:
-        stored = existing_manifest(config)
         begun_with = stored.teacher if stored else {}
     else:
         if resumed:
             config = keep_begun_values(config, resumed, str(start))
         config, begun_with = follow_for_training(config, start, reader), resumed.get("teacher", {})
-        if config.DISTILL.TARGET == EMBEDDING and not config.DISTILL.ENABLED:
-            raise RunError("DISTILL.TARGET embedding needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
+        if taught_outputs(config) != [LOGITS] and not config.DISTILL.ENABLED:
+            named = " and ".join(taught_outputs(config))
+            raise RunError(f"DISTILL.TARGET {named} needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
 
     # A resumed run is compared with its store, whatever has become of the teacher since.
     if not (only_teacher or resumed) and (manifest := existing_manifest(config)):
@@ -101,17 +109,32 @@ def resolve(
     # The teacher comes before the data, because images without labels take its classes.
     members = []
     if only_teacher or runs_online(config):
-        members = load_members(config, device, reader if only_teacher else WeightsReader(), begun_with)
+        members = load_members(
+            with_stored_outputs(config, stored), device, reader if only_teacher else WeightsReader(), begun_with
+        )
     opened = open_for_training(config, classes_of(members), found_by(resumed))
     config, train_set, val_set = opened
     assert train_set is not None
     _warn_of_other_reading(resumed, opened)
+    store = None if only_teacher else open_store(train_set, config, pin_of(resumed, config))
+    train_set = store.dataset if store else train_set
     wait_for_slow_start()
 
-    teacher = Teacher(config, members, train_set, val_set, build_precision(config, device)) if members else None
-    width = teacher.embedding_width if teacher else getattr(existing_manifest(config), "width", 0)
+    teacher, widths = None, store.manifest.widths if store else {}
+    if members:
+        # Logits that this config does not use stay in the store's classes, so that its features can still grow.
+        classes = stored.classes if stored and LOGITS not in taught_outputs(config) else None
+        precision = build_precision(config, device)
+        teacher = Teacher(with_stored_outputs(config, stored), members, train_set, val_set, precision, classes)
+        widths = teacher.widths
+    width = projection_width(config, widths)
     config = with_values(config, {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES})
-    return ResolvedRun(config, train_set, val_set, train_set.classes, opened.found, width, teacher)
+    return ResolvedRun(config, train_set, val_set, train_set.classes, opened.found, width, teacher, store, widths)
+
+
+def pin_of(checkpoint: dict[str, Any], config: CfgNode) -> Pin | None:
+    """The segments that a resumed run reads. None for a run that takes the store as it is now."""
+    return checkpoint.get(SEGMENTS, []) if checkpoint and not config.TRAIN.ALLOW_CHANGES else None
 
 
 def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:

@@ -59,11 +59,12 @@ from .precision import Precision, build_precision
 from .preprocessing import follow_for_training
 from .probe.head_start import fit_head_if_asked
 from .reports.files import list_held_out
-from .resolve import ResolvedRun, resolve
+from .resolve import ResolvedRun, pin_of, resolve
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
+from .tasks.features import with_features
 from .teacher.feed import open_teacher_feed
-from .teacher.saving import lacks_epochs, save_missing
+from .teacher.missing import lacks_views, save_missing
 from .teacher.unlabelled import check_has_teacher, some_labels, validation_parts
 
 
@@ -142,19 +143,25 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
 @contextmanager
 def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Iterator[Run]:
     start = find_checkpoint(config, reader, training=True)
-    if config.DISTILL.SAVE_MISSING:
-        _complete_store(config, start, device, reader)
+    complete_store(config, start, device, reader)
     resolved = resolve(config, device, reader, start=start)
     with kernel_settings(resolved.config):
         yield _prepare(resolved, start, device, reader)
 
 
-def _complete_store(config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader) -> None:
-    if start and is_ours(resumed := reader.read(start)):
+def complete_store(
+    config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader, dry_run: bool = False
+) -> bool:
+    """Under `DISTILL.SAVE_MISSING`. Returns whether there was anything to save."""
+    if not config.DISTILL.SAVE_MISSING:
+        return False
+    resumed = reader.read(start).contents if start and is_ours(reader.read(start)) else {}
+    if resumed:
         with muted():  # `resolve` says the same.
-            config = follow_for_training(keep_begun_values(config, resumed.contents, str(start)), start, reader)
-    if lacks_epochs(config):
-        save_missing(config, device)
+            config = follow_for_training(keep_begun_values(config, resumed, str(start)), start, reader)
+    if is_lacking := lacks_views(config, is_pinned=pin_of(resumed, config) is not None):
+        save_missing(config, device, dry_run)
+    return is_lacking
 
 
 def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, reader: WeightsReader) -> Run:
@@ -164,7 +171,7 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     check_has_teacher(config, train_set)
     task = build_task(config, train_set, val_set, device)
     parts = [*batch_parts_of(task, train_set, training=True), *(online.other_inputs if online else ())]
-    loader = build_train_loader(config, train_set, online.config if online else None, parts)
+    loader = build_train_loader(config, train_set, online.config if online else None, parts, resolved.store)
     wait_for_slow_start()
     _check_data(config, task, loader, val_set)
     if config.MODEL.PRETRAINED and not start:
@@ -178,13 +185,26 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
     check_same_inputs(description, loader, val_loader, precision)
 
+    training_task = with_features(task, config, resolved.teacher_widths)
     state = _build_state(
-        config, task, loader, precision, reader, start, partial(some_labels, train_set, val_set, val_parts)
+        config,
+        task,
+        training_task,
+        loader,
+        precision,
+        reader,
+        start,
+        partial(some_labels, train_set, val_set, val_parts),
     )
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
     return Run(
-        task, Loop(config, state, task, scheduler, precision, teacher), val_loader, description, start, shared_memory
+        task,
+        Loop(config, state, training_task, scheduler, precision, teacher),
+        val_loader,
+        description,
+        start,
+        shared_memory,
     )
 
 
@@ -218,6 +238,7 @@ def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Image
 def _build_state(
     config: CfgNode,
     task: Task,
+    training_task: Task,
     loader: TrainLoader,
     precision: Precision,
     reader: WeightsReader,
@@ -233,7 +254,7 @@ def _build_state(
     objective_for(config).prepare(task, model, config, Start(labels, pretrained, head_classes))
     if head_classes and not start:
         fit_head_if_asked(model, config, loader.dataset, precision)
-    task_modules = modules_of(task, model, precision.device)
+    task_modules = modules_of(training_task, model, precision.device)
     if config.TRAIN.SYNC_BN:
         synchronise_batch_norm(task_modules, precision.device)
     check_saveable(nn.ModuleList([model, task_modules]))

@@ -81,6 +81,25 @@ class HuggingFaceModel(nn.Module):
         features: torch.Tensor = self.head(pooled.flatten(1))
         return features
 
+    @property
+    def body(self) -> nn.Module:
+        """The module whose first output is the last feature map."""
+        body: nn.Module = getattr(self.network, "vision_model", None) or getattr(
+            self.network, "base_model", self.network
+        )
+        return body
+
+    @property
+    def patch_size(self) -> Any:
+        return getattr(getattr(self.network.config, "vision_config", self.network.config), "patch_size", None)
+
+    @property
+    def num_prefix_tokens(self) -> int:
+        """Class, distillation and register tokens."""
+        kinds = ("cls_token", "class_embedding", "distillation_token", "register_tokens")
+        tokens = [value for name, value in self.body.named_parameters() if name.endswith(kinds)]
+        return sum(value.numel() // value.shape[-1] for value in tokens)
+
     def get_classifier(self) -> nn.Module:
         return self.get_submodule(self.classifier_names[0])
 

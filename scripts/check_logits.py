@@ -8,18 +8,21 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from vitkiln.data import Loader
-from vitkiln.data.build import build_sweep_loader, epochs_to_store
+from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import StoredLogits
 from vitkiln.data.logits.manifest import read_manifest
+from vitkiln.data.logits.opening import epochs_to_store
+from vitkiln.data.logits.outputs import EMBEDDING, PATCHES
+from vitkiln.data.logits.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
 from vitkiln.data.logits.records import TopK, TopKFormat
 from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.writer import teacher_changes
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.engine.forward import checked_finite
 from vitkiln.engine.resolve import resolve
 from vitkiln.engine.teacher.configs import warn_of_students_flags
 from vitkiln.engine.teacher.model import Teacher
+from vitkiln.engine.teacher.stored import teacher_changes
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import indented
@@ -48,52 +51,79 @@ def run(job: Job) -> None:
         raise RunError(f"{store.folder} has no complete epoch from {wanted[0]} to {wanted[-1]}. Run save-logits.")
     if len(epochs) < len(wanted):
         log.warning(f"Only {len(epochs)} of the config's {len(wanted)} epochs are complete. Checking those.")
-    if teacher.embedding_width != store.manifest.width:
-        raise RunError(f"{store.folder} does not match this teacher, whose embedding has another width.")
-    problems = teacher_changes(store.manifest, teacher.identity())
+    if teacher.widths != store.manifest.widths:
+        raise RunError(f"{store.folder} does not match this teacher, whose features have another width.")
+    store.report_lacking(store.find_images())
+    problems, order = teacher_changes(store.manifest, teacher.identity()), store.order()
 
-    loader = build_sweep_loader(store, teacher.config, [*teacher.other_inputs, StoredLogits(store)])
+    parts = [*teacher.other_inputs, StoredLogits(store.reader(store.manifest.outputs))]
+    loader = build_sweep_loader(store.dataset, store.recipe, teacher.config, parts)
     for epoch in epochs:
-        loader.sampler.set_epoch(epoch, _positions_to_check(store, epoch, config.DISTILL.CHECK_SAMPLES))
-        problems += _check_epoch(epoch, loader, teacher, config.DISTILL.CHECK_TOLERANCE)
+        slots = _slots_to_check(order.length, epoch, config.DISTILL.CHECK_SAMPLES)
+        loader.sampler.set_views(epoch, *order.views(epoch).at(slots))
+        problems += _check_epoch(store, epoch, loader, teacher, config.DISTILL.CHECK_TOLERANCE)
     if problems:
         raise RunError(f"{store.folder} does not match this teacher:{indented(problems)}")
     log.info("The store matches the teacher.")
 
 
-def _check_epoch(epoch: int, loader: Loader[SweepSampler], teacher: Teacher, tolerance: float) -> list[str]:
-    sums = RunningSums(loader.device)
+def _check_epoch(
+    store: LogitStore, epoch: int, loader: Loader[SweepSampler], teacher: Teacher, tolerance: float
+) -> list[str]:
+    sums, problems = {output: RunningSums(loader.device) for output in store.formats}, []
     for batch, outputs in teacher.run_over(loader, f"epoch {epoch}"):
-        agreement, error = _compare(batch, checked_finite(outputs, batch, loader.dataset, "teacher"))
-        outliers = (error > OUTLIER_FACTOR * tolerance).sum()
-        sums.add(len(error), {"agreement": agreement.sum(), "error": error.sum(), "outliers": outliers})
-    views, means = sums.take_means()
-    far_off = round(means["outliers"] * views)
-    if isinstance(teacher.record_format(), TopKFormat):
-        summary = f"top-1 agreement {means['agreement']:.2%}, mean KL {means['error']:.2e}"
-    else:
-        summary = f"mean cosine {means['agreement']:.5f}, relative squared error {means['error']:.2e}"
-    summary += f", {far_off} views far off"
-    log.info(f"epoch {epoch}: {views} views, {summary}")
-    return [] if means["error"] <= tolerance and not far_off else [f"epoch {epoch}: {summary}"]
+        for output, fresh in checked_finite(outputs, batch, loader.dataset, "teacher").items():
+            if isinstance(format := store.formats[output], PatchFormat):
+                agreement, error = _compare_patches(batch, fresh, format, epoch)
+            else:
+                agreement, error = _compare(batch, fresh, output)
+            outliers = (error > OUTLIER_FACTOR * tolerance).sum()
+            sums[output].add(len(error), {"agreement": agreement.sum(), "error": error.sum(), "outliers": outliers})
+    for output, format in store.formats.items():
+        views, means = sums[output].take_means()
+        far_off = round(means["outliers"] * views)
+        if isinstance(format, TopKFormat):
+            summary = f"top-1 agreement {means['agreement']:.2%}, mean KL {means['error']:.2e}"
+        else:
+            summary = f"mean cosine {means['agreement']:.5f}, relative squared error {means['error']:.2e}"
+        summary += f", {far_off} views far off"
+        where = f"epoch {epoch}, {output}" if len(sums) > 1 or output == PATCHES else f"epoch {epoch}"
+        log.info(f"{where}: {views} views, {summary}")
+        if not means["error"] <= tolerance or far_off:
+            problems.append(f"{where}: {summary}")
+    return problems
 
 
-def _compare(batch: Batch, fresh: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _compare_patches(
+    batch: Batch, fresh: FeatureMap, format: PatchFormat, epoch: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The cosine includes what compression loses. The error counts only what goes beyond the nearest of its levels."""
+    stored, projection = batch.teacher_patches, projection_on(format.projection, fresh.tokens.device)
+    assert stored is not None
+    tokens = sample_tokens(fresh, format.tokens, epoch, batch.positions.cpu().numpy()).tokens
+    exact, saved = projection.components(tokens), (stored.tokens - projection.mean) @ projection.axes.T
+    excess = (exact - saved).abs() - (exact - projection.values(projection.quantise(tokens))).abs()
+    sizes = exact.square().sum((1, 2))
+    error = excess.square().sum((1, 2)) / sizes.clamp(min=sizes.mean() / 10 + 1e-12)
+    return F.cosine_similarity(tokens.float(), stored.tokens, dim=2).mean(1), error
+
+
+def _compare(batch: Batch, fresh: torch.Tensor, output: str) -> tuple[torch.Tensor, torch.Tensor]:
     """Each view's agreement with its stored output, and its error."""
-    if batch.teacher_top is not None:
+    if output != EMBEDDING and batch.teacher_top is not None:
         return fresh.argmax(1) == batch.teacher_top.classes[:, 0], _divergence(batch.teacher_top, fresh.log_softmax(1))
-    stored = batch.teacher_logits if batch.teacher_embeddings is None else batch.teacher_embeddings
+    stored = batch.teacher_embeddings if output == EMBEDDING else batch.teacher_logits
     assert stored is not None
     sizes = fresh.square().sum(1)  # A single value may be close to 0, so the batch's mean sets a floor.
     error = (fresh - stored).square().sum(1) / sizes.clamp(min=sizes.mean() / 10 + 1e-30)
     return F.cosine_similarity(fresh, stored), error
 
 
-def _positions_to_check(store: LogitStore, epoch: int, samples: int) -> NDArray[np.int64]:
-    """All positions, or about `samples` of them in whole pairs from all over the epoch."""
-    if not 0 < samples < store.epoch_length:
-        return np.arange(store.epoch_length)
-    pairs = np.sort(Draws("check", epoch).permutation(store.epoch_length // 2)[: (samples + 1) // 2])
+def _slots_to_check(length: int, epoch: int, samples: int) -> NDArray[np.int64]:
+    """All of an epoch's, or about `samples` of them in whole pairs from all over it."""
+    if not 0 < samples < length:
+        return np.arange(length)
+    pairs = np.sort(Draws("check", epoch).permutation(length // 2)[: (samples + 1) // 2])
     return (2 * pairs[:, None] + np.arange(2)).ravel()
 
 

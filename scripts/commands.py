@@ -56,6 +56,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--to": {"type": Path, "metavar": "PATH"},
     "--overwrite": _switch("replace files that are not an earlier output of this command"),
     "--with-preprocessing": _switch("ONNX: take one uint8 RGB image of any size, and give probabilities or values"),
+    "--patches": _switch("also write the array patches: each image's last feature map, as [rows, columns, width]"),
     "--int8": _switch("ONNX: quantise, and keep the file only if it scores within a point of float on validation"),
     "--short-side": {"type": int, "metavar": "PIXELS", "help": "shrink larger images to this short side"},
     "--decoded": _switch("store pixels instead of JPEGs, at a short side of 320 unless --short-side is given"),
@@ -125,7 +126,7 @@ COMMANDS = {
     ),
     "embed": Command(
         "Write a model's pooled features for image files.",
-        f"{_CONFIG} {_FOLDER} {_COMPUTE} {_WEIGHTS} --to --overwrite",
+        f"{_CONFIG} {_FOLDER} {_COMPUTE} {_WEIGHTS} --to --overwrite --patches",
         {"--to": "the .npz file to write, with the arrays embeddings and names"},
         takes_paths=True,
         has_run_folder=False,

@@ -1,16 +1,17 @@
-"""`embed`: a model's pooled features for image files, as an .npz file."""
+"""`embed`: a model's pooled features for image files, and perhaps its feature maps, as an .npz file."""
 
 import itertools
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from vitkiln.data.build import build_eval_loader
 from vitkiln.engine.inference import load_trained
 from vitkiln.engine.predictor import Predictor
-from vitkiln.models.outputs import EMBEDDING
+from vitkiln.models.outputs import EMBEDDING, PATCHES
 from vitkiln.utils.distributed import from_all_ranks, gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
@@ -30,7 +31,8 @@ def run(job: Job) -> None:
     images = predictor.open(args.paths)
     loader = build_eval_loader(predictor.config, images)
     # Every rank takes part in every gathering, even after its own last batch.
-    steps = itertools.zip_longest(predictor.run(loader, EMBEDDING), range(max(from_all_ranks(len(loader)))))
+    outputs = [EMBEDDING, PATCHES] if args.patches else [EMBEDDING]
+    steps = itertools.zip_longest(predictor.run_for(loader, outputs), range(max(from_all_ranks(len(loader)))))
     batches = (batch for own, _ in steps for batch in gather_on_first_rank(own) if batch and rank() == 0)
     if (first := next(batches, None)) is None:
         return
@@ -38,15 +40,20 @@ def run(job: Job) -> None:
     args.to.parent.mkdir(parents=True, exist_ok=True)
     # The rows come out of order and may not fit in memory. So they are collected in a file, which NumPy then streams.
     with tempfile.TemporaryFile(dir=args.to.parent) as scratch, open_output(args.to) as file:
-        row = np.dtype([("embedding", "<f4", first[1].shape[1:]), ("name", f"<U{max(map(len, images.dataset))}")])
+        fields = [(output, "<f4", values.shape[1:]) for output, values in first[1].items()]
+        row = np.dtype([*fields, ("name", f"<U{max(map(len, images.dataset))}")])
         rows = np.memmap(scratch, row, "w+", shape=len(images))
-        for ids, embeddings in itertools.chain([first], batches):
-            rows["embedding"][ids], rows["name"][ids] = embeddings.numpy(), list(map(images.name, ids))
-        np.savez(file, embeddings=rows["embedding"], names=rows["name"])
+        for ids, of_batch in itertools.chain([first], batches):
+            rows["name"][ids] = list(map(images.name, ids))
+            for output, values in of_batch.items():
+                rows[output][ids] = values.numpy()
+        maps: dict[str, Any] = {"patches": rows[PATCHES]} if args.patches else {}
+        np.savez(file, embeddings=rows[EMBEDDING], names=rows["name"], **maps)
         if file.readable():
             with zipfile.ZipFile(file, "a") as archive:
                 archive.comment = _MARK
-    log.info(f"Wrote {len(images)} embeddings of {first[1].shape[1]} values to {args.to}")
+    shown = " and their feature maps of {} x {} x {}".format(*row[PATCHES].shape) if args.patches else ""
+    log.info(f"Wrote {len(images)} embeddings of {row[EMBEDDING].shape[0]} values{shown} to {args.to}")
 
 
 def _is_embeddings(path: Path) -> bool:

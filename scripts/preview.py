@@ -6,6 +6,7 @@ from pathlib import Path
 from vitkiln.config import with_values
 from vitkiln.data.build import build_train_loader
 from vitkiln.data.loading.preview import draw_sheet
+from vitkiln.data.logits.opening import open_store
 from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.reports.files import write_picture
 from vitkiln.utils.distributed import rank
@@ -22,7 +23,8 @@ def run(job: Job) -> None:
     # A few batches are not worth decoding every image.
     config, dataset, _ = open_for_training(with_values(job.config, {"DATA.DECODED_CACHE": 0}))
     assert dataset is not None
-    loader = build_train_loader(config, dataset)
+    store = open_store(dataset, config)
+    loader = build_train_loader(config, store.dataset if store else dataset, store=store)
     loader.sampler.set_epoch(job.config.TRAIN.START_EPOCH)
     batches = list(itertools.islice(loader, BATCHES))
     if not batches:

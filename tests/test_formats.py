@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from support import brightness_gap, checkpoint, metrics, tiny_config, words
+from PIL import Image
+from support import assert_same, brightness_gap, checkpoint, metrics, picture, tiny_config, words
 
 from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
@@ -17,7 +18,7 @@ from vitkiln.engine import load
 from vitkiln.main import main
 
 V1 = Path(__file__).parent / "formats/v1"
-V2, V3 = V1.with_name("v2"), V1.with_name("v3")
+V2, V3, V4 = (V1.with_name(name) for name in ("v2", "v3", "v4"))
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 STORE_OF_V1 = {"DISTILL.TEACHER_LOGITS_PATH": V1 / "logits", "DISTILL.REUSE_EPOCHS": True, "TRAIN.EPOCHS": 2}
 # Runs that SIGTERM stopped inside an epoch. Their commands work in this folder. The figures are those of the same
@@ -159,3 +160,54 @@ def test_a_regression_run_its_export_its_store_and_its_pack_of_numbers(tmp_path)
     main(["check-logits", *arguments, "--opts", "DISTILL.TEACHER_LOGITS_PATH", str(V3 / "values")])
     main([*arguments, "--opts", "TRAIN.EPOCHS", "2"])
     assert [line["loss"] for line in metrics(tmp_path, "train")] == pytest.approx(expected["next_losses"], abs=1e-2)
+
+
+def test_a_grown_store_of_three_outputs_and_a_run_that_pins_it(tmp_path, monkeypatch, capsys):
+    """Its teacher is the checkpoint of version 1. One image was deleted and three were added after the first pass."""
+    monkeypatch.chdir(shutil.copytree(V4, tmp_path / "v4"))
+    teacher = ["--cfg", "student.yaml", "--opts", "DISTILL.TEACHER", str(V1 / "checkpoint.pth")]
+    main(["check-logits", *teacher])
+    assert "epoch 1, patches: 10 views" in capsys.readouterr().out
+    add_an_image(Path("data"))
+    main(["save-logits", *teacher])
+    assert "9 kept, 1 added and 0 dropped" in capsys.readouterr().out
+    main(["--cfg", "student.yaml", "--resume", "checkpoint.pth", "--output", "out"])
+    expected = json.loads((V4 / "expected.json").read_text())["next_losses"]
+    assert [line["loss"] for line in metrics("out", "train")] == pytest.approx(expected, abs=1e-2)
+
+
+def add_an_image(data):
+    Image.fromarray(picture(0)).save(path := min((data / "train").iterdir()) / "0_new.png")
+    return path
+
+
+def test_a_released_store_is_adopted_and_grows_while_its_run_goes_on(tmp_path, capsys):
+    store, data = shutil.copytree(V1 / "logits", tmp_path / "store"), tmp_path / "data"
+    for split in ("train", "val"):
+        pack = V1 / "packed" / split
+        shard, classes = (pack / "000000.tar").read_bytes(), json.loads((pack / "pack.json").read_text())["classes"]
+        for label, name, offset, size in json.loads((pack / "000000.json").read_text())["images"]:
+            (data / split / classes[label]).mkdir(parents=True, exist_ok=True)
+            (data / split / classes[label] / name).write_bytes(shard[offset : offset + size])
+    (config := tmp_path / "student.yaml").write_text(torch.load(V1 / "checkpoint.pth")["config"])
+
+    def run(*command, output="out"):
+        settings = STORE_OF_V1 | {"DISTILL.TEACHER_LOGITS_PATH": store, "DISTILL.STORED_EPOCHS": 1}
+        settings |= {"DISTILL.TEACHER": V1 / "checkpoint.pth"}
+        paths = ["--cfg", config, "--data-path", data, "--output", tmp_path / output]
+        main([*map(str, (*command, *paths)), "--opts", *words(settings)])
+
+    run("train", output="whole")
+    begun, before = next(tmp_path.glob("whole/*/*/ckpt_epoch_0.pth")), sorted(V1.glob("logits/*"))
+    added = add_an_image(data)
+    with pytest.raises(SystemExit, match=r"no list of its images. Restore the data and run save-logits once"):
+        run("save-logits")
+    added.unlink()
+    run("save-logits", "--skip-eval")
+    add_an_image(data)
+    run("save-logits", "--skip-eval")
+    assert "kept, 1 added and 0 dropped" in capsys.readouterr().out
+    assert all(path.read_bytes() == (store / path.name).read_bytes() for path in before)
+    run("check-logits")
+    run("train", "--resume", begun)
+    assert_same(*(checkpoint(tmp_path / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "out")))

@@ -7,56 +7,69 @@ import torch
 from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
+from vitkiln.utils.errors import DataError
 from vitkiln.utils.torch_internals import tree_map
 
-from ..build import build_input_format, eval_shape, open_store, reusable_epochs
+from ..build import build_input_format, eval_shape
 from ..datasets.images import Images
 from ..loading.batch import to_batch
 from ..loading.builder import BatchBuilder
 from ..loading.parts import StoredLogits
 from ..loading.prefetch import Prefetcher
 from ..loading.renderers import TrainRenderer
+from ..logits.opening import check_epochs, open_store, reusable_epochs
+from ..logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
 from ..sampling.plan import Step, replayed_epoch
 from ..sampling.samplers import BatchRequest
 
 
-class DistillDataset(Dataset[tuple[Any, torch.Tensor, torch.Tensor]]):
+class DistillDataset(Dataset[tuple[Any, torch.Tensor, Any]]):
     """Item `i` is the epoch's view at position `i`: the normalised sample, its target and the teacher's output.
 
     A sample is `[C, H, W]`, or NaFlex's dict at the evaluation length. Shuffle as you like: a mixed view is complete
     in itself. `build_loader` gives the same views faster, because it renders each pair once.
+
+    With several outputs in `DISTILL.TARGET`, the third is a dict of them. Patches are a dict of `tokens` and `places`.
     """
 
     def __init__(self, dataset: Images, config: CfgNode) -> None:
-        self.store = open_store(dataset, config)
-        renderer = TrainRenderer(self.store.recipe)
-        self._builder = BatchBuilder(dataset, build_input_format(config), renderer, [StoredLogits(self.store)])
+        if (store := open_store(dataset, config)) is None:
+            raise DataError("DistillDataset needs a store in DISTILL.TEACHER_LOGITS_PATH.")
+        self._order, self._outputs = store.order(), taught_outputs(config)
+        check_epochs(store, self._order, config)
+        self.store, self._stored = store, StoredLogits(store.reader(self._outputs))
+        renderer = TrainRenderer(store.recipe)
+        self._builder = BatchBuilder(store.dataset, build_input_format(config), renderer, [self._stored])
         self._shape, self._smoothing = eval_shape(config), config.MODEL.LABEL_SMOOTHING
-        self._reusable = reusable_epochs(self.store, config)
+        self._reusable = reusable_epochs(store, config)
         # These lie in shared memory, so that persistent workers see `set_epoch`.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
-        self._ids = torch.zeros(len(self), dtype=torch.int64).share_memory_()
+        self._positions_and_ids = torch.zeros(2, len(self), dtype=torch.int64).share_memory_()
         self.set_epoch(config.TRAIN.START_EPOCH)
 
     def set_epoch(self, epoch: int) -> None:
         epoch = replayed_epoch(epoch, self._reusable)
         self._epoch.fill_(epoch)
-        self._ids.numpy()[:] = self.store.order.ids(epoch)
+        self._positions_and_ids.numpy()[:] = self._order.views(epoch).at(np.arange(len(self)))
 
     def __len__(self) -> int:
-        return self.store.epoch_length
+        return self._order.length
 
-    def __getitem__(self, index: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    def __getitem__(self, index: int) -> tuple[Any, torch.Tensor, Any]:
         # A mixed view needs its partner, so build a batch of the whole pair and return one slot of it.
-        unit = 2 if self.store.recipe.mixing else 1
-        position = range(len(self))[index]
-        slot = position % unit
-        positions = np.arange(unit) + position - slot
-        request = BatchRequest(
-            int(self._epoch), Step(position - slot, unit, self._shape), positions, self._ids.numpy()[positions]
-        )
+        unit, index = 1 + self._order.pair, range(len(self))[index]
+        slot = index % unit
+        positions, ids = self._positions_and_ids.numpy()[:, index - slot + np.arange(unit)]
+        request = BatchRequest(int(self._epoch), Step(index - slot, unit, self._shape), positions, ids)
         (fields,) = Prefetcher([self._builder[request]], "cpu")
+        self._stored.decode_on_device(fields)
         batch = to_batch(fields, self.store.dataset, self._smoothing)
-        taught = batch.teacher_embeddings if batch.teacher_logits is None else batch.teacher_logits
-        assert taught is not None
-        return tree_map(lambda values: values[slot], batch.samples), batch.targets[slot], taught[slot]
+        patches = batch.teacher_patches
+        taught = {
+            LOGITS: batch.teacher_logits,
+            EMBEDDING: batch.teacher_embeddings,
+            PATCHES: patches and {"tokens": patches.tokens, "places": patches.places},
+        }
+        wanted = {name: taught[name] for name in self._outputs} if len(self._outputs) > 1 else taught[self._outputs[0]]
+        item: tuple[Any, torch.Tensor, Any] = (batch.samples, batch.targets, wanted)
+        return tuple(tree_map(lambda values: values[slot], item))

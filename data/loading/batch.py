@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..datasets.images import Images
+from ..logits.patches import FeatureMap
 from ..logits.records import TopK, spread
 from ..sampling.plan import Step
 from ..targets.base import partners
@@ -46,7 +47,7 @@ class Batch:
     targets: torch.Tensor  # With mixing on, `[B, classes]` probabilities with label smoothing. Otherwise the labels.
     labels: torch.Tensor  # Each image's own class, before mixing. For multi-label data, `[B, classes]` booleans.
     ids: torch.Tensor  # Indices into the data set. For a stream they mean nothing.
-    positions: torch.Tensor  # In the epoch.
+    positions: torch.Tensor  # In the epoch. With a store that has grown, the bits from 32 up number the segment.
     step: Step  # The optimiser step that this batch is a part of, over all ranks.
     ends_step: bool  # False while more batches of this step follow, to accumulate gradients.
     weights: torch.Tensor | None = (
@@ -67,6 +68,8 @@ class Batch:
     labelled: bool = True  # If not, every label is -1 and every target is ignored.
     # With `DATA.UNLABELLED_PATH`: false for an image from there, and for any mixed with one. Their targets are ignored.
     has_label: torch.Tensor | None = None
+    teacher_patches: FeatureMap | None = None  # A sample of each view's tokens from a store, and all of them online.
+    teacher_mean_patch: torch.Tensor | None = None  # `[B, D]`, for validation images without labels.
 
     @property
     def input_images(self) -> Samples:

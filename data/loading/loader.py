@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -19,7 +19,9 @@ from vitkiln.utils.torch_internals import kill_workers
 from ..augment.recipe import Recipe
 from ..datasets.images import ImageDataset, Images
 from ..datasets.streams import StreamImages
+from ..logits.segments import Segment
 from ..sampling.buckets import BucketStepSampler
+from ..sampling.plan import replayed_epoch
 from ..sampling.samplers import BatchRequest, EvalSampler, StepSampler
 from .batch import Batch, to_batch
 from .builder import BatchBuilder
@@ -28,6 +30,8 @@ from .streams import WholeStream
 from .workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
 
 STATE_VERSION = 1
+SEGMENTS = "store_segments"
+_PASS_STATE = "To go on with the store as it was, pass the state to build_loader."
 
 SamplerT = TypeVar("SamplerT", bound=Sampler[BatchRequest] | WholeStream, covariant=True)
 
@@ -64,6 +68,8 @@ class Loader(Prefetcher, Generic[SamplerT]):
         asked = time.perf_counter()
         for fields in filter(None, super().__iter__()):  # An empty request gives no fields.
             self._note_bad_images(fields.pop("bad_images", {}))
+            for part in self.batches.parts:
+                part.decode_on_device(fields)
             batch = to_batch(fields, self.dataset, self._smoothing)
             self.seconds_waited += time.perf_counter() - asked
             yield batch
@@ -119,6 +125,7 @@ EvalLoader = Loader[EvalSampler | WholeStream]
 class TrainLoader(Loader[StepSampler]):
     """A loader that can resume in the middle of an epoch."""
 
+    segments: Sequence[Segment] = ()  # Those that it reads of a logit store.
     _consumed = 0  # The position after the last whole step that the caller was given. The workers are further ahead.
     _batches_given = 0  # Over all epochs.
     # The workers' iterator, if it has run on into the next epoch, with that epoch and the sampler's count of passes.
@@ -189,6 +196,7 @@ class TrainLoader(Loader[StepSampler]):
             "epoch": sampler.epoch,
             "position": position,
             "plan": self.describe_plan(),
+            **({SEGMENTS: list(map(list, self.segments))} if self.segments else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -199,7 +207,16 @@ class TrainLoader(Loader[StepSampler]):
             raise DataError(
                 f"That loader state is of an epoch laid out differently ({'; '.join(changes.values())}). If the first "
                 "release saved it, with a holdout or with AVIF files in the data, set DATA.READ_VERSION to 1."
+                + f" {_PASS_STATE}"
+                * bool(self.segments)
             )
+        played = replayed_epoch(state["epoch"], self.sampler.reusable)
+        then, now = (
+            [list(segment) for segment in side if segment[0] == played and segment[1]]
+            for side in (state.get(SEGMENTS, ()), self.segments)
+        )
+        if then != now:
+            raise DataError(f"The logit store has grown since that state was saved. {_PASS_STATE}")
         self.sampler.set_epoch(state["epoch"], state["position"])
 
 

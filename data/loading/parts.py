@@ -9,8 +9,9 @@ import numpy as np
 from vitkiln.utils.errors import DataError
 
 from ..datasets.images import Images, Sample
+from ..logits.patches import PatchFormat
+from ..logits.reader import StoreReader
 from ..logits.records import image_check
-from ..logits.store import LogitStore
 from ..logits.validation import ValidationOutputs
 from ..render.canvas import InputFormat
 from ..sampling.samplers import BatchRequest
@@ -39,6 +40,9 @@ class BatchPart:
     def renderings(self) -> dict[str, tuple[Shape, InputFormat]]:
         """Fields that hold the same views once more, at another shape or in another format, from the same decode."""
         return {}
+
+    def decode_on_device(self, fields: Fields) -> None:
+        """May change the batch's fields once they are on the device, for what is cheaper to make there than to send."""
 
 
 @dataclass(frozen=True)
@@ -90,10 +94,15 @@ class StoredLogits(BatchPart):
     """The teacher's stored output for each view. The store first checks that it was made from these very images."""
 
     needs_whole_image = False
-    store: LogitStore | ValidationOutputs
+    store: StoreReader | ValidationOutputs
 
     def keep(self, sample: Sample) -> int | None:
         return None if sample.error else image_check(sample.raw)
 
     def fields(self, request: BatchRequest, kept: Sequence[int | None]) -> Fields:
-        return {self.store.format.field: self.store.read(request.epoch, request.positions, request.ids, kept)}
+        return self.store.read(request.epoch, request.positions, request.ids, kept)
+
+    def decode_on_device(self, fields: Fields) -> None:
+        for format in self.store.formats.values() if isinstance(self.store, StoreReader) else ():
+            if isinstance(format, PatchFormat):
+                fields[format.field] = format.expand(fields[format.field])

@@ -16,12 +16,15 @@ from vitkiln.utils.random import DRAWS_VERSION
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
 from ..targets.build import target_for
-from .records import FloatFormat, RecordFormat, record_format
+from .outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
+from .patches import PatchFormat, read_projection
+from .records import RecordFormat, record_format
 
-# Version 2 added the fields below, and 3 records of floats. A store is written in the lowest that can hold it.
-FORMAT_VERSION = 3
-_NEW_IN_VERSION_2 = {"target": "logits", "width": 0, "unlabelled": False}
+# Version 2 added `target`, `width` and `unlabelled`, 3 records of floats, and 4 several outputs, patches among them.
+FORMAT_VERSION = 4
+_NEW_IN_VERSION = {2: ("target", "width", "unlabelled"), 4: ("further_outputs", "patches")}
 MANIFEST = "manifest.json"
+IMAGE_COUNT = "training images"
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,45 @@ class Manifest:
     probes: dict[str, Any]
     teacher_accuracy: dict[str, Any] = field(default_factory=dict)  # A `val` line. Its `of` says of which images.
     format_version: int = FORMAT_VERSION
-    target: str = "logits"
+    target: str = "logits"  # The first output. Logits have the `stored_as` of their kind of label.
     width: int = 0  # Of an embedding.
     unlabelled: bool = False
+    further_outputs: list[str] = field(default_factory=list)
+    patches: dict[str, Any] = field(default_factory=dict)  # `tokens`, `components`, `width` and the projection's hash.
 
     @property
-    def record_format(self) -> RecordFormat:
-        return record_format(self.target, self.topk, self.width or len(self.classes))
+    def outputs(self) -> list[str]:
+        return [self.target if self.target in (EMBEDDING, PATCHES) else LOGITS, *self.further_outputs]
+
+    @property
+    def widths(self) -> dict[str, int]:
+        widths = {LOGITS: len(self.classes), EMBEDDING: self.width, PATCHES: self.patches.get("width", 0)}
+        return {output: widths[output] for output in self.outputs}
+
+    @property
+    def first_size(self) -> int:
+        """The number of images that the store began with."""
+        return int(self.content[IMAGE_COUNT])
+
+    def suffix(self, output: str) -> str:
+        return "logits" if output == self.outputs[0] else output
+
+    def pooled_format(self, output: str) -> RecordFormat:
+        """That of validation images, whose patches are kept as their mean."""
+        return record_format(self.target if output == LOGITS else output, self.topk, self.widths[output])
+
+    def view_format(self, output: str, folder: Path) -> RecordFormat | PatchFormat:
+        if output == PATCHES:
+            return PatchFormat(self.patches["tokens"], read_projection(folder, self.patches["projection"]))
+        return self.pooled_format(output)
+
+    def serves(self, config: CfgNode) -> bool:
+        return set(targets_of(config)) <= {self.target, *self.further_outputs}
 
     def to_json(self) -> bytes:
-        fields = asdict(self) | {"format_version": 3 if isinstance(self.record_format, FloatFormat) else 2}
-        if all(fields[name] == default for name, default in _NEW_IN_VERSION_2.items()):
-            fields = {name: fields[name] for name in fields if name not in _NEW_IN_VERSION_2} | {"format_version": 1}
-        return json.dumps(fields, indent=1).encode()
+        """An earlier release can still read a store that it began."""
+        newer = [name for version, names in _NEW_IN_VERSION.items() if version > self.format_version for name in names]
+        return json.dumps({name: value for name, value in asdict(self).items() if name not in newer}, indent=1).encode()
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -87,7 +116,7 @@ def describe_content(config: CfgNode, recipe: Recipe, dataset: Images) -> dict[s
         "erasing": recipe.erasing is not None,
     }
     values = config_values(config)
-    content = {"version of the draws": DRAWS_VERSION, "training images": len(dataset)}
+    content = {"version of the draws": DRAWS_VERSION, IMAGE_COUNT: len(dataset)}
     for name, key in SCHEMA.keys.items():
         is_unset = SCHEMA.has(name, Fact.SAVED_IF_SET) and values[name] == key.default  # Older stores lack it too.
         if key.view and stage_is_on[key.view] and not is_unset:
@@ -117,6 +146,11 @@ def existing_manifest(config: CfgNode) -> Manifest | None:
     return read_manifest(folder) if config.DISTILL.TEACHER_LOGITS_PATH and (folder / MANIFEST).is_file() else None
 
 
-def target_of(config: CfgNode) -> str:
-    """What a store for this config holds."""
-    return "embedding" if config.DISTILL.TARGET == "embedding" else target_for(config).stored_as
+def targets_of(config: CfgNode) -> list[str]:
+    """What a store for this config holds, in the manifest's words."""
+    return [target_for(config).stored_as if output == LOGITS else output for output in taught_outputs(config)]
+
+
+def other_targets(stored: Manifest, config: CfgNode) -> str:
+    held, wanted = (", ".join(side) for side in ([stored.target, *stored.further_outputs], targets_of(config)))
+    return f"DISTILL.TARGET: {held} in the store, {wanted} in this run"

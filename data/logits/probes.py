@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vitkiln.utils.errors import DataError
 
@@ -31,17 +32,20 @@ VIEWS = 256
 STAGE_TOLERANCE, VIEW_TOLERANCE = 2, 10
 
 
-def take_probes(dataset: Images, recipe: Recipe) -> dict[str, Any]:
+def take_probes(dataset: Images, recipe: Recipe, first_size: int, match: NDArray[np.int32] | None) -> dict[str, Any]:
+    """`first_size` images began the store. `match` has their indices in `dataset`, if those are others."""
     views = [draw_view(recipe, 0, position, 4 / 3) for position in range(VIEWS)]
-    order = epoch_content(len(dataset), recipe.seed, 0)[:8]
+    order = epoch_content(first_size, recipe.seed, 0)[:8]
     chart = probe_chart()
     frames = {}
-    for index in order.tolist():
+    for number in order.tolist():
+        if (index := number if match is None else int(match[number])) < 0:
+            continue
         with suppress(DataError):
             sample = dataset.sample(index)
             # Training decides what to do about a bad image. A smaller copy is meant to differ a little.
             if not sample.error and not (memoryview(sample.raw).ndim == 1 and original_of(sample.raw)):
-                frames[f"{_DECODING} {index}"] = resize(sample.image, SIDE, SIDE, "bicubic")
+                frames[f"{_DECODING} {number}"] = resize(sample.image, SIDE, SIDE, "bicubic")
     first_of_each_op: dict[str, Op] = {}
     for view in views:
         for op in view.ops:

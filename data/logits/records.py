@@ -3,7 +3,7 @@
 import math
 import struct
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from vitkiln.utils.errors import DataError
 
+from ..datasets.images import Images
 from ..sources.copies import original_of
+from .segments import POSITION_BITS
 
 MAX_SPAN = 64.0  # In nats. A class further below the top one than this has no mass, even at a high temperature.
 
@@ -150,7 +152,8 @@ def record_format(target: str, topk: int, width: int) -> RecordFormat:
         return TopKFormat(min(topk, width), width)
     if target == "values":
         return FloatFormat(width)
-    return VectorFormat(width, "teacher_embeddings" if target == "embedding" else "teacher_logits")
+    fields = {"embedding": "teacher_embeddings", "patches": "teacher_mean_patch"}
+    return VectorFormat(width, fields.get(target, "teacher_logits"))
 
 
 def check_records(
@@ -159,17 +162,19 @@ def check_records(
     epoch: int,
     positions: NDArray[np.int64],
     checks: Sequence[int | None],
-    name: Callable[[int], str],
+    dataset: Images,
+    ids: NDArray[np.int64],
 ) -> None:
-    """`checks` are the `image_check`s of the images now, and `name(slot)` says where each lies.
+    """`checks` are the `image_check`s of the images `ids` as they are now.
 
     None stands for an image that cannot be read, and which therefore gets no weight.
     """
     for slot in np.flatnonzero(record_checks(records, epoch, positions) != records["check"]).tolist():
-        raise DataError(f"{origin} is damaged at record {positions[slot]}. Delete it and save it again.")
+        row = positions[slot] % (1 << POSITION_BITS)
+        raise DataError(f"{origin} is damaged at record {row}. Delete {origin.stem}.logits and save it again.")
     for slot, (stored, check) in enumerate(zip(records["image_check"].tolist(), checks, strict=True)):
         if check not in (None, stored):
             raise DataError(
-                f"{name(slot)} is not the image that the teacher saw: its checksum is {stored} in the store, "
-                f"{check} now. Restore it, or save a new store."
+                f"{dataset.name(ids[slot])} is not the image that the teacher saw: its checksum is {stored} in the "
+                f"store, {check} now. Restore it, or run save-logits again."
             )

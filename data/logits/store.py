@@ -1,46 +1,58 @@
-"""Reading a logit store, after checking that it was made for this data and these settings."""
+"""Opening a logit store: checking that it was made with these settings, and finding the data's images in it."""
 
-import re
-from collections.abc import Sequence
+import copy
+import hashlib
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
-from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import class_difference, differences, indented
 
-from ..augment.recipe import Framing, build_recipe
+from ..augment.recipe import Framing, Recipe, build_recipe
+from ..datasets.contents import NO_MATCH
 from ..datasets.images import ImageDataset, Images
+from ..sampling.plan import EpochOrder, padded_length
 from ..sources.reading import is_images_fault
-from .manifest import describe_content, read_manifest, store_differences, target_of
+from .live_order import TOP_UP, LiveOrder
+from .manifest import IMAGE_COUNT, describe_content, other_targets, read_manifest, store_differences
+from .outputs import LOGITS, taught_outputs
 from .probes import find_drift, take_probes
-from .records import Records, check_records, image_check
+from .reader import StoreReader
+from .records import image_check
+from .segments import Pin, Segment, images_shown, list_segments, pinned_segments, segment_path
+from .stored_images import IMAGES_CHECKED_AT_START, Match, StoredImages, list_path
 
-IMAGES_CHECKED_AT_START = 2048
 
-
-def epoch_path(folder: Path, epoch: int) -> Path:
-    return folder / f"epoch_{epoch}.logits"
+def can_be_listed(dataset: Images, recipe: Recipe) -> TypeGuard[ImageDataset]:
+    """A user's own data set has no files to tell its images by. Balanced sampling plans each epoch from the labels."""
+    return type(dataset) is ImageDataset and recipe.sampling == "uniform"
 
 
 class LogitStore:
-    """The store at `DISTILL.TEACHER_LOGITS_PATH`. Opening it fails unless it holds this config's views of `dataset`."""
+    """The store at `DISTILL.TEACHER_LOGITS_PATH`. Opening it fails unless it was saved with this config's views.
 
-    def __init__(self, dataset: Images, config: CfgNode) -> None:
+    Call `find_images` or `use_match` next.
+    """
+
+    def __init__(self, dataset: Images, config: CfgNode, pin: Pin | None = None) -> None:
+        """With a `pin`, it passes over the segments that were added since."""
         self.folder, self.dataset = Path(config.DISTILL.TEACHER_LOGITS_PATH).absolute(), dataset
         self.manifest = read_manifest(self.folder)
         self.recipe = build_recipe(config, Framing(**self.manifest.framing))
-        self.format = self.manifest.record_format
-        self.record = self.format.dtype
-        self.order = self.recipe.epoch_order(dataset)
-        self.epoch_length = self.order.length
-        names = (re.fullmatch(r"epoch_(\d+)\.logits", path.name) for path in self.folder.iterdir())
-        self.epochs = sorted(int(name[1]) for name in names if name)
-        self._check(config)
+        self.lists_images = can_be_listed(dataset, self.recipe) and list_path(self.folder, 0).exists()
+        self.match: Match | None = None  # None if the store lists no images, and so has exactly the data set's.
+        self.segments = list_segments(self.folder, self.manifest.first_size)
+        if not self.lists_images:
+            self.segments = [segment for segment in self.segments if not segment.number]
+        elif pin is not None:
+            self.segments = pinned_segments(self.segments, pin, not config.DISTILL.REUSE_EPOCHS, self.folder)
+        self._check_settings(config)
+        self.formats = {output: self.manifest.view_format(output, self.folder) for output in self.manifest.outputs}
+        self._check_sizes(taught_outputs(config))
         if self.recipe.mixing and config.AUG.MIXUP_MODE == "batch":
             log.info(
                 "AUG.MIXUP_MODE: mixing per pair, not per batch, so that the views do not depend on the batch size"
@@ -51,57 +63,118 @@ class LogitStore:
                 "Cropping as the store does (%s, saved at IMG_SIZE %d), not by this config.", self.recipe.crop, size
             )
 
-    def path(self, epoch: int) -> Path:
-        return epoch_path(self.folder, epoch)
+    @property
+    def epochs(self) -> list[int]:
+        return sorted({segment.epoch for segment in self.segments})
 
-    def read(
-        self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int | None]
-    ) -> Any:
-        """The teacher's outputs, after `check_records`."""
-        if epoch not in self.epochs:
-            raise DataError(f"{self.folder} has no complete epoch {epoch}. Save it, or set DISTILL.REUSE_EPOCHS.")
-        # Map the file again for each read. A lasting map would keep every page read so far in this process's memory.
-        records: Records = np.array(np.memmap(self.path(epoch), self.record, "r")[positions])
-        check_records(records, self.path(epoch), epoch, positions, checks, lambda slot: self.dataset.name(ids[slot]))
-        return self.format.decode(records)
+    def stored_images(self) -> StoredImages:
+        return StoredImages(self.folder, self.manifest.fingerprint)
 
-    def _check(self, config: CfgNode) -> None:
-        stored, dataset = self.manifest, self.dataset
-        self._refuse(store_differences({"DISTILL.TARGET": stored.target}, {"DISTILL.TARGET": target_of(config)}))
-        self._refuse(
-            store_differences({"DATA.UNLABELLED": stored.unlabelled}, {"DATA.UNLABELLED": not dataset.labelled})
-        )
-        self._refuse(store_differences(stored.content, describe_content(config, self.recipe, dataset)))
-        packed = dataset.source.packed if isinstance(dataset, ImageDataset) else None
-        if packed and packed["short_side"]:  # Its copies were decoded by `pack`, with the settings of that command.
-            self._refuse(
-                list(differences(dataset.decoding.describe(), packed, "in the store", "in the packed data").values())
-            )
-        if stored.target != "embedding" and stored.classes != dataset.classes:
-            self._refuse([f"classes: {class_difference(stored.classes, dataset.classes, 'in the store')}"])
-        for epoch in self.epochs:
-            if (size := self.path(epoch).stat().st_size) != (whole := self.epoch_length * self.record.itemsize):
-                raise DataError(f"{self.path(epoch)} has {size} bytes, not {whole}. Delete it and save it again.")
+    def find_images(self) -> int:
+        """Narrows `dataset` to the images that the store has, and returns how many it lacks."""
+        match, whole = None, self.dataset
+        if self.lists_images and isinstance(whole, ImageDataset):
+            match = self.stored_images().match(whole, images_shown(self.segments, self.folder))
+            if 0 < np.count_nonzero(match != NO_MATCH) < len(whole):
+                self.dataset, match = _narrowed(whole, match)
+        self.use_match(match)
+        return 0 if match is None else len(whole) - int(np.count_nonzero(match != NO_MATCH))
 
-        changes = store_differences({"data fingerprint": stored.fingerprint}, {"data fingerprint": dataset.fingerprint})
-        try:
-            self._check_first_images()
-        except DataError as error:
-            if not is_images_fault(error):
-                raise
-            changes.append(str(error))
-        self._refuse(changes)
-        if drift := find_drift(stored.probes, take_probes(dataset, self.recipe)):
+    def use_match(self, match: Match | None) -> None:
+        self.match = match
+        if match is None:
+            self._check_same_data()
+        fresh = take_probes(self.dataset, self.recipe, self.manifest.first_size, match)
+        if drift := find_drift(self.manifest.probes, fresh):
             raise DataError(
                 f"Images are rendered differently here than when {self.folder} was saved: {drift}. "
                 "Use the versions of vitkiln, timm, torch and OpenCV that saved it, or save the logits again."
             )
 
-    def _check_first_images(self) -> None:
+    @property
+    def has_first_images(self) -> bool:
+        """Whether the data holds exactly the images that the store began with, under any names."""
+        size = self.manifest.first_size
+        return self.match is None or (len(self.dataset) == size and bool((self.match[:size] != NO_MATCH).all()))
+
+    def order(self, segments: list[Segment] | None = None) -> EpochOrder:
+        plain, segments = self.recipe.epoch_order(self.dataset), self.segments if segments is None else segments
+        if self.match is None:
+            return plain
+        is_as_begun = self.has_first_images and not any(segment.number for segment in segments)
+        if is_as_begun and (np.diff(self.match[: plain.count]) > 0).all():
+            return plain
+        return LiveOrder(plain, self.folder, segments, self.match)
+
+    def length_of(self, segment: Segment) -> int:
+        return padded_length(segment.size, self.recipe.mixing is not None)
+
+    def reader(self, outputs: list[str]) -> StoreReader:
+        formats = {self.manifest.suffix(output): self.formats[output] for output in outputs}
+        return StoreReader(self.folder, self.dataset, self.epochs, formats)
+
+    def report_lacking(self, lacking: int, is_resuming: bool = False) -> None:
+        """`lacking` is the result of `find_images`."""
+        found = np.count_nonzero(self.match != NO_MATCH) if self.match is not None else len(self.dataset)
+        some = f"{lacking} of the {lacking + found} training images"
+        if lacking and is_resuming and found:
+            log.warning(
+                f"This run began without {some}, and goes on without them. To train on them too, run save-logits "
+                "with this config, and then pass --allow-changes."
+            )
+        elif lacking > found:
+            raise DataError(f"{self.folder} lacks {some}. {TOP_UP}")
+        elif lacking:
+            log.warning(f"{self.folder} lacks {some}, so this run leaves them out. {TOP_UP}")
+
+    def _check_settings(self, config: CfgNode) -> None:
+        stored, dataset = self.manifest, self.dataset
+        self._refuse([] if stored.serves(config) else [other_targets(stored, config)])
+        content = describe_content(config, self.recipe, dataset)
+        if self.lists_images:
+            content[IMAGE_COUNT] = stored.first_size
+        else:
+            self._refuse(
+                store_differences({"DATA.UNLABELLED": stored.unlabelled}, {"DATA.UNLABELLED": not dataset.labelled})
+            )
+        self._refuse(store_differences(stored.content, content | {IMAGE_COUNT: stored.first_size}))
+        self._refuse_other_data(store_differences(stored.content, content))
+        packed = dataset.source.packed if isinstance(dataset, ImageDataset) else None
+        if packed and packed["short_side"]:  # Its copies were decoded by `pack`, with the settings of that command.
+            self._refuse(
+                list(differences(dataset.decoding.describe(), packed, "in the store", "in the packed data").values())
+            )
+        if LOGITS in taught_outputs(config) and stored.classes != dataset.classes:
+            features = f" Its {' and '.join(stored.further_outputs)} can still be used." * bool(stored.further_outputs)
+            raise DataError(
+                f"{self.folder} was saved for other classes: "
+                f"{class_difference(stored.classes, dataset.classes, 'in the store')}. Restore them, or save new "
+                f"logits in another folder.{features}"
+            )
+
+    def _check_sizes(self, outputs: list[str]) -> None:
+        for segment in self.segments:
+            for output in outputs:
+                path = segment_path(self.folder, segment.epoch, segment.number, self.manifest.suffix(output))
+                size = path.stat().st_size if path.exists() else 0
+                if size != (whole := self.length_of(segment) * self.formats[output].dtype.itemsize):
+                    marker = "it" if path.suffix == ".logits" else path.with_suffix(".logits").name
+                    raise DataError(f"{path} has {size} bytes, not {whole}. Delete {marker} and save it again.")
+
+    def _check_same_data(self) -> None:
         """This covers all of a small data set. In a large one, the other images are checked when they are used."""
-        for epoch in self.epochs[:1]:
-            ids = self.order.ids(epoch)[:IMAGES_CHECKED_AT_START]
-            self.read(epoch, np.arange(len(ids)), ids, list(map(self._image_check, ids.tolist())))
+        then, now = self.manifest.fingerprint, self.dataset.fingerprint
+        changes = store_differences({"data fingerprint": then}, {"data fingerprint": now})
+        try:
+            for epoch in self.epochs[:1]:
+                ids = self.order().views(epoch).ids[:IMAGES_CHECKED_AT_START]
+                checks = list(map(self._image_check, ids.tolist()))
+                self.reader(self.manifest.outputs[:1]).read(epoch, np.arange(len(ids)), ids, checks)
+        except DataError as error:
+            if not is_images_fault(error):
+                raise
+            changes.append(str(error))
+        self._refuse_other_data(changes)
 
     def _image_check(self, index: int) -> int | None:
         try:
@@ -111,8 +184,27 @@ class LogitStore:
                 raise
             return None  # Training reports it, or tolerates it under DATA.MAX_BAD_IMAGES.
 
-    def _refuse(self, changes: list[str]) -> None:
+    def _refuse_other_data(self, changes: list[str]) -> None:
+        why = "It has no list of its images. Restore the data and run save-logits once, after which the store can grow"
+        if self.recipe.sampling != "uniform":
+            why = f"Under DATA.SAMPLING {self.recipe.sampling}, a store cannot follow changed data. Restore the data"
+        elif not can_be_listed(self.dataset, self.recipe):
+            why = "A store cannot follow changes to your own data set. Restore it"
+        self._refuse(changes, why)
+
+    def _refuse(self, changes: list[str], advice: str = "Restore these") -> None:
         if changes:
             raise DataError(
-                f"{self.folder} was saved for other views:{indented(changes)}\nRestore these, or save another store."
+                f"{self.folder} was saved for other views:{indented(changes)}\n{advice}, or save another store."
             )
+
+
+def _narrowed(dataset: ImageDataset, match: Match) -> tuple[ImageDataset, Match]:
+    """Photos that were only added then leave a run's images, their indices and its class weights as they were."""
+    is_stored = np.zeros(len(dataset), bool)
+    is_stored[match[match != NO_MATCH]] = True
+    narrowed = copy.copy(dataset)
+    narrowed.source = dataset.source.select(f"stored {hashlib.sha256(is_stored.data).hexdigest()}", lambda _: is_stored)
+    narrowed.added_unlabelled = int(is_stored[len(dataset) - dataset.added_unlabelled :].sum())
+    new_index = np.append(np.cumsum(is_stored, dtype=np.int32) - 1, np.int32(NO_MATCH))
+    return narrowed, new_index[match]

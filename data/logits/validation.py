@@ -1,6 +1,7 @@
 """The teacher's outputs for validation images that have no labels. The student is scored against them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import atomic_write, file_lock
 
-from ..datasets.images import Images
-from .manifest import read_manifest
-from .records import RecordFormat, Records, check_records
+from ..datasets.contents import CONTENT, NO_MATCH, contents_of, match_contents
+from ..datasets.images import ImageDataset, Images
+from .manifest import Manifest, read_manifest
+from .records import RecordFormat, Records, check_records, record_checks
 
 VALIDATION_EPOCH = -1  # In the records' checksums.
 
 
 @dataclass(frozen=True)
 class ValidationOutputs:
-    """A record for each image, in the data set's order. It is read like a `LogitStore`."""
+    """A record for each image, in the data set's order. It is read like a `StoreReader`."""
 
     dataset: Images
     format: RecordFormat
@@ -28,20 +32,79 @@ class ValidationOutputs:
 
     def read(
         self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int | None]
-    ) -> Any:
+    ) -> dict[str, Any]:
         records = self.records[ids]
-        check_records(records, self.origin, VALIDATION_EPOCH, ids, checks, lambda slot: self.dataset.name(ids[slot]))
-        return self.format.decode(records)
+        check_records(records, self.origin, VALIDATION_EPOCH, ids, checks, self.dataset, ids)
+        return {self.format.field: self.format.decode(records)}
 
 
 def validation_path(folder: Path, dataset: Images) -> Path:
     return folder / f"validation_{dataset.fingerprint}.logits"
 
 
-def read_validation(folder: Path, dataset: Images) -> ValidationOutputs:
-    path, format = validation_path(folder, dataset), read_manifest(folder).record_format
-    if not path.exists():
-        raise DataError(f"{folder} has no outputs for these validation images. Run save-logits with this config.")
-    if path.stat().st_size != len(dataset) * format.dtype.itemsize:
-        raise DataError(f"{path} is cut short. Delete it and run save-logits again.")
-    return ValidationOutputs(dataset, format, np.fromfile(path, format.dtype), path)
+def read_validation(folder: Path, dataset: Images, output: str) -> ValidationOutputs:
+    manifest, path = read_manifest(folder), validation_path(folder, dataset)
+    if path.exists():
+        records = _read(path, manifest, output, len(dataset))
+    else:
+        by_output, missing = gather_validation(folder, dataset)
+        if len(missing):
+            raise DataError(
+                f"{folder} has no outputs for {len(missing)} of these validation images. Run save-logits with this "
+                "config."
+            )
+        records = sealed(by_output[output])
+    return ValidationOutputs(dataset, manifest.pooled_format(output), records, path)
+
+
+def _read(path: Path, manifest: Manifest, output: str, count: int) -> Records:
+    own, record = path.with_suffix(f".{manifest.suffix(output)}"), manifest.pooled_format(output).dtype
+    if not own.exists() or own.stat().st_size != count * record.itemsize:
+        raise DataError(f"{own} is cut short. Delete {path.name} and run save-logits again.")
+    return np.fromfile(own, record)
+
+
+def gather_validation(folder: Path, dataset: Images) -> tuple[dict[str, Records], NDArray[np.int64]]:
+    """The records that the store has of these images, from any earlier validation set, and the images that it lacks."""
+    manifest, own = read_manifest(folder), validation_path(folder, dataset)
+    records = {output: np.zeros(len(dataset), manifest.pooled_format(output).dtype) for output in manifest.outputs}
+    is_missing = np.ones(len(dataset), bool)
+
+    def take(path: Path, count: int, ids: NDArray[Any], checksums: NDArray[Any] | None) -> None:
+        """`ids` has the data set's index for each record of that file."""
+        saved = {output: _read(path, manifest, output, count) for output in records}
+        is_good = ids != NO_MATCH
+        for each in saved.values():
+            is_good &= record_checks(each, VALIDATION_EPOCH, np.arange(count)) == each["check"]
+            is_good &= checksums is None or each["image_check"] == checksums[ids] & 0xFFFF
+        for output, each in saved.items():
+            records[output][ids[is_good]] = each[is_good]
+        is_missing[ids[is_good]] = False
+
+    lists = {}
+    for path in sorted(folder.glob("validation_*.list")):
+        with suppress(DataError):
+            lists[path.with_suffix(".logits")] = read_array(path, CONTENT)
+    contents = contents_of(dataset, list(lists.values())) if type(dataset) is ImageDataset else None
+    if own.exists():
+        take(own, len(dataset), np.arange(len(dataset)), None if contents is None else contents["checksum"])
+    for path, listed in lists.items():
+        if contents is not None and is_missing.any() and path.exists():
+            take(path, len(listed), match_contents(listed, contents), contents["checksum"])
+    return records, np.flatnonzero(is_missing)
+
+
+def sealed(records: Records) -> Records:
+    """With the checksums for their places in this validation set."""
+    records["check"] = record_checks(records, VALIDATION_EPOCH, np.arange(len(records)))
+    return records
+
+
+def write_validation(folder: Path, dataset: Images, records: dict[str, Records]) -> None:
+    manifest, path = read_manifest(folder), validation_path(folder, dataset)
+    with file_lock(folder / ".lock"):
+        for output in reversed(manifest.outputs):  # The first one's file shows that all are there.
+            with atomic_write(path.with_suffix(f".{manifest.suffix(output)}")) as file:
+                file.write(sealed(records[output]).tobytes())
+        if type(dataset) is ImageDataset:
+            write_array(path.with_suffix(".list"), contents_of(dataset))

@@ -1,73 +1,113 @@
-"""Creating a logit store and appending to its epochs. Several jobs may write to one store."""
+"""Creating a logit store, taking in changed data, and writing segments. Several jobs may write to one store."""
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, file_lock, naming, try_lock
+from vitkiln.utils.log import log
 
 from ..augment.recipe import build_recipe, config_framing
 from ..datasets.checksums import identity_of_split
-from ..datasets.images import Images
-from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, store_differences, target_of
+from ..datasets.contents import NO_MATCH, contents_of
+from ..datasets.images import ImageDataset, Images
+from ..sampling.plan import EpochOrder
+from .live_order import LiveOrder
+from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, targets_of
+from .outputs import EMBEDDING, LOGITS
+from .patches import PROJECTION
 from .probes import take_probes
 from .records import Records, record_checks
-from .store import LogitStore
+from .segments import MEMBER, POSITION_BITS, Segment, list_segments, segment_path
+from .store import LogitStore, can_be_listed
+from .stored_images import Growth, list_path
 
 _SYNC_SECONDS = 30
 _RECORDS_A_READ = 1 << 16
 
 
-def create_store(dataset: Images, config: CfgNode, teacher: dict[str, Any], embedding_width: int = 0) -> None:
-    """Writes the manifest, or makes sure that the one there has this teacher, target and K."""
-    folder, target = Path(config.DISTILL.TEACHER_LOGITS_PATH), target_of(config)
-    topk = min(config.DISTILL.LOGITS_TOPK, len(dataset.classes)) if target == "logits" else 0
+def check_folder_is_new(folder: Path) -> None:
+    refuse_tinyvit(folder)
+    if any(folder.glob("epoch_*.logits*")) and not (folder / MANIFEST).exists():
+        raise DataError(f"{folder} holds epochs but no {MANIFEST}. Restore it, or save into another folder.")
+
+
+def create_store(
+    dataset: Images,
+    config: CfgNode,
+    teacher: dict[str, Any],
+    widths: dict[str, int],
+    patches: dict[str, Any],
+    projection: bytes,
+) -> None:
+    """Does nothing if another job has just made it. The manifest comes last."""
+    folder, (target, *further) = Path(config.DISTILL.TEACHER_LOGITS_PATH), targets_of(config)
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / MANIFEST).exists():
-        refuse_tinyvit(folder)
     with file_lock(folder / ".lock"):
-        if not (folder / MANIFEST).exists():
-            if any(folder.glob("epoch_*.logits*")):
-                raise DataError(f"{folder} holds epochs but no {MANIFEST}. Restore it, or save into another folder.")
-            recipe = build_recipe(config)
-            manifest = Manifest(
-                teacher=teacher,
-                topk=topk,
-                content=describe_content(config, recipe, dataset),
-                fingerprint=dataset.fingerprint,
-                framing=asdict(config_framing(config)),
-                classes=[] if embedding_width else dataset.classes,
-                target=target,
-                width=embedding_width,
-                unlabelled=not dataset.labelled,
-                probes=take_probes(dataset, recipe),
+        if (folder / MANIFEST).exists():
+            return
+        recipe = build_recipe(config)
+        manifest = Manifest(
+            teacher=teacher,
+            topk=min(config.DISTILL.LOGITS_TOPK, len(dataset.classes)) if target == LOGITS else 0,
+            content=describe_content(config, recipe, dataset),
+            fingerprint=dataset.fingerprint,
+            framing=asdict(config_framing(config)),
+            classes=dataset.classes if LOGITS in widths else [],
+            target=target,
+            further_outputs=further,
+            width=widths.get(EMBEDDING, 0),
+            patches=patches,
+            unlabelled=not dataset.labelled,
+            probes=take_probes(dataset, recipe, len(dataset), None),
+        )
+        # An earlier store in this folder may have been deleted only in part.
+        for path in (*folder.glob("images_*.list"), *folder.glob("data_*.match"), *folder.glob("validation_*.logits")):
+            path.unlink()
+        if can_be_listed(dataset, recipe):
+            write_array(list_path(folder, 0), contents_of(dataset))
+        for name, contents in ((PROJECTION, projection), (MANIFEST, manifest.to_json())):
+            if contents:
+                with atomic_write(folder / name) as file:
+                    file.write(contents)
+
+
+def adopt(store: LogitStore) -> None:
+    """Gives a store of an earlier release the list of its images. Its other files stay as they are."""
+    if store.lists_images or not can_be_listed(dataset := store.dataset, store.recipe):
+        return
+    store.use_match(None)
+    contents, order = contents_of(dataset), store.order()
+    for epoch in store.epochs[: 4 * order.repeats - 3]:  # With repeats, an epoch shows only some of the images.
+        ids = order.views(epoch).ids
+        records = np.memmap(segment_path(store.folder, epoch, 0), store.formats[store.manifest.outputs[0]].dtype, "r")
+        for image in ids[records["image_check"] != contents["checksum"][ids] & 0xFFFF][:1].tolist():
+            raise DataError(
+                f"{store.folder} has no list of its images, and cannot be given one: {dataset.name(image)} is not the "
+                "image that the teacher saw. Restore it, or save another store."
             )
-            with atomic_write(folder / MANIFEST) as file:
-                file.write(manifest.to_json())
-    stored = read_manifest(folder)
-    changes = teacher_changes(stored, teacher)
-    changes += store_differences(
-        {"DISTILL.TARGET": stored.target, "DISTILL.LOGITS_TOPK": stored.topk},
-        {"DISTILL.TARGET": target, "DISTILL.LOGITS_TOPK": topk},
-    )
-    if changes:
-        raise DataError(f"{folder} was begun differently ({'; '.join(changes)}). Save into another folder.")
+    with file_lock(store.folder / ".lock"):
+        write_array(list_path(store.folder, 0), contents)
+    store.lists_images = True
+    log.info(f"Listed the images of {store.folder}, so that it can grow with the data")
 
 
-def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
-    """How `teacher` differs from the store's. Its name alone may differ."""
-    return [
-        f"the teacher's {change}"
-        for change in store_differences(stored.teacher, teacher | {"name": stored.teacher["name"]})
-    ]
+def take_in(store: LogitStore, writes: bool) -> Growth | None:
+    """None for a store that cannot follow its data."""
+    if not (store.lists_images and isinstance(store.dataset, ImageDataset)):
+        return None
+    with file_lock(store.folder / ".lock") if writes else ExitStack():
+        return store.stored_images().take_in(store.dataset, writes)
 
 
 def note_accuracy(folder: Path, accuracy: dict[str, float], val_set: Images) -> None:
@@ -76,33 +116,77 @@ def note_accuracy(folder: Path, accuracy: dict[str, float], val_set: Images) -> 
         file.write(replace(read_manifest(folder), teacher_accuracy=accuracy | scored).to_json())
 
 
+class Planned(NamedTuple):
+    """A segment that is still to be saved."""
+
+    segment: Segment
+    members: NDArray[np.uint32]
+
+    def views(self, store: LogitStore, start: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Their positions and images, from its view number `start` on."""
+        segment, order = self.segment, store.recipe.epoch_order(store.dataset)
+        if segment.number:
+            order = EpochOrder(segment.size, order.seed, order.pair, order.repeats)
+        numbers = self.members[order.views(segment.epoch).ids[start:]]
+        ids = numbers if store.match is None else store.match[numbers]
+        return (segment.number << POSITION_BITS) + np.arange(start, order.length), ids.astype(np.int64)
+
+
+def plan_segment(store: LogitStore, epoch: int) -> Planned | None:
+    """None if the epoch shows every image of the data."""
+    present, match = list_segments(store.folder, store.manifest.first_size, epoch), store.match
+    if store.has_first_images and not (present and present[0].number):
+        first = Segment(epoch, 0, store.manifest.first_size)
+        return None if present else Planned(first, first.members(store.folder))
+    if match is None:
+        raise DataError(f"Epoch {epoch} of {store.folder} was saved for changed data. Save into another folder.")
+    # Another job may have added images since, and none of those is live here.
+    match = np.pad(match, (0, max(0, len(store.stored_images()) - len(match))), constant_values=NO_MATCH)
+    ids = LiveOrder(store.recipe.epoch_order(store.dataset), store.folder, present, match).unpaired(epoch)
+    if not len(ids):
+        return None
+    is_wanted = np.zeros(len(store.dataset) + 1, bool)
+    is_wanted[ids] = True
+    number = present[-1].number + 1 if present else 1
+    return Planned(Segment(epoch, number, len(ids)), np.flatnonzero(is_wanted[match]).astype(MEMBER))
+
+
 class EpochWriter:
-    """Appends records in order of position. To resume, it only needs to find the file's last good record."""
+    """Appends a segment's records in order, to a file for each output. To resume, it finds their last good record."""
 
-    def __init__(self, store: LogitStore, epoch: int, file: BinaryIO) -> None:
-        self._file, self._synced = file, time.monotonic()
-        self.position = 0
-        size = store.record.itemsize
-        # Keep the records up to the first bad one: a kill can leave half a record, and a power cut can leave zeros.
-        while data := file.read(_RECORDS_A_READ * size):
-            records = np.frombuffer(data, store.record, len(data) // size)
-            good = record_checks(records, epoch, self.position + np.arange(len(records))) == records["check"]
-            self.position += int(np.append(good, False).argmin())
-            if not good.all():
-                break
-        self.position -= (
-            self.position % 2
-        )  # Resume at the start of a pair, since both of its views are rendered together.
-        file.truncate(self.position * size)
-        file.seek(0, os.SEEK_END)
+    def __init__(self, segment: Segment, files: Sequence[BinaryIO], types: Sequence[np.dtype[Any]]) -> None:
+        self._files, self._synced = files, time.monotonic()
+        self.position = min(_good_records(segment, *each) for each in zip(files, types, strict=True))
+        self.position -= self.position % 2  # Both views of a pair are rendered together.
+        for file, record in zip(files, types, strict=True):
+            file.truncate(self.position * record.itemsize)
+            file.seek(0, os.SEEK_END)
 
-    def append(self, records: Records) -> None:
-        self._file.write(records.tobytes())
-        self._file.flush()
-        self.position += len(records)
+    def append(self, records: Sequence[Records]) -> None:
+        for file, of_output in zip(self._files, records, strict=True):
+            file.write(of_output.tobytes())
+            file.flush()
+        self.position += len(records[0])
         if time.monotonic() - self._synced > _SYNC_SECONDS:
-            os.fsync(self._file.fileno())
-            self._synced = time.monotonic()
+            self.sync()
+
+    def sync(self) -> None:
+        for file in self._files:
+            os.fsync(file.fileno())
+        self._synced = time.monotonic()
+
+
+def _good_records(segment: Segment, file: BinaryIO, record: np.dtype[Any]) -> int:
+    """Those before the first bad one: a kill can leave half a record, and a power cut can leave zeros."""
+    count = 0
+    while data := file.read(_RECORDS_A_READ * record.itemsize):
+        records = np.frombuffer(data, record, len(data) // record.itemsize)
+        positions = (segment.number << POSITION_BITS) + count + np.arange(len(records))
+        good = record_checks(records, segment.epoch, positions) == records["check"]
+        count += int(np.append(good, False).argmin())
+        if not good.all():
+            break
+    return count
 
 
 def _open_or_create(path: str, flags: int) -> int:
@@ -110,23 +194,33 @@ def _open_or_create(path: str, flags: int) -> int:
 
 
 @contextmanager
-def write_epoch(store: LogitStore, epoch: int) -> Iterator[EpochWriter | None]:
-    """None if the epoch is complete or another job has it. The file gets its final name only when it is whole."""
-    final = store.path(epoch)
+def write_segment(store: LogitStore, planned: Planned) -> Iterator[EpochWriter | None]:
+    """None if another job has it, or has just finished it. Its first file gets its final name when all are whole."""
+    segment, outputs = planned.segment, store.manifest.outputs
+    final, *further = (segment_path(store.folder, *segment[:2], store.manifest.suffix(each)) for each in outputs)
     partial = final.with_name(final.name + ".partial")
-    if final.exists():
-        yield None
-        return
-    with naming(partial), open(partial, "r+b", opener=_open_or_create) as file:
-        if not try_lock(file):
+    with naming(partial), ExitStack() as stack:
+        files: list[BinaryIO] = [stack.enter_context(open(partial, "r+b", opener=_open_or_create))]
+        if not try_lock(files[0]):
             yield None
             return
-        if final.exists():  # Another job finished it a moment ago, and opening has just made a new, empty file.
+        if final.exists():  # Opening has just made a new, empty file.
             partial.unlink(missing_ok=True)
             yield None
             return
-        writer = EpochWriter(store, epoch, file)
+        if segment.number and not _holds(final.with_suffix(".members"), planned.members):
+            files[0].truncate(0)  # It was begun for other data.
+            os.fsync(files[0].fileno())
+            write_array(final.with_suffix(".members"), planned.members)
+        files += [stack.enter_context(open(path, "r+b", opener=_open_or_create)) for path in further]
+        writer = EpochWriter(segment, files, [store.formats[output].dtype for output in outputs])
         yield writer
-        if writer.position == store.epoch_length:
-            os.fsync(file.fileno())
+        if writer.position == store.length_of(segment):
+            writer.sync()
             partial.rename(final)
+
+
+def _holds(path: Path, members: NDArray[np.uint32]) -> bool:
+    with suppress(FileNotFoundError, DataError):
+        return np.array_equal(read_array(path, MEMBER), members)
+    return False

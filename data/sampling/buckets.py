@@ -96,7 +96,7 @@ class BucketStepSampler(StepSampler):
         unit = 2 if self.pair else 1
         visiting_order = super().plan(epoch)[1]
         units = (np.arange(self.epoch_length) if visiting_order is None else visiting_order).reshape(-1, unit)
-        aspects = self.buckets.image_aspects[self.ids(epoch)[units]].prod(1) ** (1 / unit)
+        aspects = self.buckets.image_aspects[self.views(epoch).ids[units]].prod(1) ** (1 / unit)
         bucket_of = nearest_bucket(aspects, self.buckets.aspects)
         groups = self._group_units(bucket_of, self.kinds[0].size // unit)
 

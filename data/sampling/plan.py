@@ -6,7 +6,7 @@ Neither depends on the number of ranks or workers.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,7 +43,20 @@ def epoch_content(count: int, seed: int, epoch: int, *, shuffle: bool = True, pa
     return np.append(order, order[0]) if padded_length(count, pair) > count else order
 
 
-@dataclass(frozen=True)
+class EpochViews(NamedTuple):
+    """What each slot of an epoch shows. A slot is its own position, unless a logit store has rearranged them."""
+
+    ids: NDArray[Any]
+    unit_starts: NDArray[np.int64] | None = None  # The first position of each pair or, without mixing, each view.
+    unit: int = 1
+
+    def at(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The positions, which key the random draws, and the images."""
+        positions = slots if self.unit_starts is None else self.unit_starts[slots // self.unit] + slots % self.unit
+        return positions, self.ids[slots].astype(np.int64)
+
+
+@dataclass
 class EpochOrder:
     """Everything that decides which image each position of an epoch shows."""
 
@@ -57,15 +70,15 @@ class EpochOrder:
     def length(self) -> int:
         return padded_length(self.count, self.pair)
 
-    def ids(self, epoch: int) -> NDArray[np.int64]:
+    def views(self, epoch: int) -> EpochViews:
         """As in DeiT, repeats do not lengthen an epoch: it shows fewer images, and each image or pair several times."""
         ids = epoch_content(self.count, self.seed, epoch, pair=self.pair)
         if self.showings is not None:
             ids = _drawn_images(self.showings, self.seed, epoch)[ids]
         if self.repeats == 1:
-            return ids
+            return EpochViews(ids)
         units = ids.reshape(-1, 2 if self.pair else 1)
-        return units[np.arange(len(units)) // self.repeats].ravel()
+        return EpochViews(units[np.arange(len(units)) // self.repeats].ravel())
 
 
 def _drawn_images(showings: NDArray[np.float64], seed: int, epoch: int) -> NDArray[np.int64]:

@@ -14,6 +14,7 @@ from vitkiln.utils.distributed import rank_and_world
 from ..shapes import Shape
 from .plan import (
     EpochOrder,
+    EpochViews,
     Step,
     StepKind,
     epoch_schedule,
@@ -77,11 +78,11 @@ class StepSampler(Sampler[BatchRequest]):
                 for step in self.steps
             ]
 
-    def ids(self, epoch: int) -> NDArray[np.int64]:
-        return self.order.ids(replayed_epoch(epoch, self.reusable))
+    def views(self, epoch: int) -> EpochViews:
+        return self.order.views(replayed_epoch(epoch, self.reusable))
 
     def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64] | None]:
-        """The epoch's steps, and the order in which they visit its positions. None stands for 0, 1, 2 and so on."""
+        """The epoch's steps, and the order in which they visit its slots. None stands for 0, 1, 2 and so on."""
         steps = epoch_schedule(self.epoch_length, self.kinds, self.seed, epoch)
         if replayed_epoch(epoch, self.reusable) == epoch:
             return steps, None
@@ -117,11 +118,7 @@ class StepSampler(Sampler[BatchRequest]):
             yield from self._requests_of_epoch()
 
     def _requests_of_epoch(self) -> Iterator[BatchRequest]:
-        epoch, ids, visiting_order = (
-            replayed_epoch(self.epoch, self.reusable),
-            self.ids(self.epoch),
-            self._visiting_order,
-        )
+        epoch, views = replayed_epoch(self.epoch, self.reusable), self.views(self.epoch)
         for _ in range(self.skipped_workers):
             yield BatchRequest(epoch, Step(0, 0, self.kinds[0].shape), np.arange(0), np.arange(0))
         for step in self.steps:
@@ -131,10 +128,10 @@ class StepSampler(Sampler[BatchRequest]):
                 if self._is_short(step) and step.size < 2 * self.world:
                     parts = max(1, step.size // 2)  # Too few for two on each rank, so the last ranks get none.
                 is_filler = part >= parts
-                positions = np.array(split_positions(step.start, step.size, part % parts, parts, pair=self.pair))
-                if visiting_order is not None:
-                    positions = visiting_order[positions]
-                yield BatchRequest(epoch, step, positions, ids[positions], turn == turns - 1, is_filler)
+                slots = np.array(split_positions(step.start, step.size, part % parts, parts, pair=self.pair))
+                if self._visiting_order is not None:
+                    slots = self._visiting_order[slots]
+                yield BatchRequest(epoch, step, *views.at(slots), turn == turns - 1, is_filler)
 
 
 class EvalSampler(Sampler[BatchRequest]):
@@ -157,30 +154,29 @@ class EvalSampler(Sampler[BatchRequest]):
 
 
 class SweepSampler(Sampler[BatchRequest]):
-    """For saving and checking logits: the given positions of an epoch, each once, in order across the ranks."""
+    """For saving and checking logits: the given views of an epoch, each once, in order across the ranks."""
 
-    def __init__(self, order: EpochOrder, shape: Shape, batch_size: int) -> None:
-        self._order, self._shape = order, shape
+    def __init__(self, pair: bool, shape: Shape, batch_size: int) -> None:
+        self._pair, self._shape = pair, shape
         self._rank, self._world = rank_and_world()
-        self._step_size = padded_length(batch_size, order.pair) * self._world
-        self.set_epoch(0, np.arange(0))
+        self._step_size = padded_length(batch_size, pair) * self._world
+        self.set_views(0, np.arange(0), np.arange(0))
 
-    def set_epoch(self, epoch: int, positions: NDArray[np.int64]) -> None:
-        self._epoch, self._positions = epoch, positions
+    def set_views(self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64]) -> None:
+        self._epoch, self._positions, self._ids = epoch, positions, ids
         self.step_count = math.ceil(len(positions) / self._step_size)
 
     def _batches(self) -> Iterator[tuple[Step, range]]:
         """Each step, with this rank's indices into `_positions`. In the last step it may get none."""
         for start in range(0, len(self._positions), self._step_size):
             size = min(self._step_size, len(self._positions) - start)
-            if batch := split_positions(start, size, self._rank, self._world, pair=self._order.pair):
+            if batch := split_positions(start, size, self._rank, self._world, pair=self._pair):
                 yield Step(start, size, self._shape), batch
 
     def __len__(self) -> int:
         return sum(1 for _ in self._batches())
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        ids = self._order.ids(self._epoch)
         for step, batch in self._batches():
-            positions = self._positions[batch.start : batch.stop]
-            yield BatchRequest(self._epoch, step, positions, ids[positions])
+            part = slice(batch.start, batch.stop)
+            yield BatchRequest(self._epoch, step, self._positions[part], self._ids[part])

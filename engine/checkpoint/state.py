@@ -120,7 +120,7 @@ class TrainState:
             self.scaler.load_state_dict(checkpoint["scaler"])
         self.step, self.epoch_done = checkpoint["step"], checkpoint["epoch_done"]
         try:
-            self.loader.load_state_dict({name: checkpoint[name] for name in ("epoch", "position", "plan")})
+            self.loader.load_state_dict(checkpoint)
         except DataError:  # The plan has changed, so the position means nothing any more.
             if not self.epoch_done:
                 log.warning("The epoch is laid out differently now, so it starts again.")

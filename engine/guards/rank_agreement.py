@@ -34,6 +34,7 @@ def check_same_inputs(run: dict[str, Any], loader: TrainLoader, val_loader: Eval
         "validation images": run["val_fingerprint"],
         "a checksum of training images": zlib.crc32(run["image_checksums"].numpy()),
         "teacher": run["teacher"],
+        "the store's segments": len(loader.segments),
         "precision": str(precision.dtype),
     }
     if isinstance(loader.dataset, StreamImages) or isinstance(val_loader.dataset, StreamImages):

@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data import BatchPart
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, learns_classes, taught_outputs
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
@@ -21,6 +22,7 @@ from .base import PerImage, Sums, Task
 from .classification import Classification
 from .distillation import Distillation
 from .embedding import EmbeddingDistillation
+from .features import PatchDistillation
 from .image_text import ImageText
 
 # These names are taken in a line of metrics.jsonl.
@@ -35,10 +37,12 @@ def build_task(config: CfgNode, train_set: Images | None, val_set: Images, devic
         task = _create_users_task(config, objective)
     elif config.TEXT.ENABLED:
         task = ImageText()
-    elif config.DISTILL.ENABLED and config.DISTILL.TARGET == "embedding":
-        task = EmbeddingDistillation(config)
+    elif config.DISTILL.ENABLED and LOGITS in taught_outputs(config):
+        task = objective.distillation(config)
+    elif config.DISTILL.ENABLED and not learns_classes(config):
+        task = EmbeddingDistillation(config) if EMBEDDING in taught_outputs(config) else PatchDistillation(config)
     else:
-        task = objective.distillation(config) if config.DISTILL.ENABLED else objective.task(config)
+        task = objective.task(config)
     with user_code(f"{type(task).__name__}.setup"):
         task.setup(train_set, val_set, device)
     if train_set:
@@ -87,7 +91,8 @@ def _create_users_task(config: CfgNode, objective: Objective) -> Task:
     if not isinstance(task, Task):
         raise RunError(f"TRAIN.TASK: {reference} must return a vitkiln.engine.Task, not {type(task).__name__}.")
     distillation = type(objective.distillation(config))
-    if config.DISTILL.ENABLED and not isinstance(task, distillation | EmbeddingDistillation):
+    has_teachers_term = LOGITS in taught_outputs(config) or not learns_classes(config)
+    if config.DISTILL.ENABLED and has_teachers_term and not isinstance(task, distillation | EmbeddingDistillation):
         log.warning(f"{reference} replaces the distillation loss. It only distils if it reads batch.teacher_logits.")
     if objective.task_class is not Classification and type(task).eval_step in (Task.eval_step, Distillation.eval_step):
         parent = objective.task_class.__name__

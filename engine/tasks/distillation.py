@@ -8,11 +8,12 @@ from yacs.config import CfgNode
 from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
 from vitkiln.models.classes import as_logits
+from vitkiln.models.outputs import LOGITS
 from vitkiln.utils.errors import RunError
 
 from .base import PerImage, Sums, Task, top_k_hits, weighted_sum
 from .classification import Classification
-from .losses import blend
+from .losses import blend, loss_weight
 
 
 class Distillation(Classification):
@@ -22,6 +23,7 @@ class Distillation(Classification):
         super().__init__()
         self.temperature: float = config.DISTILL.TEMPERATURE
         self.hard_label_weight: float = config.DISTILL.HARD_LABEL_WEIGHT
+        self.teacher_weight = loss_weight(config, LOGITS)
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         super().setup(train_set, val_set, device)
@@ -31,7 +33,7 @@ class Distillation(Classification):
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         logits = as_logits(model(batch.samples), batch.num_classes)
         teacher, share = _teacher_logits(batch), self.hard_label_weight if batch.labelled else 0
-        loss = blend(self._divergence, self.loss, share, logits, batch)
+        loss = blend(self._divergence, self.teacher_weight, self.loss, share, logits, batch)
         if not batch.labelled or batch.has_label is not None:
             return {"loss": loss, "agreement": top_k_hits(logits, teacher.argmax(1))}
         # A mixed view counts as the class that has the larger share of it.

@@ -16,6 +16,7 @@ from vitkiln.utils.random import Draws
 
 from ..objectives.build import objective_for
 from .base import PerImage, Sums, Task, weighted_sum
+from .losses import loss_weight
 
 KNN_TEMPERATURE = 0.07  # A neighbour's vote grows with its cosine, as in DINO.
 _QUERIES_AT_ONCE = 1024
@@ -47,6 +48,7 @@ class EmbeddingDistillation(NearestNeighbours):
 
     def __init__(self, config: CfgNode) -> None:
         super().__init__(config, config.MODEL.NUM_CLASSES)
+        self.teacher_weight = loss_weight(config, EMBEDDING)
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         if not val_set.labelled:
@@ -57,7 +59,8 @@ class EmbeddingDistillation(NearestNeighbours):
         assert batch.teacher_embeddings is not None
         projected = as_logits(model(batch.samples), batch.teacher_embeddings.shape[1])
         cosines = F.cosine_similarity(projected, batch.teacher_embeddings)
-        return {"loss": weighted_sum(1 - cosines, batch), "agreement": 100 * weighted_sum(cosines, batch)}
+        loss = self.teacher_weight * weighted_sum(1 - cosines, batch)
+        return {"loss": loss, "agreement": 100 * weighted_sum(cosines, batch)}
 
     def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
         return super().eval_step(model, batch) if batch.labelled else dict(self.train_step(model, batch))

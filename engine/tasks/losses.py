@@ -9,22 +9,30 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.sampling.balance import POWERS
+from vitkiln.utils.config.validators import as_list
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
 Loss = Callable[[torch.Tensor, Batch], torch.Tensor]  # From a model's outputs to a sum over the batch's samples.
 
 
-def blend(of_teacher: Loss, of_labels: Loss, share: float, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+def loss_weight(config: CfgNode, output: str) -> float:
+    weights = dict(zip(as_list(config.DISTILL.TARGET), config.DISTILL.LOSS_WEIGHTS, strict=False))
+    return float(weights.get(output, 1))
+
+
+def blend(
+    of_teacher: Loss, weight: float, of_labels: Loss, share: float, outputs: torch.Tensor, batch: Batch
+) -> torch.Tensor:
     """The labels' loss has `share` of a sample's weight. A sample without a label gives all of it to the teacher."""
     if not share:
-        return of_teacher(outputs, batch)
+        return weight * of_teacher(outputs, batch)
     if batch.has_label is None:
-        return (1 - share) * of_teacher(outputs, batch) + share * of_labels(outputs, batch)
+        return weight * (1 - share) * of_teacher(outputs, batch) + share * of_labels(outputs, batch)
     weights = 1 if batch.weights is None else batch.weights
     taught = replace(batch, weights=weights * (1 - share * batch.has_label))
     labelled = replace(batch, weights=weights * batch.has_label.float())
-    return of_teacher(outputs, taught) + share * of_labels(outputs, labelled)
+    return weight * of_teacher(outputs, taught) + share * of_labels(outputs, labelled)
 
 
 def focusing_exponents(config: CfgNode) -> list[float]:

@@ -13,12 +13,13 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.models.classes import as_logits
+from vitkiln.models.outputs import LOGITS
 
 from ..reports.multi_label import write_multi_label_report
 from ..scores import multi_label_scores
 from .base import PerImage, Sums, weighted_sum
 from .classification import Classification
-from .losses import blend
+from .losses import blend, loss_weight
 
 
 def where_known(loss: Callable[..., torch.Tensor], logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -58,6 +59,7 @@ class MultiLabelDistillation(MultiLabel):
         super().__init__(config)
         self.temperature: float = config.DISTILL.TEMPERATURE
         self.hard_label_weight: float = config.DISTILL.HARD_LABEL_WEIGHT
+        self.teacher_weight = loss_weight(config, LOGITS)
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         if not val_set.labelled:
@@ -67,7 +69,7 @@ class MultiLabelDistillation(MultiLabel):
         """`agreement` is the share of images for which both models predict the same labels."""
         assert batch.teacher_logits is not None
         logits = as_logits(model(batch.samples), batch.num_classes)
-        loss = blend(self._divergence, self.loss, self.hard_label_weight, logits, batch)
+        loss = blend(self._divergence, self.teacher_weight, self.loss, self.hard_label_weight, logits, batch)
         agrees = (logits.sigmoid() >= self.threshold) == (batch.teacher_logits.sigmoid() >= self.threshold)
         return {"loss": loss, "agreement": 100 * weighted_sum(agrees.all(1), batch)}
 

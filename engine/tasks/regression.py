@@ -11,12 +11,13 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.models.classes import as_logits
+from vitkiln.models.outputs import LOGITS
 from vitkiln.utils.errors import DataError, RunError
 
 from ..reports.regression import FIGURES, mean_scores, scores_by_column, write_regression_report
 from .base import PerImage, Sums, weighted_sum
 from .classification import Classification
-from .losses import blend
+from .losses import blend, loss_weight
 
 _LOSSES: dict[str, Any] = {"auto": F.mse_loss, "mse": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}
 _MOST_COLUMNS_IN_A_LINE = 20  # With more, only errors_by_column.csv has each column's figures.
@@ -94,6 +95,7 @@ class RegressionDistillation(Regression):
     def __init__(self, config: CfgNode) -> None:
         super().__init__(config)
         self.hard_label_weight: float = config.DISTILL.HARD_LABEL_WEIGHT
+        self.teacher_weight = loss_weight(config, LOGITS)
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         super().setup(train_set, val_set, device)
@@ -102,7 +104,11 @@ class RegressionDistillation(Regression):
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         values = as_logits(model(batch.samples), batch.num_classes)
-        return {"loss": blend(self._distance_to_teacher, self.loss, self.hard_label_weight, values, batch)}
+        return {
+            "loss": blend(
+                self._distance_to_teacher, self.teacher_weight, self.loss, self.hard_label_weight, values, batch
+            )
+        }
 
     def _distance_to_teacher(self, values: torch.Tensor, batch: Batch) -> torch.Tensor:
         assert batch.teacher_logits is not None

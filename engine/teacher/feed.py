@@ -10,11 +10,13 @@ from vitkiln.data.datasets.checksums import identity_of_split
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.logits.manifest import read_manifest
+from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
 from .model import Teacher
 
+_FIELDS = {LOGITS: "teacher_logits", EMBEDDING: "teacher_embeddings", PATCHES: "teacher_patches"}
 _SCORES = {"acc1": "top-1 {:.2f}%", "knn": "k-NN {:.2f}%", "map": "mAP {:.2f}%", "r2": "r2 {:.4f}"}
 
 
@@ -22,14 +24,13 @@ _SCORES = {"acc1": "top-1 {:.2f}%", "knn": "k-NN {:.2f}%", "map": "mAP {:.2f}%",
 class TeacherFeed:
     identity: dict[str, Any]
     accuracy: dict[str, float]
-    embedding_width: int
     online: Teacher | None = None
 
     def add_outputs(self, batch: Batch) -> None:
         """A store's have already come with the batch."""
         if self.online:
-            field = "teacher_embeddings" if self.embedding_width else "teacher_logits"
-            setattr(batch, field, self.online(batch.teacher_samples, batch))
+            for output, values in self.online(batch.teacher_samples, batch).items():
+                setattr(batch, _FIELDS[output], values)
 
     def add_accuracy(self, val_line: dict[str, float]) -> None:
         for name in _SCORES.keys() & self.accuracy.keys():
@@ -50,20 +51,22 @@ def open_teacher_feed(config: CfgNode, online: Teacher | None, val_set: Images) 
         return None
     if online:
         identity = online.identity() | {"top classes": "all"}
-        return TeacherFeed(identity, online.accuracy(val_set), online.embedding_width, online)
+        return TeacherFeed(identity, online.accuracy(val_set), online)
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("DISTILL.ENABLED needs a store in DISTILL.TEACHER_LOGITS_PATH, or a teacher in DISTILL.TEACHER.")
     stored = read_manifest(Path(config.DISTILL.TEACHER_LOGITS_PATH))
-    held = f"top {stored.topk}" if stored.topk else stored.target
+    logits, outputs = f"top {stored.topk}" if stored.topk else stored.target, taught_outputs(config)
+    held = ", ".join(logits if output == LOGITS else output for output in outputs)
     log.info(f"Distilling from the stored {held} of {stored.teacher['name']}")
     accuracy = stored.teacher_accuracy
-    if accuracy and not _is_of(accuracy, val_set, config):
+    if accuracy and not is_accuracy_on(accuracy, val_set, config):
         log.info("The store's teacher was scored on other validation images. save-logits scores it on these.")
         accuracy = {}
-    return TeacherFeed(stored.teacher | {"top classes": stored.topk}, accuracy, stored.width)
+    patches = {f"patch {name}": stored.patches[name] for name in ("tokens", "projection") if PATCHES in outputs}
+    return TeacherFeed(stored.teacher | {"top classes": stored.topk} | patches, accuracy)
 
 
-def _is_of(accuracy: dict[str, Any], val_set: Images, config: CfgNode) -> bool:
+def is_accuracy_on(accuracy: dict[str, Any], val_set: Images, config: CfgNode) -> bool:
     """Earlier releases recorded only the number of images."""
     if "of" in accuracy:
         return bool(accuracy["of"] == identity_of_split(val_set))

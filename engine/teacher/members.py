@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values
+from vitkiln.config import config_values, with_values
 from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.data.logits.manifest import Manifest
+from vitkiln.data.logits.outputs import LOGITS, taught_outputs
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.errors import RunError
@@ -46,7 +48,7 @@ def load_members(
         trained = load_trained(config, device, reader, "The teacher", overriding=recorded_by_teacher(identity))
         subject = "The teacher sees the images that the student decodes, but"
         warn_of_other_decoding(student, config_values(trained.config), subject)
-        if student.DISTILL.TARGET == "embedding":
+        if LOGITS not in taught_outputs(student):
             trained.drop_head()
         else:
             trained.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
@@ -59,6 +61,14 @@ def load_members(
         use_channels_last(trained.model)
         members.append(trained)
     return members
+
+
+def with_stored_outputs(config: CfgNode, stored: Manifest | None) -> CfgNode:
+    """A store's teacher gives all of the store's outputs, even if this student learns only some."""
+    if not (stored and stored.serves(config)):
+        return config
+    outputs = stored.outputs if stored.further_outputs else stored.outputs[0]
+    return with_values(config, {"DISTILL.TARGET": outputs, "DISTILL.LOSS_WEIGHTS": []})
 
 
 def classes_of(members: Sequence[TrainedModel]) -> list[str] | None:

@@ -7,20 +7,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_eval_crop, build_eval_loader, teacher_input
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.selection import Selection
 from vitkiln.data.loading.batch import Batch, Samples
 from vitkiln.data.loading.loader import EvalLoader, Loader
 from vitkiln.data.loading.parts import BatchPart, ImageChecks, TeacherInput
-from vitkiln.data.logits.manifest import target_of
+from vitkiln.data.logits.outputs import taught_outputs
+from vitkiln.data.logits.patches import mean_patch
 from vitkiln.data.logits.records import RecordFormat, Records, record_format
 from vitkiln.data.logits.validation import VALIDATION_EPOCH
-from vitkiln.models.classes import as_logits
+from vitkiln.data.targets.build import target_for
+from vitkiln.models.classes import as_logits, in_classes
 from vitkiln.models.example import example_samples
-from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
+from vitkiln.models.outputs import LOGITS, PATCHES, Outputs, recording
 from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.torch_internals import tree_map
@@ -34,6 +38,7 @@ from ..objectives.base import Objective
 from ..objectives.build import objective_for
 from ..precision import Precision
 from ..tasks.embedding import NearestNeighbours
+from ..tasks.features import width_of
 from .classes import in_classes_of
 from .members import JOINER, identity_of
 
@@ -55,28 +60,42 @@ class _Ensemble(nn.Module):
 
 class Teacher:
     def __init__(
-        self, student: CfgNode, members: list[TrainedModel], dataset: Images, val_set: Images, precision: Precision
+        self,
+        student: CfgNode,
+        members: list[TrainedModel],
+        dataset: Images,
+        val_set: Images,
+        precision: Precision,
+        stored_classes: list[str] | None = None,
     ) -> None:
-        self._student, self._members, self._classes, self._precision = student, members, dataset.classes, precision
+        """It answers in the data's classes, unless it is to go on with a store that has others."""
+        self._student, self._members, self._precision = student, members, precision
+        self._classes, self._outputs = stored_classes or dataset.classes, taught_outputs(student)
         self.config = members[0].config
         weights = student.DISTILL.ENSEMBLE_WEIGHTS or [1.0] * len(members)
         if not sum(weights) < math.inf or not min(weights) / sum(weights):
             raise RunError("DISTILL.ENSEMBLE_WEIGHTS are too large, or too far apart. Give shares, such as [0.7, 0.3].")
         self._shares = [weight / sum(weights) for weight in weights]
 
-        gives_features, models = student.DISTILL.TARGET == "embedding", []
+        gives_features, models = LOGITS not in self._outputs, []
         for trained in members:
             warn_if_trained_on(trained.run, f"the teacher, {trained.origin},", student, val_set)
             if student.COMPILE or trained.config.COMPILE:
                 trained.model.compile(dynamic=False)
-            models.append(trained.model if gives_features else in_classes_of(dataset, trained))
+            if gives_features:
+                models.append(trained.model)
+            elif self._classes == dataset.classes:
+                models.append(in_classes_of(dataset, trained))
+            else:
+                models.append(in_classes(trained.model, trained.classes or self._classes, self._classes))
         self._model = _Ensemble(models, self._shares, None if gives_features else objective_for(student))
 
-        self.embedding_width = 0
-        if gives_features:
+        self.widths, self.token_count = {LOGITS: len(self._classes)}, 0
+        if self._outputs != [LOGITS]:
             example = tree_map(lambda values: values.to(precision.device), example_samples(self.config, 1))
-            with torch.no_grad(), user_code("the teacher"):
-                self.embedding_width = outputs_of(models[0], example, [EMBEDDING], 0)[EMBEDDING].shape[1]
+            outputs = self._run([example])
+            self.widths = {name: width_of(outputs[name]) for name in self._outputs}
+            self.token_count = outputs[PATCHES].tokens.shape[1] if PATCHES in outputs else 0
 
     @property
     def other_inputs(self) -> list[TeacherInput]:
@@ -87,20 +106,26 @@ class Teacher:
     def _inputs(self, first: Samples | None, batch: Batch) -> Any:
         return [first, *(batch.extras[part.field] for part in self.other_inputs)]
 
-    @torch.no_grad()
-    def __call__(self, samples: Samples | None, batch: Batch) -> torch.Tensor:
+    def __call__(self, samples: Samples | None, batch: Batch) -> Outputs:
         """`samples` are the first member's. The others find theirs in the batch."""
-        name, width = (EMBEDDING, 0) if self.embedding_width else (LOGITS, len(self._classes))
-        with user_code("the teacher"), self._precision.autocast():
-            return outputs_of(self._model, self._inputs(samples, batch), [name], width)[name]
+        return self._run(self._inputs(samples, batch))
 
-    def run_over(self, loader: Loader[Any], label: str) -> Iterator[tuple[Batch, torch.Tensor]]:
+    @torch.no_grad()
+    def _run(self, inputs: list[Samples]) -> Outputs:
+        first = self._members[0]
+        with user_code("the teacher"), self._precision.autocast():
+            with recording(first.model, self._outputs, first.num_outputs) as recorded:
+                output = self._model(inputs)
+            logits = {LOGITS: as_logits(output, len(self._classes))} if LOGITS in self._outputs else {}
+            return logits | recorded.features(inputs[0], output)
+
+    def run_over(self, loader: Loader[Any], label: str) -> Iterator[tuple[Batch, Outputs]]:
         """For a loader that renders the images for the teacher."""
         return run_over(loader, lambda batch: self(batch.samples, batch), self._precision, label, "the teacher")
 
-    def record_format(self) -> RecordFormat:
-        width = self.embedding_width or len(self._classes)
-        return record_format(target_of(self._student), self._student.DISTILL.LOGITS_TOPK, width)
+    def pooled_format(self, output: str) -> RecordFormat:
+        target = target_for(self._student).stored_as if output == LOGITS else output
+        return record_format(target, self._student.DISTILL.LOGITS_TOPK, self.widths[output])
 
     def identity(self) -> dict[str, Any]:
         identities = list(map(identity_of, self._members))
@@ -118,23 +143,29 @@ class Teacher:
             batch.samples = self._inputs(batch.samples, batch)
 
         student = self._student
-        task = NearestNeighbours(student) if self.embedding_width else objective_for(student).task(student)
+        task = objective_for(student).task(student) if LOGITS in self._outputs else NearestNeighbours(student)
         loader, among = self._eval_loader(val_set), scored_classes(self._student, val_set)
         return evaluate(
             task, self._model, self._classes, loader, self._precision, among=among, name="teacher",
             prepare=with_all_inputs,
         ).metrics  # fmt: skip
 
-    def validation_records(self, val_set: Images, format: RecordFormat) -> Records:
-        """Its outputs for each validation image, in order, on every rank."""
-        records = np.zeros(len(val_set), format.dtype)
+    def validation_records(
+        self, val_set: Images, ids: NDArray[np.int64], formats: dict[str, RecordFormat]
+    ) -> dict[str, Records]:
+        """Its outputs for those validation images, in order, on every rank."""
+        images = val_set if len(ids) == len(val_set) else Selection(val_set, ids)
+        records = {output: np.zeros(len(ids), format.dtype) for output, format in formats.items()}
         of_this_rank = []
-        for batch, outputs in self.run_over(self._eval_loader(val_set, ImageChecks()), "teacher"):
+        for batch, outputs in self.run_over(self._eval_loader(images, ImageChecks()), "teacher"):
             assert batch.image_checks is not None
-            ids, outputs = batch.ids.cpu().numpy(), checked_finite(outputs, batch, val_set, "teacher")
-            of_this_rank.append((ids, format.encode(outputs, VALIDATION_EPOCH, ids, batch.image_checks.cpu().numpy())))
-        for ids, encoded in itertools.chain.from_iterable(from_all_ranks(of_this_rank)):
-            records[ids] = encoded
+            rows, checks = batch.ids.cpu().numpy(), batch.image_checks.cpu().numpy()
+            for output, format in formats.items():
+                values = mean_patch(outputs[output]) if output == PATCHES else outputs[output]
+                checked_finite(values, batch, images, "teacher")
+                of_this_rank.append((output, rows, format.encode(values, VALIDATION_EPOCH, ids[rows], checks)))
+        for output, rows, encoded in itertools.chain.from_iterable(from_all_ranks(of_this_rank)):
+            records[output][rows] = encoded
         return records
 
     def _eval_loader(self, val_set: Images, *parts: BatchPart) -> EvalLoader:

@@ -1,8 +1,6 @@
-"""Saving a logit store: the teacher runs once on every view of each epoch."""
+"""Saving a logit store: the teacher runs once on every view that it lacks."""
 
 import itertools
-import shutil
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -12,20 +10,33 @@ import numpy as np
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import with_values
 from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
-from vitkiln.data.build import build_sweep_loader, epochs_to_store
+from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.parts import ImageChecks
-from vitkiln.data.logits.manifest import MANIFEST
-from vitkiln.data.logits.store import LogitStore, epoch_path
-from vitkiln.data.logits.writer import EpochWriter, create_store, note_accuracy, write_epoch
+from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences
+from vitkiln.data.logits.opening import epochs_to_store
+from vitkiln.data.logits.outputs import LOGITS, PATCHES, taught_outputs
+from vitkiln.data.logits.patches import patch_record_type
+from vitkiln.data.logits.segments import segment_path
+from vitkiln.data.logits.store import LogitStore
+from vitkiln.data.logits.writer import (
+    EpochWriter,
+    adopt,
+    check_folder_is_new,
+    create_store,
+    note_accuracy,
+    plan_segment,
+    take_in,
+    write_segment,
+)
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.data.sources.entries import stamp_of
+from vitkiln.models.outputs import Outputs
 from vitkiln.models.weights.read import WeightsReader
-from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank
-from vitkiln.utils.errors import RunError
+from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank, wait_for_slow_start
+from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.files import free_bytes
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import disk_size, duration
@@ -35,97 +46,160 @@ from ..forward import checked_finite
 from ..kernels import kernel_settings
 from ..resolve import resolve
 from ..step_timer import StepTimer, log_estimate
+from .compression import fit_projection, log_compression, patch_settings
+from .feed import is_accuracy_on
 from .model import Teacher
+from .stored import teacher_changes
 from .unlabelled import store_validation_outputs
 
 _SECONDS_BETWEEN_LOOKS = 30
 
 
-def lacks_epochs(config: CfgNode) -> bool:
-    """Whether training must first save some, under `DISTILL.SAVE_MISSING`."""
-    if not config.DISTILL.SAVE_MISSING:
-        return False
-    folder = Path(config.DISTILL.TEACHER_LOGITS_PATH)
-    return from_first_rank(not all(epoch_path(folder, epoch).exists() for epoch in epochs_to_store(config)))
-
-
-def save_missing(config: CfgNode, device: torch.device, dry_run: bool = False) -> None:
-    """Returns when the store is complete, even if another job is saving a part of it."""
-    if not config.DISTILL.TEACHER:
-        raise RunError(
-            f"DISTILL.SAVE_MISSING needs a teacher to fill {config.DISTILL.TEACHER_LOGITS_PATH}. Add --opts "
-            "DISTILL.TEACHER with its checkpoint, such as the one that `probe` writes."
-        )
-    save_store(config, device, WeightsReader(), dry_run, waits=True)
-
-
 def save_store(
     config: CfgNode, device: torch.device, reader: WeightsReader, dry_run: bool = False, waits: bool = False
 ) -> None:
+    """If it `waits`, it returns only when the store is complete, even if another job is saving a part of it."""
     resolved = resolve(config, device, reader, only_teacher=True)
     config, teacher, train, val = resolved.config, resolved.teacher, resolved.train_set, resolved.val_set
     assert teacher is not None and train is not None
-    views = _check_room(config, teacher, train)
-    if dry_run:
+    epochs = epochs_to_store(config)
+    store: LogitStore | None
+    if from_first_rank(existing_manifest(config) is not None):
+        store = _open(config, teacher, train, writes=not dry_run)
+        views = _check_room(
+            config, sum(each.dtype.itemsize for each in store.formats.values()), *_views_of(store, epochs)
+        )
+    else:
+        check_folder_is_new(Path(config.DISTILL.TEACHER_LOGITS_PATH))
+        views = _check_room(
+            config, _bytes_a_view(config, teacher), len(epochs) * build_recipe(config).epoch_order(train).length
+        )
+        store = None if dry_run else _create(config, teacher, train)
+    if dry_run or store is None:
         _dry_run(
             config, teacher, train, views + (0 if config.DISTILL.SKIP_EVAL and val.present_classes() else len(val))
         )
         return
 
-    create_store(train, config, teacher.identity(), teacher.embedding_width)
-    store = LogitStore(train, config)
-    if (accuracy := teacher.accuracy(val)) and rank() == 0:
-        note_accuracy(store.folder, accuracy, val)
+    if store.manifest.patches:
+        log_compression(store.manifest.patches)
+    _score_teacher(config, teacher, store, val)
     store_validation_outputs(teacher, store, val)
-    loader = build_sweep_loader(store, teacher.config, [*teacher.other_inputs, ImageChecks()])
-    counter = _Progress(views)
+    loader = build_sweep_loader(train, store.recipe, teacher.config, [*teacher.other_inputs, ImageChecks()])
+    counter, left = _Progress(views), list(epochs)
     with kernel_settings(teacher.config):
-        for epoch in epochs_to_store(config):
-            _save_epoch(store, epoch, teacher, loader, counter)
-        while waits and lacks_epochs(config):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            for epoch in from_first_rank([each for each in epochs_to_store(config) if not store.path(each).exists()]):
-                _save_epoch(store, epoch, teacher, loader, counter)  # The other job may have died.
+        while (left := [epoch for epoch in left if not _save_epoch(store, epoch, teacher, loader, counter)]) and waits:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)  # The other job may die, and its epochs are then taken over.
 
 
-def _check_room(config: CfgNode, teacher: Teacher, train: Images) -> int:
+def _create(config: CfgNode, teacher: Teacher, train: Images) -> LogitStore:
+    with kernel_settings(teacher.config):
+        patches, projection = fit_projection(config, teacher, train) if PATCHES in teacher.widths else ({}, b"")
+    if rank() == 0:
+        create_store(train, config, teacher.identity(), teacher.widths, patches, projection)
+    wait_for_slow_start()
+    return _open(config, teacher, train, writes=True, is_new=True)
+
+
+def _open(config: CfgNode, teacher: Teacher, train: Images, writes: bool, is_new: bool = False) -> LogitStore:
+    """With the match of today's data, whose new images are then listed."""
+    stored = existing_manifest(config)
+    assert stored is not None
+    if changes := _changes_since_begun(stored, config, teacher):
+        raise DataError(
+            f"{config.DISTILL.TEACHER_LOGITS_PATH} was begun differently ({'; '.join(changes)}). Save into another "
+            "folder."
+        )
+    store = LogitStore(train, config)
+    if writes and rank() == 0:
+        adopt(store)
+    growth = take_in(store, writes) if rank() == 0 else None
+    wait_for_slow_start()
+    growth = from_first_rank(growth)
+    store.use_match(growth.match if growth else None)
+    if growth and not is_new:
+        log.info(f"Images: {growth.kept:,} kept, {growth.added:,} added and {growth.dropped:,} dropped")
+    return store
+
+
+def _changes_since_begun(stored: Manifest, config: CfgNode, teacher: Teacher) -> list[str]:
+    if not stored.serves(config):
+        return [other_targets(stored, config)]
+    then, now = {}, {}
+    if LOGITS in taught_outputs(config) and stored.topk:
+        then["DISTILL.LOGITS_TOPK"] = stored.topk
+        now["DISTILL.LOGITS_TOPK"] = min(config.DISTILL.LOGITS_TOPK, len(stored.classes))
+    for name in ("tokens", "components") if PATCHES in taught_outputs(config) else ():
+        key = f"DISTILL.PATCH_{name.upper()}"
+        then[key], now[key] = stored.patches[name], patch_settings(config, teacher)[name]
+    return teacher_changes(stored, teacher.identity()) + store_differences(then, now)
+
+
+def _score_teacher(config: CfgNode, teacher: Teacher, store: LogitStore, val: Images) -> None:
+    known = store.manifest.teacher_accuracy
+    if from_first_rank("of" in known and is_accuracy_on(known, val, config)):
+        log.info("The store already has the teacher's score on these validation images")
+    elif (accuracy := teacher.accuracy(val)) and rank() == 0:
+        note_accuracy(store.folder, accuracy, val)
+
+
+def _bytes_a_view(config: CfgNode, teacher: Teacher) -> int:
+    sizes = [teacher.pooled_format(output).dtype.itemsize for output in teacher.widths if output != PATCHES]
+    if PATCHES in teacher.widths:
+        settings = patch_settings(config, teacher)
+        sizes.append(patch_record_type(settings["tokens"], settings["components"]).itemsize)
+    return sum(sizes)
+
+
+def _views_of(store: LogitStore, epochs: range) -> tuple[int, int]:
+    """Those that the epochs still lack, and those that they have.
+
+    Planning an epoch of millions takes seconds, so one stands for all that have as many segments.
+    """
+    lacking, held, planned = 0, 0, {}
+    for epoch in epochs if rank() == 0 else ():
+        segments = [segment for segment in store.segments if segment.epoch == epoch]
+        if (numbers := tuple(segment.number for segment in segments)) not in planned:
+            planned[numbers] = plan_segment(store, epoch)
+        held += sum(map(store.length_of, segments))
+        if plan := planned[numbers]:
+            partial = stamp_of(f"{segment_path(store.folder, epoch, plan.segment.number)}.partial") or [0]
+            begun = min(
+                partial[0] // store.formats[store.manifest.outputs[0]].dtype.itemsize, store.length_of(plan.segment)
+            )
+            lacking, held = lacking + store.length_of(plan.segment) - begun, held + begun
+    return from_first_rank((lacking, held))
+
+
+def _check_room(config: CfgNode, bytes_a_view: int, lacking: int, held: int = 0) -> int:
     """Returns the number of views that are left to save."""
     folder, epochs = Path(config.DISTILL.TEACHER_LOGITS_PATH), epochs_to_store(config)
-    record_size = teacher.record_format().dtype.itemsize
-    size = len(epochs) * build_recipe(config).epoch_order(train).length * record_size
-    files = (folder / f"epoch_{epoch}.logits{ending}" for epoch in epochs for ending in ("", ".partial"))
-    saved = sum(stamp[0] for stamp in map(stamp_of, files) if stamp)
-    needed, free = from_first_rank((max(0, size - saved), free_bytes(folder)))
+    needed, free = lacking * bytes_a_view, from_first_rank(free_bytes(folder))
     log.info(
-        f"Saving epochs {epochs[0]} to {epochs[-1]} in {folder}: {disk_size(size)} in all, {disk_size(needed)} still "
-        f"to write, {disk_size(free)} free"
+        f"Saving epochs {epochs[0]} to {epochs[-1]} in {folder}: {disk_size((lacking + held) * bytes_a_view)} in all, "
+        f"{disk_size(needed)} still to write, {disk_size(free)} free. A view takes {bytes_a_view:,} bytes"
     )
     if needed > free:
         raise RunError(
             f"The store needs {disk_size(needed)}, and the disk of {folder} has {disk_size(free)} free. Free some, "
-            "or lower DISTILL.STORED_EPOCHS or DISTILL.LOGITS_TOPK."
+            "or lower DISTILL.STORED_EPOCHS, LOGITS_TOPK or PATCH_TOKENS."
         )
-    return int(needed // record_size)
+    return lacking
 
 
 def _dry_run(config: CfgNode, teacher: Teacher, train: Images, views: int) -> None:
-    """Works on a store in a temporary folder, which starts from the real one's manifest if there is one."""
-    manifest = Path(config.DISTILL.TEACHER_LOGITS_PATH, MANIFEST)
-    with tempfile.TemporaryDirectory() as scratch, kernel_settings(teacher.config):
-        if manifest.exists():
-            shutil.copy(manifest, scratch)
-        config = with_values(config, {"DISTILL.TEACHER_LOGITS_PATH": scratch})
-        create_store(train, config, teacher.identity(), teacher.embedding_width)
-        store = LogitStore(train, config)
-        loader = build_sweep_loader(store, teacher.config, [*teacher.other_inputs, ImageChecks()])
-        loader.sampler.set_epoch(config.TRAIN.START_EPOCH, np.arange(store.epoch_length))
-        timer = StepTimer(loader)
-        passes = (teacher.run_over(loader, "dry run") for _ in itertools.count())  # A small set takes several.
+    recipe, epoch = build_recipe(config), config.TRAIN.START_EPOCH
+    order = recipe.epoch_order(train)
+    loader = build_sweep_loader(train, recipe, teacher.config, [*teacher.other_inputs, ImageChecks()])
+    loader.sampler.set_views(epoch, *order.views(epoch).at(np.arange(order.length)))
+    timer = StepTimer(loader)
+    passes = (teacher.run_over(loader, "dry run") for _ in itertools.count())  # A small set takes several.
+    with kernel_settings(teacher.config):
         for batch, outputs in itertools.chain.from_iterable(passes) if len(loader) else ():
             checked_finite(outputs, batch, train, "teacher")
             if timer.step():
                 break
-    steps = views / store.epoch_length * loader.sampler.step_count
+    steps = views / order.length * loader.sampler.step_count
     log_estimate("teacher", {"saving": steps * max(from_all_ranks(timer.seconds_a_step))}, timer.data_wait)
 
 
@@ -139,44 +213,51 @@ class _Progress:
             log.info(f"epoch {epoch}: {self}")
 
     def __str__(self) -> str:
-        left = self._clock.seconds(max(1, self._done), max(0, self._total - self._done))
-        return f"{self._done:,} of this job's {self._total:,} views done, {duration(left)} left"
+        total = max(self._total, self._done)  # Epochs differ a little in how many partners they have lost.
+        left = self._clock.seconds(max(1, self._done), total - self._done)
+        return f"{self._done:,} of this job's {total:,} views done, {duration(left)} left"
 
 
 def _save_epoch(
     store: LogitStore, epoch: int, teacher: Teacher, loader: Loader[SweepSampler], counter: _Progress
-) -> None:
-    with write_epoch(store, epoch) if rank() == 0 else nullcontext() as writer, ThreadPoolExecutor(1) as thread:
+) -> bool:
+    """Returns whether the epoch is now complete."""
+    if (planned := from_first_rank(plan_segment(store, epoch) if rank() == 0 else None)) is None:
+        log.info(f"epoch {epoch}: already saved")
+        return True
+    with write_segment(store, planned) if rank() == 0 else nullcontext() as writer, ThreadPoolExecutor(1) as thread:
         start = from_first_rank(writer.position if writer else None)
         if start is None:
-            log.info(f"epoch {epoch}: {'already saved' if store.path(epoch).exists() else 'another job is saving it'}")
-            return
+            log.info(f"epoch {epoch}: another job is saving it")
+            return False
         if start:
             log.info(f"epoch {epoch}: resuming at view {start}")
-        loader.sampler.set_epoch(epoch, np.arange(start, store.epoch_length))
+        loader.sampler.set_views(epoch, *planned.views(store, start))
         began, saving = time.perf_counter(), None
         # A rank may get no batch in the last step. It must still take part in gathering that step's records.
         steps = itertools.chain(teacher.run_over(loader, f"epoch {epoch}"), itertools.repeat((None, None)))
-        for batch, logits in itertools.islice(steps, loader.sampler.step_count):
+        for batch, outputs in itertools.islice(steps, loader.sampler.step_count):
             counter.add(0 if batch is None else batch.step.size, epoch)
             if saving:
                 saving.result()
             # The thread encodes, gathers and writes this step while the teacher runs on the next.
-            saving = thread.submit(_save_step, store, epoch, writer, batch, logits)
+            saving = thread.submit(_save_step, store, epoch, writer, batch, outputs)
         if saving:
             saving.result()
-    count = store.epoch_length - start
+    count = store.length_of(planned.segment) - start
     log.info(f"epoch {epoch}: saved {count} views, {count / (time.perf_counter() - began):.0f} per second; {counter}")
+    return True
 
 
 def _save_step(
-    store: LogitStore, epoch: int, writer: EpochWriter | None, batch: Batch | None, logits: torch.Tensor | None
+    store: LogitStore, epoch: int, writer: EpochWriter | None, batch: Batch | None, outputs: Outputs | None
 ) -> None:
-    records = np.empty(0, store.record)
+    records = [np.empty(0, format.dtype) for format in store.formats.values()]
     if batch is not None:
-        assert logits is not None and batch.image_checks is not None
+        assert outputs is not None and batch.image_checks is not None
         positions, checks = batch.positions.cpu().numpy(), batch.image_checks.cpu().numpy()
-        records = store.format.encode(checked_finite(logits, batch, store.dataset, "teacher"), epoch, positions, checks)
+        checked_finite(outputs, batch, store.dataset, "teacher")
+        records = [format.encode(outputs[name], epoch, positions, checks) for name, format in store.formats.items()]
     by_rank = gather_on_first_rank(records)
     if writer:
-        writer.append(np.concatenate(by_rank))
+        writer.append([np.concatenate(of_output) for of_output in zip(*by_rank, strict=True)])

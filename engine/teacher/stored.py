@@ -1,13 +1,14 @@
 """Whether a store holds the outputs of the teacher that the config names."""
 
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
 from yacs.config import CfgNode
 
-from vitkiln.data.logits.manifest import Manifest, target_of
+from vitkiln.data.logits.manifest import Manifest, store_differences
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import alone, from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError
@@ -15,14 +16,22 @@ from vitkiln.utils.log import log, muted
 
 from ..preprocessing import published_name
 from .configs import teacher_configs
-from .members import JOINER, identity_of, load_members
+from .members import JOINER, identity_of, load_members, with_stored_outputs
+
+
+def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
+    """How `teacher` differs from the store's. Its name alone may differ."""
+    return [
+        f"the teacher's {change}"
+        for change in store_differences(stored.teacher, teacher | {"name": stored.teacher["name"]})
+    ]
 
 
 def check_stores_teacher(config: CfgNode, stored: Manifest) -> None:
     """A store is meant to make the teacher unnecessary, so this downloads nothing, and needs no weights."""
     if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS):
         return
-    if stored.target != target_of(config):  # Opening the store names that cause.
+    if not stored.serves(config):  # Opening the store names that cause.
         return
     names, weights = from_first_rank(_identify(config, stored) if rank() == 0 else ("", ""))
     if weights and weights != stored.teacher["weights"]:
@@ -44,7 +53,9 @@ def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
             names = JOINER.join(teacher.MODEL.NAME for teacher in teachers)
             if not all(map(_needs_no_download, teachers)):
                 return names, ""
-            members = load_members(config, torch.device("cpu"), WeightsReader(), stored.teacher)
+            members = load_members(
+                with_stored_outputs(config, stored), torch.device("cpu"), WeightsReader(), stored.teacher
+            )
     except VitkilnError:
         return names, ""
     return names, JOINER.join(identity_of(member)["weights"] for member in members)

@@ -10,11 +10,11 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.parts import BatchPart, StoredLogits
+from vitkiln.data.logits.outputs import taught_outputs
 from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.validation import ValidationOutputs, read_validation, validation_path
-from vitkiln.utils.distributed import from_first_rank, rank
+from vitkiln.data.logits.validation import ValidationOutputs, gather_validation, read_validation, write_validation
+from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.files import atomic_write, file_lock
 
 from .model import Teacher
 
@@ -29,21 +29,29 @@ def validation_parts(config: CfgNode, online: Teacher | None, val_set: Images) -
     """An online teacher computes its outputs once."""
     if val_set.labelled:
         return []
+    output = taught_outputs(config)[0]
     if online:
-        format = online.record_format()
-        return [StoredLogits(ValidationOutputs(val_set, format, online.validation_records(val_set, format), Path()))]
+        format = online.pooled_format(output)
+        records = online.validation_records(val_set, np.arange(len(val_set)), {output: format})[output]
+        return [StoredLogits(ValidationOutputs(val_set, format, records, Path()))]
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("Validation has no labels, so it needs DISTILL.TEACHER or DISTILL.TEACHER_LOGITS_PATH.")
-    return [StoredLogits(read_validation(Path(config.DISTILL.TEACHER_LOGITS_PATH), val_set))]
+    return [StoredLogits(read_validation(Path(config.DISTILL.TEACHER_LOGITS_PATH), val_set, output))]
 
 
 def store_validation_outputs(teacher: Teacher, store: LogitStore, val_set: Images) -> None:
-    path = validation_path(store.folder, val_set)
-    if not val_set.labelled and not from_first_rank(path.exists()):
-        records = teacher.validation_records(val_set, store.format)
-        if rank() == 0:
-            with file_lock(store.folder / ".lock"), atomic_write(path) as file:
-                file.write(records.tobytes())
+    """The teacher runs only on the images that no earlier validation set had."""
+    if val_set.labelled:
+        return
+    records, missing = gather_validation(store.folder, val_set) if rank() == 0 else ({}, np.arange(0))
+    wait_for_slow_start()
+    if len(missing := from_first_rank(missing)):
+        formats = {output: store.manifest.pooled_format(output) for output in store.manifest.outputs}
+        fresh = teacher.validation_records(val_set, missing, formats)
+        for output in records:
+            records[output][missing] = fresh[output]
+    if rank() == 0:
+        write_validation(store.folder, val_set, records)
 
 
 def some_labels(train_set: Images, val_set: Images, val_parts: Sequence[BatchPart]) -> NDArray[Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
+from vitkiln.data.logits.outputs import learns_classes
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
@@ -119,7 +120,7 @@ def load_head(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequ
 
 def start_new_head(model: nn.Module, config: CfgNode, classes: Sequence[str] | None) -> None:
     """A head that is to be fitted becomes zeros too, which tells the trainer that it is new."""
-    is_projection = (classes is not None and not classes) or config.DISTILL.TARGET == "embedding"
+    is_projection = (classes is not None and not classes) or not learns_classes(config)
     if config.MODEL.HEAD_INIT != "random" and not is_projection:
         state = model.state_dict()
         for name in head_tensors(model, config.MODEL.NUM_CLASSES):

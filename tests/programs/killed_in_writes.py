@@ -23,7 +23,7 @@ def die_in_write(fatal):
 
     def append_records(writer, records):
         append(writer, records)
-        written(writer._file.fileno(), records.nbytes)
+        written(writer._files[-1].fileno(), records[-1].nbytes)
 
     os.fsync = lambda descriptor: written(descriptor, os.fstat(descriptor).st_size)
     EpochWriter.append = append_records

@@ -58,7 +58,7 @@ def configs(raw: Any) -> str | list[str]:
 
 
 def as_list(value: str | list[str]) -> list[str]:
-    """For the value of `configs`."""
+    """For the value of `configs` or `one_or_more`."""
     return value if isinstance(value, list) else [value] if value else []
 
 
@@ -144,6 +144,19 @@ def choice(*choices: Any) -> Validator:
             if str(raw).strip().lower() == str(choice):
                 return choice
         raise ValueError("one of " + ", ".join(map(str, choices)))
+
+    return parse
+
+
+def one_or_more(*choices: str) -> Validator:
+    """A single choice stays a string, as in `configs`."""
+
+    def parse(raw: Any) -> str | list[str]:
+        with suppress(ValueError):
+            names: list[str] = list_of(choice(*choices))(raw)
+            if 0 < len(names) == len(set(names)):
+                return names if len(names) > 1 else names[0]
+        raise ValueError(f"one of {', '.join(choices)}, or a list of different ones")
 
     return parse
 

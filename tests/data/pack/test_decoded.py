@@ -182,8 +182,7 @@ def test_a_store_of_the_originals_serves_their_copies_and_no_others(tmp_path):
     for path in root.glob("train/cat/*"):
         ImageOps.mirror(Image.open(path)).save(path)
     for data, settings in copies("changed"):
-        with pytest.raises(DataError, match="store"):
-            logits(data, settings)
+        assert "cat" not in build_loader(tiny_config(data, store, settings))[0].present_classes()
 
 
 def test_a_copy_is_not_packed_again_under_other_decoding(small_set, tmp_path):

@@ -208,24 +208,13 @@ def test_what_a_student_may_change(original):
     assert original.loader(changes).batches.renderer == original.loader().batches.renderer
 
 
-@pytest.mark.parametrize("at_start", [True, False])
-def test_an_image_replaced_under_the_same_name_and_size(saved, monkeypatch, at_start):
+def test_an_image_replaced_in_a_large_set_is_refused_when_it_is_used(saved, monkeypatch):
     path = sorted(saved.data.glob("train/*/*"))[epoch_content(21, 0, 0)[-1]]
     Image.open(path).transpose(Image.FLIP_LEFT_RIGHT).save(path)
-    if not at_start:
-        monkeypatch.setattr("vitkiln.data.logits.store.IMAGES_CHECKED_AT_START", 1)
-        loader = saved.loader({"DATA.BATCH_SIZE": 2})
-    with pytest.raises(DataError, match=f"{path.name} is not the image that the teacher saw"):
-        saved.loader() if at_start else list(loader)
-
-
-def test_a_deleted_or_renamed_image(saved):
-    (saved.data / "train/cat/cat_006.bmp").rename(saved.data / "train/cat/z.bmp")
-    with pytest.raises(DataError, match=r"data fingerprint: \w+ in the store, \w+ in this run"):
-        saved.loader()
-    (saved.data / "train/cat/z.bmp").unlink()
-    with pytest.raises(DataError, match="training images: 21 in the store, 20 in this run"):
-        saved.loader()
+    monkeypatch.setattr("vitkiln.data.logits.stored_images.IMAGES_CHECKED_AT_START", 1)
+    loader = saved.loader({"DATA.BATCH_SIZE": 2})
+    with pytest.raises(DataError, match=f"{path.name} is not the image that the teacher saw.*run save-logits"):
+        list(loader)
 
 
 def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
@@ -261,7 +250,7 @@ def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
 
 
 def test_a_job_killed_inside_a_write_goes_on_with_other_ranks(saved):
-    saved.loader()  # Indexes the data, so that the records are the only writes.
+    saved.run("save-logits")  # Indexes the data and takes its checksums, so that the records are the only writes.
     (saved.store / "epoch_1.logits").unlink()
     args = run_args(saved.data, saved.folder / "out", saved.settings)
     launch(2, "save-logits", "--skip-eval", *args, script="tests/programs/killed_in_writes.py")

@@ -1,0 +1,43 @@
+"""Reading a store's records, in the loader's workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitkiln.utils.errors import DataError
+
+from ..datasets.images import Images
+from .patches import PatchFormat
+from .records import RecordFormat, check_records
+from .segments import POSITION_BITS, segment_path
+
+
+@dataclass(frozen=True)
+class StoreReader:
+    folder: Path
+    dataset: Images
+    epochs: list[int]
+    formats: dict[str, RecordFormat | PatchFormat]  # Of the outputs to read, by the suffix of their files.
+
+    def read(
+        self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int | None]
+    ) -> dict[str, Any]:
+        """The batch's fields with the teacher's outputs, after `check_records`."""
+        if epoch not in self.epochs:
+            raise DataError(f"{self.folder} has no complete epoch {epoch}. Save it, or set DISTILL.REUSE_EPOCHS.")
+        numbers, rows = np.divmod(positions, 1 << POSITION_BITS)
+        fields = {}
+        for suffix, format in self.formats.items():
+            records = np.empty(len(positions), format.dtype)
+            for number in np.unique(numbers).tolist():
+                path, slots = segment_path(self.folder, epoch, number, suffix), np.flatnonzero(numbers == number)
+                # Map the file again for each read. A lasting map would keep every page read so far in memory.
+                records[slots] = np.memmap(path, format.dtype, "r")[rows[slots]]
+                own_checks = [checks[slot] for slot in slots.tolist()]
+                check_records(records[slots], path, epoch, positions[slots], own_checks, self.dataset, ids[slots])
+            fields[format.field] = format.decode(records)
+        return fields

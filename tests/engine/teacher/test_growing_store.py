@@ -1,0 +1,314 @@
+"""A store follows its data. The oracle is the teacher itself, run on the very batches that a student gets."""
+
+import json
+import random
+import re
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import (
+    PLAIN,
+    TEACHER,
+    assert_same,
+    checkpoint,
+    launch,
+    picture,
+    run_args,
+    tiny_config,
+    write_folders,
+    write_teacher,
+)
+
+from vitkiln.data import DataError, DistillDataset, ImageDataset, build_loader
+from vitkiln.data.datasets.contents import CONTENT, match_contents
+from vitkiln.data.logits.writer import EpochWriter
+from vitkiln.engine.teacher.model import Teacher
+from vitkiln.main import main
+
+CLASSES = ["ant", "bee", "cat"]
+AS_TEACHER = {name: value for name, value in TEACHER.items() if name.startswith("DATA.")} | {"DATA.BATCH_SIZE": 2}
+
+
+class Project:
+    def __init__(self, folder, monkeypatch, capsys):
+        self.folder, self.data, self.store, self.capsys = folder, folder / "data", folder / "store", capsys
+        write_folders(self.data, train=8)
+        self.model, self.views, self.added = write_teacher(folder, CLASSES), 0, 0
+        self.settings = {"DISTILL.TEACHER": folder / "teacher.yaml", "DISTILL.TEACHER_LOGITS_PATH": self.store}
+        run = Teacher.__call__
+
+        def counted(teacher, samples, batch):
+            self.views += len(batch.ids)
+            return run(teacher, samples, batch)
+
+        monkeypatch.setattr(Teacher, "__call__", counted)
+
+    def run(self, command, *settings, output="out"):
+        """Returns what it printed."""
+        self.capsys.readouterr()
+        self.views = 0
+        main([*command.split(), *run_args(self.data, self.folder / output, self.settings, *settings)])
+        return "".join(self.capsys.readouterr())
+
+    def loader(self, *settings, **arguments):
+        return build_loader(tiny_config(self.data, self.settings, AS_TEACHER, *settings), **arguments)[2]
+
+    def files(self):
+        return sorted(self.data.glob("train/*/*"))
+
+    def add(self, count, label="bee"):
+        (self.data / "train" / label).mkdir(exist_ok=True)
+        for _ in range(count):
+            self.added += 1
+            Image.fromarray(picture([9, self.added])).save(self.data / "train" / label / f"a_new{self.added}.jpg")
+
+    def relabel(self, path):
+        other = CLASSES[(CLASSES.index(path.parent.name) + 1) % 3]
+        path.rename(path.parents[1] / other / f"x{path.name}")
+
+    @torch.no_grad()
+    def shown(self, *settings, epochs=(0, 1)):
+        """How often each epoch shows each file, after checking every view's label and stored logits."""
+        loader, counts = self.loader(*settings), []
+        for epoch in epochs:
+            loader.sampler.set_epoch(epoch)
+            counts.append(Counter())
+            for batch in loader:
+                assert_same(batch.teacher_logits.exp(), self.model(batch.samples).softmax(1), rtol=0, atol=0.01)
+                paths = [Path(loader.dataset.name(image)) for image in batch.ids.tolist()]
+                assert [path.parent.name for path in paths] == [CLASSES[label] for label in batch.labels]
+                counts[-1].update(paths)
+        return counts
+
+    def assert_complete(self, *settings, mixes=True, **epochs):
+        files = self.files()
+        for counts in self.shown(*settings, **epochs):
+            assert counts.total() == len(files) + (len(files) % 2 if mixes else -(len(files) % 2))
+            assert len(set(files) - counts.keys()) <= (0 if mixes else len(files) % 2)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, capsys):
+    return Project(tmp_path, monkeypatch, capsys)
+
+
+def test_the_teacher_runs_only_on_new_images_and_on_partners_of_lost_ones(project):
+    project.run("save-logits")
+    assert project.views == 2 * 24
+    files = project.files()
+    project.relabel(files[0])
+    files[1].rename(files[1].with_name("renamed.jpg"))
+    assert "24 kept, 0 added and 0 dropped" in project.run("save-logits")
+    assert project.views == 0
+    project.assert_complete()
+
+    project.add(2)
+    files[2].unlink()
+    Image.open(files[3]).rotate(90).save(files[3])
+    assert "22 kept, 3 added and 2 dropped" in project.run("save-logits")
+    assert project.views <= 2 * (3 + 2 + 1)
+    project.assert_complete()
+    assert "The store matches" in project.run("check-logits", {"DISTILL.CHECK_TOLERANCE": 1e-4})
+    assert "25 kept, 0 added and 0 dropped" in project.run("save-logits")
+    assert project.views == 0
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_changes_always_leave_complete_epochs(project, seed):
+    generator, settings, away = random.Random(seed), PLAIN if seed == 2 else {}, []
+    for turn in range(6):
+        epochs = {"TRAIN.EPOCHS": 1 + turn // 3}  # The second epoch is first saved when the data has changed.
+        project.run("save-logits --skip-eval", settings, epochs)
+        project.assert_complete(settings, epochs, mixes=seed != 2, epochs=range(1 + turn // 3))
+        project.add(generator.randrange(3))
+        project.relabel(generator.choice(project.files()))
+        shutil.copy(generator.choice(project.files()), project.data / f"train/ant/copy{turn}.jpg")
+        if away and generator.random() < 0.7:
+            Path.write_bytes(*away.pop(0))
+        for path in generator.sample(project.files(), generator.randrange(4)):
+            away.append((path, path.read_bytes()))
+            path.unlink()
+
+
+def test_old_and_new_are_shuffled_together_and_repeats_stay_neighbours(project):
+    repeats = {"AUG.REPEATS": 2, "DATA.BATCH_SIZE": 4}
+    project.run("save-logits --skip-eval", repeats)
+    project.add(24)
+    project.run("save-logits --skip-eval", repeats)
+    assert [set(counts.values()) for counts in project.shown(repeats)] == [{2}, {2}]
+    batches = list(project.loader(repeats))
+    assert all(torch.equal(batch.ids[:2], batch.ids[2:]) for batch in batches)
+    is_new = [bool(batch.positions[0] >> 32) for batch in batches]
+    assert sum(is_new) == 6
+    assert is_new != sorted(is_new)
+
+
+def test_training_says_what_the_store_lacks_and_never_shows_a_removed_image(project, caplog):
+    project.run("save-logits --skip-eval")
+    project.add(3)
+    project.files()[0].unlink()
+    printed = project.run("train")
+    assert re.search("lacks 3 of the 26 training images.*Run save-logits", printed)
+    assert "lacks 1 of the 23 training images: their mixing partners are gone" in printed
+    assert [counts.total() for counts in project.shown()] == [24, 24]
+    project.add(30)
+    with pytest.raises(DataError, match=r"lacks 33 of the 56 training images\. Run save-logits"):
+        project.loader()
+
+
+def test_each_fold_sees_only_its_own_images(project):
+    shutil.rmtree(project.data / "val")
+    project.add(16)
+    folds = [{"DATA.FOLDS": 4, "DATA.FOLD": fold} for fold in (0, 1)]
+    own = []
+    for fold in folds:
+        train = build_loader(tiny_config(project.data, fold))[0]
+        own.append({Path(train.name(image)) for image in range(len(train))})
+    project.run("save-logits --skip-eval", folds[0])
+    first = project.shown(folds[0])
+    assert all(counts.keys() < own[1] for counts in project.shown(folds[1]))
+    assert f"{len(own[1] - own[0])} added" in project.run("save-logits --skip-eval", folds[1])
+    assert all(counts.keys() == own[1] for counts in project.shown(folds[1]))
+    assert [list(counts) for counts in project.shown(folds[0])] == [list(counts) for counts in first]
+
+
+def test_a_resumed_run_keeps_its_segments_whatever_was_added_since(project):
+    settings = {"TRAIN.SAVE_STEPS": 1, "TRAIN.CLASS_WEIGHTS": "balanced", "DISTILL.HARD_LABEL_WEIGHT": 0.3}
+    project.run("save-logits --skip-eval")
+    project.add(4)
+    project.run("save-logits --skip-eval")
+    project.run("train", settings, output="whole")
+    begun = next((project.folder / "whole").glob("*/*/ckpt_epoch_0.pth"))
+    loader = project.loader()
+    batches = iter(loader)
+    next(batches)
+    state, rest = json.loads(json.dumps(loader.state_dict())), [batch.samples for batch in batches]
+
+    project.add(5, "ant")
+    project.run("save-logits --skip-eval")
+    assert "began without 5 of the 33" in project.run(f"train --resume {begun}", settings, output="resumed")
+    assert_same(*(checkpoint(project.folder / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "resumed")))
+    assert_same([batch.samples for batch in project.loader(state=state)], rest)
+    with pytest.raises(DataError, match="pass the state to build_loader"):
+        project.loader().load_state_dict(state)
+    assert "33 with fingerprint" in project.run(f"train --allow-changes --resume {begun}", settings, output="grown")
+    project.relabel(project.files()[-1])
+    with pytest.raises(SystemExit, match="training images: 28 with fingerprint"):
+        project.run(f"train --resume {begun}", settings, output="refused")
+
+
+def test_ranks_and_workers_give_the_same_batches_as_one_process(project):
+    project.run("save-logits --skip-eval")
+    project.add(5)
+    project.files()[0].unlink()
+    args = run_args(project.data, project.folder / "ranks", project.settings, {"TRAIN.OPTIMIZER.NAME": "sgd"})
+    launch("save-logits", "--skip-eval", "--batch-size", 2, *args, ranks=2)
+    project.assert_complete()
+    launch("--batch-size", 4, *args, "DATA.NUM_WORKERS", 1, "MODEL.DROP_PATH_RATE", 0, ranks=2)
+    project.run("train", {"TRAIN.OPTIMIZER.NAME": "sgd", "MODEL.DROP_PATH_RATE": 0})
+    weights = [checkpoint(project.folder / name, "ckpt_epoch_1.pth")["model"] for name in ("ranks", "out")]
+    assert_same(*weights, rtol=0, atol=1e-6)
+    loader, config = project.loader(), tiny_config(project.data, project.settings, AS_TEACHER)
+    assert_same(DistillDataset(loader.dataset, config)[1][2], next(iter(loader)).teacher_logits[1])
+
+
+def test_a_top_up_that_is_cut_short_goes_on_where_it_stopped(project, monkeypatch):
+    project.run("save-logits --skip-eval")
+    project.add(20)
+    append, calls = EpochWriter.append, iter(range(4))
+
+    def failing(writer, records):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+        append(writer, records)
+
+    with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)):
+        patch.setattr(EpochWriter, "append", failing)
+        project.run("save-logits --skip-eval", {"DISTILL.TEACHER_WEIGHTS": project.folder / "teacher.pth"})
+    assert "Epoch 1 of" in project.run("train")
+    assert "epoch 1: resuming at view" in project.run("save-logits --skip-eval")
+    assert 0 < project.views < 20
+    project.assert_complete()
+
+
+def test_an_unchanged_set_is_not_read_again(project, monkeypatch, tmp_path):
+    project.run("save-logits --skip-eval")
+    project.add(2)
+    project.run("save-logits --skip-eval")
+    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "another machine"))
+    read, raw = [], ImageDataset.raw
+    monkeypatch.setattr(ImageDataset, "raw", lambda dataset, image: read.append(image) or raw(dataset, image))
+    project.run("save-logits --skip-eval")
+    project.loader()
+    assert not read
+    project.add(1)
+    project.run("save-logits --skip-eval")
+    assert len(read) == 1
+
+
+def test_a_store_serves_a_shrunk_pack_that_left_an_unreadable_image_out(project):
+    project.files()[5].write_bytes(b"not a photo")
+    tolerant = {"DATA.MAX_BAD_IMAGES": 1}
+    project.run("save-logits --skip-eval", tolerant)
+    packed = project.folder / "packed"
+    main(["pack", "--to", str(packed), "--short-side", "40", *run_args(project.data, project.folder / "o", tolerant)])
+    project.data = packed
+    assert "lacks 1 of the 23" in project.run("train")
+    assert "23 kept, 0 added and 1 dropped" in project.run("save-logits --skip-eval")
+    assert "lacks" not in project.run("train", output="repaired")
+
+
+def test_other_classes_need_new_logits_but_not_new_features(project):
+    both, features = {"DISTILL.TARGET": ["logits", "embedding"]}, {"DISTILL.TARGET": "embedding"}
+    project.run("save-logits --skip-eval", both)
+    project.add(2, "dog")
+    with pytest.raises(SystemExit, match=r"other classes.*embedding can still be used"):
+        project.run("train")
+    assert "24 kept, 2 added" in project.run("save-logits --skip-eval", features)
+    assert "The store matches" in project.run("check-logits", features)
+    assert "lacks" not in project.run("train", features)
+
+
+def test_balanced_sampling_still_refuses_changed_data(project):
+    balanced = {"DATA.SAMPLING": "balanced"}
+    project.run("save-logits --skip-eval", balanced)
+    project.relabel(project.files()[0])
+    for command in ("train", "save-logits"):
+        with pytest.raises(SystemExit, match=r"Under DATA.SAMPLING balanced, a store cannot follow changed data"):
+            project.run(command, balanced)
+
+
+def test_unlabelled_validation_images_keep_their_outputs_too(project):
+    shutil.rmtree(project.data / "val")
+    settings = {"DATA.UNLABELLED": True, "TRAIN.EPOCHS": 1, **PLAIN}
+    project.run("save-logits", settings)
+    assert project.views == 24
+    project.add(12)
+    project.run("save-logits", settings)
+    assert project.views == 12
+    assert "agreement" in project.run("train", settings)
+
+
+def test_training_adds_new_images_itself_if_it_is_to_save_what_is_missing(project):
+    saving = {"DISTILL.SAVE_MISSING": True, "DISTILL.SKIP_EVAL": True}
+    project.run("train", saving)
+    project.add(4)
+    assert "began without 4" in project.run("train", saving)
+    assert project.views == 0
+    assert "24 kept, 4 added" in project.run("train", saving, output="second")
+    assert project.views == 2 * 4
+    assert "The teacher:" not in project.run("train", saving, output="third")
+
+
+def test_copies_are_counted_and_a_checksum_alone_is_no_match():
+    def rows(*each):
+        return np.array(list(each), CONTENT)
+
+    earlier = rows((1, 10, 7, 5), (2, 11, 7, 5), (3, 12, 7, 5), (4, 13, 8, 5))
+    current = rows((9, 99, 7, 5), (8, 12, 7, 5), (7, 98, 8, 6))
+    assert match_contents(earlier, current).tolist() == [0, -1, 1, -1]
