@@ -414,6 +414,8 @@ key("TRAIN.LR_SCALING", "linear", choice("linear", "sqrt"), SAFE | SAVED_IF_SET,
 key("TRAIN.LR_FOLLOWS_WEIGHTS", False, boolean, SAFE | SAVED_IF_SET | NEVER_CHANGES,
     help="Multiply the rates by up to 5 for a model with batch norm whose convolutions have large weights. Adam's "
          "steps would otherwise hardly turn them.")
+key("TRAIN.HEAD_LR_SCALE", 1.0, positive, SAFE | SAVED_IF_SET | NEVER_CHANGES,
+    help="Multiplies the learning rate of the model's head, which has furthest to go when it is new.")
 key("TRAIN.WARMUP_LR", 5e-7, number(), SAFE, help="Learning rate at the start of the warm-up.")
 key("TRAIN.MIN_LR", 5e-6, number(), SAFE, help="Learning rate at the end of a cosine or linear schedule.")
 key("TRAIN.WEIGHT_DECAY", 0.05, number(), SAFE | NEVER_CHANGES,

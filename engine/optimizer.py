@@ -54,6 +54,8 @@ def build_optimizer(
                 module.groups_as_released = True
     factor = 1.0
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
+    if config.TRAIN.HEAD_LR_SCALE != 1:
+        groups = _with_head_scaled(groups, model, config)
     if task_modules is not None:
         groups += [group for group in _parameter_groups(task_modules, config.TRAIN.WEIGHT_DECAY, 1) if group["params"]]
     trained = {name: value for name, value in named_parameters(model, task_modules).items() if value.requires_grad}
@@ -75,6 +77,8 @@ def build_optimizer(
     elif config.TRAIN.LR_FOLLOWS_WEIGHTS and begun_with is not None:
         scaling += ", times any factor that the run began with"
     peak = f"{lr * factor:.3g} (BASE_LR {config.TRAIN.BASE_LR:g} x {scaling})"
+    if config.TRAIN.HEAD_LR_SCALE != 1:
+        peak += f", and {config.TRAIN.HEAD_LR_SCALE:g} times that for the head"
     log.info(f"Optimiser: {name}, with a peak learning rate of {peak}")
     if isinstance(optimizer, Muon):
         # Say it in each parameter's state and not in new groups, so that a resumed run keeps what it began with.
@@ -147,6 +151,19 @@ def _parameter_groups(model: Any, weight_decay: float, layer_decay: float) -> Gr
             "as timm's models have, or set the key to 1."
         )
     return list(param_groups_layer_decay(model, weight_decay, no_weight_decay_list=exempt, layer_decay=layer_decay))
+
+
+def _with_head_scaled(groups: Groups, model: nn.Module, config: CfgNode) -> Groups:
+    layers = map(model.get_submodule, head_layers(model, config.MODEL.NUM_CLASSES))
+    head = {parameter for layer in layers for parameter in layer.parameters()}
+    if not head:
+        log.warning(f"TRAIN.HEAD_LR_SCALE does nothing: no layer of {type(model).__name__} looks like a head.")
+    scales = [(set(model.parameters()) - head, 1.0), (head, config.TRAIN.HEAD_LR_SCALE)]
+    return [
+        part | {"lr_scale": part["lr_scale"] * group.get("lr_scale", 1)}
+        for group in groups
+        for part in _split_by_lr_scale([group], scales)
+    ]
 
 
 def _split_by_lr_scale(groups: Groups, scales: list[tuple[set[nn.Parameter], float]]) -> Groups:

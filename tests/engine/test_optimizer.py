@@ -126,3 +126,14 @@ def test_muon_takes_only_the_hidden_matrices_and_resumes_exactly(small_set, tmp_
     next(tmp_path.glob("*/*/ckpt_epoch_1.pth")).unlink()
     train(small_set, tmp_path, muon)
     assert_same(checkpoint(tmp_path, "ckpt_epoch_1.pth")["model"], whole)
+
+
+def test_the_head_alone_gets_its_own_factor_on_top_of_layer_decay():
+    def scales(settings):
+        config = tiny_config("unused", {"MODEL.NUM_CLASSES": 3, "TRAIN.LAYER_LR_DECAY": 0.5}, settings)
+        groups = build_optimizer(config, model := build_model(config)).param_groups
+        scale_of = {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
+        return {name: scale_of[parameter] for name, parameter in model.named_parameters()}
+
+    plain = scales({})
+    assert scales({"TRAIN.HEAD_LR_SCALE": 5}) == plain | {"head.weight": 5, "head.bias": 5}
