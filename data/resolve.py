@@ -7,10 +7,10 @@ from yacs.config import CfgNode
 
 from vitkiln.config import with_values
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.log import log, muted
+from vitkiln.utils.log import log
 
 from .datasets.added_unlabelled import add_unlabelled
-from .datasets.factory import open_data, open_test_split
+from .datasets.factory import open_data
 from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
 from .datasets.splits import NOTHING_FOUND, FoundBySplit
@@ -49,11 +49,7 @@ def open_as_given(
     if config.DATA.UNLABELLED_PATH and train_set:
         if not (isinstance(train_set, ImageDataset) and isinstance(val_set, ImageDataset)):
             raise DataError("DATA.UNLABELLED_PATH can only be added to a data path, and not to your own data set.")
-        with muted():
-            test_set = open_test_split(config, train_set, val_set)
-        train_set = add_unlabelled(
-            train_set, [val_set, test_set] if test_set else [val_set], config.DATA.UNLABELLED_PATH
-        )
+        train_set = add_unlabelled(train_set, val_set, config)
     stored, opened = existing_manifest(config), OpenedData(config, train_set, val_set)
     projected = projection_width(config, stored.widths) if stored else 0
     outputs = projected or len((train_set or val_set).classes if trains else classes or val_set.classes)

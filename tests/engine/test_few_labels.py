@@ -147,3 +147,22 @@ def test_training_saves_what_its_store_lacks(tmp_path, capsys):
 def test_what_cannot_work_is_refused(small_set, tmp_path, settings, message):
     with pytest.raises(SystemExit, match=message):
         train(small_set, tmp_path, {"DATA.UNLABELLED_PATH": write_extra(tmp_path / "extra")}, settings)
+
+
+@pytest.mark.parametrize("folder", ["test", "test/dog"])
+def test_a_test_split_that_cannot_be_scored_is_kept_out_too(tmp_path, folder):
+    data = write_folders(tmp_path / "data")
+    layouts.write(data, {f"{folder}/{number}.jpg": layouts.encoded([8, number]) for number in range(3)})
+    write_extra(tmp_path / "extra")
+    assert build_loader(tiny_config(data, {"DATA.UNLABELLED_PATH": tmp_path}))[0].added_unlabelled == 13
+
+
+def test_other_images_of_a_validation_group_are_kept_out(tmp_path):
+    names = ["ant_000", "ant_100", "bee_101", "new_7"]  # Validation has the second and the third.
+    extra = layouts.write(
+        tmp_path / "extra",
+        {f"{name}.png": layouts.encoded([6, len(name), ord(name[0]), ord(name[4])]) for name in names},
+    )
+    settings = {"DATA.UNLABELLED_PATH": extra, "DATA.GROUP_PATTERN": r"([a-z]+_\d+)\."}
+    dataset = build_loader(tiny_config(write_folders(tmp_path / "data"), settings))[0]
+    assert [Path(dataset.name(index)).stem for index in range(12, len(dataset))] == ["ant_000", "new_7"]
