@@ -32,6 +32,8 @@ from ..tasks.base import PERCENTAGES
 from .quantisers import quantisers_for
 
 MOST_POINTS_LOST = 1.0
+# A model that never names a rare class can have the same top-1. The mean over classes shows that, but is noisier.
+_BY_CLASS, MOST_POINTS_LOST_BY_CLASS = ("balanced_acc", "f1_macro"), 3.0
 CALIBRATION_IMAGES, _CALIBRATION_BATCH = 256, 8
 _POINTS_PER_UNIT = {"r2": 100, "acc1": 1} | dict.fromkeys(PERCENTAGES, 1)
 _FEW_IMAGES, _COMPARED_IMAGES = 100, 2000
@@ -49,6 +51,7 @@ class Int8Export:
         if not isinstance(self._val_set, StreamImages) and len(self._val_set) < _FEW_IMAGES:
             log.warning(f"With {len(self._val_set)} validation images, a loss of one point cannot be measured.")
         self._float_outputs: torch.Tensor | None = None
+        self._allowed: dict[str, float] = {}
 
     def quantise(self, path: Path) -> None:
         """Replaces the float file at `path`, or raises."""
@@ -66,13 +69,17 @@ class Int8Export:
                 continue
             rows.append([f"INT8 {name}", *self._describe(candidate, scores)])
             # Written so that NaN fails too.
-            if all(scores[metric] >= score - MOST_POINTS_LOST for metric, score in reference.items()):
+            if all(
+                scores[metric] >= score - self._allowed.get(metric, MOST_POINTS_LOST)
+                for metric, score in reference.items()
+            ):
                 chosen = name
                 break
         log.info(f"On validation:\n{to_columns(['file', *reference, 'MB', 'ms an image'], rows)}")
         if chosen is None:
             raise RunError(
-                f"Every kind of INT8 loses more than {MOST_POINTS_LOST:g} point on this model, so nothing was written. "
+                f"Every kind of INT8 loses more than {MOST_POINTS_LOST:g} point on this model, or "
+                f"{MOST_POINTS_LOST_BY_CLASS:g} in the mean over its classes, so nothing was written. "
                 "Export it without --int8, or train a model that quantises well, such as a ResNet."
             )
         log.info(f"Keeping INT8 {chosen}")
@@ -95,7 +102,7 @@ class Int8Export:
         return Predictor(replace(self._trained, model=model), torch.device("cpu"))
 
     def _score(self, path: Path) -> dict[str, float]:
-        """In points: the task's own figure, and the one that chose the best checkpoint."""
+        """In points: the task's own figure, the one that chose the best checkpoint, and a mean over the classes."""
         predictor = self._predictor(path)
         has_labels = self._trained.classifies and self._val_set.labelled
         return (self._against_labels(predictor) if has_labels else {}) or {
@@ -107,7 +114,10 @@ class Int8Export:
         with muted():
             scored = predictor.score(config)
         figures = scored.result.metrics
-        names = [name for name in (scored.task.best_metric[0], config.TEST.BEST_METRIC) if name in _POINTS_PER_UNIT]
+        chosen = [name for name in (scored.task.best_metric[0], config.TEST.BEST_METRIC) if name in _POINTS_PER_UNIT]
+        by_class = next((name for name in _BY_CLASS if name in figures), "")
+        self._allowed = {by_class: MOST_POINTS_LOST_BY_CLASS} | dict.fromkeys(chosen, MOST_POINTS_LOST)
+        names = [*chosen, by_class]
         return {name: figures[name] * _POINTS_PER_UNIT[name] for name in names if name in figures}
 
     def _agreement(self, predictor: Predictor) -> float:

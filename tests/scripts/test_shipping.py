@@ -10,7 +10,7 @@ import pytest
 import torch
 from measured import REGRESSION, write_table
 from PIL import Image
-from support import NAFLEX, RESNET, picture, train, words
+from support import NAFLEX, RESNET, picture, train, words, write_folders
 from timm.data import create_transform
 
 from vitkiln.config import with_values
@@ -139,3 +139,21 @@ def test_resnet18_in_int8_on_real_photos(photos, tmp_path, capsys):
         for each in (tmp_path / "model.onnx", "resnet18.a1_in1k")
     )
     assert (ours.argmax(1) == exact.argmax(1)).mean() >= 0.8
+
+
+def test_int8_that_never_names_a_rare_class_is_refused(tmp_path, monkeypatch):
+    data = write_folders(tmp_path / "data", train=(6, 6), val=(110, 1), classes=("ant", "bee"))
+    for path in data.glob("*/bee/*"):
+        Image.new("RGB", (48, 48), (250, 250, len(path.name))).save(path)
+    checkpoint = probed(data, tmp_path / "out")
+    assert load(checkpoint).evaluate()["balanced_acc"] > 80
+
+    def always_ant(source, target, _):
+        model = onnx.load(source)
+        bias = next(tensor for tensor in model.graph.initializer if tensor.name.endswith("head.bias"))
+        bias.CopyFrom(onnx.numpy_helper.from_array(np.float32([1e4, 0]), bias.name))
+        onnx.save(model, target)
+
+    monkeypatch.setattr(int8, "quantisers_for", lambda _: {"weights alone": always_ant})
+    with pytest.raises(SystemExit, match="in the mean over its classes"):
+        export(checkpoint, tmp_path / "model.onnx", "--int8")
