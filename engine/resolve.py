@@ -143,7 +143,11 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
         raise RunError("An image-text model has no head to fit. Use `embed` for the features of its image tower.")
     if config.TRAIN.TASK:
         log.warning("TRAIN.TASK is not used here: the head is fitted under TRAIN.LOSS, and gets the usual scores.")
-    unused = [name for name in SCHEMA.keys if name.startswith("DISTILL.")] + list(_NOT_FOR_PROBING)
+    if config.TEST.USE_EMA:
+        log.warning(
+            "TEST.USE_EMA is not used here. To take the EMA weights, export them with --ema, and name the export."
+        )
+    unused = [name for name in SCHEMA.keys if name.startswith("DISTILL.")] + [*_NOT_FOR_PROBING, "TEST.USE_EMA"]
     values = {name: SCHEMA.keys[name].default for name in unused}
     values["MODEL.PRETRAINED"] = config.MODEL.RESUME or config.MODEL.PRETRAINED
     if origin_of(config, "MODEL.LABEL_SMOOTHING") != "--opts":  # The penalty does its job, and is tuned to the data.

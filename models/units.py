@@ -16,9 +16,10 @@ MEAN, STD = "vitkiln_output_mean", "vitkiln_output_std"
 
 def use_units(model: nn.Module, mean: torch.Tensor, std: torch.Tensor) -> None:
     device = next(model.parameters()).device
+    if not hasattr(model, MEAN):
+        model.register_forward_hook(_to_units)
     model.register_buffer(MEAN, mean.to(device, torch.float32))
     model.register_buffer(STD, std.to(device, torch.float32))
-    model.register_forward_hook(_to_units)
 
 
 def _to_units(model: nn.Module, _: Any, output: Any) -> Any:

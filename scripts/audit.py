@@ -9,7 +9,7 @@ from torch import nn
 from vitkiln.data.datasets.factory import open_test_split
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.engine.audit.findings import Twins, find_twins, judge_labels
+from vitkiln.engine.audit.findings import Twins, find_twins, judge_labels, ranked_twins
 from vitkiln.engine.audit.report import DOUBTFUL, write_labels, write_summary, write_twins
 from vitkiln.engine.checkpoint.files import is_ours, is_probe
 from vitkiln.engine.probe.features import Features
@@ -32,7 +32,7 @@ def run(job: Job) -> None:
         raise RunError("Usage: audit --cfg BACKBONE --data-path DATA --to FOLDER")
     probing = Probing(resolve_for_probing(job.config, job.reader), job.device, job.reader)
     config, datasets = probing.config, _datasets(probing, folder)
-    head = copy_of_head(probing.model, config.MODEL.NUM_CLASSES)
+    head, new_head = probing.loaded_head, copy_of_head(probing.model, config.MODEL.NUM_CLASSES)
     weights = probing.pretrained
     has_own_head = bool(weights and weights.classes == probing.train_set.classes)
     if weights and has_own_head and is_ours(weights) and not is_probe(weights):
@@ -46,12 +46,14 @@ def run(job: Job) -> None:
             for name, dataset in datasets.items()
         }
         twins: list[Twins] = []
+        head = head if has_own_head else new_head
         summary: dict[str, Any] = {"images": {name: len(features.ids) for name, features in splits.items()}}
         if rank() == 0:
-            train = splits["train"]
-            fitter = Fitter(train.select(np.isin(train.ids, ids_to_fit(train.dataset))), head, config)
+            train, alike = splits["train"], find_twins(splits, job.device)
+            in_training = [(train.ids[a], train.ids[b]) for a, b, _ in alike if max(a, b) < len(train.ids)]
+            fitter = Fitter(train.select(np.isin(train.ids, ids_to_fit(train.dataset))), new_head, config, in_training)
             suspects = judge_labels(splits, fitter, fit := fitter.fit(), config)
-            head, twins = head if has_own_head else fit.head, find_twins(splits, suspects, job.device)
+            head, twins = head if has_own_head else fit.head, ranked_twins(alike, suspects)
             write_labels(suspects, folder)
             write_twins(twins, folder)
             summary |= _count(sum(suspect.verdict.score > DOUBTFUL for suspect in suspects), twins)

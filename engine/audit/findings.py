@@ -80,16 +80,24 @@ def judge_labels(splits: dict[str, Features], fitter: Fitter, fit: Fit, config: 
     return suspects
 
 
-def find_twins(splits: dict[str, Features], suspects: list[JudgedImage], device: torch.device) -> list[Twins]:
-    """Those across splits come first, then those with different labels."""
+class Alike(NamedTuple):
+    """Two near-duplicates, by their rows among the images of all splits."""
+
+    earlier: int
+    later: int
+    similarity: float
+
+
+def find_twins(splits: dict[str, Features], device: torch.device) -> list[Alike]:
+    images = [(features.dataset, index) for features in splits.values() for index in features.ids.tolist()]
 
     @lru_cache(_THUMBNAILS_KEPT)
     def thumbnail_of(row: int) -> Image:
-        return thumbnail(suspects[row].item.dataset, suspects[row].item.index)
+        return thumbnail(*images[row])
 
-    def compare(pairs: list[list[int]]) -> list[Twins]:
-        compared = (Twins(suspects[b], suspects[a], similarity(thumbnail_of(a), thumbnail_of(b))) for a, b in pairs)
-        return [twins for twins in compared if twins.similarity >= LEAST_SIMILARITY]
+    def compare(pairs: list[list[int]]) -> list[Alike]:
+        compared = (Alike(a, b, similarity(thumbnail_of(a), thumbnail_of(b))) for a, b in pairs)
+        return [pair for pair in compared if pair.similarity >= LEAST_SIMILARITY]
 
     sides = np.repeat(np.arange(len(splits)), [len(features.ids) for features in splits.values()])
     values = torch.cat([features.values for features in splits.values()])
@@ -98,5 +106,10 @@ def find_twins(splits: dict[str, Features], suspects: list[JudgedImage], device:
     chunks = [pairs[first : first + 256].tolist() for first in range(0, len(pairs), 256)]
     is_thread_safe = isinstance(splits["train"].dataset, ImageDataset)
     with ThreadPoolExecutor(usable_cores() if is_thread_safe else 1) as pool:
-        found = list(itertools.chain.from_iterable(progress(pool.map(compare, chunks), "comparing")))
+        return list(itertools.chain.from_iterable(progress(pool.map(compare, chunks), "comparing")))
+
+
+def ranked_twins(pairs: list[Alike], judged: list[JudgedImage]) -> list[Twins]:
+    """Those across splits come first, then those with different labels."""
+    found = [Twins(judged[pair.later], judged[pair.earlier], pair.similarity) for pair in pairs]
     return sorted(found, key=lambda twins: (not twins.spans_splits, not twins.spans_labels, -twins.similarity))

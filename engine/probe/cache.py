@@ -25,11 +25,14 @@ from vitkiln.data.sources.decode import Decoding
 from vitkiln.models.head import head_layers
 from vitkiln.models.units import MEAN, STD
 from vitkiln.utils.cache import cache_folder, writing_to_cache
+from vitkiln.utils.errors import ModelError
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
+from vitkiln.utils.user_code import load_function
 
 FORMAT_VERSION = 1  # It is part of the folder's name, so that another version starts a new one.
 KEY_BYTES = 16
+_NO_SETTINGS = ("training", "num_classes", "num_labels", "grad_checkpointing", "gradient_checkpointing")
 
 
 def content_key(encoded: Any) -> bytes:
@@ -79,9 +82,9 @@ def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
     head = head_layers(model, config.MODEL.NUM_CLASSES)
     preprocessing = (Decoding.from_config(config), eval_shapes(config), build_eval_crop(config))
     # Another activation, say, changes no weight. So the layers, their settings and a user's code count too.
-    layers = [(name, type(layer), layer.extra_repr()) for name, layer in model.named_modules() if name not in head]
+    layers = [(name, type(layer), _settings_of(layer)) for name, layer in model.named_modules() if name not in head]
     described = [FORMAT_VERSION, preprocessing, build_input_format(config), dtype, layers, version("timm")]
-    described += [config.MODEL.TIMM.ARGS, config.CUSTOM, _source_of(model) if config.MODEL.FACTORY else ""]
+    described += [config.MODEL.TIMM.ARGS, config.CUSTOM, _source_of(model, config) if config.MODEL.FACTORY else ""]
     if config.MODEL.TYPE == "transformers" and not config.MODEL.FACTORY:
         described.append(version("transformers"))
     digest = hashlib.sha256(ascii(described).encode())
@@ -92,10 +95,21 @@ def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
     return digest.hexdigest()[:24]
 
 
-def _source_of(model: nn.Module) -> list[str]:
+def _settings_of(layer: nn.Module) -> list[Any]:
+    """Such as its number of attention heads, which a transformers model may keep in its config."""
+    own = vars(layer) | (
+        vars(layer.config) if type(layer).__module__.startswith("transformers.") and hasattr(layer, "config") else {}
+    )
+    plain = {name: value for name, value in own.items() if isinstance(value, bool | int | float | str | tuple | None)}
+    settings = [(name, value) for name, value in sorted(plain.items()) if name not in _NO_SETTINGS and name[0] != "_"]
+    return [layer.extra_repr(), [setting for setting in settings if " at 0x" not in ascii(setting)]]
+
+
+def _source_of(model: nn.Module, config: CfgNode) -> list[str]:
     sources = []
-    for kind in dict.fromkeys(map(type, model.modules())):
-        if not kind.__module__.startswith(("torch.", "timm.")):
+    factory: Any = load_function("MODEL.FACTORY", config.MODEL.FACTORY, ModelError)
+    for kind in dict.fromkeys([factory, *map(type, model.modules())]):
+        if not getattr(kind, "__module__", "").startswith(("torch.", "timm.")):
             with suppress(OSError, TypeError):  # A class that was typed at a prompt has no file.
                 sources.append(Path(inspect.getfile(kind)).read_text("utf-8"))
     return sources

@@ -1,6 +1,7 @@
 """Fitting a head to the training split, with the penalty chosen by cross-validation."""
 
 import zlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,8 @@ _MOST_IMAGES_FOR_ALL_FOLDS = 20_000  # With more, one fold is large enough to ch
 _LEAST_OF_A_CLASS = 5
 _PENALTIES = [10 ** (power / 2) for power in range(4, -15, -1)]
 _PENALTY_WITHOUT_FOLDS = 0.1
+
+Pairs = Sequence[tuple[int, int]]
 
 
 class Fit(NamedTuple):
@@ -54,16 +57,16 @@ def ids_to_fit(train_set: Images, limit: int | None = None) -> NDArray[np.int64]
 
 
 class Fitter:
-    def __init__(self, features: Features, blank: nn.Linear, config: CfgNode) -> None:
-        """It fits under the config's loss, class weights and label smoothing."""
-        objective, device = objective_for(config), blank.weight.device
+    def __init__(self, features: Features, new_head: nn.Linear, config: CfgNode, twins: Pairs = ()) -> None:
+        """It fits under the config's loss, class weights and label smoothing. `twins` are pairs of near-duplicates."""
+        objective, device = objective_for(config), new_head.weight.device
         task = objective.task(config)
         assert isinstance(task, Classification)
         task.criterion = objective.loss(config, features.dataset, device)
-        objective.prepare(task, blank, config)
+        objective.prepare(task, new_head, config)
         self._features = features
-        self._solver = Solver(features, blank, task.loss, config.MODEL.LABEL_SMOOTHING)
-        self._folds = _assign_folds(features, objective.strata(features.labels), config.DATA.SEED)
+        self._solver = Solver(features, new_head, task.loss, config.MODEL.LABEL_SMOOTHING)
+        self._folds = _assign_folds(features, objective.strata(features.labels), config.DATA.SEED, twins)
 
     def fit(self) -> Fit:
         penalty, start = self._choose_penalty()
@@ -108,14 +111,48 @@ class Fitter:
         return best[1], best[2]
 
 
-def _assign_folds(features: Features, strata: torch.Tensor, seed: int) -> NDArray[np.int64]:
-    """Each row's fold. Groups stay whole, and each class is spread evenly. -1 for a class that has only one group."""
+def _assign_folds(features: Features, strata: torch.Tensor, seed: int, twins: Pairs) -> NDArray[np.int64]:
+    """Each row's fold, or -1 for a class that has only one group. Each class is spread evenly.
+
+    Groups stay whole. So do copies of an image, which would otherwise vouch for each other's labels.
+    """
     dataset, count = features.dataset, len(features.ids)
     groups = -1 - np.arange(count)
     if isinstance(dataset, ImageDataset) and len(given := dataset.source.index.split_groups):
         groups = np.where(given[features.ids] == 0, groups, given[features.ids])
-    _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
+    row_of = {image: row for row, image in enumerate(features.ids.tolist())} if twins else {}
+    pairs = _copies(features.values) + [(row_of[a], row_of[b]) for a, b in twins if a in row_of and b in row_of]
+    _, first_rows, group_of_row = np.unique(_joined(groups, pairs), return_index=True, return_inverse=True)
     dealt = np.lexsort((Draws("probe folds", seed).permutation(len(first_rows)), strata.numpy()[first_rows]))
     folds = (dealt.argsort() % FOLDS)[group_of_row]
     folds_of_stratum = np.bincount(np.unique(strata.numpy() * FOLDS + folds) // FOLDS)
     return np.where(folds_of_stratum[strata.numpy()] > 1, folds, -1)
+
+
+def _copies(values: torch.Tensor) -> list[tuple[int, int]]:
+    """Rows that are equal up to rounding. Sorted along any direction, they are neighbours."""
+    direction = torch.from_numpy(Draws("probe copies").words(values.shape[1]) / 2**64 - 0.5).to(values.dtype)
+    order = (values @ direction).argsort()
+    gaps = torch.cat([(values[rows[1:]] - values[rows[:-1]]).norm(dim=1) for rows in _overlapping(order)])
+    rows = (gaps <= 1e-3 * values.var(0, correction=0).sum().sqrt()).nonzero()[:, 0]
+    return list(zip(order[rows].tolist(), order[rows + 1].tolist(), strict=True))
+
+
+def _overlapping(order: torch.Tensor, size: int = 4096) -> list[torch.Tensor]:
+    return [order[first : first + size + 1] for first in range(0, len(order), size)]
+
+
+def _joined(groups: NDArray[np.int64], pairs: Pairs) -> NDArray[np.int64]:
+    """The two rows of each pair come into one group."""
+    merged_into: dict[int, int] = {}
+
+    def final(group: int) -> int:
+        while group in merged_into:
+            group = merged_into[group]
+        return group
+
+    for pair in pairs:
+        first, second = (final(int(groups[row])) for row in pair)
+        if first != second:
+            merged_into[second] = first
+    return np.array(list(map(final, groups.tolist())))

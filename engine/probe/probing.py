@@ -12,8 +12,9 @@ from vitkiln.config import with_values
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.models.classes import check_coverage
+from vitkiln.models.linear_head import copy_of_head
 from vitkiln.models.weights.read import WeightsReader
-from vitkiln.utils.log import log
+from vitkiln.utils.log import log, muted
 
 from ..evaluate import Evaluation, evaluate, scored_classes
 from ..guards.crop import warn_of_lost_edges
@@ -60,8 +61,13 @@ class Probing:
         self.task: Task = build_task(config, self.train_set, self.val_set, device)
         precision = build_precision(config, device)
         self.model = place_model(config, precision, run.classes, reader=reader)
+        objective, plain = objective_for(config), with_values(config, {"AUG.NO_AUG": True})
         start = Start(self.train_set.some_labels, self.pretrained, run.classes)
-        objective_for(config).prepare(self.task, self.model, with_values(config, {"AUG.NO_AUG": True}), start)
+        objective.prepare(self.task, self.model, plain, start)
+        self.loaded_head = copy_of_head(self.model, config.MODEL.NUM_CLASSES)
+        if self.pretrained and self.pretrained.units:  # A head that is fitted afresh takes its units from this data.
+            with muted():
+                objective.prepare(self.task, self.model, plain, start._replace(pretrained=None))
         self.backbone = Backbone(self.model, config, precision)
 
     def score(self, head: nn.Module, features: Features, name: str = "val") -> Evaluation:

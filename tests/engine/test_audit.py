@@ -125,3 +125,13 @@ def test_copies_of_real_photos_are_twins_and_other_photos_are_not(photos, tmp_pa
     )
     assert min(map(similarity, originals, copies)) >= LEAST_SIMILARITY
     assert max(map(similarity, originals, copies[1:])) < LEAST_SIMILARITY - 0.2
+
+
+def test_a_twin_does_not_vouch_for_a_wrong_label(tmp_path):
+    data = write_textures(tmp_path / "data")
+    wrong = (data / "train/red/red3.png").rename(data / "train/blue/wrong0.png")
+    for number in range(1, 5):
+        Image.open(wrong).resize((96 - 8 * number,) * 2).save(wrong.with_name(f"wrong{number}.png"))
+    labels, _, summary = audit(data, tmp_path / "audit", LINEAR)
+    assert summary["doubtful_labels"] == 5
+    assert all("wrong" in row["name"] and float(row["score"]) > 0.7 for row in labels[:5])

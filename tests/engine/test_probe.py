@@ -26,6 +26,7 @@ from torch import nn
 from torchvision.models import squeezenet1_1
 
 from vitkiln.engine import load
+from vitkiln.engine.checkpoint.files import write_checkpoint
 from vitkiln.engine.probe import fitting
 from vitkiln.main import main
 from vitkiln.models.linear_head import copy_of_head, head_inputs, write_head
@@ -222,3 +223,32 @@ def test_unusual_heads_are_fitted_as_they_run(name):
     nn.init.normal_(head.weight)
     write_head(model, head)
     assert_same(head(head_inputs(model, images, 7)), model(images), rtol=1e-3, atol=1e-3)
+
+
+def test_a_setting_that_changes_no_weight_still_changes_the_features(tmp_path, capsys):
+    data = write_tinted(tmp_path / "data")
+    first = probe(data, tmp_path / "first")
+    capsys.readouterr()
+    probe(data, tmp_path / "same", {"MODEL.PRETRAINED": first})
+    assert "36 are in the cache" in capsys.readouterr().out
+    probe(data, tmp_path / "other", {"MODEL.PRETRAINED": first, "MODEL.NAFLEXVIT.NUM_HEADS": 4, "TEST.USE_EMA": True})
+    assert "0 are in the cache, 36 to run" in capsys.readouterr().out
+    assert load(tmp_path / "other/naflexvit/default").classes == ["ant", "bee", "cat"]
+
+
+def test_copies_of_an_image_share_a_fold(tmp_path):
+    data = write_folders(tmp_path / "data", train=12)  # Nothing can be learned, so the penalty should be strong.
+    for path in list(data.glob("train/*/*")):
+        for copy in "ab":
+            shutil.copy(path, path.with_name(f"{copy}_{path.name}"))
+    probe(data, tmp_path / "out", {"MODEL.NAFLEXVIT.EMBED_DIM": 64})
+    assert checkpoint(tmp_path / "out", "ckpt_best.pth")["probe"]["penalty"] >= 1
+
+
+def test_a_new_head_has_the_units_of_its_own_data(tmp_path):
+    data = write_table(tmp_path / "data")
+    weights = torch.load(path := probe(data, tmp_path / "first", REGRESSION))
+    weights["model"]["vitkiln_output_std"] = 1000 * weights["model"]["vitkiln_output_std"]
+    write_checkpoint(tmp_path / "grams.pth", weights)
+    again = probe(data, tmp_path / "again", REGRESSION, {"MODEL.PRETRAINED": tmp_path / "grams.pth"})
+    assert_same(torch.load(again)["model"], torch.load(path)["model"], rtol=1e-4, atol=1e-5)
