@@ -1,6 +1,7 @@
 """Opening a config's data, and the keys that only the data and its logit store can settle."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from yacs.config import CfgNode
@@ -16,6 +17,7 @@ from .datasets.images import ImageDataset, Images
 from .datasets.splits import NOTHING_FOUND, FoundBySplit
 from .logits.manifest import existing_manifest
 from .logits.outputs import projection_width
+from .logits.stored_images import list_path
 from .reading_rules import UNRECORDED_VERSION
 from .sources.entries import NoLabels, is_number
 
@@ -81,7 +83,13 @@ def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
     if (manifest := existing_manifest(config)) is None:
         return config, None
     version = config.DATA.READ_VERSION or manifest.probes.get("read_version", UNRECORDED_VERSION)
-    unlabelled = (manifest.unlabelled or None) if config.DATA.UNLABELLED is None else config.DATA.UNLABELLED
+    # A store that lists its images serves them with labels too, for a loss that needs those.
+    takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and list_path(Path(config.DISTILL.TEACHER_LOGITS_PATH), 0).exists()
+    unlabelled = (
+        ((manifest.unlabelled and not takes_labels) or None)
+        if config.DATA.UNLABELLED is None
+        else config.DATA.UNLABELLED
+    )
     config = with_values(config, {"DATA.READ_VERSION": version, "DATA.UNLABELLED": unlabelled})
     return config, manifest.classes if unlabelled else None
 

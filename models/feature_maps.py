@@ -28,6 +28,7 @@ def as_feature_map(features: Any, samples: Any, model: nn.Module) -> FeatureMap:
         return FeatureMap(tokens, (coordinates + 0.5) * cell[:, None], samples["patch_valid"], cell)
     if features.ndim == 4:
         channels_last = getattr(model, "output_fmt", "") == "NHWC"
+        channels_last |= features.shape[1] != getattr(model, "num_features", None) == features.shape[3]
         grid = features if channels_last else features.permute(0, 2, 3, 1)
         return _on_grid(grid, 1 / grid.shape[1], 1 / grid.shape[2])
     height, width = samples.shape[2:]

@@ -312,3 +312,11 @@ def test_copies_are_counted_and_a_checksum_alone_is_no_match():
     earlier = rows((1, 10, 7, 5), (2, 11, 7, 5), (3, 12, 7, 5), (4, 13, 8, 5))
     current = rows((9, 99, 7, 5), (8, 12, 7, 5), (7, 98, 8, 6))
     assert match_contents(earlier, current).tolist() == [0, -1, 1, -1]
+
+
+def test_features_that_were_saved_without_labels_go_with_the_labels_loss(project):
+    features = {"DISTILL.TARGET": "embedding"}
+    project.run("save-logits --skip-eval", features, {"DATA.UNLABELLED": True})
+    printed = project.run("train", features, {"DISTILL.HARD_LABEL_WEIGHT": 0.5})
+    assert "top-1" in printed
+    assert "lacks" not in printed
