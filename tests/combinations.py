@@ -45,7 +45,9 @@ OPTIONS = [
     {"AUG.MIXUP": 0, "AUG.CUTMIX": 0},
     {"TEST.CROP_MODE": "squash", "DATA.MEAN_AND_STD_TYPE": "clip"},
     {"TRAIN.OPTIMIZER.NAME": "muon"},
+    {"MODEL.HEAD_INIT": "probe", "TRAIN.HEAD_LR_SCALE": 3},
 ]
+TARGETS = ["logits", ["logits", "patches"], ["patches", "embedding", "logits"], "embedding", "patches"]
 OPTIONS_OF_KIND = {
     "classes": [{"DATA.SAMPLING": "balanced"}, {"TRAIN.CLASS_WEIGHTS": "sqrt", "TRAIN.LOSS": "focal"}],
     "tags": [{"DATA.TABLE.UNCERTAIN": "ignore"}, {"TRAIN.LOSS": "asymmetric"}],
@@ -69,6 +71,13 @@ def write_data(root, kind, has_unsure):
     return root
 
 
+def add_images(folder, seeds):
+    folder.mkdir()
+    for seed in seeds:
+        Image.fromarray(picture(seed)).save(folder / f"{seed}.jpg")
+    return folder
+
+
 def command(output, keys, *flags):
     main([*map(str, flags), "--cfg", TINY, "--output", str(output), "--opts", *words(keys)])
 
@@ -88,13 +97,20 @@ def check(seed, folder):
     keys |= data | {"MODEL.NAME": "run", "TRAIN.KEEP_CHECKPOINTS": 0}
 
     if teaching := draw.choice([None, None, "online", "stored"]):
-        command(folder, data | {"MODEL.NAME": "teacher", "TRAIN.EPOCHS": 1})
+        command(folder, data | {"MODEL.NAME": "teacher", "TRAIN.EPOCHS": 1}, draw.choice(["train", "probe"]))
         keys["DISTILL.TEACHER"] = folder / "teacher/default/ckpt_best.pth"
-        keys["DISTILL.HARD_LABEL_WEIGHT"] = draw.choice([0, 0.5])
+        keys["DISTILL.TARGET"] = target = draw.choice(TARGETS)
+        keys["DISTILL.HARD_LABEL_WEIGHT"] = draw.choice([0, 0.5]) if "logits" in target else 0.5
+    can_grow = teaching and "DATA.SAMPLING" not in keys
+    if can_grow and draw.random() < 0.4:
+        keys["DATA.UNLABELLED_PATH"] = add_images(folder / "more", range(100, 107))
     print(f"Seed {seed}: {keys}")
     if teaching == "stored":
         keys |= {"DISTILL.TEACHER_LOGITS_PATH": folder / "store", "DISTILL.STORED_EPOCHS": draw.choice([1, 2])}
+        if can_grow:  # The store begins with other images.
+            command(folder, keys | {"DATA.UNLABELLED_PATH": add_images(folder / "old", range(104, 111))}, "save-logits")
         command(folder, keys, "save-logits")
+        command(folder, keys, "check-logits")
     command(folder / "whole", keys)
     run, line = folder / "whole/run/default", metrics(folder / "whole", "val")[-1]
     last = run / "ckpt_epoch_1.pth"
