@@ -19,3 +19,7 @@ class ModelError(VitkilnError, ValueError):
 
 class RunError(VitkilnError, RuntimeError):
     """A run cannot start or continue."""
+
+
+class StorageError(VitkilnError, RuntimeError):
+    """A bucket or server has failed, or an object in it has changed. It is never an image's fault."""

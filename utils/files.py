@@ -77,6 +77,18 @@ def file_lock(path: Path) -> Iterator[None]:
         yield
 
 
+def stamp_of(file: str | Path | int) -> list[int] | None:
+    """What shows that a file or folder has changed. A folder's times change when an entry is added, removed or renamed.
+
+    `ctime` is included because copying tools preserve `mtime`, and nothing can set `ctime` back.
+    """
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def sha256_of(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

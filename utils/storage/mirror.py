@@ -1,0 +1,150 @@
+"""A local folder that looks like a remote prefix, so that all code which recognises layouts works on it unchanged.
+
+Small files that describe the data, such as tables and indexes, are real. Images, shards, records and checkpoints are
+placeholders that take no room, and are read through a `RemoteStorage`.
+"""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..cache import cache_folder
+from ..errors import DataError
+from ..files import atomic_write
+from ..log import log
+from .client import PART_BYTES, Client, Object, Span
+from .copies import Copies, exclusively
+from .files import RemoteStorage
+from .table import ObjectTable
+
+LEASE = ".vitkiln-lease"
+_DESCRIBES = re.compile(
+    r"\.(csv|tsv|txt|jsonl?|ndjson|ya?ml|list|members|match)$|(^|/)(validation_\w+\.\w+|projection\.safetensors)$|devkit",
+    re.IGNORECASE,
+)
+# `pack` reads these from a disk. Nothing else takes them from a URL.
+_READ_WHOLE = re.compile(r"\.(zip|parquet)$", re.IGNORECASE)
+_NEEDS_ITS_SIZE = re.compile(r"\.(tar|pixels|logits|embedding|patches)$", re.IGNORECASE)
+
+
+def home_of(url: str, role: str = "") -> Path:
+    return cache_folder() / "remote" / f"{hashlib.sha256(os.fsencode(url)).hexdigest()[:20]}{role}"
+
+
+def download(client: Client, object: Object, path: Path) -> None:
+    with atomic_write(path) as file:
+        file.writelines(client.parts_of(object))
+
+
+class Mirror:
+    def __init__(self, client: Client, home: Path, gigabytes: float | None, with_archives: bool = False) -> None:
+        self.client, self.home, self.root, self._with_archives = client, home, home / "files", with_archives
+        self.copies = Copies(home, gigabytes)
+
+    def is_real(self, key: str) -> bool:
+        return bool(_DESCRIBES.search(key) or (self._with_archives and _READ_WHOLE.search(key)))
+
+    def _listing(self) -> list[Object]:
+        """A console's markers of folders are left out, and so is a key that would lead out of the mirror."""
+        objects = self.client.listing()
+        folders: set[str] = set()
+        for folder in {each.key.rpartition("/")[0] for each in objects}:
+            folders.update(map(str, Path(folder, "_").parents))
+        return [
+            each
+            for each in objects
+            if each.key not in folders
+            and not each.key.endswith(LEASE)
+            and {"", ".", ".."}.isdisjoint(each.key.split("/"))
+            and (each.size or "." in each.key.rpartition("/")[2])
+        ]
+
+    def sync(self, asked: float | None = None) -> None:
+        """Ranks start together, and wait here for the first. They need not list again what it has just listed."""
+        asked, current = asked or time.time(), self.home / "current"
+        with exclusively(self.home / "syncing"):
+            if not (current.exists() and current.stat().st_mtime > asked):
+                objects = self._listing()
+                table, earlier = ObjectTable.write(self.home, objects), self._current_table()
+                if earlier is None or earlier.path != table.path:
+                    self._update(objects, table, earlier)
+                self.copies.keep_only(objects)
+                self.set_current(table)
+            self.use(ObjectTable(self.home / current.read_text()))
+
+    def use(self, table: ObjectTable) -> None:
+        self.storage = RemoteStorage(self.client, table, self.root, self.copies.folder)
+
+    def _current_table(self) -> ObjectTable | None:
+        with suppress(OSError, ValueError):
+            return ObjectTable(self.home / (self.home / "current").read_text())
+        return None
+
+    def set_current(self, table: ObjectTable) -> None:
+        with atomic_write(self.home / "current") as file:
+            file.write(table.path.name.encode())
+
+    def _update(self, objects: Sequence[Object], table: ObjectTable, earlier: ObjectTable | None) -> None:
+        """An unchanged file is left alone, so that the indexes which watch it stay valid."""
+        (self.home / "current").unlink(missing_ok=True)  # After a kill, nothing here is trusted.
+        for folder, _, names in os.walk(self.root, topdown=False):
+            for key in (os.path.relpath(os.path.join(folder, name), self.root) for name in names):
+                if not (earlier and (now := table.find(key)) and now == earlier.find(key)):
+                    os.unlink(self.root / key)
+            with suppress(OSError):
+                os.rmdir(folder)  # If it is empty.
+        missing = [each for each in objects if not os.path.lexists(self.root / each.key)]
+        if len(missing) > 10_000:
+            log.info(f"Noting {len(missing):,} objects of {self.client.url}, once for this machine")
+        try:
+            for folder in {os.path.dirname(each.key) for each in missing}:
+                (self.root / folder).mkdir(parents=True, exist_ok=True)
+            self._download([each for each in missing if self.is_real(each.key)])
+            for each in missing:
+                if not self.is_real(each.key):
+                    self.put_placeholder(each)
+        except OSError as error:
+            raise DataError(
+                f"Cannot note the files of {self.client.url}: {error}. Point VITKILN_CACHE elsewhere."
+            ) from None
+
+    def _download(self, objects: list[Object]) -> None:
+        small = [each for each in objects if each.size <= PART_BYTES // 8]
+        for chunk in (small[first : first + 256] for first in range(0, len(small), 256)):
+            for each, contents in zip(chunk, self.client.read(list(map(Span.whole, chunk))), strict=True):
+                (self.root / each.key).write_bytes(contents)
+        for each in set(objects) - set(small):
+            download(self.client, each, self.root / each.key)
+
+    def put_placeholder(self, object: Object) -> None:
+        with open(self.root / object.key, "wb") as file:
+            file.truncate(object.size if _NEEDS_ITS_SIZE.search(object.key) else 0)
+
+    def key_of(self, path: str | Path) -> str | None:
+        text, root = os.path.abspath(path), str(self.root)
+        return text[len(root) + 1 :] if text == root or text.startswith(f"{root}/") else None
+
+    def make_real(self, path: Path) -> None:
+        """For a checkpoint. Its placeholder is empty."""
+        with exclusively(self.home / "syncing"):
+            if (
+                path.is_file()
+                and not path.stat().st_size
+                and (object := self.storage.table.find(self.key_of(path) or ""))
+            ):
+                log.info(f"Downloading {self.client.url}/{object.key}")
+                download(self.client, object, path)
+
+    def keep_copies(self, paths: Iterable[str]) -> None:
+        storage = self.storage
+
+        def objects() -> Iterable[Object]:
+            for path in paths:
+                with suppress(FileNotFoundError):
+                    yield storage.locate(path)[0]
+
+        self.copies.fill(self.client, objects())

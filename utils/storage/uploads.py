@@ -1,0 +1,136 @@
+"""A mirror that a job writes into as if it were a local folder, and whose changes then go up."""
+
+import json
+import os
+import re
+import shutil
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import VitkilnError
+from ..files import atomic_write, stamp_of
+from .client import Client, Object
+from .lease import Lease
+from .mirror import Mirror, home_of
+from .table import ObjectTable
+
+_STAYS_HERE = re.compile(r"(\.partial|\.vitkiln-draft|(^|/)\.lock)$")
+_RUNS_REPORTS = re.compile(r"\.png$|tfevents")
+_LEAVES_THE_DISK = re.compile(r"\.(tar|pixels)$|(^|/)epoch_[\d.]+\.(logits|embedding|patches)$")
+# A reader takes each of these as a sign that those before it are there.
+_LAST = (r"\d{6}\.json$", r"\.logits$", r"\.pth$", r"(manifest|pack)\.json$")
+
+
+class WritableMirror(Mirror):
+    def __init__(self, client: Client) -> None:
+        super().__init__(client, home_of(client.url, "-writing"), 0)
+        self.lease: Lease | None = None
+        self.is_reachable, self._lock = True, threading.Lock()
+        self._objects: dict[str, Object] = {}
+        self._published: dict[str, list[int] | None] = {}  # Each file's stamp when it last equalled its object.
+
+    def is_real(self, key: str) -> bool:
+        """A run compares its reports with those that it wrote before."""
+        return super().is_real(key) or bool(_RUNS_REPORTS.search(key))
+
+    def _listing(self) -> list[Object]:
+        # A run's own store, in its folder `teacher`, has a mirror and a lease of its own.
+        self._objects = {each.key: each for each in super()._listing() if not each.key.startswith("teacher/")}
+        return list(self._objects.values())
+
+    def _update(self, objects: Sequence[Object], table: ObjectTable, earlier: ObjectTable | None) -> None:
+        """Some other machine has written since, so what this one never uploaded is not the run's past any more."""
+        shutil.rmtree(self.root, ignore_errors=True)
+        super()._update(objects, table, None)
+        self._published = {each.key: stamp_of(self.root / each.key) for each in objects}
+        self._save_stamps()
+
+    def sync(self, asked: float | None = None) -> None:
+        super().sync(asked)
+        self.root.mkdir(exist_ok=True)
+        self._published = json.loads((self.home / "published.json").read_bytes())
+
+    def _save_stamps(self) -> None:
+        with atomic_write(self.home / "published.json") as file:
+            file.write(json.dumps(self._published).encode())
+
+    def make_real(self, path: Path) -> None:
+        was_placeholder = path.is_file() and not path.stat().st_size
+        super().make_real(path)
+        if was_placeholder and (key := self.key_of(path)) in self._published:
+            self._published[key] = stamp_of(path)
+
+    def publish(self, only: Collection[Path] | None = None) -> None:
+        """Uploads what has changed. Rank 0 does it, since only it has the lease."""
+        with self._lock:
+            paths = self.root.rglob("*") if only is None else only
+            keys = [key for path in paths if path.is_file() and not _STAYS_HERE.search(key := self.key_of(path) or "")]
+            changed = [key for key in keys if stamp_of(self.root / key) != self._published.get(key)]
+            changed = [key for key in changed if not self._is_unfinished(key)]
+            for key in sorted(changed, key=lambda key: [bool(re.search(last, key)) for last in reversed(_LAST)]):
+                self._upload(key)
+
+    def _is_unfinished(self, key: str) -> bool:
+        """A segment's further outputs have their final names from the start."""
+        return (
+            key.endswith((".embedding", ".patches", ".members"))
+            and not (self.root / key).with_suffix(".logits").exists()
+        )
+
+    def _upload(self, key: str) -> None:
+        if self.lease is None:
+            return
+        path, self.is_reachable = self.root / key, False
+        is_bulk = bool(_LEAVES_THE_DISK.search(key)) or key.endswith(".pth")
+        stamp = stamp_of(path)
+        contents = path if is_bulk else path.read_bytes()  # A log may grow meanwhile.
+        size = len(contents) if isinstance(contents, bytes) else path.stat().st_size
+        if size or not key.endswith(".pth"):  # An empty checkpoint is a placeholder that another rank has touched.
+            self.lease.confirm()
+            self._objects[key] = Object(key, size, self.client.put(key, contents))
+        self.is_reachable = True
+        if _LEAVES_THE_DISK.search(key):
+            self.put_placeholder(self._objects[key])
+            stamp = stamp_of(path)
+        self._published[key] = stamp
+        self._note_state()
+
+    def remove(self, path: Path) -> None:
+        with self._lock:
+            if self.lease and (key := self.key_of(path)) in self._objects:
+                self.lease.confirm()
+                self.client.delete(key)
+                del self._objects[key]
+                self._note_state()
+            path.unlink()
+
+    def move(self, path: Path, target: Path) -> None:
+        """The new object is there before the old one goes."""
+        self.make_real(path)
+        os.link(path, target)
+        self.publish([target])
+        self.remove(path)
+
+    def _note_state(self) -> None:
+        """If the prefix is still so at the next start, this machine's files that never went up are kept."""
+        earlier, table = self.storage.table.path, ObjectTable.write(self.home, list(self._objects.values()))
+        self._save_stamps()
+        self.set_current(table)
+        self.use(table)
+        if earlier != table.path:
+            earlier.unlink(missing_ok=True)
+
+    def finish(self, has_failed: bool) -> None:
+        """After a failure, the logs go up if they can. That failure is the one to report."""
+        if self.lease and not has_failed:
+            self.publish()
+        elif self.lease and self.is_reachable:
+            with suppress(VitkilnError, OSError):
+                self.publish([path for path in self.root.iterdir() if path.name.startswith(("log_", "metrics"))])
+
+    def close(self) -> None:
+        if self.lease:
+            self.lease.release(self.is_reachable)
+        self.copies.close()
