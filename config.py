@@ -58,6 +58,7 @@ from vitkiln.utils.config.validators import (
 from vitkiln.utils.config.yaml_text import parse_yaml
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.machine import workers_per_rank
+from vitkiln.utils.storage.urls import is_url, unfollowed
 
 __all__ = ["ConfigError", "get_config", "load_config"]
 
@@ -187,6 +188,9 @@ key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SA
 key("DATA.NUM_WORKERS", 8, worker_count, SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
     help="Loader processes per rank, capped at the number of cores. `auto` shares the cores among a machine's ranks. "
          "0 loads in the main process.")
+key("DATA.REMOTE_CACHE_GB", None, optional(number()), MAY_CHANGE | PER_MACHINE | SAVED_IF_SET,
+    help="The most disk that this machine's copies of remote data and stores may take; 0 for none. By default, half "
+         "of what would be free without them.")
 key("DATA.DECODED_CACHE", 0, integer(0, 8192), SAFE | SAVED_IF_SET,
     help="Decode the training images once, at this short side, into the cache. 320 suits 224 pixels; 0 turns it off.")
 key("DATA.START_METHOD", "default", choice("default", "fork", "spawn", "forkserver"),
@@ -582,7 +586,7 @@ def _fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
     name_key = "MODEL.FACTORY" if model_type == "factory" else f"MODEL.{model_type.upper()}.NAME"
     model_name = values.get(name_key) or model_type
     values["MODEL.NAME"] = values["MODEL.NAME"] or re.sub(r"[^\w.-]+", "_", model_name)
-    values["OUTPUT"] = str(Path(values["OUTPUT"], values["MODEL.NAME"], values["TAG"]))
+    values["OUTPUT"] = path(str(Path(values["OUTPUT"], values["MODEL.NAME"], values["TAG"])))
     values["LOCAL_RANK"] = int(os.environ.get("LOCAL_RANK") or values["LOCAL_RANK"])
     if values["DATA.NUM_WORKERS"] == "auto":  # Programs that read the key always find a number.
         values["DATA.NUM_WORKERS"] = workers_per_rank()
@@ -593,7 +597,8 @@ def _fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
     if values["MODEL.CLASS_ORDER_22K"] is None:
         values["MODEL.CLASS_ORDER_22K"] = "imagenet-21k-goog" if "swin" in model_name else "imagenet-22k"
     if values["DISTILL.SAVE_MISSING"] and not values["DISTILL.TEACHER_LOGITS_PATH"]:
-        values["DISTILL.TEACHER_LOGITS_PATH"] = os.path.abspath(Path(values["OUTPUT"], "teacher"))
+        store = f"{values['OUTPUT']}/teacher"
+        values["DISTILL.TEACHER_LOGITS_PATH"] = store if is_url(store) else os.path.abspath(store)
     if values["DISTILL.TEACHER"] or values["DISTILL.TEACHER_LOGITS_PATH"]:
         values["DISTILL.ENABLED"] = True
     if values["DISTILL.STORED_EPOCHS"] and "DISTILL.REUSE_EPOCHS" not in given:
@@ -839,6 +844,7 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
     for setting in stored:
         if setting.key in overridden and not isinstance(setting.value, dict):
             continue
+        setting = _with_urls_unfollowed(setting)
         if _leads_to_code(setting):
             withheld[setting.key] = setting.value
         elif SCHEMA.has(setting.key, trusted) or (SCHEMA.has(setting.key, SAFE_IF_PLAIN) and _is_plain(setting.value)):
@@ -966,7 +972,7 @@ def set_value(config: CfgNode, name: str, value: Any) -> None:
 def output_root(output: str, model_name: str, tag: str) -> str:
     """`OUTPUT` as the user gave it: a resolved config's `OUTPUT` has the model's name and the tag appended."""
     parts, run_parts = Path(output).parts, Path(model_name, tag).parts
-    return str(Path(*parts[: -len(run_parts)])) if parts[-len(run_parts) :] == run_parts else output
+    return path(str(Path(*parts[: -len(run_parts)]))) if parts[-len(run_parts) :] == run_parts else output
 
 
 def _read_source(name: str | Path) -> tuple[str, list[Setting]]:
@@ -1018,6 +1024,12 @@ def _decided_by_folder(given: Values) -> list[Setting]:
     values = config_values(saved.read_text("utf-8")) if saved.is_file() else {}
     names = [name for name in SCHEMA.having(FOLDER_WINS) if name in values]
     return read_opts([word for name in names for word in (name, values[name])], SCHEMA, str(saved))
+
+
+def _with_urls_unfollowed(setting: Setting) -> Setting:
+    if isinstance(setting.value, list):
+        return setting._replace(value=[unfollowed(each) if isinstance(each, str) else each for each in setting.value])
+    return setting._replace(value=unfollowed(setting.value)) if isinstance(setting.value, str) else setting
 
 
 def _leads_to_code(setting: Setting) -> bool:

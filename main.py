@@ -5,7 +5,6 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from pathlib import Path
 
 from yacs.config import CfgNode
 
@@ -14,6 +13,7 @@ from vitkiln.scripts.arguments import parse_args, useless_flags
 from vitkiln.scripts.commands import COMMANDS
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.messages import code_not_given
+from vitkiln.utils.storage.urls import without_secrets
 
 # Whatever needs torch is imported inside the functions: `--help` should not wait for it, and spawned loader workers
 # import this file again.
@@ -46,10 +46,13 @@ def run(args: Namespace) -> None:
     from vitkiln.utils.distributed import process_group
     from vitkiln.utils.errors import RunError
     from vitkiln.utils.log import log, log_to_console, log_to_file
+    from vitkiln.utils.storage.places import begin_session, local_path, session, writing
 
     has_run_folder = COMMANDS[args.command].has_run_folder
     log_to_console(sys.stdout if has_run_folder else sys.stderr)
     reader = WeightsReader()
+    begin_session(None)
+    args.resume = args.resume and without_secrets(args.resume)
     if args.resume and not args.cfg and args.command != "train":
         config, withheld = config_of_weights(args, reader)
     elif args.resume and not args.cfg:
@@ -73,9 +76,14 @@ def run(args: Namespace) -> None:
             version = recorded_by(reader.read(config.MODEL.RESUME)).get("DATA.READ_VERSION")
             config = with_values(config, {"DATA.READ_VERSION": version})
 
-    with process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device:
-        if has_run_folder and not args.dry_run:
-            log_to_file(Path(config.OUTPUT))
+    writes = has_run_folder and not args.dry_run
+    with (
+        process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device,
+        session(config.DATA.REMOTE_CACHE_GB, with_archives=name == "pack"),
+        writing(config.OUTPUT if writes else "", "--tag or --output"),
+    ):
+        if writes:
+            log_to_file(local_path(config.OUTPUT))
         check_same_config(config)
         script = importlib.import_module(f"vitkiln.scripts.{name.replace('-', '_')}")
         script.run(Job(config, device, args, reader))

@@ -12,9 +12,10 @@ from vitkiln.config import SCHEMA, set_value
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.machine import usable_cores
+from vitkiln.utils.storage.places import begin_session
 
 from .augment.recipe import SMALL_IMAGE, Recipe, build_recipe
-from .datasets.images import Images
+from .datasets.images import ImageDataset, Images
 from .datasets.streams import StreamImages
 from .loading.builder import BatchBuilder
 from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader
@@ -23,11 +24,11 @@ from .loading.prefetch import default_device
 from .loading.renderers import EvalRenderer, TrainRenderer
 from .loading.streams import WholeStream
 from .loading.text import Prompts, TextPart
-from .loading.workers import LoaderOptions
+from .loading.workers import LoaderOptions, start_method_for
 from .logits.opening import check_epochs, open_store, reusable_epochs
 from .logits.outputs import taught_outputs
 from .logits.store import LogitStore
-from .pack.cache import with_decoded_cache
+from .pack.cache import CachedImages, with_decoded_cache
 from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
 from .render.evaluation import EvalCrop
 from .resolve import SETTLED_BY_DATA, follow_store, open_as_given
@@ -58,6 +59,7 @@ def build_loader(
 
     `state` is a training loader's `state_dict()` to resume from. A logit store is then read as it was at that time.
     """
+    begin_session(config.DATA.REMOTE_CACHE_GB)
     trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
     followed, stored_classes = follow_store(config)
     resolved, train, val = open_as_given(followed, stored_classes or classes, dataset_train, dataset_val, trains=trains)
@@ -69,7 +71,17 @@ def build_loader(
     store = open_store(train, config, state.get(SEGMENTS, []) if state else None)
     loader = build_train_loader(config, train := store.dataset if store else train, teacher, store=store)
     loader.load_state_dict(state or {})
-    return train, val, loader, build_eval_loader(config, val), None
+    keep_copies(loader, val_loader := build_eval_loader(config, val))
+    return train, val, loader, val_loader, None
+
+
+def keep_copies(loader: TrainLoader, val_loader: EvalLoader) -> None:
+    """Starts to copy what they read from a bucket to this machine. A store comes first, since it is the smallest."""
+    if loader.store:
+        loader.store.keep_copies()
+    for dataset in (val_loader.dataset, loader.dataset):
+        if isinstance(dataset, ImageDataset) and not isinstance(dataset, CachedImages):
+            dataset.source.keep_copies()
 
 
 def build_train_loader(
@@ -225,6 +237,6 @@ def build_loader_options(config: CfgNode) -> LoaderOptions:
         device=torch.device("cpu") if config.ONLY_CPU else default_device(),
         dtype=getattr(torch, data.IMG_DTYPE),
         workers=min(data.NUM_WORKERS, usable_cores()),
-        start_method=None if data.START_METHOD == "default" else data.START_METHOD,
+        start_method=start_method_for(data.START_METHOD) if data.NUM_WORKERS else None,
         pin_memory=data.PIN_MEMORY,
     )

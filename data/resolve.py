@@ -1,7 +1,6 @@
 """Opening a config's data, and the keys that only the data and its logit store can settle."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from yacs.config import CfgNode
@@ -15,7 +14,7 @@ from .datasets.factory import open_data
 from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
 from .datasets.splits import NOTHING_FOUND, FoundBySplit
-from .logits.manifest import existing_manifest
+from .logits.manifest import existing_manifest, store_folder
 from .logits.outputs import projection_width
 from .logits.stored_images import list_path
 from .reading_rules import UNRECORDED_VERSION
@@ -84,7 +83,7 @@ def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
         return config, None
     version = config.DATA.READ_VERSION or manifest.probes.get("read_version", UNRECORDED_VERSION)
     # A store that lists its images serves them with labels too, for a loss that needs those.
-    takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and list_path(Path(config.DISTILL.TEACHER_LOGITS_PATH), 0).exists()
+    takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and list_path(store_folder(config), 0).exists()
     unlabelled = (
         ((manifest.unlabelled and not takes_labels) or None)
         if config.DATA.UNLABELLED is None

@@ -22,12 +22,14 @@ from vitkiln.utils.files import free_bytes, nearest_existing
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import disk_size
 from vitkiln.utils.metrics import Metrics
+from vitkiln.utils.storage.places import local_path
 
 from .checkpoint.files import BEST, write_checkpoint
 from .checkpoint.resume import find_checkpoint
 from .epochs import is_evaluated
 from .evaluate import evaluate, scored_classes
 from .step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
+from .traffic import log_traffic
 from .trainer import Run, complete_store, prepared_run
 
 
@@ -36,7 +38,7 @@ class _Enough(Exception):
 
 
 def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> None:
-    began, folder = time.perf_counter(), Path(config.OUTPUT)
+    began, folder = time.perf_counter(), local_path(config.OUTPUT)
     if not ((existing := nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)):
         raise RunError(f"The run could not write to {folder}: {existing} is no writable folder.")
     if complete_store(config, find_checkpoint(config, reader, training=True), device, reader, dry_run=True):
@@ -59,6 +61,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
                 waits.append(wait)
         evaluations = sum(is_evaluated(config, epoch) for epoch in range(first_epoch, total))
         evaluation = evaluations * max(from_all_ranks(_time_evaluation(run)))
+        log_traffic(state.loader, run.val_loader)
         write_checkpoint(Path(scratch, BEST), state.state_dict() | run.description)
         checkpoint_size = Path(scratch, BEST).stat().st_size
 

@@ -12,15 +12,17 @@ from vitkiln.data import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.preview import draw_sheet
 from vitkiln.utils.distributed import rank, wait_for_all_ranks
-from vitkiln.utils.errors import RunError
+from vitkiln.utils.errors import RunError, StorageError
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
+from vitkiln.utils.storage.places import local_path
 
 from .checkpoint.files import BEST, checkpoint_name
 from .checkpoint.writer import CheckpointWriter
 from .evaluate import evaluate, scored_classes
 from .guards.bad_images import list_bad_images
 from .guards.signals import Stopped, StopRequests
+from .guards.storage import StorageFailed
 from .loop import Loop
 from .tasks.base import Task
 
@@ -55,6 +57,14 @@ class Epochs:
                     if is_last or self._stops_early():
                         return result
                 state.start_epoch(state.epoch + 1)
+        except StorageFailed as failure:
+            if self._saved_step != state.step:
+                self._save(checkpoint_name(state.epoch, state.step))
+            self.writer.wait()
+            wait_for_all_ranks()
+            raise StorageError(
+                f"{failure}\nThe run is saved after step {state.step}. Run the same command to resume."
+            ) from None
         except Stopped as stopped:
             if self._saved_step != state.step:
                 self._save(checkpoint_name(state.epoch, state.step))
@@ -77,7 +87,7 @@ class Epochs:
         if state.step == 1 and rank() == 0:
             self.metrics.write_image("train/first_batch", state.step, draw_sheet([batch], state.loader))
         if config.DATA.MAX_BAD_IMAGES and (state.step % config.PRINT_FREQ == 0 or state.epoch_done):
-            list_bad_images(state.loader, Path(config.OUTPUT, "bad_images.txt"))
+            list_bad_images(state.loader, Path(local_path(config.OUTPUT), "bad_images.txt"))
 
         self.writer.raise_if_failed()
         is_due = (

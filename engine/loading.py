@@ -12,6 +12,7 @@ from vitkiln.data.loading.prefetch import default_device
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.log import library_logging, log
 from vitkiln.utils.messages import code_not_given
+from vitkiln.utils.storage.places import begin_session, local_weights
 
 from .checkpoint.files import BEST
 from .checkpoint.state import is_by_ema
@@ -30,6 +31,8 @@ def load(
     """
     # Spawned workers would import the caller's script again.
     given = [word for pair in opts.items() for word in pair] if isinstance(opts, Mapping) else opts or ()
+    begin_session(None)
+    weights = local_weights(weights)
     args = Namespace(cfg=cfg, resume=str(weights), opts=["DATA.START_METHOD", "default", *given])
     with library_logging():
         reader = WeightsReader()

@@ -14,12 +14,13 @@ from yacs.config import CfgNode
 
 from vitkiln.data import Batch
 from vitkiln.models.naflex import prewarm_patch_sizes
-from vitkiln.utils.distributed import rank, sum_over_ranks, world_size
+from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, world_size
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.messages import duration
 from vitkiln.utils.meters import RunningSums, Stopwatch, TimeLeft
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.random import Draws
+from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.torch_internals import allow_recompiles, step_unless
 from vitkiln.utils.user_code import user_code
 
@@ -29,6 +30,7 @@ from .forward import describe_batch
 from .freezing import Freezer
 from .guards.first_loss import FirstLoss
 from .guards.non_finite import NonFiniteGuard
+from .guards.storage import whole_steps
 from .parallelize import TrainStep, parallelize
 from .precision import Precision
 from .tasks.base import Sums, Task
@@ -60,9 +62,10 @@ class Loop:
         self._step = parallelize(self._bare_step, config, precision.device)
         self._clock: TimeLeft | None = None
         self._clock_started_at = 0.0  # In epochs.
-        listing = Path(config.OUTPUT, "non_finite_images.txt")
+        listing = Path(local_path(config.OUTPUT), "non_finite_images.txt")
         self.guard = NonFiniteGuard(self._bare_step, state.loader.dataset, config.TRAIN.MAX_SKIPPED_STEPS, listing)
         self._starved_lines = 0
+        self._reads_remotely = any(from_all_ranks(state.loader.makes_requests))
 
     def train_epoch(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
         """Runs what is left of the loader's epoch. Nothing but a log line waits for the device."""
@@ -78,7 +81,8 @@ class Loop:
         running, stopwatch = RunningSums(loader.device), Stopwatch(lambda: loader.seconds_waited)
         step_losses: list[torch.Tensor] = []
 
-        for batch in progress(loader, f"epoch {state.epoch}"):
+        batches = whole_steps(loader) if self._reads_remotely else loader
+        for batch in progress(batches, f"epoch {state.epoch}", len(loader)):
             if not step_losses:  # The first batch of a step.
                 self._seed_step()
                 self.scheduler.step_update(state.epoch * sampler.epoch_length + batch.step.start)

@@ -18,6 +18,8 @@ from vitkiln.utils.config.flags import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
+from vitkiln.utils.storage.places import local_path
+from vitkiln.utils.storage.urls import UNFOLLOWED
 
 from .guards.leakage import is_a_run, overlap_with_training
 
@@ -67,7 +69,8 @@ def open_for_calibration(config: CfgNode, classes: Sequence[str] | None, run: di
     """The images that `--eval` scores, after the training images that go with them."""
     scored = open_for_scoring(with_values(config, {"DATA.UNLABELLED_PATH": ""}), classes, run, "val")
     # With few labels, most of what the model was trained on is in the other path.
-    other = config.DATA.UNLABELLED_PATH if Path(config.DATA.UNLABELLED_PATH).exists() else ""
+    other = config.DATA.UNLABELLED_PATH
+    other = other if not other.startswith(UNFOLLOWED) and local_path(other).exists() else ""
     with muted():
         train = open_as_given(
             with_values(scored.config, {"DATA.UNLABELLED_PATH": other}), classes, trains=True, earlier=found_by(run)

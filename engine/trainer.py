@@ -21,6 +21,7 @@ from vitkiln.data.build import (
     eval_shape,
     eval_size,
     global_batch,
+    keep_copies,
 )
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader
@@ -34,6 +35,7 @@ from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import library_logging, log, log_to_file, muted
 from vitkiln.utils.metrics import Metrics
+from vitkiln.utils.storage.places import local_path, session, writing
 from vitkiln.utils.user_code import user_code
 
 from .batch_norm import synchronise_batch_norm
@@ -97,8 +99,13 @@ def train(config: CfgNode) -> TrainResult:
     if config.EVAL_MODE or config.THROUGHPUT_MODE or config.DISTILL.SAVE_TEACHER_LOGITS:
         raise ConfigError("train() only trains: turn off EVAL_MODE, THROUGHPUT_MODE and DISTILL.SAVE_TEACHER_LOGITS.")
     note_launcher()
-    with library_logging(), process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device:
-        log_to_file(Path(config.OUTPUT))
+    with (
+        library_logging(),
+        process_group(config.ONLY_CPU, config.DIST_TIMEOUT_MINUTES) as device,
+        session(config.DATA.REMOTE_CACHE_GB),
+        writing(config.OUTPUT, "TAG or OUTPUT"),
+    ):
+        log_to_file(local_path(config.OUTPUT))
         check_same_config(config)
         return run_training(config, device, WeightsReader())
 
@@ -115,12 +122,13 @@ class Run(NamedTuple):
 
 
 def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -> TrainResult:
-    folder = Path(config.OUTPUT)
+    folder = local_path(config.OUTPUT)
     with lock_folder(folder), prepared_run(config, device, reader) as run:
         task, loop, val_loader, description, start, _ = run
         config, state = loop.config, loop.state
         take_over_folder(folder, start, state, description, reader)
         reader.clear()
+        keep_copies(state.loader, val_loader)
 
         save_config(config, folder, description["resolved"])
         list_held_out(config, val_loader.dataset, folder)

@@ -13,6 +13,7 @@ from vitkiln.config import config_from_checkpoint, get_config, with_values
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.config.validators import MODEL_BY_NAME
 from vitkiln.utils.errors import ModelError
+from vitkiln.utils.storage.places import local_weights
 
 from .checkpoint.files import BEST, read_stored_config
 
@@ -21,7 +22,7 @@ WEIGHTS_SUFFIXES = (".pth", ".pt", ".ckpt", ".onnx", ".safetensors")
 
 def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, dict[str, str]]:
     """For `args.resume` without a config file. The second result is as in `config_from_checkpoint`."""
-    source, path = args.resume, Path(args.resume).expanduser()
+    source, path = args.resume, Path(local_weights(args.resume)).expanduser()
     if (path / BEST).is_file():
         path /= BEST
     elif path.name == "model.safetensors":

@@ -1,9 +1,9 @@
 """`check-data`: decodes every image, and reports on the classes, the sizes and the files that need a look."""
 
 import hashlib
+import itertools
 import json
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import cv2
@@ -23,6 +23,7 @@ from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.run_files import write_run_file
+from vitkiln.utils.storage.places import local_path
 
 from .job import Job
 
@@ -49,7 +50,8 @@ class _ChunkChecker(Dataset[_Findings]):
     def __getitem__(self, first: int) -> _Findings:
         images = []
         messages: dict[str, list[str]] = {"bad": [], "damaged": [], "blank": []}
-        for index in range(first, min(first + IMAGES_PER_CHUNK, len(self.dataset))):
+        chunk = range(len(self.dataset))[first : first + IMAGES_PER_CHUNK]
+        for index in itertools.chain.from_iterable(self.dataset.in_chunks(chunk, 64)):
             sample, name = self.dataset.sample(index), self.dataset.name(index)
             if sample.error:
                 messages["bad"].append(sample.error)
@@ -84,7 +86,7 @@ def run(job: Job) -> None:
     report["identical"] = identical = _identical_files(datasets, findings)
     _warn([f"Identical files in different splits or classes: {' and '.join(names[:5])}" for names in identical])
 
-    path = Path(job.config.OUTPUT) / "check_data.json"
+    path = local_path(job.config.OUTPUT) / "check_data.json"
     with write_run_file(path) as file:
         file.write(json.dumps(report, indent=1).encode())
     log.info(f"The whole report is in {path}")

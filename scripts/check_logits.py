@@ -1,7 +1,5 @@
 """`check-logits`: runs the teacher again and compares it with the store."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,7 +9,7 @@ from vitkiln.data import Loader
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import StoredLogits
-from vitkiln.data.logits.manifest import read_manifest
+from vitkiln.data.logits.manifest import read_manifest, store_folder
 from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.outputs import EMBEDDING, PATCHES
 from vitkiln.data.logits.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
@@ -40,7 +38,7 @@ def run(job: Job) -> None:
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("check-logits needs a store: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
     warn_of_students_flags(config, job.args)
-    read_manifest(Path(config.DISTILL.TEACHER_LOGITS_PATH))  # Without a store, say so before loading the teacher.
+    read_manifest(store_folder(config))  # Without a store, say so before loading the teacher.
     resolved = resolve(config, job.device, job.reader, only_teacher=True)
     config, teacher, train = resolved.config, resolved.teacher, resolved.train_set
     assert teacher is not None and train is not None

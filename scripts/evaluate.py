@@ -26,6 +26,7 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics, own_val_lines
+from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.tables import to_columns
 from vitkiln.utils.user_code import user_code
 
@@ -52,7 +53,7 @@ def _score_each_size(job: Job) -> None:
     if rank() == 0:
         # A table of other data or settings goes beside the last size's files, and spares the run's own.
         is_runs_own = not scored or scored.keys() <= {"report", "weights", "data", "fingerprint", key}
-        path = Path(config.OUTPUT, "" if is_runs_own or not scored else scored["report"], "sizes.csv")
+        path = Path(local_path(config.OUTPUT), "" if is_runs_own or not scored else scored["report"], "sizes.csv")
         header, rows = list(lines[0]), [list(line.values()) for line in lines]
         write_csv(path, header, rows)
         log.info(f"Wrote {path}:\n{to_columns(header, rows)}")
@@ -60,7 +61,7 @@ def _score_each_size(job: Job) -> None:
 
 def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
     """The `val` line and, on the first rank, how it differs from the run's own evaluation."""
-    config, folder, split = job.config, Path(job.config.OUTPUT), job.args.split
+    config, folder, split = job.config, local_path(job.config.OUTPUT), job.args.split
     with lock_folder(folder):
         predictor = Predictor(load_trained(config, job.device, job.reader, also_ema=True), job.device)
         run, task, result = predictor.score(predictor.config, split)
@@ -92,7 +93,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
 
 def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_set: Images) -> dict[str, Any] | None:
     """What is being scored, if that differs from the folder's config.yaml. `report` names a subfolder for its files."""
-    folder = Path(config.OUTPUT)
+    folder = local_path(config.OUTPUT)
     if not (folder / "config.yaml").exists():
         return None
     saved, current = config_values((folder / "config.yaml").read_text("utf-8")), config_values(config)

@@ -1,5 +1,7 @@
 """`pack`: turns a data set into indexed shards, of encoded images or of pixels."""
 
+from pathlib import Path
+
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_loader_options
@@ -10,12 +12,14 @@ from vitkiln.data.pack.shards import DEFAULT_DECODED_SIDE, Conversion, ShardWrit
 from vitkiln.data.pack.splits import Packable
 from vitkiln.data.pack.writing import check_room, describe, write_description, write_shards
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.sources.packed import DESCRIPTION, read_description
+from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description
 from vitkiln.utils.distributed import world_size
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import differences
+from vitkiln.utils.storage.places import local_path, publish, remove, storage_of, writing
+from vitkiln.utils.storage.urls import without_secrets
 
 from .job import Job
 
@@ -34,21 +38,33 @@ def run(job: Job) -> None:
         )
     short_side = args.short_side or (DEFAULT_DECODED_SIDE if args.decoded else None)
     convert = Conversion(short_side, Decoding.from_config(config), args.decoded, args.quality)
+    splits = _open_splits(config, convert)
+    with writing(args.to, "--to"):
+        _pack(splits, local_path(args.to), convert, config)
+    log.info(f"Done. Train with --data-path {without_secrets(str(args.to))}")
+
+
+def _pack(splits: dict[str, Packable], folder: Path, convert: Conversion, config: CfgNode) -> None:
     writers = [
         ShardWriter(
-            split, args.to / name, convert, "skip" if name == "train" and config.DATA.MAX_BAD_IMAGES else "error"
+            split, folder / name, convert, "skip" if name == "train" and config.DATA.MAX_BAD_IMAGES else "error"
         )
-        for name, split in _open_splits(config, convert).items()
+        for name, split in splits.items()
     ]
-    with lock_folder(args.to, "--to"):
+    with lock_folder(folder, "--to"):
         for writer in writers:
             _check_folder(writer)
-        check_room(writers, "Free some, or pass a smaller --short-side.")
+        if not storage_of(folder).makes_requests:  # A shard for a bucket leaves the disk when it is up.
+            check_room(writers, "Free some, or pass a smaller --short-side.")
         for writer in writers:
+            write_description(writer, BEGUN)
             write_description(writer)
+            publish(folder, [writer.folder / BEGUN])
         for writer in writers:
             write_shards(writer, build_loader_options(config), config.DATA.MAX_BAD_IMAGES)
-    log.info(f"Done. Train with --data-path {args.to}")
+        publish(folder)
+        for writer in writers:
+            remove(writer.folder / BEGUN)
 
 
 def _open_splits(config: CfgNode, convert: Conversion) -> dict[str, Packable]:
@@ -71,8 +87,9 @@ def _open_splits(config: CfgNode, convert: Conversion) -> dict[str, Packable]:
 def _check_folder(writer: ShardWriter) -> None:
     """It must be empty, or hold an earlier attempt at the same."""
     folder = writer.folder
-    if (folder / DESCRIPTION).exists():
-        begun = {"background": None, "white_level": None} | read_description(folder)  # The first release had neither.
+    if name := next((name for name in (DESCRIPTION, BEGUN) if (folder / name).exists()), None):
+        # The first release had neither of these two.
+        begun = {"background": None, "white_level": None} | read_description(folder, name)
         if changed := differences(begun, describe(writer), "in the folder", "now").values():
             raise RunError(f"{folder} was begun differently ({'; '.join(changed)}). Pack into another folder.")
     elif folder.exists() and any(folder.glob("[!.]*")):

@@ -1,7 +1,6 @@
 """`preview`: a PNG sheet of real training batches."""
 
 import itertools
-from pathlib import Path
 
 from vitkiln.config import with_values
 from vitkiln.data.build import build_train_loader
@@ -12,6 +11,7 @@ from vitkiln.engine.reports.files import write_picture
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
+from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.tensorboard import EventFile
 
 from .job import Job
@@ -30,7 +30,7 @@ def run(job: Job) -> None:
     if not batches:
         raise RunError(f"The {len(dataset)} training images do not fill one batch. Lower --batch-size.")
     if rank() == 0:
-        path = Path(job.config.OUTPUT) / "preview.png"
+        path = local_path(job.config.OUTPUT) / "preview.png"
         write_picture(path, draw_sheet(batches, loader))
         EventFile(path.parent).add_image("train/first_batch", 0, draw_sheet(batches[:1], loader))
         log.info(f"Wrote {path}")

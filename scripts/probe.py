@@ -1,7 +1,5 @@
 """`probe`: fits a linear head to a frozen backbone's features, and saves the two as an ordinary checkpoint."""
 
-from pathlib import Path
-
 from vitkiln.engine.checkpoint.description import describe_probe
 from vitkiln.engine.checkpoint.files import (
     BEST,
@@ -22,12 +20,13 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
+from vitkiln.utils.storage.places import local_path
 
 from .job import Job
 
 
 def run(job: Job) -> None:
-    folder = Path(job.config.OUTPUT)
+    folder = local_path(job.config.OUTPUT)
     with lock_folder(folder):
         if list_checkpoints(folder) or ((folder / BEST).exists() and not is_probe(job.reader.read(folder / BEST))):
             raise RunError(f"{folder} holds a training run. Give the probe a folder of its own, as with --tag probe")

@@ -82,6 +82,6 @@ def fail(cause: object) -> NoReturn:
     sys.exit(f"Error: {cause}")
 
 
-def progress(items: Iterable[T], label: str) -> Iterable[T]:
+def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """A bar, on the first rank and only on a terminal."""
-    return tqdm(items, label, leave=False, dynamic_ncols=True, disable=None if rank() == 0 else True)
+    return tqdm(items, label, total, leave=False, dynamic_ncols=True, disable=None if rank() == 0 else True)

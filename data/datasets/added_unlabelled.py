@@ -10,6 +10,7 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
+from vitkiln.utils.storage.places import local_path
 
 from ..sources.entries import SPLIT_NAMES, NoTestSplit, words_of
 from ..sources.layouts import Finder
@@ -28,9 +29,9 @@ from .splits import labelled
 def add_unlabelled(train: ImageDataset, val: ImageDataset, config: CfgNode) -> ImageDataset:
     """The path may well hold the labelled images too. Those and their copies are left out, by their bytes."""
     path, scored = config.DATA.UNLABELLED_PATH, [val, *_test_images(config, train)]
-    if not Path(path).exists():
+    if not local_path(path).exists():
         raise DataError(f"DATA.UNLABELLED_PATH: there is no {path}.")
-    everything = _images_under(Path(path), train)
+    everything = _images_under(local_path(path), train)
     found, keys = everything.source, content_keys(contents_of(everything))
     known = np.concatenate([content_keys(contents_of(split)) for split in (train, *scored)])
     is_new = ~np.isin(keys, known[known != 0])  # Unreadable images are no copies of each other.
@@ -73,7 +74,7 @@ def _images_under(path: Path, like: ImageDataset) -> ImageDataset:
 def _is_in_scored_group(found: Source, scored: Sequence[ImageDataset], config: CfgNode) -> NDArray[np.bool_]:
     if config.DATA.GROUP_PATTERN:
         groups = with_groups(
-            found, config, Path(config.DATA.UNLABELLED_PATH).absolute(), required=False
+            found, config, local_path(config.DATA.UNLABELLED_PATH).absolute(), required=False
         ).index.split_groups
         return np.asarray(
             np.isin(groups, np.concatenate([split.source.index.split_groups for split in scored]))

@@ -40,9 +40,10 @@ def sample_checksums(dataset: Images, of_originals: bool = False, limit: int = M
     ids, size = sampled_ids(dataset)[:limit], 0
     with ThreadPoolExecutor(8) as pool:
         while size < MAX_BYTES and (chunk := ids[len(checksums) :][:_IMAGES_PER_CHUNK]):
-            for checksum, length in pool.map(read, chunk):
-                checksums.append(checksum)
-                size += length
+            with dataset.fetching(chunk):
+                for checksum, length in pool.map(read, chunk):
+                    checksums.append(checksum)
+                    size += length
     return checksums
 
 

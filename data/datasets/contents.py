@@ -6,7 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -97,16 +97,23 @@ def read_contents(dataset: ImageDataset, ids: NDArray[np.int64], stamps: NDArray
         return 0, name, checksum, min(sides) % 65536 << 16 | max(sides) % 65536
 
     with warnings.catch_warnings():  # `read_header` changes the filters, and threads would not restore them in order.
-        contents = _for_each(read, ids, CONTENT, "checksums")
+        contents = _for_each(read, ids, CONTENT, "checksums", dataset.fetching)
     contents["stamp"] = stamps
     return contents
 
 
-def _for_each(function: Callable[[int], Any], ids: NDArray[np.int64], dtype: Any, label: str) -> NDArray[Any]:
+def _for_each(
+    function: Callable[[int], Any],
+    ids: NDArray[np.int64],
+    dtype: Any,
+    label: str,
+    fetching: Callable[[list[int]], AbstractContextManager[Any]] = nullcontext,
+) -> NDArray[Any]:
     """In threads, because on a network file system each call mostly waits."""
 
     def of_chunk(first: int) -> NDArray[Any]:
-        return np.array(list(map(function, ids[first : first + _IMAGES_PER_CHUNK].tolist())), dtype)
+        with fetching(chunk := ids[first : first + _IMAGES_PER_CHUNK].tolist()):
+            return np.array(list(map(function, chunk)), dtype)
 
     with ThreadPoolExecutor(8) as pool:
         chunks = pool.map(of_chunk, range(0, len(ids), _IMAGES_PER_CHUNK))

@@ -7,6 +7,8 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
+from vitkiln.utils.storage.places import local_path
+from vitkiln.utils.storage.urls import is_url
 
 from ..sources.entries import Listing, NoLabels, NoTestSplit
 from ..sources.layouts import Finder, folders_listing
@@ -18,11 +20,15 @@ from .synthetic import synthetic_folder
 
 def data_root(config: CfgNode) -> Path:
     if config.DATA.DATA_PATH:
-        root = Path(config.DATA.DATA_PATH).absolute()
-        if not root.exists() and re.match(r"(pipe:|[a-z][a-z0-9]+:/)", config.DATA.DATA_PATH):
+        root = local_path(config.DATA.DATA_PATH).absolute()
+        if (
+            not root.exists()
+            and re.match(r"(pipe:|[a-z][a-z0-9]+:/)", config.DATA.DATA_PATH)
+            and not is_url(config.DATA.DATA_PATH)
+        ):
             raise DataError(
-                "--data-path takes no URL. Copy or mount the data locally, or stream it from a function of your own "
-                "in DATA.FACTORY."
+                "--data-path takes a path, or a URL with s3://, gs://, az://, http://, https:// or hf://. For anything "
+                "else, stream the data from a function of your own in DATA.FACTORY."
             )
         if not root.exists():
             raise DataError(f"There is no {root}. Pass --data-path the folder that holds train and val.")
@@ -60,9 +66,9 @@ def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = F
     if data.VAL_HOLDOUT or data.FOLDS:
         return None, False
     if data.VAL_PATH:
-        other = Path(data.VAL_PATH).absolute()
+        other = local_path(data.VAL_PATH).absolute()
         if not other.exists():
-            raise DataError(f"DATA.VAL_PATH: there is no {other}. It must be a local path.")
+            raise DataError(f"DATA.VAL_PATH: there is no {other}.")
         return _val_under(other, finder) or finder.as_split(other, "val"), True
     # A training table that is given as the data path is not its own validation split.
     if (root.is_dir() or data.TABLE.VAL) and (found := _val_under(root, finder)):

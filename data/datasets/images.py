@@ -1,6 +1,7 @@
 """Data sets as the loader sees them: images with labels, in a class list."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -103,6 +104,16 @@ class Images(Dataset[tuple[Image, int]]):
         """The sample's `raw` bytes. A subclass that can read them without decoding does so."""
         return self.sample(index).raw
 
+    def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
+        """Says which images are read inside this block. Those in a bucket are then asked for all at once."""
+        return nullcontext()
+
+    def in_chunks(self, ids: Sequence[int], size: int = 256) -> Iterator[Sequence[int]]:
+        """Each is fetched, until the next is taken."""
+        for first in range(0, len(ids), size):
+            with self.fetching(chunk := ids[first : first + size]):
+                yield chunk
+
     def __getitem__(self, index: int) -> tuple[Image, int]:
         sample = self.sample(range(len(self))[index])
         if sample.error:
@@ -154,6 +165,9 @@ class ImageDataset(Images):
     def sample(self, index: int, needed: Wanted | None = None) -> Sample:
         sample = self.decoded(index, self.label(index), lambda: self._read_for_decoding(index), needed)
         return sample if sample.error else sample._replace(caption=with_retries(lambda: self.source.caption(index)))
+
+    def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
+        return self.source.fetching(ids)
 
     def label(self, index: int) -> Label:
         return self.target.label_at(self.group_labels, self.source.index, index)

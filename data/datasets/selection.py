@@ -1,5 +1,7 @@
 """Some of a data set's images, as a data set."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,9 @@ class Selection(Images):
 
     def aspect(self, index: int) -> float:
         return self.whole.aspect(int(self.ids[index]))
+
+    def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
+        return self.whole.fetching(self.ids[list(ids)].tolist())
 
     def raw(self, index: int) -> Any:
         return self.whole.raw(int(self.ids[index]))

@@ -8,6 +8,7 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.storage.places import local_path
 
 from ..reading_rules import TODAY
 from ..sources.decode import Decoding
@@ -125,7 +126,7 @@ def _open_validation(data: CfgNode, root: Path, finder: Finder, paths: list[Path
         return open_source(listing, reindex)
     except NoLabels as cause:
         if data.VAL_PATH:
-            other = Path(data.VAL_PATH).absolute()
+            other = local_path(data.VAL_PATH).absolute()
             paths = (other.is_dir() and _named_paths(other, "val")) or [other]
         if not paths:
             return None

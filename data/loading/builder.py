@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, StorageError, VitkilnError
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.user_code import user_code
 
@@ -23,7 +23,7 @@ from .renderers import EvalRenderer, TrainRenderer
 
 
 @dataclass
-class BatchBuilder(Dataset[Fields | DataError]):
+class BatchBuilder(Dataset[Fields | VitkilnError]):
     """A torch data set whose index is a `BatchRequest`, and whose item is the fields of a whole batch."""
 
     dataset: Images
@@ -32,11 +32,15 @@ class BatchBuilder(Dataset[Fields | DataError]):
     parts: Sequence[BatchPart] = ()
     max_bad_images: int = 0
 
-    def __getitem__(self, request: BatchRequest) -> Fields | DataError:
+    def __getitem__(self, request: BatchRequest) -> Fields | VitkilnError:
         if not len(request.ids):
             return {}
         shapes = None if self._needs_whole_images else [shape for shape, _ in self._renderings(request).values()]
-        return self.build(request, self.renderer.load(self.dataset, request, shapes))
+        try:
+            with self.dataset.fetching(request.ids.tolist()):
+                return self.build(request, self.renderer.load(self.dataset, request, shapes))
+        except StorageError as error:
+            return error
 
     @property
     def _needs_whole_images(self) -> bool:
@@ -48,7 +52,7 @@ class BatchBuilder(Dataset[Fields | DataError]):
             renderings |= part.renderings()
         return renderings
 
-    def build(self, request: BatchRequest, samples: Iterator[Sample]) -> Fields | DataError:
+    def build(self, request: BatchRequest, samples: Iterator[Sample]) -> Fields | VitkilnError:
         """A `DataError` is returned and not raised, because torch would bury its message in the worker's traceback."""
         try:
             return self._build(request, samples)

@@ -19,12 +19,14 @@ from vitkiln.utils.torch_internals import kill_workers
 from ..augment.recipe import Recipe
 from ..datasets.images import ImageDataset, Images
 from ..datasets.streams import StreamImages
+from ..logits.reader import StoreReader
 from ..logits.segments import Segment
 from ..sampling.buckets import BucketStepSampler
 from ..sampling.plan import replayed_epoch
 from ..sampling.samplers import BatchRequest, EvalSampler, StepSampler
 from .batch import Batch, to_batch
 from .builder import BatchBuilder
+from .parts import StoredLogits
 from .prefetch import Prefetcher
 from .streams import WholeStream
 from .workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
@@ -63,6 +65,16 @@ class Loader(Prefetcher, Generic[SamplerT]):
     @property
     def dataset(self) -> Images:
         return self.batches.dataset
+
+    @property
+    def store(self) -> StoreReader | None:
+        stores = (part.store for part in self.batches.parts if isinstance(part, StoredLogits))
+        return next((store for store in stores if isinstance(store, StoreReader)), None)
+
+    @property
+    def makes_requests(self) -> bool:
+        of_images = isinstance(self.dataset, ImageDataset) and self.dataset.source.makes_requests
+        return of_images or bool(self.store and self.store.storage.makes_requests)
 
     def __iter__(self) -> Iterator[Batch]:
         asked = time.perf_counter()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.torch_internals import tree_leaves, tree_map
 
 from ..render.canvas import Normalisation, Pixels
@@ -84,7 +84,7 @@ class Prefetcher:
         yield from self.loader
 
     def _stage(self, raw: Any) -> Any:
-        if isinstance(raw, DataError):
+        if isinstance(raw, VitkilnError):
             raise raw
         side: AbstractContextManager[Any] = (
             nullcontext() if self._stream is None else self._backend.stream(self._stream)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import VitkilnError
 
 from ..datasets.streams import StreamImages
 from ..sampling.plan import Step
@@ -16,7 +16,7 @@ from .batch import Fields
 from .builder import BatchBuilder
 
 
-class WholeStream(IterableDataset[Fields | DataError]):
+class WholeStream(IterableDataset[Fields | VitkilnError]):
     """The batches of one pass. It takes the place of a sampler, since no requests can be made ahead of reading."""
 
     def __init__(self, builder: BatchBuilder, stream: StreamImages, shape: Shape, batch_size: int) -> None:
@@ -25,7 +25,7 @@ class WholeStream(IterableDataset[Fields | DataError]):
     def set_epoch(self, epoch: int) -> None:
         """Evaluation is the same in every epoch, but training loops call this on both loaders."""
 
-    def __iter__(self) -> Iterator[Fields | DataError]:
+    def __iter__(self) -> Iterator[Fields | VitkilnError]:
         items = enumerate(self._stream.one_pass())
         while chunk := list(itertools.islice(items, self._batch_size)):
             ids = np.array([index for index, _ in chunk])

@@ -1,6 +1,7 @@
 """Worker processes: how they start, and a `DataLoader` that does nothing but run jobs in them."""
 
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from vitkiln.utils.shared_buffers import pool_of
+from vitkiln.utils.storage.places import is_remote
 from vitkiln.utils.torch_internals import keep_freed_memory
 
 from ..render.canvas import Pixels
@@ -27,6 +29,16 @@ class LoaderOptions:
     workers: int = 0
     start_method: str | None = None
     pin_memory: bool = True
+
+
+def start_method_for(asked: str) -> str | None:
+    """From `DATA.START_METHOD`. A bucket's client does not survive a fork, so its workers come from a fork server."""
+    if not is_remote() or asked == "spawn":
+        return None if asked == "default" else asked
+    # Start the server now, so that it imports torch, once for all workers, while the run is still starting up.
+    multiprocessing.set_forkserver_preload(["torch", "cv2", "obstore", "vitkiln.data"])
+    multiprocessing.forkserver.ensure_running()
+    return "forkserver"
 
 
 def run_in_workers(

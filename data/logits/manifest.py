@@ -12,6 +12,8 @@ from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import format_too_new
 from vitkiln.utils.random import DRAWS_VERSION
+from vitkiln.utils.storage.places import local_path
+from vitkiln.utils.storage.urls import UNFOLLOWED
 
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
@@ -141,9 +143,15 @@ def store_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[st
     ]
 
 
+def store_folder(config: CfgNode) -> Path:
+    return local_path(config.DISTILL.TEACHER_LOGITS_PATH)
+
+
 def existing_manifest(config: CfgNode) -> Manifest | None:
-    folder = Path(config.DISTILL.TEACHER_LOGITS_PATH)
-    return read_manifest(folder) if config.DISTILL.TEACHER_LOGITS_PATH and (folder / MANIFEST).is_file() else None
+    """Evaluating a checkpoint needs no store, so one at a URL that only the checkpoint names counts as none."""
+    if not config.DISTILL.TEACHER_LOGITS_PATH or config.DISTILL.TEACHER_LOGITS_PATH.startswith(UNFOLLOWED):
+        return None
+    return read_manifest(folder) if ((folder := store_folder(config)) / MANIFEST).is_file() else None
 
 
 def targets_of(config: CfgNode) -> list[str]:

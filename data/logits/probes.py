@@ -4,6 +4,7 @@ Taking them again shows whether a new version of vitkiln or of a library would r
 """
 
 import base64
+import itertools
 from contextlib import suppress
 from typing import Any
 
@@ -38,14 +39,13 @@ def take_probes(dataset: Images, recipe: Recipe, first_size: int, match: NDArray
     order = epoch_content(first_size, recipe.seed, 0)[:8]
     chart = probe_chart()
     frames = {}
-    for number in order.tolist():
-        if (index := number if match is None else int(match[number])) < 0:
-            continue
+    numbers = {number if match is None else int(match[number]): number for number in order.tolist()}
+    for index in itertools.chain.from_iterable(dataset.in_chunks([index for index in numbers if index >= 0])):
         with suppress(DataError):
             sample = dataset.sample(index)
             # Training decides what to do about a bad image. A smaller copy is meant to differ a little.
             if not sample.error and not (memoryview(sample.raw).ndim == 1 and original_of(sample.raw)):
-                frames[f"{_DECODING} {number}"] = resize(sample.image, SIDE, SIDE, "bicubic")
+                frames[f"{_DECODING} {numbers[index]}"] = resize(sample.image, SIDE, SIDE, "bicubic")
     first_of_each_op: dict[str, Op] = {}
     for view in views:
         for op in view.ops:

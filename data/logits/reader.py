@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +10,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.storage.files import Storage
+from vitkiln.utils.storage.places import keep_copies
 
 from ..datasets.images import Images
 from .patches import PatchFormat
 from .records import RecordFormat, check_records
-from .segments import POSITION_BITS, segment_path
+from .segments import POSITION_BITS, Segment, segment_path
 
 
 @dataclass(frozen=True)
 class StoreReader:
     folder: Path
     dataset: Images
-    epochs: list[int]
+    segments: list[Segment]
     formats: dict[str, RecordFormat | PatchFormat]  # Of the outputs to read, by the suffix of their files.
+    storage: Storage
+
+    @cached_property
+    def epochs(self) -> list[int]:
+        return sorted({segment.epoch for segment in self.segments})
+
+    def paths(self) -> list[str]:
+        return [str(segment_path(self.folder, *each[:2], suffix)) for each in self.segments for suffix in self.formats]
+
+    def keep_copies(self) -> None:
+        keep_copies(self.storage, self.paths())
 
     def read(
         self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int | None]
@@ -35,8 +49,7 @@ class StoreReader:
             records = np.empty(len(positions), format.dtype)
             for number in np.unique(numbers).tolist():
                 path, slots = segment_path(self.folder, epoch, number, suffix), np.flatnonzero(numbers == number)
-                # Map the file again for each read. A lasting map would keep every page read so far in memory.
-                records[slots] = np.memmap(path, format.dtype, "r")[rows[slots]]
+                records[slots] = self.storage.read_rows(str(path), format.dtype, rows[slots])
                 own_checks = [checks[slot] for slot in slots.tolist()]
                 check_records(records[slots], path, epoch, positions[slots], own_checks, self.dataset, ids[slots])
             fields[format.field] = format.decode(records)

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-from pathlib import Path
 from typing import TypeGuard
 
 import numpy as np
@@ -11,6 +10,7 @@ from yacs.config import CfgNode
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import class_difference, differences, indented
+from vitkiln.utils.storage.places import storage_of
 
 from ..augment.recipe import Framing, Recipe, build_recipe
 from ..datasets.contents import NO_MATCH
@@ -18,7 +18,7 @@ from ..datasets.images import ImageDataset, Images
 from ..sampling.plan import EpochOrder, padded_length
 from ..sources.reading import is_images_fault
 from .live_order import TOP_UP, LiveOrder
-from .manifest import IMAGE_COUNT, describe_content, other_targets, read_manifest, store_differences
+from .manifest import IMAGE_COUNT, describe_content, other_targets, read_manifest, store_differences, store_folder
 from .outputs import LOGITS, taught_outputs
 from .probes import find_drift, take_probes
 from .reader import StoreReader
@@ -40,7 +40,7 @@ class LogitStore:
 
     def __init__(self, dataset: Images, config: CfgNode, pin: Pin | None = None) -> None:
         """With a `pin`, it passes over the segments that were added since."""
-        self.folder, self.dataset = Path(config.DISTILL.TEACHER_LOGITS_PATH).absolute(), dataset
+        self.folder, self.dataset = store_folder(config).absolute(), dataset
         self.manifest = read_manifest(self.folder)
         self.recipe = build_recipe(config, Framing(**self.manifest.framing))
         self.lists_images = can_be_listed(dataset, self.recipe) and list_path(self.folder, 0).exists()
@@ -111,7 +111,7 @@ class LogitStore:
 
     def reader(self, outputs: list[str]) -> StoreReader:
         formats = {self.manifest.suffix(output): self.formats[output] for output in outputs}
-        return StoreReader(self.folder, self.dataset, self.epochs, formats)
+        return StoreReader(self.folder, self.dataset, self.segments, formats, storage_of(self.folder))
 
     def report_lacking(self, lacking: int, is_resuming: bool = False) -> None:
         """`lacking` is the result of `find_images`."""
@@ -168,7 +168,7 @@ class LogitStore:
         try:
             for epoch in self.epochs[:1]:
                 ids = self.order().views(epoch).ids[:IMAGES_CHECKED_AT_START]
-                checks = list(map(self._image_check, ids.tolist()))
+                checks = [self._image_check(each) for chunk in self.dataset.in_chunks(ids.tolist()) for each in chunk]
                 self.reader(self.manifest.outputs[:1]).read(epoch, np.arange(len(ids)), ids, checks)
         except DataError as error:
             if not is_images_fault(error):

@@ -16,6 +16,8 @@ from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, file_lock, naming, try_lock
 from vitkiln.utils.log import log
+from vitkiln.utils.storage.client import PART_BYTES
+from vitkiln.utils.storage.places import storage_of
 
 from ..augment.recipe import build_recipe, config_framing
 from ..datasets.checksums import identity_of_split
@@ -23,7 +25,7 @@ from ..datasets.contents import NO_MATCH, contents_of
 from ..datasets.images import ImageDataset, Images
 from ..sampling.plan import EpochOrder
 from .live_order import LiveOrder
-from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, targets_of
+from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, store_folder, targets_of
 from .outputs import EMBEDDING, LOGITS
 from .patches import PROJECTION
 from .probes import take_probes
@@ -51,7 +53,7 @@ def create_store(
     projection: bytes,
 ) -> None:
     """Does nothing if another job has just made it. The manifest comes last."""
-    folder, (target, *further) = Path(config.DISTILL.TEACHER_LOGITS_PATH), targets_of(config)
+    folder, (target, *further) = store_folder(config), targets_of(config)
     folder.mkdir(parents=True, exist_ok=True)
     with file_lock(folder / ".lock"):
         if (folder / MANIFEST).exists():
@@ -90,8 +92,12 @@ def adopt(store: LogitStore) -> None:
     contents, order = contents_of(dataset), store.order()
     for epoch in store.epochs[: 4 * order.repeats - 3]:  # With repeats, an epoch shows only some of the images.
         ids = order.views(epoch).ids
-        records = np.memmap(segment_path(store.folder, epoch, 0), store.formats[store.manifest.outputs[0]].dtype, "r")
-        for image in ids[records["image_check"] != contents["checksum"][ids] & 0xFFFF][:1].tolist():
+        path, record = str(segment_path(store.folder, epoch, 0)), store.formats[store.manifest.outputs[0]].dtype
+        chunks = np.array_split(np.arange(len(ids)), 1 + len(ids) * record.itemsize // PART_BYTES)
+        checks = np.concatenate(
+            [storage_of(path).read_rows(path, record, rows)["image_check"].copy() for rows in chunks]
+        )
+        for image in ids[checks != contents["checksum"][ids] & 0xFFFF][:1].tolist():
             raise DataError(
                 f"{store.folder} has no list of its images, and cannot be given one: {dataset.name(image)} is not the "
                 "image that the teacher saw. Restore it, or save another store."

@@ -9,8 +9,9 @@ import math
 import os
 import time
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,6 +44,9 @@ class CachedImages(ImageDataset):
     def __init__(self, decode: Decoder, paths: list[Path], places: NDArray[np.void]) -> None:
         vars(self).update(vars(decode.dataset))
         self._decode, self._paths, self._places = decode, list(map(str, paths)), places
+
+    def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _read_for_decoding(self, index: int) -> Encoded:
         shard, offset, size, expected = self._places[index].item()

@@ -1,6 +1,7 @@
 """The files of the decoded cache. A shard is written once. Its index says what each of its images was decoded from."""
 
 import hashlib
+import itertools
 import uuid
 import zlib
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.files import atomic_write
 
 from ..datasets.images import ImageDataset
@@ -81,11 +82,12 @@ class ShardMaker(Dataset[Any]):
         path = self.folder / f"{uuid.uuid4().hex}.pixels"
         try:
             with atomic_write(path) as file:
-                for image, entry in zip(images, entries, strict=True):
+                fetched = itertools.chain.from_iterable(self.decode.dataset.in_chunks(images))
+                for image, entry in zip(fetched, entries, strict=True):
                     stored, entry["source"] = self.decode(image)
                     entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
             write_index(path, entries)
-        except (DataError, OSError) as error:
+        except (VitkilnError, OSError) as error:
             return error
         return None
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, Literal
 
 from torch.utils.data import Dataset
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.files import atomic_write
 
 from ..datasets.images import ImageDataset
@@ -87,7 +87,7 @@ class ShardWriter(Dataset[Any]):
         try:
             stamp = self.split.stamp(part)
             return [] if self._is_current(part, stamp) else self._write(part, stamp)
-        except (DataError, OSError) as error:
+        except (VitkilnError, OSError) as error:
             return error
 
     def path(self, part: int) -> Path:

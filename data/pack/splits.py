@@ -1,5 +1,6 @@
 """What can be packed: a split in parts, each of which becomes a shard."""
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterator
@@ -69,7 +70,9 @@ class PackableSplit:
             )
 
     def items(self, part: int) -> Iterator[Item]:
-        for index, item in self._described(part):
+        described = dict(self._described(part))
+        for index in itertools.chain.from_iterable(self._dataset.in_chunks(list(described), 64)):
+            item = described[index]
             try:
                 yield item._replace(encoded=self._dataset.raw(index), caption=self._dataset.source.caption(index))
             except DataError as error:

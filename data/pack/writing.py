@@ -11,6 +11,7 @@ from vitkiln.utils.files import atomic_write, free_bytes
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.messages import duration, too_many_bad_images
 from vitkiln.utils.meters import TimeLeft
+from vitkiln.utils.storage.places import publish
 
 from ..loading.workers import LoaderOptions, run_in_workers
 from ..sources.packed import DESCRIPTION
@@ -31,9 +32,9 @@ def describe(writer: ShardWriter) -> dict[str, Any]:
     return writer.convert.describe() | contents | split.description
 
 
-def write_description(writer: ShardWriter) -> None:
+def write_description(writer: ShardWriter, name: str = DESCRIPTION) -> None:
     """An unchanged file is left alone, so that the indexes which watch it stay valid."""
-    path, encoded = writer.folder / DESCRIPTION, json.dumps(describe(writer), indent=1).encode()
+    path, encoded = writer.folder / name, json.dumps(describe(writer), indent=1).encode()
     writer.folder.mkdir(parents=True, exist_ok=True)
     if not path.exists() or path.read_bytes() != encoded:
         with atomic_write(path) as file:
@@ -60,6 +61,7 @@ def write_shards(writer: ShardWriter, options: LoaderOptions, max_bad_images: in
     for done, result in enumerate(progress(run_in_workers(writer, parts, options), writer.folder.name), 1):
         if isinstance(result, Exception):
             raise result
+        publish(writer.folder, [shard := writer.path(done - 1), shard.with_suffix(".json")])
         for message in result:
             log.warning(f"{message} It is left out.")
             left_out.append(message)

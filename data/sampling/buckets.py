@@ -72,9 +72,8 @@ def _cached_aspects(dataset: Images) -> NDArray[np.float32]:
 
 def _read_aspects(dataset: Images, threads: int) -> NDArray[np.float32]:
     def read_chunk(first: int) -> NDArray[np.float32]:
-        return np.array(
-            [dataset.aspect(index) for index in range(len(dataset))[first:][:_IMAGES_PER_CHUNK]], np.float32
-        )
+        with dataset.fetching(chunk := range(len(dataset))[first:][:_IMAGES_PER_CHUNK]):
+            return np.array(list(map(dataset.aspect, chunk)), np.float32)
 
     firsts = range(0, len(dataset), _IMAGES_PER_CHUNK)
     with ThreadPoolExecutor(threads) as pool:

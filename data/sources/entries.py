@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of as stamp_of
 from vitkiln.utils.log import log
 
 IMAGE_SUFFIXES = (
@@ -95,18 +96,6 @@ class Scan:
     def skip(self, name: str) -> None:
         """Call this with each file that is passed over because it is no image that we can read."""
         self.skipped[os.path.splitext(name)[1].lower()[:16] or "without extension"] += 1
-
-
-def stamp_of(file: str | Path | int) -> list[int] | None:
-    """What shows that a file or folder has changed. A folder's times change when an entry is added, removed or renamed.
-
-    `ctime` is included because copying tools preserve `mtime`, and nothing can set `ctime` back.
-    """
-    try:
-        status = os.stat(file)
-    except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> tuple[str, bool]:

@@ -27,7 +27,7 @@ from .entries import (
 from .flat import DEVKIT, SOLUTION, list_flat
 from .folder import list_folder, list_folders
 from .labels import SPELLING, LabelReader
-from .packed import DESCRIPTION, list_packed, read_description
+from .packed import BEGUN, DESCRIPTION, list_packed, read_description
 from .split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
 from .tables.downloads import download_table
 from .tables.finding import only_one_with_labels, other_tables, table_at, tables_beside_images, tables_for
@@ -221,6 +221,8 @@ class Finder:
         loose = next((child.path for child in children if is_image(child.name) and not child.is_dir()), None)
         if (path / DESCRIPTION).exists():
             yield Listing("packed", path, partial(list_packed, path), packed=read_description(path))
+        elif (path / BEGUN).exists():
+            raise DataError(f"{path} is only partly packed. Run the same pack command again.")
         elif names := _child(path, NAMES_FILE):
             yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
         elif tars and self.layout != "folder" and are_shards(tars, self.rules):

@@ -14,6 +14,7 @@ from .index import from_stored_name
 
 FORMAT_VERSION = 3  # Version 2 added pixels and tags, and 3 numbers. A set is written in the lowest that can hold it.
 DESCRIPTION = "pack.json"
+BEGUN = ".begun.json"  # The same, while the split is being written. In a bucket, pack.json comes last.
 _DESCRIPTION_TYPES: dict[str, Any] = {
     "format_version": int,
     "classes": list,
@@ -28,8 +29,8 @@ def shard_path(split: Path, number: int, decoded: bool) -> Path:
     return split / f"{number:06}.{'pixels' if decoded else 'tar'}"
 
 
-def read_description(split: Path) -> dict[str, Any]:
-    path = split / DESCRIPTION
+def read_description(split: Path, name: str = DESCRIPTION) -> dict[str, Any]:
+    path = split / name
     described = _read_object(path)
     version = described.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:

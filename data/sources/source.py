@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from tqdm import tqdm
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
+from vitkiln.utils.storage.files import Part, Storage, open_archive
+from vitkiln.utils.storage.places import keep_copies, storage_of
 
 from .copies import Encoded
 from .entries import (
@@ -33,7 +35,6 @@ from .entries import (
 )
 from .index import Index, build_index
 from .index_file import IndexFile, cached_index, index_if_cached
-from .reading import map_span, open_archive
 from .zip import read_member
 
 
@@ -44,6 +45,8 @@ class Source:
         """`packed` is what `pack` recorded, if it wrote this split."""
         self.origin, self._file, self.packed, self.found = origin, file, packed, found
         self.declared_classes: list[str] | None = packed["classes"] if packed else None
+        self._storages: list[Storage] = list(map(storage_of, file.index.containers))
+        self._remote = [storage for storage in dict.fromkeys(self._storages) if storage.makes_requests]
 
     @property
     def index(self) -> Index:
@@ -67,7 +70,7 @@ class Source:
 
     def location(self, index: int) -> str:
         container, kind, _, _ = self.index.records[index].item()
-        path, name = self.index.containers[container], self.index.name(index)
+        path, name = self._storages[container].name(self.index.containers[container]), self.index.name(index)
         if kind == FILE:
             return os.path.join(path, name)
         class_name = self.index.folder_in_archive(index) if self.classes else NO_CLASS
@@ -75,29 +78,64 @@ class Source:
 
     def read(self, index: int) -> Encoded:
         container, kind, offset, size = self.index.records[index].item()
+        storage, path = self._storages[int(container)], self.index.containers[container]
         if kind == FILE:
-            with open(self.location(index), "rb", 0) as file:
-                return file.readall()
-        with self._open_archive(container) as descriptor:
-            if kind == MAPPED:
-                return map_span(descriptor, offset, size)
-            return os.pread(descriptor, size, offset) if kind == SPAN else read_member(descriptor, kind, offset, size)
+            return storage.read(os.path.join(path, self.index.name(index)))
+        if kind in (SPAN, MAPPED):
+            return storage.read_span(path, offset, size, self._file.stamps[path], kind == MAPPED)
+        with open_archive(path, self._file.stamps[path]) as descriptor:
+            return read_member(descriptor, kind, offset, size)
 
     def caption(self, index: int) -> str | None:
         if not len(self.index.captions):
             return None
-        offset, size = self.index.captions[index].item()
-        with self._open_archive(self.index.records[index]["container"]) as descriptor:
-            return os.pread(descriptor, size, offset).decode("utf-8-sig", "replace").strip() or None
-
-    def stamp(self, index: int) -> list[int] | None:
-        """Changes whenever the image's file or archive does."""
-        container, kind, _, _ = self.index.records[index].item()
-        return stamp_of(self.location(index)) if kind == FILE else self._file.stamps[self.index.containers[container]]
-
-    def _open_archive(self, container: int) -> AbstractContextManager[int]:
+        container, (offset, size) = self.index.records[index]["container"], self.index.captions[index].item()
         path = self.index.containers[container]
-        return open_archive(path, self._file.stamps[path])
+        text = self._storages[container].read_span(path, offset, size, self._file.stamps[path])
+        return bytes(text).decode("utf-8-sig", "replace").strip() or None
+
+    def stamp(self, index: int) -> Any:
+        """Changes whenever the image's file or archive does."""
+        storage, (path, _, size) = self._part(index)
+        return storage.stamp(path, None if size is None else self._file.stamps[path])
+
+    def _part(self, index: int) -> tuple[Storage, Part]:
+        container, kind, offset, size = self.index.records[index].item()
+        path = self.index.containers[container]
+        part = (os.path.join(path, self.index.name(index)), 0, None) if kind == FILE else (path, offset, size)
+        return self._storages[container], part
+
+    def _parts_in(self, storage: Storage, ids: Sequence[int]) -> Iterator[Part]:
+        for index in ids:
+            own, part = self._part(index)
+            if own is storage:
+                yield part
+                if len(self.index.captions):
+                    offset, size = self.index.captions[index].item()
+                    yield part[0], offset, size
+
+    @property
+    def makes_requests(self) -> bool:
+        return bool(self._remote)
+
+    @contextmanager
+    def fetching(self, ids: Sequence[int]) -> Iterator[None]:
+        """For the images that are read inside this block."""
+        with ExitStack() as stack:
+            for storage in self._remote:
+                stack.enter_context(storage.fetching(self._parts_in(storage, ids)))
+            yield
+
+    def remote_parts(self, ids: Sequence[int]) -> Iterator[tuple[Storage, Part]]:
+        return ((storage, part) for storage in self._remote for part in self._parts_in(storage, ids))
+
+    def keep_copies(self) -> None:
+        """Starts to copy the remote shards or images to this machine."""
+        for storage in self._remote:
+            records = self.index.records
+            first_of_each = np.unique(records["container"], return_index=True)[1]
+            ids = np.union1d(np.flatnonzero(records["kind"] == FILE), first_of_each)
+            keep_copies(storage, (path for path, _, _ in self._parts_in(storage, ids)))  # type: ignore[arg-type]
 
     def select(self, purpose: str, choose: Callable[[Index], NDArray[np.bool_]]) -> "Source":
         """The images that `choose` marks, with a cached index of their own. `purpose` is its key in the cache."""
@@ -151,6 +189,7 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
         file = usual  # Its guesses are the earlier run's.
     else:
         file = cached_index(f"{key} {listing.earlier}", build, listing.origin, rebuild)
+    storage_of(listing.origin).forget_blocks()
     report_skipped(listing.origin, file.skipped)
     for level, note in file.notes:
         log.log(level, note)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.storage.places import storage_of
 
 from .entries import SPAN, Entry, Scan, class_and_name, is_image, path_parts, split_folder_depth
 
@@ -26,10 +27,19 @@ def compressed_tar(path: str | Path) -> DataError:
     )
 
 
+def open_tar(path: Path) -> BinaryIO:
+    return storage_of(path).open(path)
+
+
+def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)
+
+
 def members(file: BinaryIO, label: str, start: int = 0, size: int | None = None) -> Iterator[Member]:
     """The visible files of the tar at `start`. tarfile alone would end quietly at a cut or damaged header."""
-    end = os.fstat(file.fileno()).st_size if size is None else start + size
-    if os.pread(file.fileno(), 8, start).startswith(_COMPRESSED_STARTS):
+    end = file.seek(0, os.SEEK_END) if size is None else start + size
+    if read_at(file, start, 8).startswith(_COMPRESSED_STARTS):
         raise compressed_tar(label)
     broken = DataError(f"{label} is cut short or damaged. Copy or download it again.")
     places: dict[str, tuple[int, int]] = {}
@@ -51,7 +61,7 @@ def members(file: BinaryIO, label: str, start: int = 0, size: int | None = None)
                     raise DataError(f"{member.name} in {label} is not a plain file. Pack it with tar --dereference.")
                 yield Member(parts, *places[member.name])
             # A complete tar ends in a block of zeros.
-            last_block = os.pread(file.fileno(), tarfile.BLOCKSIZE, archive.offset)
+            last_block = read_at(file, archive.offset, tarfile.BLOCKSIZE)
             if archive.offset >= end or last_block != bytes(tarfile.BLOCKSIZE):
                 raise broken
     except tarfile.TarError:
@@ -60,7 +70,7 @@ def members(file: BinaryIO, label: str, start: int = 0, size: int | None = None)
 
 def read_members(path: Path, scan: Scan) -> Iterator[Member]:
     scan.watch(path)
-    with open(path, "rb") as file:
+    with open_tar(path) as file:
         yield from members(file, str(path))
 
 
@@ -71,7 +81,7 @@ def list_tar(path: Path, scan: Scan) -> Iterator[Entry]:
         if is_image(parts[-1]):
             yield Entry(*class_and_name(parts[depth:], path), str(path), SPAN, offset, size)
         elif parts[-1].lower().endswith(".tar"):
-            with open(path, "rb") as file:
+            with open_tar(path) as file:
                 yield from _one_class(parts[-1][:-4], path, members(file, f"{parts[-1]} in {path}", offset, size), scan)
         elif parts[-1].lower().endswith(COMPRESSED):
             raise compressed_tar(f"{parts[-1]} in {path}")

@@ -12,7 +12,7 @@ from .layouts import Finder
 from .packed import DESCRIPTION
 from .tables.reader import table_listing
 from .tables.table import TEXT_SUFFIXES
-from .tar import COMPRESSED, compressed_tar, members, read_members
+from .tar import COMPRESSED, compressed_tar, members, open_tar, read_members
 from .walking import walk
 from .zip import directory
 
@@ -81,7 +81,7 @@ def _in_archive(path: Path, prefix: str, scan: Scan) -> Iterator[Entry]:
 def _tar_members(path: Path, scan: Scan) -> dict[str, tuple[int, int, int]]:
     """Those of the tars inside it too, as in ImageNet's download."""
     found = {}
-    with open(path, "rb") as file:
+    with open_tar(path) as file:
         for parts, offset, size in read_members(path, scan):
             name = "/".join(parts)
             if name.lower().endswith(".tar"):

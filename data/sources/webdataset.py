@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -31,7 +30,7 @@ from .labels import LabelFile, LabelReader, Written, table_class_names
 from .tables.columns import LABEL_TITLES
 from .tables.formats import as_cell, parse_json
 from .tables.groups import NO_GROUP, group_key
-from .tar import Member, read_members
+from .tar import Member, open_tar, read_at, read_members
 
 _LONGEST_TEXT = 1 << 16
 _LABELS_INSPECTED = 100
@@ -102,7 +101,7 @@ def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
 
 def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, Entry, Written]]:
     for shard in shards.paths:
-        with open(shard, "rb") as file:
+        with open_tar(shard) as file:
             for image, sidecars in _samples(list(read_members(shard, labels.scan)), labels.scan):
                 where, caption = f"{'/'.join(image.parts)} in {shard}", None
                 written = _written_label(file, where, sidecars, shards, labels)
@@ -205,7 +204,7 @@ def _short_key(key: str) -> str:
 
 
 def _read_text(shard: BinaryIO, member: Member, limit: int = _LONGEST_TEXT) -> str:
-    return os.pread(shard.fileno(), min(member.size, limit), member.offset).decode("utf-8-sig", "replace").strip()
+    return read_at(shard, member.offset, min(member.size, limit)).decode("utf-8-sig", "replace").strip()
 
 
 def _refuse_captions(labels: list[str], shard: str) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.storage.places import storage_of
 
 from .decode import inflate
 from .entries import (
@@ -35,6 +36,7 @@ _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
 def directory(path: Path, scan: Scan) -> dict[str, tuple[int, int, int]]:
     """Each visible member's kind, offset and size. The index keeps these, so loading an image never parses the zip."""
+    storage_of(path).require_local(path)
     scan.watch(path)
     try:
         with zipfile.ZipFile(path) as archive:

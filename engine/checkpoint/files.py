@@ -22,6 +22,7 @@ from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import format_too_new
 from vitkiln.utils.run_files import write_run_file
+from vitkiln.utils.storage.places import local_weights, move, remove
 
 FORMAT_VERSION = 1
 BEST = "ckpt_best.pth"
@@ -142,7 +143,7 @@ def newest_usable(folder: Path, reader: WeightsReader) -> Path | None:
 
 def read_stored_config(source: str, reader: WeightsReader) -> str:
     """The YAML of the config in a checkpoint, for `--resume` without `--cfg`."""
-    path = Path(source).expanduser()
+    path = Path(local_weights(source)).expanduser()
     if not path.exists():
         raise RunError(f"{source} is not a file. If it is a name in timm, pass --cfg too.")
     weights = reader.read(path)
@@ -163,15 +164,15 @@ def prune(folder: Path, keep: int, spare: str) -> None:
     later_steps = paths[paths.index(epochs[-1]) + 1 :] if epochs else paths
     for path in set(paths) - set(epochs[-keep:]) - set(later_steps[-_KEPT_STEP_CHECKPOINTS:]):
         if path.resolve() != Path(spare).resolve():
-            path.unlink()
+            remove(path)
 
 
-def set_aside(folder: Path, move: list[Path], copies: list[Path]) -> None:
+def set_aside(folder: Path, stale: list[Path], copies: list[Path]) -> None:
     """Puts an earlier run's checkpoints in a new folder `previous_<n>`, with copies of its metrics and config."""
     aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())
     aside.mkdir()
-    for path in move:
-        path.rename(aside / path.name)
+    for path in stale:
+        move(path, aside / path.name)
     for path in (*copies, folder / "metrics.jsonl", folder / "config.yaml"):
         if path.exists():
             shutil.copyfile(path, aside / path.name)

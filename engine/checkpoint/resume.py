@@ -11,6 +11,7 @@ from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.distributed import from_first_rank, rank
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import own_val_lines
+from vitkiln.utils.storage.places import local_path, local_weights
 
 from .compatibility import check_changes
 from .files import BEST, check_resumable, is_ours, is_probe, list_checkpoints, newest_usable, read_if_usable, set_aside
@@ -19,11 +20,13 @@ from .state import TrainState
 
 def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool) -> Path | None:
     """In training, the newest checkpoint in the output folder wins over `--resume`, so a requeued job continues."""
-    asked = Path(config.MODEL.RESUME) if config.MODEL.RESUME else None
+    asked = Path(local_weights(config.MODEL.RESUME)) if config.MODEL.RESUME else None
     if not config.TRAIN.AUTO_RESUME or (asked and not training):
         return asked
-    newest = from_first_rank(newest_usable(Path(config.OUTPUT), reader) if rank() == 0 else None)
-    if not (newest or training) and (best := Path(config.OUTPUT, BEST)).is_file() and is_probe(reader.read(best)):
+    folder = local_path(config.OUTPUT)  # With a bucket, each machine has its own.
+    newest = from_first_rank(newest_usable(folder, reader) if rank() == 0 else None)
+    newest = newest and folder / newest.name
+    if not (newest or training) and (best := folder / BEST).is_file() and is_probe(reader.read(best)):
         return best
     if newest and asked and asked.resolve() != newest.resolve():
         log.warning("Resuming from %s, not %s. Set TRAIN.AUTO_RESUME to false to prevent that.", newest, asked)

@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from vitkiln.utils.storage.places import publish
+
 from .files import prune, write_checkpoint
 
 _unfinished: set[Future[None]] = set()
@@ -32,6 +34,7 @@ class CheckpointWriter:
 
     def _write(self, name: str, contents: dict[str, Any]) -> None:
         write_checkpoint(self._folder / name, contents)
+        publish(self._folder)  # Before pruning, so that a bucket always has a checkpoint.
         prune(self._folder, self._keep, self._spare)
 
     def raise_if_failed(self) -> None:

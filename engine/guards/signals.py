@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 from vitkiln.utils.distributed import host_group, world_size
+from vitkiln.utils.errors import StorageError
 from vitkiln.utils.launcher import launcher_is_gone
+
+from .storage import agree_on_failure
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _ORPHANED = signal.SIGHUP  # Stands for the death of torchrun, which sends no signal. It gives the exit status.
@@ -77,10 +80,15 @@ class StopRequests:
 
         A rank that has had a request leaves it early; then all check.
         """
-        for item in items:
-            if self._own_request():
-                break
-            yield item
+        failure = ""
+        try:
+            for item in items:
+                if self._own_request():
+                    break
+                yield item
+        except StorageError as error:
+            failure = str(error)
+        agree_on_failure(failure)
         if number := int(self._largest([self._own_request()])[0]):
             raise Stopped(number)
 

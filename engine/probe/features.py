@@ -91,7 +91,7 @@ class Backbone:
         if not self._cache.folder.exists():
             return {}
         with ThreadPoolExecutor(8) as pool:
-            keys = list(pool.map(key_of, ids.tolist()))
+            keys = [key for chunk in dataset.in_chunks(ids.tolist()) for key in pool.map(key_of, chunk)]
         found = self._cache.read(set(keys))
         return {index: found[key] for index, key in zip(ids.tolist(), keys, strict=True) if key in found}
 

@@ -11,6 +11,7 @@ from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
+from vitkiln.utils.storage.urls import is_url, without_secrets
 
 from ..weights_config import WEIGHTS_SUFFIXES, config_of_weights
 
@@ -26,7 +27,9 @@ def teacher_configs(config: CfgNode) -> list[CfgNode]:
 def _load(name: str, config: CfgNode) -> CfgNode:
     student = config_values(config)
     inherited = [word for key in SCHEMA.having(Fact.TEACHER_INHERITS) for word in (key, student[key])]
-    if not MODEL_BY_NAME.fullmatch(name) and (Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES):
+    if not MODEL_BY_NAME.fullmatch(name) and (
+        is_url(name) or Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES
+    ):
         teacher, withheld = config_of_weights(Namespace(cfg=None, resume=name, opts=inherited), WeightsReader())
         if "MODEL.FACTORY" in withheld:
             raise RunError(
@@ -37,7 +40,9 @@ def _load(name: str, config: CfgNode) -> CfgNode:
     teacher = load_config(name, inherited)
     if _output_root(teacher) == SCHEMA.keys["OUTPUT"].default:
         # Its config names no output folder, so look for its run under the student's `--output`.
-        teacher = with_values(teacher, {"OUTPUT": str(Path(_output_root(config), teacher.MODEL.NAME, teacher.TAG))})
+        teacher = with_values(
+            teacher, {"OUTPUT": without_secrets(str(Path(_output_root(config), teacher.MODEL.NAME, teacher.TAG)))}
+        )
     # The checkpoints in the student's folder are not the teacher's, and a name always means the published weights.
     if Path(teacher.OUTPUT).resolve() == Path(config.OUTPUT).resolve() or MODEL_BY_NAME.fullmatch(name):
         teacher = with_values(teacher, {"TRAIN.AUTO_RESUME": False})

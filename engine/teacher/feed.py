@@ -1,7 +1,6 @@
 """A run's teacher, stored or online. Either way, the task finds its outputs in the batch."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
@@ -9,7 +8,7 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.checksums import identity_of_split
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.logits.manifest import read_manifest
+from vitkiln.data.logits.manifest import read_manifest, store_folder
 from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
@@ -54,7 +53,7 @@ def open_teacher_feed(config: CfgNode, online: Teacher | None, val_set: Images) 
         return TeacherFeed(identity, online.accuracy(val_set), online)
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("DISTILL.ENABLED needs a store in DISTILL.TEACHER_LOGITS_PATH, or a teacher in DISTILL.TEACHER.")
-    stored = read_manifest(Path(config.DISTILL.TEACHER_LOGITS_PATH))
+    stored = read_manifest(store_folder(config))
     logits, outputs = f"top {stored.topk}" if stored.topk else stored.target, taught_outputs(config)
     held = ", ".join(logits if output == LOGITS else output for output in outputs)
     log.info(f"Distilling from the stored {held} of {stored.teacher['name']}")

@@ -1,11 +1,9 @@
 """`DISTILL.SAVE_MISSING`: training first saves what its store lacks."""
 
-from pathlib import Path
-
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.data.logits.manifest import existing_manifest
+from vitkiln.data.logits.manifest import existing_manifest, store_folder
 from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.segments import list_segments
 from vitkiln.data.logits.store import LogitStore
@@ -28,7 +26,7 @@ def lacks_views(config: CfgNode, is_pinned: bool) -> bool:
 def _lacks_views(config: CfgNode, is_pinned: bool) -> bool:
     if (manifest := existing_manifest(config)) is None:
         return True
-    segments = list_segments(Path(config.DISTILL.TEACHER_LOGITS_PATH), manifest.first_size)
+    segments = list_segments(store_folder(config), manifest.first_size)
     if not set(epochs_to_store(config)) <= {segment.epoch for segment in segments}:
         return True
     with muted():  # The run opens them again.

@@ -4,7 +4,6 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.parts import ImageChecks
-from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences
+from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
 from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.outputs import LOGITS, PATCHES, taught_outputs
 from vitkiln.data.logits.patches import patch_record_type
@@ -41,6 +40,7 @@ from vitkiln.utils.files import free_bytes
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import disk_size, duration
 from vitkiln.utils.meters import TimeLeft
+from vitkiln.utils.storage.places import list_again, publish, writing
 
 from ..forward import checked_finite
 from ..kernels import kernel_settings
@@ -59,6 +59,13 @@ def save_store(
     config: CfgNode, device: torch.device, reader: WeightsReader, dry_run: bool = False, waits: bool = False
 ) -> None:
     """If it `waits`, it returns only when the store is complete, even if another job is saving a part of it."""
+    with writing(
+        "" if dry_run else config.DISTILL.TEACHER_LOGITS_PATH, "DISTILL.TEACHER_LOGITS_PATH", on_all_ranks=False
+    ):
+        _save_store(config, device, reader, dry_run, waits)
+
+
+def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dry_run: bool, waits: bool) -> None:
     resolved = resolve(config, device, reader, only_teacher=True)
     config, teacher, train, val = resolved.config, resolved.teacher, resolved.train_set, resolved.val_set
     assert teacher is not None and train is not None
@@ -70,7 +77,7 @@ def save_store(
             config, sum(each.dtype.itemsize for each in store.formats.values()), *_views_of(store, epochs)
         )
     else:
-        check_folder_is_new(Path(config.DISTILL.TEACHER_LOGITS_PATH))
+        check_folder_is_new(store_folder(config))
         views = _check_room(
             config, _bytes_a_view(config, teacher), len(epochs) * build_recipe(config).epoch_order(train).length
         )
@@ -97,7 +104,9 @@ def _create(config: CfgNode, teacher: Teacher, train: Images) -> LogitStore:
         patches, projection = fit_projection(config, teacher, train) if PATCHES in teacher.widths else ({}, b"")
     if rank() == 0:
         create_store(train, config, teacher.identity(), teacher.widths, patches, projection)
+        publish(store_folder(config))
     wait_for_slow_start()
+    list_again(config.DISTILL.TEACHER_LOGITS_PATH)
     return _open(config, teacher, train, writes=True, is_new=True)
 
 
@@ -173,7 +182,7 @@ def _views_of(store: LogitStore, epochs: range) -> tuple[int, int]:
 
 def _check_room(config: CfgNode, bytes_a_view: int, lacking: int, held: int = 0) -> int:
     """Returns the number of views that are left to save."""
-    folder, epochs = Path(config.DISTILL.TEACHER_LOGITS_PATH), epochs_to_store(config)
+    folder, epochs = store_folder(config), epochs_to_store(config)
     needed, free = lacking * bytes_a_view, from_first_rank(free_bytes(folder))
     log.info(
         f"Saving epochs {epochs[0]} to {epochs[-1]} in {folder}: {disk_size((lacking + held) * bytes_a_view)} in all, "
@@ -244,6 +253,8 @@ def _save_epoch(
             saving = thread.submit(_save_step, store, epoch, writer, batch, outputs)
         if saving:
             saving.result()
+    publish(store.folder)
+    wait_for_slow_start()
     count = store.length_of(planned.segment) - start
     log.info(f"epoch {epoch}: saved {count} views, {count / (time.perf_counter() - began):.0f} per second; {counter}")
     return True

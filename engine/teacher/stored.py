@@ -10,9 +10,11 @@ from yacs.config import CfgNode
 
 from vitkiln.data.logits.manifest import Manifest, store_differences
 from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.config.validators import as_list
 from vitkiln.utils.distributed import alone, from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError
 from vitkiln.utils.log import log, muted
+from vitkiln.utils.storage.urls import is_url
 
 from ..preprocessing import published_name
 from .configs import teacher_configs
@@ -49,6 +51,8 @@ def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
     names = str(config.DISTILL.TEACHER)
     try:
         with alone(), muted(), torch.random.fork_rng(devices=[]):
+            if any(map(is_url, as_list(config.DISTILL.TEACHER))):
+                return stored.teacher["name"], ""
             teachers = teacher_configs(config)
             names = JOINER.join(teacher.MODEL.NAME for teacher in teachers)
             if not all(map(_needs_no_download, teachers)):
@@ -63,6 +67,8 @@ def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
 
 def _needs_no_download(teacher: CfgNode) -> bool:
     name = teacher.MODEL.RESUME or teacher.MODEL.PRETRAINED or published_name(teacher)
+    if is_url(name) or is_url(teacher.OUTPUT):
+        return False
     has_run = teacher.TRAIN.AUTO_RESUME and any(Path(teacher.OUTPUT).glob("ckpt_*.pth"))
     if not name or has_run or Path(name.removeprefix("local-dir:")).exists():
         return True

@@ -10,6 +10,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.parts import BatchPart, StoredLogits
+from vitkiln.data.logits.manifest import store_folder
 from vitkiln.data.logits.outputs import taught_outputs
 from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.validation import ValidationOutputs, gather_validation, read_validation, write_validation
@@ -36,7 +37,7 @@ def validation_parts(config: CfgNode, online: Teacher | None, val_set: Images) -
         return [StoredLogits(ValidationOutputs(val_set, format, records, Path()))]
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("Validation has no labels, so it needs DISTILL.TEACHER or DISTILL.TEACHER_LOGITS_PATH.")
-    return [StoredLogits(read_validation(Path(config.DISTILL.TEACHER_LOGITS_PATH), val_set, output))]
+    return [StoredLogits(read_validation(store_folder(config), val_set, output))]
 
 
 def store_validation_outputs(teacher: Teacher, store: LogitStore, val_set: Images) -> None:

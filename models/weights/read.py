@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from vitkiln.utils.errors import ModelError
+from vitkiln.utils.storage.places import local_weights
 
 from ..huggingface_folder import read_folder
 from ..onnx import OnnxModel
@@ -60,7 +61,7 @@ class WeightsReader:
         self._read: dict[str, Weights] = {}
 
     def read(self, source: str | Path) -> Weights:
-        key = os.path.realpath(source)
+        key = os.path.realpath(source := local_weights(source))
         if key not in self._read:
             self._read[key] = read_weights(str(source))
         return self._read[key]
@@ -71,7 +72,7 @@ class WeightsReader:
 
 
 def read_weights(source: str) -> Weights:
-    path = Path(source)
+    path = Path(source := local_weights(source))
     if path.is_file() and path.suffix.lower() == ".onnx":
         return _read_onnx(path)
     if path.is_file() and path.suffix.lower() != ".safetensors":

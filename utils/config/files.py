@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
+from ..storage.urls import is_url
 from .schema import Fact, Schema, Setting
 from .validators import MODEL_BY_NAME, as_list, is_none
 from .yaml_text import parse_yaml
@@ -90,7 +91,7 @@ def _parse_tree(tree: dict[str, Any], path: Path, schema: Schema) -> list[Settin
                 value = earlier | value
             if value and schema.has(key, Fact.NAMES_CONFIG):
                 names = [
-                    name if MODEL_BY_NAME.fullmatch(name) else str(_relative_to(path, name).resolve())
+                    name if MODEL_BY_NAME.fullmatch(name) or is_url(name) else str(_relative_to(path, name).resolve())
                     for name in as_list(value)
                 ]
                 value = names if isinstance(value, list) else names[0]

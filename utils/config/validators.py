@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..storage.urls import is_url, without_secrets
 from .yaml_text import parse_yaml
 
 Validator = Callable[[Any], Any]
@@ -28,7 +29,10 @@ def text(raw: Any) -> str:
 
 
 def path(raw: Any) -> str:
-    return "" if is_none(raw) else str(Path(text(raw)).expanduser())
+    """Or a URL, which loses any credentials here."""
+    if is_none(raw):
+        return ""
+    return without_secrets(text(raw)) if is_url(raw) else str(Path(text(raw)).expanduser())
 
 
 def paths(raw: Any) -> list[str]:
