@@ -10,10 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import boto3
-from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
-
 KEY, SECRET = "dummy-key", "dummy-secret-of-the-tests"
 
 
@@ -26,6 +22,8 @@ def _free_ports(count):
 @contextmanager
 def seaweed(folder):
     """Gives the port of its S3 interface."""
+    from botocore.exceptions import BotoCoreError, ClientError
+
     identities = [
         {
             "name": "tests",
@@ -56,6 +54,9 @@ def seaweed(folder):
 
 
 def independent_client(port):
+    import boto3  # Late, so that the other tests run without it.
+    from botocore.config import Config
+
     config = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required", proxies={})
     keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET, "region_name": "us-east-1"}
     return boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", config=config, **keys)

@@ -4,9 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from bucket import environment_for
 from support import write_folders
 
 torch.set_num_threads(1)
+# Without an endpoint and keys, a client would ask the cloud's metadata address, or use the developer's own account.
+# So every test has dummy keys, and a closed port on loopback.
+os.environ.update(environment_for(9))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -51,9 +51,6 @@ def server(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_machine(tmp_path, monkeypatch):
-    """No client may go without an endpoint and keys: it would then ask the cloud's metadata address."""
-    for name, value in bucket.environment_for(9).items():
-        monkeypatch.setenv(name, value)
     monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
     yield
     while places._mirrors:

@@ -279,13 +279,13 @@ def test_folders_as_people_have_them(tmp_path, caplog):
     assert "are x, y, but its images lie deeper" in caplog.text
 
 
-def test_parquet_and_urls_get_the_way_on(tmp_path):
+def test_parquet_and_pipes_get_the_way_on(tmp_path):
     layouts.write(tmp_path, {"data/train-00000.parquet": b""})
     for settings in ({}, HOLDOUT):
         with pytest.raises(DataError, match="vitkiln pack"):
             opened(tmp_path, settings)
     with pytest.raises(DataError, match=r"DATA\.FACTORY"):
-        opened("s3://bucket/set")
+        opened("pipe:cat shard.tar")
 
 
 def test_a_map_style_set_is_held_out_by_index():
