@@ -81,6 +81,10 @@ class StepSampler(Sampler[BatchRequest]):
     def views(self, epoch: int) -> EpochViews:
         return self.order.views(replayed_epoch(epoch, self.reusable))
 
+    def ids(self, epoch: int) -> NDArray[np.int64]:
+        """The image at each position of the epoch."""
+        return self.views(epoch).ids
+
     def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64] | None]:
         """The epoch's steps, and the order in which they visit its slots. None stands for 0, 1, 2 and so on."""
         steps = epoch_schedule(self.epoch_length, self.kinds, self.seed, epoch)

@@ -33,6 +33,7 @@ def test_a_fine_tuned_resnet18_predicts_and_exports_as_it_evaluates(photos, tmp_
             for angle in angles:
                 photo.rotate(angle).save(tmp_path / "data" / split / name / f"{angle}.jpg")
     settings = {"TRAIN.EPOCHS": 3, "DATA.IMG_SIZE": 96, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True, "TRAIN.BASE_LR": 0.1}
+    settings["TRAIN.HEAD_LR_SCALE"] = 1  # That rate is already twelve times the recipe's.
     main(["--cfg", "finetune.yaml", "--data-path", str(tmp_path / "data"), "--output", str(tmp_path / "out"),
           "--batch-size", "8", "--pretrained", "resnet18.a1_in1k", "--opts", *words(settings)])  # fmt: skip
     moved = str(shutil.copy(next(tmp_path.glob("out/*/*/ckpt_epoch_2.pth")), tmp_path / "model.pth"))

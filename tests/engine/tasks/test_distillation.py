@@ -262,7 +262,8 @@ def test_a_job_killed_inside_a_write_goes_on_with_other_ranks(saved):
     log = launch("save-logits", "--batch-size", 3, *args, ranks=3)
     assert "epoch 0: already saved" in log
     assert "resuming at view 12" in log
-    assert {path.name for path in saved.store.glob("[!.]*")} == {"manifest.json", "epoch_0.logits", "epoch_1.logits"}
+    names = {path.name for path in saved.store.glob("[!.]*")}
+    assert names == {"manifest.json", "images_0.list", "epoch_0.logits", "epoch_1.logits"}
     saved.run("--check-saved-logits", {"DISTILL.CHECK_TOLERANCE": 1e-4})
 
 
