@@ -8,7 +8,7 @@ demo: $(VENV)/.requirements
 	$(BIN)/torchrun main.py --cfg configs/vit_naflex.yaml
 
 test: $(VENV)/.requirements-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # The GPU tests, then training speed against timm. PHOTOS is a folder of class folders of JPEGs.
 gpu: $(VENV)/.requirements-dev

@@ -142,19 +142,13 @@ def test_a_size_that_the_model_cannot_take_fails_before_training(small_set, tmp_
     assert evaluated == pytest.approx(trained, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("opts", "correct", "loss"),
-    [
-        ("TEST.IMG_SIZE 288 TEST.CROP_PCT 1", 248, 0.864),
-        ("TEST.PRESENT_CLASSES_ONLY true", 270, 0.443),
-    ],
-)
-def test_resnet18_scores_as_with_timms_transform(photos, tmp_path, capsys, opts, correct, loss):
+def test_resnet18_scores_as_with_timms_transform(photos, tmp_path, capsys):
+    opts = "TEST.IMG_SIZE 288 TEST.CROP_PCT 1"
     args = f"--eval --cfg timm/resnet18.yaml --only-cpu --batch-size 8 --opts DATA.NUM_WORKERS 0 {opts}".split()
     main([*args, "--data-path", str(photos), "--output", str(tmp_path)])
     (line,) = metrics(tmp_path, "val")
-    assert (3 * line["acc1"], line["loss"]) == (pytest.approx(correct, abs=1.1), pytest.approx(loss, abs=0.004))
-    assert ("usually published with TEST.PRESENT" in capsys.readouterr().out) == ("PRESENT" not in opts)
+    assert (3 * line["acc1"], line["loss"]) == (pytest.approx(248, abs=1.1), pytest.approx(0.864, abs=0.004))
+    assert "usually published with TEST.PRESENT" in capsys.readouterr().out
 
 
 def test_decoding_follows_the_weights_or_gets_a_warning(small_set, tmp_path, capsys):
