@@ -330,7 +330,8 @@ def test_the_demo_learns(tmp_path, capsys):
 
 def test_resnet18_reaches_its_reference_figures_on_three_ranks(photos, tmp_path):
     log = launch("--cfg", "timm/resnet18.yaml", "--eval", "--only-cpu", "--data-path", photos, "--output", tmp_path,
-                 "--batch-size", 8, "--opts", "DATA.NUM_WORKERS", 0, "TEST.PRESENT_CLASSES_ONLY", True, ranks=3)  # fmt: skip
+                 "--batch-size", 8, "--opts", "DATA.NUM_WORKERS", 0, "TEST.PRESENT_CLASSES_ONLY", True,
+                 ranks=3)  # fmt: skip
     (line,) = metrics(tmp_path, "val")
     assert line["samples"] == 300
     assert (3 * line["acc1"], line["loss"]) == (pytest.approx(270, abs=1.1), pytest.approx(0.443, abs=0.004))
