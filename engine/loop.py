@@ -54,7 +54,9 @@ class Loop:
         self.precision, self.teacher = precision, teacher
         self._first_loss = FirstLoss(config, task, state.model)
         if config.COMPILE:
-            allow_recompiles(state.loader.sampler.count_batch_shapes())
+            # Models of one class share torch's limit. A teacher also sees validation's batches, and one example.
+            shapes, teachers = state.loader.sampler.count_batch_shapes(), teacher.models_online if teacher else 0
+            allow_recompiles(shapes + teachers * (shapes + 3))
             prewarm_patch_sizes(state.model, config.DATA.NAFLEX.PATCH_SIZE_CHOICES)
         self._freezer = Freezer(config, state.model)
         self._freezer.set_epoch(state.epoch)

@@ -25,6 +25,10 @@ class TeacherFeed:
     accuracy: dict[str, float]
     online: Teacher | None = None
 
+    @property
+    def models_online(self) -> int:
+        return 1 + len(self.online.other_inputs) if self.online else 0
+
     def add_outputs(self, batch: Batch) -> None:
         """A store's have already come with the batch."""
         if self.online:

@@ -28,6 +28,7 @@ from support import (
     tiny_config,
     train,
     write_folders,
+    write_teacher,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -283,6 +284,24 @@ def test_naflex_compiles_each_of_its_two_shapes_once(small_set, tmp_path, monkey
     as_on_a_gpu = {"COMPILE": True, "MODEL.TIMM.ARGS.pos_embed_use_grid_sample": True}
     train(small_set, tmp_path, NAFLEX, as_on_a_gpu, settings, {"TRAIN.EPOCHS": 3, "DATA.BATCH_SIZE": 4})
     assert len(graphs) == 2
+
+
+def test_a_compiled_online_teacher_stays_within_the_limit_at_five_lengths(small_set, tmp_path, monkeypatch):
+    write_teacher(tmp_path, ["ant", "bee", "cat"])
+    compile = torch.compile
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, **options | {"backend": "eager"}))
+    settings = {"COMPILE": True, "MODEL.TIMM.ARGS.pos_embed_use_grid_sample": True, "MODEL.NAFLEXVIT.DEPTH": 1}
+    settings |= {"DATA.NAFLEX.TRAIN_SEQ_LENS": [9, 12, 18, 25, 36], "DISTILL.TEACHER": tmp_path / "teacher.yaml"}
+    with torch._dynamo.config.patch(recompile_limit=8, fail_on_recompile_limit_hit=True):
+        train(
+            small_set,
+            tmp_path,
+            NAFLEX,
+            settings,
+            {"TRAIN.EPOCHS": 3, "DATA.BATCH_SIZE": 3, "AUG.MIXUP": 0, "AUG.CUTMIX": 0},
+        )
+    assert len(metrics(tmp_path, "val")) == 3
 
 
 @pytest.mark.parametrize("own_buffer", [False, True])
