@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,16 +18,11 @@ from PIL import Image
 from processes import Process
 
 from vitkiln.config import load_config
-from vitkiln.data import Batch, build_loader
 from vitkiln.data.shapes import Box, Region
 from vitkiln.data.sources.decode import Decoding, decode_region
 from vitkiln.engine.checkpoint.files import write_checkpoint
-from vitkiln.engine.guards.non_finite import NonFiniteGuard
-from vitkiln.engine.parallelize import TrainStep
 from vitkiln.main import main
 from vitkiln.models import build_model
-from vitkiln.utils.meters import RunningSums
-from vitkiln.utils.torch_internals import tree_map
 
 ROOT = Path(__file__).resolve().parents[1]
 TINY = str(ROOT / "tests" / "tiny.yaml")
@@ -188,29 +183,6 @@ SWIN, SWINV2 = (
     {"MODEL.TYPE": kind.lower(), "DATA.IMG_SIZE": 64, f"MODEL.{kind}.EMBED_DIM": 12, f"MODEL.{kind}.WINDOW_SIZE": 4}
     for kind in ("SWIN", "SWINV2")
 )
-
-
-def step_on_meta(config, task, monkeypatch):
-    """Meta tensors have no values and mix with no others, so a read-back or a tensor left on the CPU is an error."""
-    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
-    _, _, loader, val_loader, _ = build_loader(config, teacher=config if config.DISTILL.ENABLED else None)
-    model = build_model(config, loader.dataset.classes).to("meta")
-
-    def first_batch(loader):
-        fields = vars(next(iter(loader)))
-        return Batch(**tree_map(lambda leaf: leaf.to("meta") if isinstance(leaf, torch.Tensor) else leaf, fields))
-
-    batch = first_batch(loader)
-    if config.DISTILL.ENABLED:
-        batch.teacher_logits = model(batch.teacher_samples).detach()
-    guard, sums = NonFiniteGuard(model, loader.dataset, 1, None), RunningSums(torch.device("meta"))
-    guard.note_batch(batch.ids)
-    results = TrainStep(model, task, torch.device("meta"), compiled=False)(batch)
-    results["loss"].backward()
-    sums.add(len(batch.ids), results)
-    guard.end_step(1, ~results["loss"].isfinite())
-    assert all(parameter.grad.is_meta for parameter in model.parameters() if parameter.requires_grad)
-    assert task.eval_step(model.eval(), first_batch(val_loader))["loss"].is_meta
 
 
 def decode_top(encoded, share):

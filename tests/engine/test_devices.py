@@ -4,48 +4,28 @@ import itertools
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import torch
 from support import (
     NAFLEX,
-    PLAIN,
     RESNET,
     SGD,
     launch,
     metrics,
     run_args,
-    step_on_meta,
     tiny_config,
     train,
+    words,
     write_teacher,
 )
 from torch.overrides import TorchFunctionMode
 
-from vitkiln.engine import Classification, Distillation
 from vitkiln.engine.guards.non_finite import NonFiniteGuard
 from vitkiln.engine.kernels import kernel_settings
 from vitkiln.engine.loop import Loop
+from vitkiln.main import main
 from vitkiln.models import build_model
-
-
-@pytest.mark.parametrize(
-    "settings", [RESNET, RESNET | PLAIN, NAFLEX | {"MODEL.TIMM.ARGS.pos_embed_use_grid_sample": True}]
-)
-@pytest.mark.parametrize("distils", [False, True])
-def test_a_step_of_each_task_runs_on_the_meta_device(small_set, monkeypatch, settings, distils):
-    config = tiny_config(small_set, settings, {"DISTILL.ENABLED": distils, "DISTILL.HARD_LABEL_WEIGHT": 0.5})
-    step_on_meta(config, Distillation(config) if distils else Classification(), monkeypatch)
-
-
-@pytest.mark.parametrize("mistake", ["tolist", "cpu", "numpy", "item", "__bool__", "on the CPU"])
-def test_the_meta_device_exposes_read_backs_and_stray_tensors(small_set, monkeypatch, mistake):
-    class Careless(Classification):
-        def train_step(self, model, batch):
-            _ = batch.labels + torch.ones(8) if mistake == "on the CPU" else getattr(batch.labels[0], mistake)()
-            return super().train_step(model, batch)
-
-    with pytest.raises((RuntimeError, TypeError), match="meta"):
-        step_on_meta(tiny_config(small_set, RESNET), Careless(), monkeypatch)
 
 
 def watch_steps(monkeypatch, watcher):
@@ -158,3 +138,22 @@ def test_the_fast_settings_follow_the_cpu_on_a_gpu(small_set, tmp_path, ranks, s
         launch(*args, ranks=ranks)
     cpu, gpu = ([line["loss"] for line in metrics(tmp_path / device, "train")] for device in ("cpu", "gpu"))
     assert gpu == pytest.approx(cpu, abs=0.1)
+
+
+@pytest.mark.parametrize("on_cpu", [True, pytest.param(False, marks=pytest.mark.gpu)])
+def test_a_probe_teaches_patches_in_bfloat16_as_in_float32(small_set, tmp_path, on_cpu):
+    """The commands that run a model without training it. On the CPU, this only shows that the test itself works."""
+    write_teacher(tmp_path, ["ant", "bee", "cat"])
+    maps = []
+    for name, own in {"full": {"ONLY_CPU": True}, "half": {"ONLY_CPU": on_cpu, "AMP_DTYPE": "bfloat16"}}.items():
+        common = ["--data-path", str(small_set), "--output", str(output := tmp_path / name)]
+        for command in (["probe"], ["audit", "--to", str(output / "audit")]):
+            main([*command, "--cfg", str(tmp_path / "teacher.yaml"), *common, "--opts", *words(own)])
+        taught = {"DISTILL.TEACHER": (probe := output / "teacher/default/ckpt_best.pth"), "TRAIN.EPOCHS": 1}
+        taught |= {"DISTILL.TARGET": ["logits", "patches"], "DISTILL.TEACHER_LOGITS_PATH": output / "store"}
+        for command in ("save-logits", "check-logits"):
+            train(small_set, output, taught, own, flags=[command])
+        to = ["--to", str(output / "maps.npz"), "--opts", *words(own)]
+        main(["embed", str(small_set / "val"), "--resume", str(probe), "--patches", *to])
+        maps.append(np.load(output / "maps.npz")["patches"])
+    np.testing.assert_allclose(*maps, atol=0.15)

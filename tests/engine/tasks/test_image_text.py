@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fake_gpu import ON_GPU, steps_on_fake_gpu
 from safetensors.torch import load_file
 from support import (
     NAFLEX,
-    RESNET,
     assert_same,
     checkpoint,
     launch,
     metrics,
     picture,
     run_args,
-    step_on_meta,
     tiny_config,
     train,
 )
@@ -203,7 +202,7 @@ def test_a_tower_that_pools_the_last_position_keeps_its_padding(small_set, tmp_p
     torch.testing.assert_close(ours, F.normalize(expected))
 
 
-def test_a_step_needs_no_value_from_the_device(small_set, text, monkeypatch):
+def test_a_step_needs_no_value_from_the_device(small_set, text, tmp_path, monkeypatch):
     class Tower(nn.Embedding):
         """Hugging Face's towers read their mask back themselves, to see whether they can leave it out."""
 
@@ -213,7 +212,7 @@ def test_a_step_needs_no_value_from_the_device(small_set, text, monkeypatch):
             return SimpleNamespace(last_hidden_state=super().forward(input_ids))
 
     monkeypatch.setattr("vitkiln.models.image_text._text_tower", lambda _: Tower(40_000, 4))
-    step_on_meta(tiny_config(small_set, text, RESNET), ImageText(), monkeypatch)
+    assert torch.bfloat16 in steps_on_fake_gpu(tiny_config(small_set, text, ON_GPU, {"OUTPUT": tmp_path}), monkeypatch)
 
 
 def test_texts_for_compiling_come_in_few_shapes_and_say_the_same():

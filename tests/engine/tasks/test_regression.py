@@ -11,7 +11,7 @@ import timm
 import torch
 from measured import LEVELS, REGRESSION, TITLES, swatch, values_of, write_table
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
-from support import NAFLEX, SGD, assert_same, checkpoint, launch, metrics, run_args, step_on_meta, tiny_config, train
+from support import NAFLEX, SGD, assert_same, checkpoint, launch, metrics, run_args, tiny_config, train
 
 from vitkiln.data import build_loader
 from vitkiln.engine import Regression, load
@@ -120,11 +120,6 @@ def test_a_student_learns_the_teachers_units_from_unlabelled_images(data, run, t
     train(data / "train", tmp_path, LEARNS, {"DISTILL.TEACHER": run / "config.yaml", "DATA.VAL_HOLDOUT": 0.2})
     student = load(tmp_path / "naflexvit/default")
     assert student.classes == TITLES and r2_score(TRUTH, student.predict(list(map(swatch, LEVELS)))) > 0.8
-
-
-def test_a_step_reads_nothing_back_from_the_device(data, monkeypatch):
-    config = tiny_config(data, REGRESSION, {"AUG.MIXUP": 1})
-    step_on_meta(config, Regression(config), monkeypatch)
 
 
 @pytest.mark.parametrize("keys", [{"TRAIN.LOSS": "bce"}, {"DATA.SAMPLING": "balanced"}, {"DATA.MULTI_LABEL": True}])
