@@ -87,7 +87,8 @@ key("TAG", "default", text, SAFE_IF_PLAIN | MAY_CHANGE, flag="tag",
 key("SEED", 0, seed, SAFE, help="Seeds the model: initial weights, dropout and drop path.")
 key("AMP_ENABLE", True, boolean, SAFE | MAY_CHANGE, flag="disable_amp", help="Mixed precision.")
 key("AMP_DTYPE", "auto", choice("auto", "bfloat16", "float16"), SAFE | MAY_CHANGE,
-    help="`auto`: bfloat16 if the GPU has it, else float16 with a loss scaler; float32 on CPU.")
+    help="`auto`: bfloat16 if the GPU has it, else float16 with a loss scaler. On a CPU float32, or bfloat16 for "
+         "the training steps where that is faster.")
 key("COMPILE", False, boolean, SAFE | MAY_CHANGE, help="Train through `torch.compile`.")
 key("ONLY_CPU", False, boolean, SAFE | MAY_CHANGE | TEACHER_INHERITS, flag="only_cpu",
     help="Stay on the CPU even if there is an accelerator.")

@@ -49,9 +49,12 @@ class Loop:
         scheduler: Scheduler,
         precision: Precision,
         teacher: TeacherFeed | None = None,
+        in_bfloat16: bool = False,
     ) -> None:
+        """`in_bfloat16` overrides `precision` for the steps alone."""
         self.config, self.state, self.scheduler = config, state, scheduler
         self.precision, self.teacher = precision, teacher
+        self._step_precision = Precision(precision.device, torch.bfloat16) if in_bfloat16 else precision
         self._first_loss = FirstLoss(config, task, state.model)
         if config.COMPILE:
             # Models of one class share torch's limit. A teacher also sees validation's batches, and one example.
@@ -129,7 +132,7 @@ class Loop:
             self._step.no_sync() if accumulating else nullcontext(),  # type: ignore[operator]
             user_code(partial(describe_batch, where, batch, self.state.loader.dataset)),
         ):
-            with self.precision.autocast():
+            with self._step_precision.autocast():
                 sums: Sums = self._step(batch)
             # DDP averages gradients over ranks. This factor turns that into the mean over the step's samples.
             factor = world_size() / batch.step.size

@@ -1,11 +1,19 @@
 """Mixed precision: the floating-point type of the forward pass, and the loss scaler that float16 needs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import nn
 from yacs.config import CfgNode
 
+from vitkiln.models.factory import is_timms
+from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError
+from vitkiln.utils.torch_internals import cpu_has_bfloat16
+
+STEPS_IN_BFLOAT16 = "steps_in_bfloat16_on_cpu"  # In a checkpoint.
+_FEWEST_PARAMETERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ def build_precision(config: CfgNode, device: torch.device) -> Precision:
     image_dtype = config.DATA.IMG_DTYPE
     name = config.AMP_DTYPE if config.AMP_ENABLE else "float32"
     if name == "auto" and (image_dtype != "float32" or device.type == "cpu"):
-        name = image_dtype  # Most CPUs are slower in 16 bits, so there it must be asked for.
+        name = image_dtype
     elif name == "auto":
         name = "bfloat16" if _has_bfloat16(device) else "float16"
     if image_dtype not in ("float32", name):
@@ -33,6 +41,23 @@ def build_precision(config: CfgNode, device: torch.device) -> Precision:
             f"DATA.IMG_DTYPE is {image_dtype}, but AMP_ENABLE and AMP_DTYPE make the model compute in {name}."
         )
     return Precision(device, getattr(torch, name))
+
+
+def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, resumed: dict[str, Any]) -> bool:
+    """Whether `AMP_DTYPE: auto` trains in bfloat16 on this CPU. Scores and teachers stay in float32.
+
+    A resumed run keeps what it began with. A user's own code may not expect the type, so it must ask for it.
+    """
+    is_open = config.AMP_ENABLE and config.AMP_DTYPE == "auto" and precision == Precision(torch.device("cpu"))
+    if resumed:
+        is_wanted = resumed.get(STEPS_IN_BFLOAT16, False)
+    else:
+        # In a small model the conversions cost more than they save, and depthwise convolutions are slower.
+        is_large = sum(map(torch.numel, model.parameters())) >= _FEWEST_PARAMETERS
+        has_groups = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
+        is_users = config.TRAIN.TASK or config.MODEL.FACTORY
+        is_wanted = is_timms(model) and is_large and not (has_groups or is_users)
+    return all(from_all_ranks(bool(is_open and is_wanted and cpu_has_bfloat16())))
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -57,7 +57,7 @@ from .objectives.base import Start
 from .objectives.build import objective_for
 from .optimizer import build_optimizer, build_scheduler
 from .parallelize import place_model
-from .precision import Precision, build_precision
+from .precision import STEPS_IN_BFLOAT16, Precision, build_precision, steps_in_bfloat16
 from .preprocessing import follow_for_training
 from .probe.head_start import fit_head_if_asked
 from .reports.files import list_held_out
@@ -206,9 +206,13 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     )
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
+    resumed = reader.read(start).contents if start else {}
+    if in_bfloat16 := steps_in_bfloat16(config, precision, state.model, resumed):
+        log.info("This CPU has bfloat16, so the training steps use it. --disable_amp keeps them in float32.")
+        description[STEPS_IN_BFLOAT16] = True
     return Run(
         task,
-        Loop(config, state, training_task, scheduler, precision, teacher),
+        Loop(config, state, training_task, scheduler, precision, teacher, in_bfloat16),
         val_loader,
         description,
         start,

@@ -31,6 +31,7 @@ from support import (
     write_teacher,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from timm.models.naflexvit import NaFlexVit
 from torch import nn
 
 from vitkiln.data import build_loader
@@ -200,6 +201,29 @@ def test_mixed_precision_follows_float32(tinted_set, tmp_path, dtype, cpu):
     assert half != full
     assert_learns_alike(tmp_path / "half", tmp_path / "full")
     assert bool(checkpoint(tmp_path / "half", "ckpt_epoch_0.pth")["scaler"]) == (dtype == "float16")
+
+
+def test_a_cpu_with_bfloat16_trains_in_it_unless_the_run_began_otherwise(small_set, tmp_path, monkeypatch):
+    seen, forward = set(), NaFlexVit.forward
+
+    def noting(model, *args):
+        seen.add((model.training, (output := forward(model, *args)).dtype))
+        return output
+
+    def types_in(output, has_bfloat16, *settings):
+        seen.clear()
+        monkeypatch.setattr("vitkiln.engine.precision.cpu_has_bfloat16", lambda: has_bfloat16)
+        train(small_set, tmp_path / output, {"DATA.BATCH_SIZE": 48}, *settings)
+        next(tmp_path.glob(f"{output}/*/*/ckpt_epoch_1.pth")).unlink()
+        return dict(seen)
+
+    monkeypatch.setattr(NaFlexVit, "forward", noting)
+    full, half = {True: torch.float32, False: torch.float32}, {True: torch.bfloat16, False: torch.float32}
+    assert types_in("small", True) == full
+    monkeypatch.setattr("vitkiln.engine.precision._FEWEST_PARAMETERS", 0)
+    assert [types_in("new", True), types_in("new", True)] == [half, half]
+    assert [types_in("old", False), types_in("old", True)] == [full, full]
+    assert types_in("off", True, {"AMP_ENABLE": False}) == full
 
 
 def test_compiled_training_follows_eager(small_set, tmp_path, monkeypatch):
