@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 DRAWS_VERSION = 1
 
 _NORMAL = NormalDist()
+_unpack_block = struct.Struct("<8Q").unpack
 
 
 class Draws:
@@ -34,7 +35,7 @@ class Draws:
 
     def _word(self) -> int:
         if not self._words:
-            self._words = list(struct.unpack("<8Q", blake2b(self._key + struct.pack("<Q", self._blocks)).digest()))
+            self._words = list(_unpack_block(blake2b(self._key + self._blocks.to_bytes(8, "little")).digest()))
             self._blocks += 1
         return self._words.pop()
 

@@ -4,7 +4,8 @@ Lengths are fractions of the frame, so one view can be rendered at any size and 
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -55,20 +56,32 @@ def draw_view(recipe: Recipe, epoch: int, position: int, aspect: float, step_sta
 
     `step_start` is the first position of its step. Only `MIXUP_MODE: batch`, which draws once per step, uses it.
     """
-    place = (recipe.seed, epoch, position)
+    (view,) = draw_uncropped_views(recipe, epoch, [position], step_start)
+    return replace(view, crop=draw_crop(recipe, epoch, position, aspect))
+
+
+def draw_uncropped_views(recipe: Recipe, epoch: int, positions: Sequence[int], step_start: int) -> list[View]:
+    """Everything but the crops, which depend on the images.
+
+    A batch's draws are faster in one go than between pixel operations, which push this code out of the CPU's caches.
+    """
+    mixes: list[Mix | None] = [None] * len(positions)
+    if mixing := recipe.mixing:
+        # Samples with the same key get the same draw.
+        keys = [{"batch": step_start, "pair": position // 2, "elem": position}[mixing.mode] for position in positions]
+        of_key = {key: _draw_mix(mixing, Draws("mix", recipe.seed, epoch, key)) for key in set(keys)}
+        mixes = [of_key[key] for key in keys]
+    return [_draw_view(recipe, (recipe.seed, epoch, at), mix) for at, mix in zip(positions, mixes, strict=True)]
+
+
+def _draw_view(recipe: Recipe, place: tuple[int, int, int], mix: Mix | None) -> View:
     frame = Draws("frame", *place)
     hflip, vflip, bilinear = frame.chance(recipe.hflip), frame.chance(recipe.vflip), frame.chance(0.5)
     shift = (0.0, 0.0)
     if recipe.crop == "shift":
         across, down = ((frame.below(2 * PADDING + 1) - PADDING) / recipe.reference_size for _ in range(2))
         shift = (across, down)
-    mix = None
-    if recipe.mixing:
-        # Samples with the same key get the same draw.
-        key = {"batch": step_start, "pair": position // 2, "elem": position}[recipe.mixing.mode]
-        mix = _draw_mix(recipe.mixing, Draws("mix", recipe.seed, epoch, key))
-    crop = draw_crop(recipe, epoch, position, aspect)
-    return View(crop, shift, hflip, vflip, _draw_ops(recipe, place), mix, _draw_erase(recipe, place), bilinear, place)
+    return View(Box(), shift, hflip, vflip, _draw_ops(recipe, place), mix, _draw_erase(recipe, place), bilinear, place)
 
 
 def draw_crop(recipe: Recipe, epoch: int, position: int, aspect: float) -> Box:

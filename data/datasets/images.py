@@ -164,7 +164,9 @@ class ImageDataset(Images):
 
     def sample(self, index: int, needed: Wanted | None = None) -> Sample:
         sample = self.decoded(index, self.label(index), lambda: self._read_for_decoding(index), needed)
-        return sample if sample.error else sample._replace(caption=with_retries(lambda: self.source.caption(index)))
+        if sample.error or not len(self.source.index.captions):
+            return sample
+        return sample._replace(caption=with_retries(lambda: self.source.caption(index)))
 
     def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
         return self.source.fetching(ids)

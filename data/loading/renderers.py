@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..augment.recipe import Recipe
-from ..augment.views import draw_crop, draw_view
+from ..augment.views import draw_crop, draw_uncropped_views
 from ..datasets.images import Images, Sample
 from ..render.canvas import Canvas
 from ..render.evaluation import EvalCrop, eval_region, paint_for_evaluation
@@ -58,13 +58,15 @@ class TrainRenderer:
         """Draws each view once, and paints it on every canvas. `whole` says that the images are not yet cropped."""
         group_size = 2 if self.recipe.mixing else 1
         mix_weights: list[float] = []
+        views = draw_uncropped_views(self.recipe, request.epoch, request.positions.tolist(), request.step.start)
+        # Once the decoder has cut the crop, only a NaFlex grid depends on it.
+        needs_crops = whole or any(isinstance(canvas.shape, Patches) for canvas in canvases)
         for slot in range(0, len(request.ids), group_size):
             group, crops = [next(samples) for _ in range(group_size)], []
-            for position, sample in zip(request.positions[slot : slot + group_size].tolist(), group, strict=True):
-                view = draw_view(self.recipe, request.epoch, position, sample.aspect, request.step.start)
-                if any(
-                    member.error for member in group
-                ):  # Never mix the blank of an unreadable image into its partner.
+            for view, sample in zip(views[slot : slot + group_size], group, strict=True):
+                if needs_crops:
+                    view = replace(view, crop=draw_crop(self.recipe, *view.place[1:], sample.aspect))
+                if group[0].error or group[-1].error:  # Never mix the blank of an unreadable image into its partner.
                     view = replace(view, mix=None)
                 crops.append(Crop(cut(sample.image, view.crop) if whole else sample.image, sample.aspect, view))
             mix_weights += paint(canvases[0], slot, crops, self.recipe)

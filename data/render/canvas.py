@@ -120,6 +120,10 @@ class Canvas:
         self._erased: list[Image] = []
         self._fills: list[Image] = []
 
+    def place_of(self, slot: int) -> Image | None:
+        """The slot's own memory, if it has a frame's layout. `put` then has nothing to copy."""
+        return self._out[slot] if self._out.shape[3:] == (3,) else None
+
     def put(self, slot: int, frame: Image, kept: NDArray[np.int64] | None = None) -> None:
         """With token dropping, `kept` has the patches to keep, counted row by row."""
         self._sizes[slot] = frame.shape[:2]

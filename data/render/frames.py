@@ -40,11 +40,12 @@ def render_view(crop: Image, view: View, height: int, width: int, interpolation:
     return frame
 
 
-def mix_frames(frame: Image, partner: Image, mix: Mix) -> tuple[Image, float]:
+def mix_frames(frame: Image, partner: Image, mix: Mix, out: Image | None = None) -> tuple[Image, float]:
     """The mixed frame, and the share of it that comes from `frame`. For CutMix, that is counted in whole pixels."""
     if mix.box is None:
-        return cv2.addWeighted(frame, mix.weight, partner, 1 - mix.weight, 0), mix.weight
+        return cv2.addWeighted(frame, mix.weight, partner, 1 - mix.weight, 0, out), mix.weight
     region = mix.box.pixels(frame.shape[0], frame.shape[1])
-    mixed = frame.copy()
+    mixed = np.empty_like(frame, order="C") if out is None else out
+    mixed[:] = frame
     mixed[region] = partner[region]
     return mixed, 1 - partner[region].size / frame.size

@@ -35,7 +35,9 @@ def paint(canvas: Canvas, slot: int, crops: Sequence[Crop], recipe: Recipe) -> l
     ]
     mix_weights = []
     for index, view in enumerate(views):
-        frame, weight = mix_frames(frames[index], frames[1 - index], view.mix) if view.mix else (frames[index], 1.0)
+        frame, weight = frames[index], 1.0
+        if view.mix:
+            frame, weight = mix_frames(frame, frames[1 - index], view.mix, canvas.place_of(slot + index))
         height, width = frame.shape[:2]
         kept = None
         if isinstance(canvas.shape, Patches) and canvas.shape.kept:

@@ -241,7 +241,7 @@ def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
             ops.OPS | {"brightness": lambda image, factor: brightness(image, factor * 1.2)},
             "brightness",
         ),
-        ("vitkiln.data.render.paint.mix_frames", lambda own, partner, mix: (partner, 0), "view"),
+        ("vitkiln.data.render.paint.mix_frames", lambda own, partner, *_: (partner, 0), "view"),
         ("vitkiln.data.augment.views.ERASE_AREA", (0.02, 0.3), "the random draws differ"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(DataError, match=f"rendered differently.*{message}"):
