@@ -44,7 +44,9 @@ def erased_pixels(erase: Erase, mode: str, height: int, width: int, shape: Shape
     fills = []
     for part in parts:
         first = -1 if mode == "const" else draws.below(NOISE_ROWS)
-        fills.append(np.arange(first, first + len(part)) & (NOISE_ROWS - 1) if mode == "pixel" else np.full(len(part), first))
+        fills.append(
+            np.arange(first, first + len(part)) & (NOISE_ROWS - 1) if mode == "pixel" else np.full(len(part), first)
+        )
     if len(parts) == 1:
         return parts[0], fills[0]
     # Boxes may overlap. List each pixel once, because a scatter with repeated targets is not deterministic on a GPU.
