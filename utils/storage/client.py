@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from ..errors import DataError, StorageError
 from .urls import Secrets, scrubbed
@@ -104,7 +105,8 @@ class Client:
 
     def _connect(self, obstore: Any, options: dict[str, Any], retry: dict[str, Any]) -> Any:
         profile = _aws_profile() if self.url.startswith("s3:") else {}
-        return obstore.store.from_url(self.url, client_options=options, retry_config=retry, **profile)
+        literal = quote(self.url, ":/")  # A key may hold # or %, which mean something else in a URL.
+        return obstore.store.from_url(literal, client_options=options, retry_config=retry, **profile)
 
     @contextmanager
     def _explaining(self, action: str, key: str = "") -> Iterator[None]:

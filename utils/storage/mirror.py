@@ -71,7 +71,8 @@ class Mirror:
                 objects = self._listing()
                 table, earlier = ObjectTable.write(self.home, objects), self._current_table()
                 if earlier is None or earlier.path != table.path:
-                    self._update(objects, table, earlier)
+                    self._drop_changed(table, earlier)
+                self._add_missing(objects)
                 self.copies.keep_only(objects)
                 self.set_current(table)
             self.use(ObjectTable(self.home / current.read_text()))
@@ -88,7 +89,7 @@ class Mirror:
         with atomic_write(self.home / "current") as file:
             file.write(table.path.name.encode())
 
-    def _update(self, objects: Sequence[Object], table: ObjectTable, earlier: ObjectTable | None) -> None:
+    def _drop_changed(self, table: ObjectTable, earlier: ObjectTable | None) -> None:
         """An unchanged file is left alone, so that the indexes which watch it stay valid."""
         (self.home / "current").unlink(missing_ok=True)  # After a kill, nothing here is trusted.
         for folder, _, names in os.walk(self.root, topdown=False):
@@ -97,6 +98,9 @@ class Mirror:
                     os.unlink(self.root / key)
             with suppress(OSError):
                 os.rmdir(folder)  # If it is empty.
+
+    def _add_missing(self, objects: Sequence[Object]) -> list[Object]:
+        """Even if the listing is unchanged: someone may have cleaned the cache. Returns those that were missing."""
         missing = [each for each in objects if not os.path.lexists(self.root / each.key)]
         if len(missing) > 10_000:
             log.info(f"Noting {len(missing):,} objects of {self.client.url}, once for this machine")
@@ -111,18 +115,25 @@ class Mirror:
             raise DataError(
                 f"Cannot note the files of {self.client.url}: {error}. Point VITKILN_CACHE elsewhere."
             ) from None
+        return missing
 
     def _download(self, objects: list[Object]) -> None:
         small = [each for each in objects if each.size <= PART_BYTES // 8]
         for chunk in (small[first : first + 256] for first in range(0, len(small), 256)):
             for each, contents in zip(chunk, self.client.read(list(map(Span.whole, chunk))), strict=True):
-                (self.root / each.key).write_bytes(contents)
+                (draft := self.home / "arriving").write_bytes(contents)
+                draft.rename(self.root / each.key)
         for each in set(objects) - set(small):
             download(self.client, each, self.root / each.key)
 
     def put_placeholder(self, object: Object) -> None:
         with open(self.root / object.key, "wb") as file:
             file.truncate(object.size if _NEEDS_ITS_SIZE.search(object.key) else 0)
+
+    def is_placeholder(self, key: str) -> bool:
+        """By its contents, since copying the cache or changing its permissions changes every stamp."""
+        with open(self.root / key, "rb") as file:
+            return not (self.is_real(key) or any(file.read(1 << 16)))
 
     def key_of(self, path: str | Path) -> str | None:
         text, root = os.path.abspath(path), str(self.root)

@@ -40,17 +40,27 @@ class WritableMirror(Mirror):
         self._objects = {each.key: each for each in super()._listing() if not each.key.startswith("teacher/")}
         return list(self._objects.values())
 
-    def _update(self, objects: Sequence[Object], table: ObjectTable, earlier: ObjectTable | None) -> None:
+    def _drop_changed(self, table: ObjectTable, earlier: ObjectTable | None) -> None:
         """Some other machine has written since, so what this one never uploaded is not the run's past any more."""
+        (self.home / "current").unlink(missing_ok=True)
+        (self.home / "published.json").unlink(missing_ok=True)
         shutil.rmtree(self.root, ignore_errors=True)
-        super()._update(objects, table, None)
-        self._published = {each.key: stamp_of(self.root / each.key) for each in objects}
+
+    def _add_missing(self, objects: Sequence[Object]) -> list[Object]:
+        added = super()._add_missing(objects)
+        self._published = self._saved_stamps() | {each.key: stamp_of(self.root / each.key) for each in added}
         self._save_stamps()
+        return added
 
     def sync(self, asked: float | None = None) -> None:
         super().sync(asked)
         self.root.mkdir(exist_ok=True)
-        self._published = json.loads((self.home / "published.json").read_bytes())
+        self._published = self._saved_stamps()
+
+    def _saved_stamps(self) -> dict[str, list[int] | None]:
+        with suppress(FileNotFoundError):
+            return dict(json.loads((self.home / "published.json").read_bytes()))
+        return {}
 
     def _save_stamps(self) -> None:
         with atomic_write(self.home / "published.json") as file:
@@ -68,7 +78,7 @@ class WritableMirror(Mirror):
             paths = self.root.rglob("*") if only is None else only
             keys = [key for path in paths if path.is_file() and not _STAYS_HERE.search(key := self.key_of(path) or "")]
             changed = [key for key in keys if stamp_of(self.root / key) != self._published.get(key)]
-            changed = [key for key in changed if not self._is_unfinished(key)]
+            changed = [key for key in changed if not (self._is_unfinished(key) or self.is_placeholder(key))]
             for key in sorted(changed, key=lambda key: [bool(re.search(last, key)) for last in reversed(_LAST)]):
                 self._upload(key)
 
@@ -87,9 +97,8 @@ class WritableMirror(Mirror):
         stamp = stamp_of(path)
         contents = path if is_bulk else path.read_bytes()  # A log may grow meanwhile.
         size = len(contents) if isinstance(contents, bytes) else path.stat().st_size
-        if size or not key.endswith(".pth"):  # An empty checkpoint is a placeholder that another rank has touched.
-            self.lease.confirm()
-            self._objects[key] = Object(key, size, self.client.put(key, contents))
+        self.lease.confirm()
+        self._objects[key] = Object(key, size, self.client.put(key, contents))
         self.is_reachable = True
         if _LEAVES_THE_DISK.search(key):
             self.put_placeholder(self._objects[key])
