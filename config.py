@@ -58,7 +58,7 @@ from vitkiln.utils.config.validators import (
 from vitkiln.utils.config.yaml_text import parse_yaml
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.machine import workers_per_rank
-from vitkiln.utils.storage.urls import is_url, unfollowed
+from vitkiln.utils.storage.urls import is_bucket, is_url, unfollowed
 
 __all__ = ["ConfigError", "get_config", "load_config"]
 
@@ -850,7 +850,11 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
             withheld[setting.key] = setting.value
         elif SCHEMA.has(setting.key, trusted) or (SCHEMA.has(setting.key, SAFE_IF_PLAIN) and _is_plain(setting.value)):
             settings.append(setting)
-    settings += _locate_run(Path(args.resume).expanduser(), {name: value for name, value, _ in settings})
+    values = {name: value for name, value, _ in settings}
+    if not is_url(args.resume):
+        settings += _locate_run(Path(args.resume).expanduser(), values)
+    elif getattr(args, "command", "") == "train":  # Other commands must work with a bucket that may only be read.
+        settings += _locate_run_in_bucket(args.resume, values)
     settings += _decided_by_folder({name: value for name, value, _ in settings + overrides})
     # Without its factory the stored model's keys need not fit together, and no command builds that model.
     return _merge(args.resume, settings, overrides, check_model="MODEL.FACTORY" not in withheld), withheld
@@ -1016,6 +1020,12 @@ def _locate_run(checkpoint: Path, stored: Values) -> list[Setting]:
         name, tag = folder.parts[-2:]
     located = {"OUTPUT": output_root(str(folder), name, tag), "MODEL.NAME": name, "TAG": tag}
     return [Setting(key, value, str(checkpoint)) for key, value in located.items()]
+
+
+def _locate_run_in_bucket(checkpoint: str, stored: Values) -> list[Setting]:
+    folder = re.sub(r"(/previous_\d+)?/[^/]*$", "", checkpoint)
+    root = output_root(folder, stored.get("MODEL.NAME", ""), stored.get("TAG", ""))
+    return [Setting("OUTPUT", root, checkpoint)] if root != folder and is_bucket(root) else []
 
 
 def _decided_by_folder(given: Values) -> list[Setting]:

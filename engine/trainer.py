@@ -35,7 +35,7 @@ from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import library_logging, log, log_to_file, muted
 from vitkiln.utils.metrics import Metrics
-from vitkiln.utils.storage.places import local_path, session, writing
+from vitkiln.utils.storage.places import local_path, local_weights, session, writing
 from vitkiln.utils.user_code import user_code
 
 from .batch_norm import synchronise_batch_norm
@@ -135,7 +135,7 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
         with (
             Metrics(folder, state.step, state.epoch_done, config if config.USE_WANDB else None) as metrics,
             closing(StopRequests()) as stop,
-            CheckpointWriter(folder, config.TRAIN.KEEP_CHECKPOINTS, spare=config.MODEL.RESUME) as writer,
+            CheckpointWriter(folder, config.TRAIN.KEEP_CHECKPOINTS, spare=local_weights(config.MODEL.RESUME)) as writer,
             state.loader.outliving_signals(),
             val_loader.outliving_signals(),
         ):

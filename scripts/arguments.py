@@ -4,6 +4,8 @@ import argparse
 from argparse import Namespace
 from collections.abc import Sequence
 
+from vitkiln.utils.storage.urls import is_url
+
 from .commands import COMMAND_FLAGS, COMMANDS, FLAGS, HIDDEN_FLAGS
 
 _USAGE = "vitkiln [COMMAND] [FLAGS]"
@@ -37,6 +39,10 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
         parser.error(f"unrecognized arguments: {' '.join(args.paths)}")
     if command.needs_config and not (args.cfg or args.resume or "MODEL.TRANSFORMERS.NAME" in (args.opts or ())):
         parser.error("give --cfg, for example vit_naflex.yaml, or --resume with a vitkiln checkpoint")
+    local_only = {"--cfg": [args.cfg], "--to": [] if args.command == "pack" else [args.to], "PATH": args.paths}
+    for name, values in local_only.items():
+        if any(map(is_url, values)):  # The message leaves the URL out, since it may hold credentials.
+            parser.error(f"{name} takes no URL for {args.command}. Give a local path.")
     return args
 
 

@@ -70,6 +70,9 @@ class Bucket:
         listed = self.client.list_objects_v2(Bucket="tests", Prefix=f"{self.prefix}/{name}").get("Contents", [])
         return [each["Key"].removeprefix(f"{self.prefix}/{name}") for each in listed]
 
+    def get(self, key):
+        return self.client.get_object(Bucket="tests", Key=f"{self.prefix}/{key}")["Body"].read()
+
     def put(self, key, contents):
         self.client.put_object(Bucket="tests", Key=f"{self.prefix}/{key}", Body=contents)
 
@@ -292,7 +295,7 @@ def test_a_killed_distillation_run_ends_on_an_empty_machine_as_if_undisturbed(s3
     assert {key for key in keys if "ckpt" in key} == {"ckpt_best.pth", "ckpt_epoch_2.pth"}
     assert {"notes.txt", "metrics.jsonl", "teacher/manifest.json"} <= set(keys)
     for key in keys:
-        contents = s3.client.get_object(Bucket="tests", Key=f"{s3.prefix}/runs/naflexvit/default/{key}")["Body"].read()
+        contents = s3.get(f"runs/naflexvit/default/{key}")
         assert bucket.SECRET.encode() not in contents and "lease" not in key
 
     s3.proxy.requests.clear()
@@ -420,3 +423,48 @@ def test_a_data_set_on_the_hub_is_read_at_one_commit(packed, monkeypatch):
         assert_same(batches("hf://datasets/owner/name@v1/photos", NO_CACHE), batches(packed))
         with pytest.raises(DataError, match="The hub has no hf://datasets/owner/other"):
             batches("hf://datasets/owner/other")
+
+
+def test_a_cache_that_was_touched_or_cleaned_changes_nothing_in_the_bucket(s3, small_set, tmp_path, capsys):
+    s3.put("runs/naflexvit/default/report.pdf", b"mine")
+    url, folders = pack(small_set, f"{s3.url}/packed"), s3.upload(small_set)
+    train(folders, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1})
+    for path in list(tmp_path.glob("cache/remote/*/files/**/*.*")):
+        if path.name.endswith((".pth", "00.jpg")):
+            path.unlink()
+        else:
+            path.chmod(0o664)
+    assert_same(batches(pack(small_set, url)), batches(pack(small_set, tmp_path / "packed")))
+    capsys.readouterr()
+    train(folders, f"{s3.url}/runs", flags=["--allow-changes"])
+    printed = capsys.readouterr().out
+    assert "Resuming from" in printed and "Data: 51 training" in printed
+    assert s3.get("runs/naflexvit/default/report.pdf") == b"mine"
+
+
+def test_a_run_goes_on_beside_the_checkpoint_that_it_is_given_and_spares_it(s3, packed, tmp_path):
+    train(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1, "TAG": "try#1 a%20b"})
+    given = f"{s3.url}/runs/naflexvit/try#1 a%20b/ckpt_epoch_0.pth"
+    main(["--resume", given, "--allow-changes", "--opts", "TRAIN.EPOCHS", "3", "TRAIN.KEEP_CHECKPOINTS", "1"])
+    kept = {key for key in s3.keys("runs/naflexvit/try#1 a%20b/") if "ckpt" in key}
+    assert kept == {"ckpt_best.pth", "ckpt_epoch_0.pth", "ckpt_epoch_2.pth"}
+
+
+def test_a_replaced_teacher_and_an_overlap_are_noticed_as_on_a_disk(s3, small_set, tmp_path, capsys):
+    settings = {"DISTILL.TEACHER": f"{s3.url}/teacher/naflexvit/default/ckpt_best.pth", "TRAIN.EPOCHS": 1}
+    settings |= {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store"}
+    url = s3.upload(small_set)
+    train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1, "DATA.VAL_PATH": f"{url}/train"})
+    assert "51 of the 51 validation images are also training images" in capsys.readouterr().out
+    train(small_set, tmp_path, settings, flags=["save-logits"])
+    train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False, "SEED": 1})
+    with pytest.raises(SystemExit, match="saved from other weights"):
+        train(small_set, tmp_path, settings)
+
+
+@pytest.mark.parametrize("flags", ["export --resume a.pth --to", "predict --resume a.pth", "--cfg"])
+def test_a_url_where_only_a_path_will_do_is_refused_and_not_repeated(flags, capsys):
+    with pytest.raises(SystemExit):
+        main([*flags.split(), "http://me:hush@127.0.0.1:9/file"])
+    printed = capsys.readouterr().err
+    assert "takes no URL" in printed and "hush" not in printed

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from vitkiln.utils.log import log
+from vitkiln.utils.storage.places import storage_of
 
 from ..sources.entries import FILE
 from ..sources.source import Source
@@ -53,7 +54,8 @@ def _inodes(source: Source) -> Iterator[tuple[tuple[int, int], int]]:
 
 def _same_paths(train: Source, val: Source) -> set[int]:
     train_homes, val_homes = (
-        [Path(os.path.realpath(path)) for path in source.index.containers] for source in (train, val)
+        [Path(os.path.realpath(storage_of(path).name(path))) for path in source.index.containers]
+        for source in (train, val)
     )
     # Usually the splits have no folder or archive in common, and no image needs to be looked at.
     in_train, in_val = _related(train_homes, val_homes), _related(val_homes, train_homes)

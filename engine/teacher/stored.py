@@ -14,7 +14,7 @@ from vitkiln.utils.config.validators import as_list
 from vitkiln.utils.distributed import alone, from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError
 from vitkiln.utils.log import log, muted
-from vitkiln.utils.storage.urls import is_url
+from vitkiln.utils.storage.urls import UNFOLLOWED, is_url
 
 from ..preprocessing import published_name
 from .configs import teacher_configs
@@ -30,7 +30,7 @@ def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
 
 
 def check_stores_teacher(config: CfgNode, stored: Manifest) -> None:
-    """A store is meant to make the teacher unnecessary, so this downloads nothing, and needs no weights."""
+    """A store is meant to make the teacher unnecessary, so this needs no weights, and downloads none from a hub."""
     if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS):
         return
     if not stored.serves(config):  # Opening the store names that cause.
@@ -51,11 +51,11 @@ def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
     names = str(config.DISTILL.TEACHER)
     try:
         with alone(), muted(), torch.random.fork_rng(devices=[]):
-            if any(map(is_url, as_list(config.DISTILL.TEACHER))):
+            if any(name.startswith(UNFOLLOWED) for name in as_list(config.DISTILL.TEACHER)):
                 return stored.teacher["name"], ""
             teachers = teacher_configs(config)
             names = JOINER.join(teacher.MODEL.NAME for teacher in teachers)
-            if not all(map(_needs_no_download, teachers)):
+            if not all(map(_is_at_hand, teachers)):
                 return names, ""
             members = load_members(
                 with_stored_outputs(config, stored), torch.device("cpu"), WeightsReader(), stored.teacher
@@ -65,10 +65,10 @@ def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
     return names, JOINER.join(identity_of(member)["weights"] for member in members)
 
 
-def _needs_no_download(teacher: CfgNode) -> bool:
+def _is_at_hand(teacher: CfgNode) -> bool:
     name = teacher.MODEL.RESUME or teacher.MODEL.PRETRAINED or published_name(teacher)
-    if is_url(name) or is_url(teacher.OUTPUT):
-        return False
+    if is_url(name) or is_url(teacher.OUTPUT):  # Unlike a published model, the user's own file may have been replaced.
+        return bool(name)
     has_run = teacher.TRAIN.AUTO_RESUME and any(Path(teacher.OUTPUT).glob("ckpt_*.pth"))
     if not name or has_run or Path(name.removeprefix("local-dir:")).exists():
         return True

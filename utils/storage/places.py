@@ -19,7 +19,7 @@ from .files import LOCAL, Storage
 from .lease import Lease
 from .mirror import Mirror, download, home_of
 from .uploads import WritableMirror
-from .urls import UNFOLLOWED, is_url, secrets_of, without_secrets
+from .urls import UNFOLLOWED, is_bucket, is_url, secrets_of, without_secrets
 from .web import client_for
 
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".tar", ".zip", ".parquet")
@@ -114,7 +114,12 @@ def local_weights(source: str | Path) -> str:
         if mirror := _mirror_of(source):
             mirror.make_real(Path(source))
         return str(source)
-    if (url := _followed(source)) not in _session.weights:
+    url = _followed(source)
+    for prefix, writer in _writers.items():  # A run must recognise its own checkpoint, to spare it and go on from it.
+        if url.startswith(f"{prefix}/") and (own := writer.root / url[len(prefix) + 1 :]).is_file():
+            writer.make_real(own)
+            return str(own)
+    if url not in _session.weights:
         _session.weights[url] = _download_weights(url)
     return str(_session.weights[url])
 
@@ -200,7 +205,7 @@ def writing(location: str | Path, advice: str, on_all_ranks: bool = True) -> Ite
     if not is_url(location) or _followed(location) in _writers:
         yield
         return
-    if not (url := _followed(location)).startswith(("s3:", "gs:", "az:")):
+    if not is_bucket(url := _followed(location)):
         raise RunError(f"{url} can only be read. Write to a folder, or to s3://, gs:// or az://.")
     mirror, failure, began = WritableMirror(client_for(url)), "", time.time()
     try:

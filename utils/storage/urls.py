@@ -25,6 +25,11 @@ def is_url(location: object) -> bool:
     return bool(_URL.fullmatch(str(location)))
 
 
+def is_bucket(url: str) -> bool:
+    """Other URLs can only be read."""
+    return url.startswith(("s3:", "gs:", "az:"))
+
+
 def without_secrets(location: str) -> str:
     """A path stays as it is. What is taken out of a URL stays in this process, for `secrets_of`."""
     if not (match := _URL.fullmatch(location)):
