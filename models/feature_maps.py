@@ -15,6 +15,8 @@ _MOST_UNDECLARED_PREFIX = 2  # Class and distillation tokens.
 
 def as_feature_map(features: Any, samples: Any, model: nn.Module) -> FeatureMap:
     """`features` are what `model.forward_features` returned for `samples`. Class and register tokens are left out."""
+    if getattr(getattr(model, "patch_drop", None), "prob", 0) and model.training:
+        raise _no_patches(model, "its patch_drop_rate hides which tokens are left. Use DATA.NAFLEX.TOKEN_DROP instead")
     if isinstance(features, dict):
         features = features.get("patches")
     if not isinstance(features, torch.Tensor) or features.ndim not in (3, 4):

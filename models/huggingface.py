@@ -84,10 +84,10 @@ class HuggingFaceModel(nn.Module):
     @property
     def body(self) -> nn.Module:
         """The module whose first output is the last feature map."""
-        body: nn.Module = getattr(self.network, "vision_model", None) or getattr(
-            self.network, "base_model", self.network
-        )
-        return body
+        network = self.network
+        body: nn.Module = getattr(network, "vision_model", None) or getattr(network, "base_model", network)
+        # DINOv3 gives that name to its blocks alone, which lack the embeddings and the last norm.
+        return network if hasattr(network, "embeddings") else body
 
     @property
     def patch_size(self) -> Any:

@@ -72,10 +72,17 @@ def recording(model: nn.Module, names: Collection[str], num_outputs: int) -> Ite
             for head in head_modules(model, num_outputs):
                 hooks.enter_context(head.register_forward_pre_hook(lambda *call: pooled.append(pooled_input(*call))))
         if PATCHES in names and isinstance(tower, HuggingFaceModel):
-            hooks.enter_context(tower.body.register_forward_hook(lambda _, __, output: maps.append(output[0])))
+            hooks.enter_context(tower.body.register_forward_hook(lambda *call: maps.append(_in_order(call[2]))))
         elif PATCHES in names and hasattr(tower, "forward_features"):
             hooks.enter_context(_noting_features(tower, maps))
         yield recorded
+
+
+def _in_order(output: Any) -> Any:
+    """A transformers model's last hidden state. MAE shuffles its patches, even when it hides none."""
+    if (order := getattr(output, "ids_restore", None)) is None:
+        return output[0]
+    return torch.cat([output[0][:, :1], output[0][:, 1:].take_along_dim(order[..., None], 1)], 1)
 
 
 @contextmanager

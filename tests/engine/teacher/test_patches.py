@@ -84,6 +84,7 @@ def test_patches_are_timms_last_feature_map(name, arguments):
     [
         ("Dinov2WithRegistersModel", SMALL | {"patch_size": 14, "image_size": 56}, 4, 14),  # 8 pixels are left over.
         ("ViTForImageClassification", SMALL | {"patch_size": 16, "image_size": 64}, 4, 16),
+        ("DINOv3ViTModel", SMALL | {"patch_size": 16, "image_size": 64, "num_register_tokens": 4}, 4, 16),
         ("CLIPVisionModel", SMALL | {"patch_size": 16, "image_size": 64}, 4, 16),
         ("SwinModel", {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 1], "image_size": 64}, 8, 8),
         ("ResNetForImageClassification", {"hidden_sizes": [8, 16], "depths": [1, 1], "embedding_size": 8}, 8, 8),
@@ -100,6 +101,21 @@ def test_patches_of_transformers_models(kind, arguments, side, stride):
 def test_a_model_that_returns_only_its_class_token_is_refused():
     with pytest.raises(ModelError, match="no patch features"):
         outputs_of(timm.create_model("pit_ti_224", img_size=64), torch.randn(1, 3, 64, 64), ["patches"], 1000)
+
+
+def test_a_model_that_drops_tokens_by_itself_is_refused():
+    """The quarter that is left would pass for a coarser grid."""
+    model = timm.create_model("test_vit", img_size=64, patch_drop_rate=0.75)
+    with pytest.raises(ModelError, match="patch_drop_rate"):
+        outputs_of(model, torch.randn(1, 3, 64, 64), ["patches"], 1000)
+
+
+def test_maes_shuffled_patches_are_put_back():
+    network = transformers.ViTMAEModel(transformers.ViTMAEConfig(**SMALL, image_size=64, mask_ratio=0.0)).eval()
+    images = torch.randn(2, 3, 64, 64)
+    tokens = outputs_of(HuggingFaceModel(network, False, 64), images, ["patches"], 0)["patches"].tokens
+    unshuffled = network(images, noise=torch.arange(16.0).expand(2, -1))[0][:, 1:]
+    assert_same(tokens, unshuffled, rtol=0, atol=1e-5)
 
 
 def test_reading_a_map_is_grid_sample():
