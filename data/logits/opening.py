@@ -1,6 +1,7 @@
 """A logit store as a training run needs it: with that run's images, and an epoch for each of its epochs."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 from yacs.config import CfgNode
@@ -29,8 +30,10 @@ def open_store(dataset: Images, config: CfgNode, resumed: Pin | None = None) -> 
     return store
 
 
-def epochs_to_store(config: CfgNode) -> range:
-    return range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)[: config.DISTILL.STORED_EPOCHS or None]
+def epochs_to_store(config: CfgNode, stored: Collection[int] = ()) -> list[int]:
+    """A run also plays any further epochs that are already `stored`, so new images must reach those too."""
+    played = range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)
+    return [epoch for epoch in played if epoch in played[: config.DISTILL.STORED_EPOCHS or None] or epoch in stored]
 
 
 def reusable_epochs(store: LogitStore, config: CfgNode) -> list[int]:

@@ -7,7 +7,7 @@ from vitkiln.data.logits.manifest import existing_manifest, store_folder
 from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.segments import list_segments
 from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.validation import validation_path
+from vitkiln.data.logits.validation import gather_validation
 from vitkiln.data.logits.writer import plan_segment
 from vitkiln.data.resolve import open_for_training
 from vitkiln.models.weights.read import WeightsReader
@@ -33,10 +33,10 @@ def _lacks_views(config: CfgNode, is_pinned: bool) -> bool:
         config, train, val = open_for_training(config)
         assert train is not None
         store = LogitStore(train, config)
-        if not (val.labelled or validation_path(store.folder, val).exists()):
+        if not val.labelled and len(gather_validation(store.folder, val)[1]):
             return True
         return not is_pinned and bool(
-            store.find_images() or any(plan_segment(store, epoch) for epoch in epochs_to_store(config))
+            store.find_images() or any(plan_segment(store, epoch) for epoch in epochs_to_store(config, store.epochs))
         )
 
 

@@ -73,13 +73,14 @@ def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dr
     store: LogitStore | None
     if from_first_rank(existing_manifest(config) is not None):
         store = _open(config, teacher, train, writes=not dry_run)
+        epochs = from_first_rank(epochs_to_store(config, store.epochs))
         views = _check_room(
-            config, sum(each.dtype.itemsize for each in store.formats.values()), *_views_of(store, epochs)
+            config, epochs, sum(each.dtype.itemsize for each in store.formats.values()), *_views_of(store, epochs)
         )
     else:
         check_folder_is_new(store_folder(config))
         views = _check_room(
-            config, _bytes_a_view(config, teacher), len(epochs) * build_recipe(config).epoch_order(train).length
+            config, epochs, _bytes_a_view(config, teacher), len(epochs) * build_recipe(config).epoch_order(train).length
         )
         store = None if dry_run else _create(config, teacher, train)
     if dry_run or store is None:
@@ -160,7 +161,7 @@ def _bytes_a_view(config: CfgNode, teacher: Teacher) -> int:
     return sum(sizes)
 
 
-def _views_of(store: LogitStore, epochs: range) -> tuple[int, int]:
+def _views_of(store: LogitStore, epochs: list[int]) -> tuple[int, int]:
     """Those that the epochs still lack, and those that they have.
 
     Planning an epoch of millions takes seconds, so one stands for all that have as many segments.
@@ -180,9 +181,9 @@ def _views_of(store: LogitStore, epochs: range) -> tuple[int, int]:
     return from_first_rank((lacking, held))
 
 
-def _check_room(config: CfgNode, bytes_a_view: int, lacking: int, held: int = 0) -> int:
+def _check_room(config: CfgNode, epochs: list[int], bytes_a_view: int, lacking: int, held: int = 0) -> int:
     """Returns the number of views that are left to save."""
-    folder, epochs = store_folder(config), epochs_to_store(config)
+    folder = store_folder(config)
     needed, free = lacking * bytes_a_view, from_first_rank(free_bytes(folder))
     log.info(
         f"Saving epochs {epochs[0]} to {epochs[-1]} in {folder}: {disk_size((lacking + held) * bytes_a_view)} in all, "

@@ -320,3 +320,20 @@ def test_features_that_were_saved_without_labels_go_with_the_labels_loss(project
     printed = project.run("train", features, {"DISTILL.HARD_LABEL_WEIGHT": 0.5})
     assert "top-1" in printed
     assert "lacks" not in printed
+
+
+def test_a_top_up_reaches_every_stored_epoch_that_the_run_plays(project):
+    project.run("save-logits")
+    project.add(4)
+    project.run("save-logits", {"DISTILL.STORED_EPOCHS": 1})
+    assert project.views == 8
+
+
+def test_training_saves_an_edited_validation_image_before_it_starts(project):
+    settings = {"DATA.UNLABELLED": True, "DISTILL.SAVE_MISSING": True, "TRAIN.EPOCHS": 1}
+    shutil.rmtree(project.data / "val")
+    project.run("train", settings)
+    edited = build_loader(tiny_config(project.data, project.settings, settings))[1].name(0)
+    Image.open(edited).rotate(90).save(edited)
+    project.run("train", settings, output="again")
+    assert project.views == 1
