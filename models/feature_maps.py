@@ -28,14 +28,21 @@ def as_feature_map(features: Any, samples: Any, model: nn.Module) -> FeatureMap:
         cell = 1 / (samples["patch_grid"] if "patch_grid" in samples else coordinates.amax(1) + 1)
         tokens = features[:, -coordinates.shape[1] :]
         return FeatureMap(tokens, (coordinates + 0.5) * cell[:, None], samples["patch_valid"], cell)
+    height, width = samples.shape[2:]
     if features.ndim == 4:
         channels_last = getattr(model, "output_fmt", "") == "NHWC"
         channels_last |= features.shape[1] != getattr(model, "num_features", None) == features.shape[3]
         grid = features if channels_last else features.permute(0, 2, 3, 1)
-        return _on_grid(grid, 1 / grid.shape[1], 1 / grid.shape[2])
-    height, width = samples.shape[2:]
+        return _on_grid(grid, _cell(grid.shape[1], height), _cell(grid.shape[2], width))
     rows, columns, (down, across) = _token_grid(model, features.shape[1], height, width)
     return _on_grid(features[:, -rows * columns :].unflatten(1, (rows, columns)), down / height, across / width)
+
+
+def _cell(count: int, pixels: int) -> float:
+    """The share of a side that each of `count` cells covers. ConvNeXt, for one, drops what its stride leaves over."""
+    stride = 1 << max(0, (pixels // count).bit_length() - 1)
+    # With only two cells, a model that pads could give the same count at twice the stride.
+    return stride / pixels if count > 2 and pixels // stride == count else 1 / count
 
 
 def _on_grid(grid: torch.Tensor, cell_height: float, cell_width: float) -> FeatureMap:

@@ -110,6 +110,12 @@ def test_a_model_that_drops_tokens_by_itself_is_refused():
         outputs_of(model, torch.randn(1, 3, 64, 64), ["patches"], 1000)
 
 
+@pytest.mark.parametrize(("name", "last"), [("test_convnext", 2.5 * 32 / 120), ("test_resnet", 3.5 / 4)])
+def test_places_allow_for_the_pixels_that_a_stride_leaves_over(name, last):
+    features = outputs_of(timm.create_model(name).eval(), torch.randn(1, 3, 120, 120), ["patches"], 1000)["patches"]
+    assert features.places[0, -1].tolist() == pytest.approx([last, last])
+
+
 def test_maes_shuffled_patches_are_put_back():
     network = transformers.ViTMAEModel(transformers.ViTMAEConfig(**SMALL, image_size=64, mask_ratio=0.0)).eval()
     images = torch.randn(2, 3, 64, 64)
@@ -120,7 +126,7 @@ def test_maes_shuffled_patches_are_put_back():
 
 def test_reading_a_map_is_grid_sample():
     maps, places = torch.randn(2, 5, 3, 4), torch.rand(2, 50, 2)
-    read, is_on = read_at(as_feature_map(maps, torch.empty(2, 3, 9, 9), None), places)
+    read, is_on = read_at(as_feature_map(maps, torch.empty(2, 3, 12, 16), None), places)
     expected = F.grid_sample(maps, (2 * places - 1).flip(2)[:, None], padding_mode="border", align_corners=False)
     assert_same(read, expected[:, :, 0].mT, rtol=0, atol=1e-5)
     assert is_on.all()
@@ -145,7 +151,10 @@ def test_the_compression_is_pca_with_a_quantiser_close_to_the_best():
     exact = PCA(9).fit(tokens).explained_variance_ratio_.sum()
     # The best 16 levels for a normal distribution lose 0.95% of its variance.
     assert projection.measure(tokens)["variance kept"] == pytest.approx(exact * (1 - 0.0095), abs=0.004)
-    format, features = PatchFormat(6, projection), as_feature_map(tokens[:8].T.reshape(1, 40, 2, 4), tokens, None)
+    format, features = (
+        PatchFormat(6, projection),
+        as_feature_map(tokens[:8].T.reshape(1, 40, 2, 4), torch.empty(1, 3, 2, 4), None),
+    )
     records = format.encode(features, 0, np.arange(1), 0)
     assert records.itemsize == 6 * (5 + 2) + 4
     sent = format.decode(records)
