@@ -18,7 +18,7 @@ from ..sampling.samplers import BatchRequest
 from ..shapes import Shape
 from ..targets.base import Label
 from .batch import RESERVED_FIELDS, Fields
-from .parts import BatchPart
+from .parts import BatchPart, StoredLogits
 from .renderers import EvalRenderer, TrainRenderer
 
 
@@ -92,6 +92,10 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
             }
         if any(errors) or request.is_filler:
             fields["weights"] = np.array([not (error or request.is_filler) for error in errors], np.float32)
+            is_taught = any(isinstance(part, StoredLogits) for part in self.parts)
+            if is_taught and "mix_weights" in fields:
+                # An unreadable image's partner is shown unmixed, but its stored outputs may be those of the mix.
+                fields["weights"] = fields["weights"].reshape(-1, 2).min(1).repeat(2)
 
         for part, values in zip(self.parts, kept, strict=True):
             with user_code(f"the batch part {type(part).__name__}"):

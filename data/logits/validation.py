@@ -42,7 +42,7 @@ def validation_path(folder: Path, dataset: Images) -> Path:
     return folder / f"validation_{dataset.fingerprint}.logits"
 
 
-def read_validation(folder: Path, dataset: Images, output: str) -> ValidationOutputs:
+def read_validation(folder: Path, dataset: Images, output: str, holdout: float = 0) -> ValidationOutputs:
     manifest, path = read_manifest(folder), validation_path(folder, dataset)
     if path.exists():
         records = _read(path, manifest, output, len(dataset))
@@ -51,7 +51,7 @@ def read_validation(folder: Path, dataset: Images, output: str) -> ValidationOut
         if len(missing):
             raise DataError(
                 f"{folder} has no outputs for {len(missing)} of these validation images. Run save-logits with this "
-                "config."
+                f"config{f', and DATA.VAL_HOLDOUT {holdout:g}' if holdout else ''}."
             )
         records = sealed(by_output[output])
     return ValidationOutputs(dataset, manifest.pooled_format(output), records, path)

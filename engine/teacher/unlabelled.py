@@ -37,7 +37,8 @@ def validation_parts(config: CfgNode, online: Teacher | None, val_set: Images) -
         return [StoredLogits(ValidationOutputs(val_set, format, records, Path()))]
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("Validation has no labels, so it needs DISTILL.TEACHER or DISTILL.TEACHER_LOGITS_PATH.")
-    return [StoredLogits(read_validation(store_folder(config), val_set, output))]
+    # A resumed run keeps its holdout, where save-logits would choose one for today's number of images.
+    return [StoredLogits(read_validation(store_folder(config), val_set, output, config.DATA.VAL_HOLDOUT))]
 
 
 def store_validation_outputs(teacher: Teacher, store: LogitStore, val_set: Images) -> None:

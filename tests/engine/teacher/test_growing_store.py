@@ -337,3 +337,10 @@ def test_training_saves_an_edited_validation_image_before_it_starts(project):
     Image.open(edited).rotate(90).save(edited)
     project.run("train", settings, output="again")
     assert project.views == 1
+
+
+def test_the_partner_of_an_image_that_became_unreadable_gets_no_weight(project):
+    project.run("save-logits")
+    loader = project.loader({"DATA.MAX_BAD_IMAGES": 1})
+    project.files()[0].write_bytes(b"")
+    assert [batch.weights.tolist() for batch in loader if batch.weights is not None] == [[0, 0]]
