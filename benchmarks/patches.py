@@ -186,6 +186,7 @@ def speed(camvid: Path, output: Path, precision: str, turns: int = 5) -> None:
                 link.symlink_to(file)
     without = {name: value for name, value in stored.settings.items() if not name.startswith("DISTILL.")}
     without |= {"DISTILL.TARGET": "logits", "DISTILL.LOSS_WEIGHTS": [], "DISTILL.SAVE_MISSING": False}
+    without |= {"DISTILL.TEACHER": "none", "DISTILL.ENABLED": False}
     plain, ratios = Run(RECIPE, output / "videos", output, without | {"DATA.UNLABELLED": False}), []
     for _ in range(turns):
         short = {"TRAIN.EPOCHS": 3, "SEED": time.time_ns() % 10**9}
