@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -42,6 +43,10 @@ def no_stale_log_handlers():
     yield
     logging.getLogger("vitkiln").handlers = []
     logging.getLogger("vitkiln").propagate = True
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imported libraries hold a million objects, which every full collection would walk.
 
 
 def pytest_runtest_setup(item):

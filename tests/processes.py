@@ -1,5 +1,6 @@
 """Real processes for the tests. Each is forked from a server that has imported torch, which saves ten seconds."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -40,6 +41,7 @@ class Process:
 def _become_python(arguments, env, log, preexec_fn):
     import torch
 
+    gc.freeze()  # A collection would touch, and so copy, every page of the server's.
     os.setsid()
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
