@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,20 +57,22 @@ class Epochs:
                         return result
                 state.start_epoch(state.epoch + 1)
         except StorageFailed as failure:
-            if self._saved_step != state.step:
-                self._save(checkpoint_name(state.epoch, state.step))
-            self.writer.wait()
+            self._save_before_stopping()
             wait_for_all_ranks()
             raise StorageError(
                 f"{failure}\nThe run is saved after step {state.step}. Run the same command to resume."
             ) from None
         except Stopped as stopped:
-            if self._saved_step != state.step:
-                self._save(checkpoint_name(state.epoch, state.step))
-            self.writer.wait()
+            self._save_before_stopping()
             log.warning(f"Stopped by {stopped} after step {state.step}. Run the same command to resume.")
             wait_for_all_ranks()  # torchrun ends all ranks as soon as one exits, and rank 0 may still be saving.
             raise SystemExit(stopped.exit_status) from None
+
+    def _save_before_stopping(self) -> None:
+        state = self.loop.state
+        if self._saved_step != state.step:
+            self._save(checkpoint_name(state.epoch, state.step))
+        self.writer.wait()
 
     def _stops_early(self) -> bool:
         state, patience = self.loop.state, self.config.TRAIN.PATIENCE
@@ -87,7 +88,7 @@ class Epochs:
         if state.step == 1 and rank() == 0:
             self.metrics.write_image("train/first_batch", state.step, draw_sheet([batch], state.loader))
         if config.DATA.MAX_BAD_IMAGES and (state.step % config.PRINT_FREQ == 0 or state.epoch_done):
-            list_bad_images(state.loader, Path(local_path(config.OUTPUT), "bad_images.txt"))
+            list_bad_images(state.loader, local_path(config.OUTPUT) / "bad_images.txt")
 
         self.writer.raise_if_failed()
         is_due = (

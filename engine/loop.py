@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import torch
 from timm.scheduler.scheduler import Scheduler
@@ -67,7 +66,7 @@ class Loop:
         self._step = parallelize(self._bare_step, config, precision.device)
         self._clock: TimeLeft | None = None
         self._clock_started_at = 0.0  # In epochs.
-        listing = Path(local_path(config.OUTPUT), "non_finite_images.txt")
+        listing = local_path(config.OUTPUT) / "non_finite_images.txt"
         self.guard = NonFiniteGuard(self._bare_step, state.loader.dataset, config.TRAIN.MAX_SKIPPED_STEPS, listing)
         self._starved_lines = 0
         self._reads_remotely = any(from_all_ranks(state.loader.makes_requests))

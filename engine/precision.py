@@ -48,16 +48,16 @@ def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, r
 
     A resumed run keeps what it began with. A user's own code may not expect the type, so it must ask for it.
     """
-    is_open = config.AMP_ENABLE and config.AMP_DTYPE == "auto" and precision == Precision(torch.device("cpu"))
+    is_auto = config.AMP_ENABLE and config.AMP_DTYPE == "auto" and precision == Precision(torch.device("cpu"))
     if resumed:
         is_wanted = resumed.get(STEPS_IN_BFLOAT16, False)
     else:
         # In a small model the conversions cost more than they save, and depthwise convolutions are slower.
         is_large = sum(map(torch.numel, model.parameters())) >= _FEWEST_PARAMETERS
         has_groups = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
-        is_users = config.TRAIN.TASK or config.MODEL.FACTORY
-        is_wanted = is_timms(model) and is_large and not (has_groups or is_users)
-    return all(from_all_ranks(bool(is_open and is_wanted and cpu_has_bfloat16())))
+        runs_users_code = config.TRAIN.TASK or config.MODEL.FACTORY
+        is_wanted = is_timms(model) and is_large and not (has_groups or runs_users_code)
+    return all(from_all_ranks(bool(is_auto and is_wanted and cpu_has_bfloat16())))
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -33,12 +33,12 @@ def as_feature_map(features: Any, samples: Any, model: nn.Module) -> FeatureMap:
         channels_last = getattr(model, "output_fmt", "") == "NHWC"
         channels_last |= features.shape[1] != getattr(model, "num_features", None) == features.shape[3]
         grid = features if channels_last else features.permute(0, 2, 3, 1)
-        return _on_grid(grid, _cell(grid.shape[1], height), _cell(grid.shape[2], width))
+        return _on_grid(grid, _cell_share(grid.shape[1], height), _cell_share(grid.shape[2], width))
     rows, columns, (down, across) = _token_grid(model, features.shape[1], height, width)
     return _on_grid(features[:, -rows * columns :].unflatten(1, (rows, columns)), down / height, across / width)
 
 
-def _cell(count: int, pixels: int) -> float:
+def _cell_share(count: int, pixels: int) -> float:
     """The share of a side that each of `count` cells covers. ConvNeXt, for one, drops what its stride leaves over."""
     stride = 1 << max(0, (pixels // count).bit_length() - 1)
     # With only two cells, a model that pads could give the same count at twice the stride.

@@ -86,7 +86,7 @@ class HuggingFaceModel(nn.Module):
         """The module whose first output is the last feature map."""
         network = self.network
         body: nn.Module = getattr(network, "vision_model", None) or getattr(network, "base_model", network)
-        # DINOv3 gives that name to its blocks alone, which lack the embeddings and the last norm.
+        # DINOv3's `base_model` is only its blocks, without the embeddings and the last norm.
         return network if hasattr(network, "embeddings") else body
 
     @property

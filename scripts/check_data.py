@@ -1,7 +1,6 @@
 """`check-data`: decodes every image, and reports on the classes, the sizes and the files that need a look."""
 
 import hashlib
-import itertools
 import json
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -51,7 +50,7 @@ class _ChunkChecker(Dataset[_Findings]):
         images = []
         messages: dict[str, list[str]] = {"bad": [], "damaged": [], "blank": []}
         chunk = range(len(self.dataset))[first : first + IMAGES_PER_CHUNK]
-        for index in itertools.chain.from_iterable(self.dataset.in_chunks(chunk, 64)):
+        for index in self.dataset.fetched(chunk, 64):
             sample, name = self.dataset.sample(index), self.dataset.name(index)
             if sample.error:
                 messages["bad"].append(sample.error)

@@ -109,10 +109,15 @@ class Images(Dataset[tuple[Image, int]]):
         return nullcontext()
 
     def in_chunks(self, ids: Sequence[int], size: int = 256) -> Iterator[Sequence[int]]:
-        """Each is fetched, until the next is taken."""
+        """A chunk's remote images stay in memory until the next chunk is taken."""
         for first in range(0, len(ids), size):
             with self.fetching(chunk := ids[first : first + size]):
                 yield chunk
+
+    def fetched(self, ids: Sequence[int], at_once: int = 256) -> Iterator[int]:
+        """The same ids. Read each image before you take the next, and a bucket is asked for many at once."""
+        for chunk in self.in_chunks(ids, at_once):
+            yield from chunk
 
     def __getitem__(self, index: int) -> tuple[Image, int]:
         sample = self.sample(range(len(self))[index])

@@ -59,7 +59,7 @@ class TrainRenderer:
         group_size = 2 if self.recipe.mixing else 1
         mix_weights: list[float] = []
         views = draw_uncropped_views(self.recipe, request.epoch, request.positions.tolist(), request.step.start)
-        # Once the decoder has cut the crop, only a NaFlex grid depends on it.
+        # If the decoder has already cut the crop, its box is only needed to choose a NaFlex grid.
         needs_crops = whole or any(isinstance(canvas.shape, Patches) for canvas in canvases)
         for slot in range(0, len(request.ids), group_size):
             group, crops = [next(samples) for _ in range(group_size)], []

@@ -4,7 +4,6 @@ Taking them again shows whether a new version of vitkiln or of a library would r
 """
 
 import base64
-import itertools
 from contextlib import suppress
 from typing import Any
 
@@ -40,7 +39,7 @@ def take_probes(dataset: Images, recipe: Recipe, first_size: int, match: NDArray
     chart = probe_chart()
     frames = {}
     numbers = {number if match is None else int(match[number]): number for number in order.tolist()}
-    for index in itertools.chain.from_iterable(dataset.in_chunks([index for index in numbers if index >= 0])):
+    for index in dataset.fetched([index for index in numbers if index >= 0]):
         with suppress(DataError):
             sample = dataset.sample(index)
             # Training decides what to do about a bad image. A smaller copy is meant to differ a little.

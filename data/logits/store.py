@@ -168,7 +168,7 @@ class LogitStore:
         try:
             for epoch in self.epochs[:1]:
                 ids = self.order().views(epoch).ids[:IMAGES_CHECKED_AT_START]
-                checks = [self._image_check(each) for chunk in self.dataset.in_chunks(ids.tolist()) for each in chunk]
+                checks = list(map(self._image_check, self.dataset.fetched(ids.tolist())))
                 self.reader(self.manifest.outputs[:1]).read(epoch, np.arange(len(ids)), ids, checks)
         except DataError as error:
             if not is_images_fault(error):

@@ -1,7 +1,6 @@
 """The files of the decoded cache. A shard is written once. Its index says what each of its images was decoded from."""
 
 import hashlib
-import itertools
 import uuid
 import zlib
 from collections.abc import Sequence
@@ -82,8 +81,7 @@ class ShardMaker(Dataset[Any]):
         path = self.folder / f"{uuid.uuid4().hex}.pixels"
         try:
             with atomic_write(path) as file:
-                fetched = itertools.chain.from_iterable(self.decode.dataset.in_chunks(images))
-                for image, entry in zip(fetched, entries, strict=True):
+                for image, entry in zip(self.decode.dataset.fetched(images), entries, strict=True):
                     stored, entry["source"] = self.decode(image)
                     entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
             write_index(path, entries)

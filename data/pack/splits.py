@@ -1,6 +1,5 @@
 """What can be packed: a split in parts, each of which becomes a shard."""
 
-import itertools
 import math
 import zlib
 from collections.abc import Iterator
@@ -71,7 +70,7 @@ class PackableSplit:
 
     def items(self, part: int) -> Iterator[Item]:
         described = dict(self._described(part))
-        for index in itertools.chain.from_iterable(self._dataset.in_chunks(list(described), 64)):
+        for index in self._dataset.fetched(list(described), 64):
             item = described[index]
             try:
                 yield item._replace(encoded=self._dataset.raw(index), caption=self._dataset.source.caption(index))

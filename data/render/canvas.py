@@ -120,7 +120,7 @@ class Canvas:
         self._erased: list[Image] = []
         self._fills: list[Image] = []
 
-    def place_of(self, slot: int) -> Image | None:
+    def frame_buffer(self, slot: int) -> Image | None:
         """The slot's own memory, if it has a frame's layout. `put` then has nothing to copy."""
         return self._out[slot] if self._out.shape[3:] == (3,) else None
 

@@ -37,7 +37,7 @@ def paint(canvas: Canvas, slot: int, crops: Sequence[Crop], recipe: Recipe) -> l
     for index, view in enumerate(views):
         frame, weight = frames[index], 1.0
         if view.mix:
-            frame, weight = mix_frames(frame, frames[1 - index], view.mix, canvas.place_of(slot + index))
+            frame, weight = mix_frames(frame, frames[1 - index], view.mix, canvas.frame_buffer(slot + index))
         height, width = frame.shape[:2]
         kept = None
         if isinstance(canvas.shape, Patches) and canvas.shape.kept:

@@ -23,7 +23,7 @@ def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool) -
     asked = Path(local_weights(config.MODEL.RESUME)) if config.MODEL.RESUME else None
     if not config.TRAIN.AUTO_RESUME or (asked and not training):
         return asked
-    folder = local_path(config.OUTPUT)  # With a bucket, each machine has its own.
+    folder = local_path(config.OUTPUT)  # With a bucket, this path differs between machines.
     newest = from_first_rank(newest_usable(folder, reader) if rank() == 0 else None)
     newest = newest and folder / newest.name
     if not (newest or training) and (best := folder / BEST).is_file() and is_probe(reader.read(best)):
