@@ -15,6 +15,8 @@ from vitkiln.utils.torch_internals import tree_leaves, tree_map
 from ..render.canvas import Normalisation, Pixels
 from ..render.erasing import fill_table
 
+_VALUES_IN_CPU_CACHE = 200_000  # So many are converted and then scaled before they leave the second-level cache.
+
 
 def default_device() -> torch.device:
     """This process's accelerator, or the CPU."""
@@ -131,20 +133,13 @@ class Prefetcher:
         return tensor.to(self.device, non_blocking=self._stream is not None)
 
     def _normalise(self, pixels: Pixels) -> torch.Tensor | dict[str, torch.Tensor]:
-        shape = pixels.values.shape
-        channels = shape[-1]
-        # Repeat the scale and offset along a whole row, because broadcasting over a last dimension of 3 is slow.
-        row = math.prod(shape[2:])
-        scale, offset = _affine(pixels.normalisation, row // channels, self.device)
-        # On a CPU, allocate through NumPy: it asks for huge pages, which saves most of a new batch's page faults.
         on_cpu = self.device.type == "cpu"
-        out = torch.from_numpy(np.empty(shape, np.float32)) if on_cpu else torch.empty(shape, device=self.device)
-        rows = out.copy_(self._move(pixels.values)).view(-1, row)
-        torch.addcmul(offset, rows, scale, out=rows)
-        out = out.to(self.dtype)
+        out = self._scaled(pixels).to(self.dtype)
         if pixels.erased is not None:
-            fills = fill_table(channels, self.device, self.dtype)[self._move(pixels.fills).int()]
-            out.view(-1, channels)[self._move(pixels.erased)] = fills
+            table = fill_table(out.shape[-1], self.device, self.dtype)
+            rows = self._move(pixels.fills).int() % len(table)  # -1 is the last row.
+            # On a CPU these two calls take half the time of indexing with brackets.
+            out.view(-1, out.shape[-1]).index_copy_(0, self._move(pixels.erased).long(), table.index_select(0, rows))
         if pixels.patch_valid is None:
             return out.permute(0, 3, 1, 2)
         valid = self._move(pixels.patch_valid)
@@ -157,6 +152,23 @@ class Prefetcher:
             out.masked_fill_(~valid[:, :, None, None, None], 0)
         patches = out.flatten(2) if pixels.flat else out
         return {"patches": patches, **layout}
+
+    def _scaled(self, pixels: Pixels) -> torch.Tensor:
+        shape = pixels.values.shape
+        # Repeat the scale and offset along a whole row, because broadcasting over a last dimension of 3 is slow.
+        row = math.prod(shape[2:])
+        scale, offset = _affine(pixels.normalisation, row // shape[-1], self.device)
+        values = self._move(pixels.values)
+        if self.device.type == "cpu":
+            # NumPy asks for huge pages, which saves most of a new batch's page faults.
+            out = torch.from_numpy(np.empty(shape, np.float32))
+            at_once = max(1, _VALUES_IN_CPU_CACHE // math.prod(shape[1:]))
+        else:
+            out, at_once = torch.empty(shape, device=self.device), max(1, len(values))
+        for part, source in zip(out.split(at_once), values.split(at_once), strict=True):
+            rows = part.copy_(source).view(-1, row)
+            torch.addcmul(offset, rows, scale, out=rows)
+        return out
 
 
 @lru_cache(maxsize=256)
