@@ -55,10 +55,9 @@ from vitkiln.utils.config.validators import (
     text,
     worker_count,
 )
-from vitkiln.utils.config.yaml_text import parse_yaml
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.machine import workers_per_rank
-from vitkiln.utils.storage.urls import is_bucket, is_url, unfollowed
+from vitkiln.utils.storage.urls import is_url
 
 __all__ = ["ConfigError", "get_config", "load_config"]
 
@@ -810,54 +809,13 @@ class Provenance(NamedTuple):
 
 def load_config(path: str | Path, opts: Sequence[Any] | None = None) -> CfgNode:
     """The frozen config of a file, with `opts` (KEY, VALUE, KEY, VALUE, ...) on top."""
-    return _merge(*_read_source(path), read_opts(opts or [], SCHEMA))
+    return merge_settings(*read_source(path), read_opts(opts or [], SCHEMA))
 
 
 def get_config(args: Namespace) -> CfgNode:
     """The frozen config of a parsed command line. Flags win over `--opts`, which win over the file `args.cfg`."""
-    origin, settings = _read_source(args.cfg) if args.cfg else ("--opts", [])
-    return _merge(origin, settings, read_flags(args, SCHEMA))
-
-
-def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[str, str]]:
-    """Like `get_config`, with the config stored in the checkpoint `args.resume` in place of a file.
-
-    A checkpoint never chooses code to import. The second result has the keys that were left out for that reason,
-    with their stored values, so that the caller can say what to pass.
-    """
-    overrides = read_flags(args, SCHEMA)
-    overridden = {setting.key for setting in overrides}
-    tree = parse_yaml(dumped, args.resume)
-    if not isinstance(tree, dict):
-        raise ConfigError(f"{args.resume} holds no config: pass --cfg too.")
-    stored = [
-        setting
-        for name, raw in _without_ignored_weight(tree).items()
-        for setting in SCHEMA.parse(name, raw, args.resume)
-    ]
-    unsaved = set(SCHEMA.having(SAVED_IF_SET)) - {setting.key for setting in stored}
-    former = {name: key.when_unsaved for name, key in SCHEMA.keys.items() if key.when_unsaved != key.default}
-    stored += [Setting(name, value, args.resume) for name, value in former.items() if name in unsaved]
-    data_paths = {Path(value).resolve() for name, value, _ in stored + overrides if name == "DATA.DATA_PATH"}
-    trusted = SAFE if len(data_paths) > 1 else SAFE | SAFE_FOR_SAME_DATA
-
-    settings, withheld = [], {}
-    for setting in stored:
-        if setting.key in overridden and not isinstance(setting.value, dict):
-            continue
-        setting = _with_urls_unfollowed(setting)
-        if _leads_to_code(setting):
-            withheld[setting.key] = setting.value
-        elif SCHEMA.has(setting.key, trusted) or (SCHEMA.has(setting.key, SAFE_IF_PLAIN) and _is_plain(setting.value)):
-            settings.append(setting)
-    values = {name: value for name, value, _ in settings}
-    if not is_url(args.resume):
-        settings += _locate_run(Path(args.resume).expanduser(), values)
-    elif getattr(args, "command", "") == "train":  # Other commands must work with a bucket that may only be read.
-        settings += _locate_run_in_bucket(args.resume, values)
-    settings += _decided_by_folder({name: value for name, value, _ in settings + overrides})
-    # Without its factory the stored model's keys need not fit together, and no command builds that model.
-    return _merge(args.resume, settings, overrides, check_model="MODEL.FACTORY" not in withheld), withheld
+    origin, settings = read_source(args.cfg) if args.cfg else ("--opts", [])
+    return merge_settings(origin, settings, read_flags(args, SCHEMA))
 
 
 def dump_config(config: CfgNode) -> str:
@@ -880,11 +838,11 @@ def config_values(config: CfgNode | str) -> Values:
         tree = yaml.safe_load(config if isinstance(config, str) else config.dump())
     except yaml.YAMLError:
         tree = None
-    values = SCHEMA.flatten(_without_ignored_weight(tree)) if isinstance(tree, dict) else {}
+    values = SCHEMA.flatten(without_ignored_weight(tree)) if isinstance(tree, dict) else {}
     return {name: SCHEMA.keys[name].when_unsaved for name in SCHEMA.having(SAVED_IF_SET)} | values
 
 
-def _without_ignored_weight(saved: dict[str, Any]) -> dict[str, Any]:
+def without_ignored_weight(saved: dict[str, Any]) -> dict[str, Any]:
     """With a store of unlabelled images, an earlier release ignored `HARD_LABEL_WEIGHT`, and saved it all the same."""
     with suppress(KeyError, TypeError):
         if str(saved["DATA"]["UNLABELLED"]).lower() == "true" and saved["DISTILL"]["TEACHER_LOGITS_PATH"]:
@@ -918,7 +876,7 @@ def resolve_edits(config: CfgNode) -> CfgNode:
     if not edits:
         return config.clone()
     assigned = read_opts([word for edit in edits.items() for word in edit], SCHEMA, "an assignment to the config")
-    resolved = _merge(provenance.file, provenance.settings, provenance.overrides + assigned)
+    resolved = merge_settings(provenance.file, provenance.settings, provenance.overrides + assigned)
     if "OUTPUT" in edits:  # As in Swin, a loaded config's OUTPUT is the run's whole folder.
         resolved["OUTPUT"] = str(edits["OUTPUT"])
     return resolved
@@ -980,17 +938,17 @@ def output_root(output: str, model_name: str, tag: str) -> str:
     return path(str(Path(*parts[: -len(run_parts)]))) if parts[-len(run_parts) :] == run_parts else output
 
 
-def _read_source(name: str | Path) -> tuple[str, list[Setting]]:
+def read_source(name: str | Path) -> tuple[str, list[Setting]]:
     """The origin and the settings of a config file, or of `timm:NAME` or `transformers:NAME`."""
     if named := MODEL_BY_NAME.fullmatch(str(name)):
         group = f"MODEL.{named[1].upper()}"
         opts = ["MODEL.TYPE", named[1], f"{group}.NAME", named[2], f"{group}.PRETRAINED", True]
         return str(name), read_opts([*opts, "MODEL.DROP_PATH_RATE", 0], SCHEMA, str(name))
     file = find_config_file(name)
-    return str(file), _read_file(file)
+    return str(file), read_file(file)
 
 
-def _read_file(file: Path) -> list[Setting]:
+def read_file(file: Path) -> list[Setting]:
     return [setting for settings in read_config_files(file, SCHEMA) for setting in _without_run_folder(settings)]
 
 
@@ -1003,65 +961,6 @@ def _without_run_folder(settings: list[Setting]) -> list[Setting]:
     return [setting._replace(value=root) if setting.key == "OUTPUT" else setting for setting in settings]
 
 
-def _is_plain(name: str) -> bool:
-    """Whether a folder of this name stays inside the folder that it is appended to."""
-    return not Path(name).is_absolute() and ".." not in Path(name).parts and "\0" not in name
-
-
-def _locate_run(checkpoint: Path, stored: Values) -> list[Setting]:
-    """A checkpoint does not choose where we write. But if it still lies in its run's folder, that is the output."""
-    folder = Path(os.path.abspath(checkpoint)).parent
-    if folder.name.startswith("previous_"):
-        folder = folder.parent
-    if not ((folder / "config.yaml").exists() and (folder / "metrics.jsonl").exists()) or len(folder.parts) < 3:
-        return []
-    name, tag = stored.get("MODEL.NAME", ""), stored.get("TAG", "")
-    if not name or output_root(str(folder), name, tag) == str(folder):  # The folder has been renamed.
-        name, tag = folder.parts[-2:]
-    located = {"OUTPUT": output_root(str(folder), name, tag), "MODEL.NAME": name, "TAG": tag}
-    return [Setting(key, value, str(checkpoint)) for key, value in located.items()]
-
-
-def _locate_run_in_bucket(checkpoint: str, stored: Values) -> list[Setting]:
-    folder = re.sub(r"(/previous_\d+)?/[^/]*$", "", checkpoint)
-    root = output_root(folder, stored.get("MODEL.NAME", ""), stored.get("TAG", ""))
-    return [Setting("OUTPUT", root, checkpoint)] if root != folder and is_bucket(root) else []
-
-
-def _decided_by_folder(given: Values) -> list[Setting]:
-    """A checkpoint's name and tag may select one of the user's runs. It must not prune or upload that run."""
-    parts = (given.get(name, SCHEMA.keys[name].default) for name in ("OUTPUT", "MODEL.NAME", "TAG"))
-    saved = Path(*parts, "config.yaml")
-    values = config_values(saved.read_text("utf-8")) if saved.is_file() else {}
-    names = [name for name in SCHEMA.having(FOLDER_WINS) if name in values]
-    return read_opts([word for name in names for word in (name, values[name])], SCHEMA, str(saved))
-
-
-def _with_urls_unfollowed(setting: Setting) -> Setting:
-    if isinstance(setting.value, list):
-        return setting._replace(value=[unfollowed(each) if isinstance(each, str) else each for each in setting.value])
-    return setting._replace(value=unfollowed(setting.value)) if isinstance(setting.value, str) else setting
-
-
-def _leads_to_code(setting: Setting) -> bool:
-    """Whether the setting names code, or the config of a teacher that would be built by code."""
-    if SCHEMA.has(setting.key, NAMES_CONFIG):
-        return any(map(_is_built_by_code, as_list(setting.value)))
-    return bool(setting.value) and SCHEMA.has(setting.key, NAMES_CODE)
-
-
-def _is_built_by_code(teacher: str) -> bool:
-    try:
-        _, settings = _read_source(teacher)
-        for overlay in [value for name, value, _ in settings if name == "DEMO" and value][-1:]:
-            settings += _read_file(Path(overlay))
-    except (ConfigError, OSError):  # A file that cannot be read runs nothing. Nor does a checkpoint.
-        return False
-    return any(
-        value and SCHEMA.has(name, NAMES_CODE) and not SCHEMA.has(name, TEACHER_INHERITS) for name, value, _ in settings
-    )
-
-
 def _merged_values(settings: list[Setting]) -> tuple[Values, dict[str, str]]:
     """Every key's value, and the origin of each that is set."""
     values = {name: key.default for name, key in SCHEMA.keys.items()}
@@ -1070,11 +969,11 @@ def _merged_values(settings: list[Setting]) -> tuple[Values, dict[str, str]]:
     return values, {name: source for name, _, source in settings}
 
 
-def _merge(origin: str, settings: list[Setting], overrides: list[Setting], check_model: bool = True) -> CfgNode:
+def merge_settings(origin: str, settings: list[Setting], overrides: list[Setting], check_model: bool = True) -> CfgNode:
     given = {setting.key: setting.value for setting in settings + overrides}
     if given.get("DEMO") and not (given.get("DATA.DATA_PATH") or given.get("DATA.FACTORY")):
         log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
-        settings = settings + _read_file(Path(given["DEMO"]))
+        settings = settings + read_file(Path(given["DEMO"]))
 
     values, origins = _merged_values(settings + overrides)
     for name, value, source in settings + overrides:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from yacs.config import CfgNode
 
-from vitkiln.config import config_from_checkpoint, get_config, with_values
+from vitkiln.config import get_config, with_values
 from vitkiln.scripts.arguments import parse_args, useless_flags
 from vitkiln.scripts.commands import COMMANDS
 from vitkiln.utils.launcher import note_launcher
@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def run(args: Namespace) -> None:
     from vitkiln.engine.checkpoint.files import read_stored_config
+    from vitkiln.engine.checkpoint.stored_config import config_from_checkpoint
     from vitkiln.engine.guards.rank_agreement import check_same_config
     from vitkiln.engine.preprocessing import recorded_by
     from vitkiln.engine.weights_config import config_of_weights

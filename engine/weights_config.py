@@ -9,13 +9,14 @@ from typing import Any
 import timm
 from yacs.config import CfgNode
 
-from vitkiln.config import config_from_checkpoint, get_config, with_values
+from vitkiln.config import get_config, with_values
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.config.validators import MODEL_BY_NAME
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.storage.places import local_weights
 
 from .checkpoint.files import BEST, read_stored_config
+from .checkpoint.stored_config import config_from_checkpoint
 
 WEIGHTS_SUFFIXES = (".pth", ".pt", ".ckpt", ".onnx", ".safetensors")
 
