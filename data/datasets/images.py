@@ -11,11 +11,12 @@ from torch.utils.data import Dataset
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
+from vitkiln.utils.storage.files import ArchiveChanged
 
 from ..shapes import FILL, Image, Wanted
 from ..sources.copies import Encoded
 from ..sources.decode import Decoding, decode_region, image_size
-from ..sources.reading import RETRY_SECONDS, ArchiveChanged, is_images_fault, is_transient, with_retries
+from ..sources.reading import RETRY_SECONDS, is_images_fault, is_transient, with_retries
 from ..sources.source import Source
 from ..targets.base import Label, Target, count_classes
 from ..targets.one_class import OneClass

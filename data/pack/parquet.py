@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of
 from vitkiln.utils.log import log
 
-from ..sources.entries import SPLIT_NAMES, is_hidden, stamp_of
+from ..sources.entries import SPLIT_NAMES, is_hidden
 from ..targets.class_names import from_label_texts
 from .splits import Item
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import stamp_of as stamp_of
+from vitkiln.utils.files import stamp_of
 from vitkiln.utils.log import log
 
 IMAGE_SUFFIXES = (

@@ -21,10 +21,10 @@ import numpy as np
 
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import atomic_write
+from vitkiln.utils.files import atomic_write, stamp_of
 from vitkiln.utils.log import log
 
-from .entries import Found, Scan, name_bytes, stamp_of
+from .entries import Found, Scan, name_bytes
 from .index import CAPTION, RECORD, Index
 
 VERSION = 6  # Part of the file's name. Raise it when the format, or what a layout lists, changes.

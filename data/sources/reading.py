@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.storage.files import ArchiveChanged as ArchiveChanged
+from vitkiln.utils.storage.files import ArchiveChanged
 
 T = TypeVar("T")
 

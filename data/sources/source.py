@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.files import Part, Storage, open_archive
 from vitkiln.utils.storage.places import keep_copies, storage_of
@@ -30,7 +31,6 @@ from .entries import (
     Scan,
     describe_skipped,
     report_skipped,
-    stamp_of,
     words_of,
 )
 from .index import Index, build_index

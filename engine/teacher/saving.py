@@ -31,12 +31,11 @@ from vitkiln.data.logits.writer import (
     write_segment,
 )
 from vitkiln.data.sampling.samplers import SweepSampler
-from vitkiln.data.sources.entries import stamp_of
 from vitkiln.models.outputs import Outputs
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import DataError, RunError
-from vitkiln.utils.files import free_bytes
+from vitkiln.utils.files import free_bytes, stamp_of
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import disk_size, duration
 from vitkiln.utils.meters import TimeLeft
