@@ -1,4 +1,4 @@
-"""Data, stores and runs in a bucket, against their local copies."""
+"""Data in a bucket, against its local copy."""
 
 import hashlib
 import http.server
@@ -6,102 +6,28 @@ import itertools
 import json
 import random
 import re
-import shutil
-import signal
 import sys
-import threading
-import uuid
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import bucket
 import layouts
 import pytest
+from bucket_runs import NO_CACHE, batches, batches_of, pack
 from support import (
     assert_same,
     checkpoint,
-    environment,
     launch,
     run_args,
-    started,
     tiny_config,
     train,
-    wait_until,
-    write_folders,
-    write_teacher,
 )
 
 from vitkiln.data import DataError, build_loader
-from vitkiln.engine import load
 from vitkiln.engine.step_timer import StepTimer
 from vitkiln.main import main
 from vitkiln.utils.errors import StorageError
-from vitkiln.utils.storage import client, lease, places
-
-NO_CACHE = {"DATA.REMOTE_CACHE_GB": 0}
-
-
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS's weed is not on the PATH")
-    with bucket.seaweed(tmp_path_factory.mktemp("seaweed")) as port:
-        yield port
-
-
-@pytest.fixture(autouse=True)
-def own_machine(tmp_path, monkeypatch):
-    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
-    yield
-    while places._mirrors:
-        places._mirrors.popitem()[1].copies.close()
-    places.begin_session(None)
-
-
-class Bucket:
-    def __init__(self, proxy, port):
-        self.proxy, self.client, self.prefix = proxy, bucket.independent_client(port), uuid.uuid4().hex
-        self.url = f"s3://tests/{self.prefix}"
-
-    def upload(self, folder, name="data"):
-        return bucket.upload(self.client, folder, f"{self.prefix}/{name}")
-
-    def keys(self, name=""):
-        listed = self.client.list_objects_v2(Bucket="tests", Prefix=f"{self.prefix}/{name}").get("Contents", [])
-        return [each["Key"].removeprefix(f"{self.prefix}/{name}") for each in listed]
-
-    def get(self, key):
-        return self.client.get_object(Bucket="tests", Key=f"{self.prefix}/{key}")["Body"].read()
-
-    def put(self, key, contents):
-        self.client.put_object(Bucket="tests", Key=f"{self.prefix}/{key}", Body=contents)
-
-
-@pytest.fixture
-def s3(server, own_machine, monkeypatch):
-    with bucket.Proxy(server) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.port}")
-        yield Bucket(proxy, server)
-
-
-def pack(data, to, *flags):
-    main(["pack", "--data-path", str(data), "--to", str(to), *flags, "--opts", "DATA.NUM_WORKERS", "0"])
-    return to
-
-
-@pytest.fixture(scope="module")
-def packed(small_set, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vitkiln.data.pack.shards.SHARD_IMAGES", 10)
-        return pack(small_set, tmp_path_factory.mktemp("packed") / "packed")
-
-
-def batches_of(*loaders):
-    return [(batch.samples, batch.targets) for loader in loaders for batch in loader]
-
-
-def batches(data, *settings):
-    return batches_of(*build_loader(tiny_config(data, *settings))[2:4])
+from vitkiln.utils.storage import client, places
 
 
 def wait_for_copies():
@@ -243,123 +169,6 @@ def test_each_mistake_has_its_own_message(s3, small_set, tmp_path, monkeypatch):
     assert "pip install '.[remote]'" in refusal(f"{s3.url}/zips")
 
 
-def test_pack_writes_to_a_bucket_with_its_description_last(s3, small_set, packed, monkeypatch):
-    monkeypatch.setattr("vitkiln.data.pack.shards.SHARD_IMAGES", 10)
-    monkeypatch.setattr(client, "RETRIES", 0)
-    monkeypatch.setattr(lease, "SECONDS_UNTIL_STALE", 0)
-    s3.proxy.fault = lambda method, path, _: 503 if method == "PUT" and "000003" in path else None
-    with pytest.raises(SystemExit, match="Cannot write"):
-        pack(small_set, url := f"{s3.url}/packed")
-    with pytest.raises(DataError, match="only partly packed"):
-        batches(url)
-    s3.proxy.fault, s3.proxy.requests = lambda *_: None, []
-    pack(small_set, url)
-    written = [
-        path.partition("/packed/")[2] for method, path in s3.proxy.requests if method == "PUT" and "lease" not in path
-    ]
-    assert written[0] == "train/000003.tar"
-    assert sorted(written[-2:]) == ["train/pack.json", "val/pack.json"]
-    assert sorted(s3.keys("packed/")) == sorted(str(path.relative_to(packed)) for path in packed.glob("*/*"))
-    assert_same(batches(url), batches(packed))
-
-
-def test_a_killed_distillation_run_ends_on_an_empty_machine_as_if_undisturbed(s3, packed, tmp_path):
-    write_teacher(tmp_path, ["ant", "bee", "cat"])
-    settings = {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.SAVE_MISSING": True, "TRAIN.SAVE_STEPS": 2}
-    settings |= {"DISTILL.TARGET": ["logits", "patches"], "TRAIN.EPOCHS": 3, "TRAIN.KEEP_CHECKPOINTS": 1}
-    train(packed, tmp_path / "local", settings)
-    s3.put("runs/naflexvit/default/notes.txt", b"mine")
-    args = run_args(s3.upload(packed), f"{s3.url}/runs", settings)
-    # Uploads are slow, so that workers start during one, and the last is never answered.
-    is_stuck = threading.Event()
-
-    def fault(method, path, _):
-        if method == "PUT" and "ckpt_step_10" in path:
-            is_stuck.set()
-            return "drop"
-        return 0.5 if method == "PUT" and "ckpt_epoch_0" in path else None
-
-    s3.proxy.fault = fault
-    with started(*args, "DATA.NUM_WORKERS", 1, script="tests/programs/impatient.py") as process:
-        wait_until(is_stuck.is_set, process)
-    s3.proxy.fault = lambda *_: None
-    shutil.rmtree(tmp_path / "cache")
-    printed = launch(*args, "DATA.REMOTE_CACHE_GB", 0, script="tests/programs/impatient.py")
-    assert f"Resuming from {s3.url}/runs/naflexvit/default/ckpt_step_8_epoch_1.pth" in printed
-    assert "The teacher:" not in printed
-
-    run = f"{s3.url}/runs/naflexvit/default"
-    expected = checkpoint(tmp_path / "local", "ckpt_epoch_2.pth")["model"]
-    assert_same(load(f"{run}/ckpt_epoch_2.pth").model.state_dict(), expected)
-    keys = s3.keys("runs/naflexvit/default/")
-    assert {key for key in keys if "ckpt" in key} == {"ckpt_best.pth", "ckpt_epoch_2.pth"}
-    assert {"notes.txt", "metrics.jsonl", "teacher/manifest.json"} <= set(keys)
-    for key in keys:
-        contents = s3.get(f"runs/naflexvit/default/{key}")
-        assert bucket.SECRET.encode() not in contents and "lease" not in key
-
-    s3.proxy.requests.clear()
-    with pytest.raises(SystemExit, match=f"names {s3.url}/data. A checkpoint may be someone else's"):
-        main(["--eval", "--resume", run, "--output", str(tmp_path / "eval")])
-    assert all("/runs/naflexvit/default/ckpt_best" in path for _, path in s3.proxy.requests)
-    main(["--eval", "--resume", run, "--output", str(tmp_path / "eval"), "--data-path", f"{s3.url}/data"])
-    train(packed, tmp_path / "tuned", {"TRAIN.EPOCHS": 1}, flags=["--pretrained", f"{run}/ckpt_best.pth"])
-
-
-def test_a_store_in_a_bucket_grows_on_two_ranks(s3, tmp_path):
-    write_teacher(tmp_path, ["ant", "bee", "cat"])
-    data = write_folders(tmp_path / "data")
-    stores = [
-        {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.TEACHER_LOGITS_PATH": place}
-        for place in (f"{s3.url}/store", tmp_path / "store")
-    ]
-    for _ in range(2):
-        launch("save-logits", *run_args(url := s3.upload(data), tmp_path / "out", stores[0]), ranks=2)
-        train(data, tmp_path / "out", stores[1], flags=["save-logits"])
-        taught = [
-            [batch.teacher_logits for batch in build_loader(tiny_config(*each, NO_CACHE))[2]]
-            for each in zip((url, data), stores, strict=True)
-        ]
-        assert_same(*taught, rtol=0, atol=0.02)
-        layouts.write(data, {f"train/ant/new{number}.jpg": layouts.encoded(number) for number in range(4)})
-    assert "epoch_1.1.logits" in s3.keys("store/")
-
-
-def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packed, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS_UNTIL_STALE", 30)
-    args = run_args(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 10_000, "SAVE_FREQ": 10_000, "TEST.FREQ": 10_000})
-    s3.proxy.fault = lambda method, path, _: 0.5 if method == "PUT" and "ckpt" in path else None
-    with started(*args, script="tests/programs/impatient.py", env=environment()) as process:
-        wait_until(lambda: "step 2" in process.output(), process)
-        with pytest.raises(SystemExit, match=f"Another job is writing to {s3.url}/runs"):
-            main(args)
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(60) == 128 + signal.SIGTERM
-        step = re.search(r"after step (\d+)", process.output())[1]
-    assert any(key.startswith(f"ckpt_step_{step}_") for key in s3.keys("runs/naflexvit/default/"))
-
-
-def test_a_job_that_was_replaced_writes_no_more(s3, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 1000)
-    monkeypatch.setattr(lease, "SECONDS_UNTIL_STALE", 0)
-    paused, later = (lease.Lease(client.Client(s3.url, None), "") for _ in range(2))
-    with pytest.raises(RuntimeError, match="has taken over"):
-        paused.confirm()
-    paused.release()
-    later.confirm()
-    later.release()
-    assert not s3.keys()
-
-
-def test_a_fresh_start_sets_an_earlier_runs_checkpoints_aside(s3, packed, tmp_path):
-    train(packed, f"{s3.url}/runs")
-    shutil.rmtree(tmp_path / "cache")
-    train(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False})
-    keys = s3.keys("runs/naflexvit/default/")
-    assert "ckpt_epoch_1.pth" not in keys
-    assert load(f"{s3.url}/runs/naflexvit/default/previous_1/ckpt_epoch_1.pth").trained.run["epoch"] == 1
-
-
 def test_a_dry_run_counts_an_epochs_requests(s3, packed, tmp_path, capsys, monkeypatch):
     step = StepTimer.step
     monkeypatch.setattr(StepTimer, "step", lambda timer: step(timer) or timer.steps > 3)
@@ -423,31 +232,6 @@ def test_a_data_set_on_the_hub_is_read_at_one_commit(packed, monkeypatch):
         assert_same(batches("hf://datasets/owner/name@v1/photos", NO_CACHE), batches(packed))
         with pytest.raises(DataError, match="The hub has no hf://datasets/owner/other"):
             batches("hf://datasets/owner/other")
-
-
-def test_a_cache_that_was_touched_or_cleaned_changes_nothing_in_the_bucket(s3, small_set, tmp_path, capsys):
-    s3.put("runs/naflexvit/default/report.pdf", b"mine")
-    url, folders = pack(small_set, f"{s3.url}/packed"), s3.upload(small_set)
-    train(folders, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1})
-    for path in list(tmp_path.glob("cache/remote/*/files/**/*.*")):
-        if path.name.endswith((".pth", "00.jpg")):
-            path.unlink()
-        else:
-            path.chmod(0o664)
-    assert_same(batches(pack(small_set, url)), batches(pack(small_set, tmp_path / "packed")))
-    capsys.readouterr()
-    train(folders, f"{s3.url}/runs", flags=["--allow-changes"])
-    printed = capsys.readouterr().out
-    assert "Resuming from" in printed and "Data: 51 training" in printed
-    assert s3.get("runs/naflexvit/default/report.pdf") == b"mine"
-
-
-def test_a_run_goes_on_beside_the_checkpoint_that_it_is_given_and_spares_it(s3, packed, tmp_path):
-    train(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1, "TAG": "try#1 a%20b"})
-    given = f"{s3.url}/runs/naflexvit/try#1 a%20b/ckpt_epoch_0.pth"
-    main(["--resume", given, "--allow-changes", "--opts", "TRAIN.EPOCHS", "3", "TRAIN.KEEP_CHECKPOINTS", "1"])
-    kept = {key for key in s3.keys("runs/naflexvit/try#1 a%20b/") if "ckpt" in key}
-    assert kept == {"ckpt_best.pth", "ckpt_epoch_0.pth", "ckpt_epoch_2.pth"}
 
 
 def test_a_replaced_teacher_and_an_overlap_are_noticed_as_on_a_disk(s3, small_set, tmp_path, capsys):

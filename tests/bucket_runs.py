@@ -1,0 +1,23 @@
+"""What the tests of reading and of writing a bucket share."""
+
+from support import (
+    tiny_config,
+)
+
+from vitkiln.data import build_loader
+from vitkiln.main import main
+
+NO_CACHE = {"DATA.REMOTE_CACHE_GB": 0}
+
+
+def pack(data, to, *flags):
+    main(["pack", "--data-path", str(data), "--to", str(to), *flags, "--opts", "DATA.NUM_WORKERS", "0"])
+    return to
+
+
+def batches_of(*loaders):
+    return [(batch.samples, batch.targets) for loader in loaders for batch in loader]
+
+
+def batches(data, *settings):
+    return batches_of(*build_loader(tiny_config(data, *settings))[2:4])

@@ -1,0 +1,58 @@
+import shutil
+import uuid
+
+import bucket
+import pytest
+from bucket_runs import pack
+
+from vitkiln.utils.storage import places
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS's weed is not on the PATH")
+    with bucket.seaweed(tmp_path_factory.mktemp("seaweed")) as port:
+        yield port
+
+
+@pytest.fixture(autouse=True)
+def own_machine(tmp_path, monkeypatch):
+    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
+    yield
+    while places._mirrors:
+        places._mirrors.popitem()[1].copies.close()
+    places.begin_session(None)
+
+
+class Bucket:
+    def __init__(self, proxy, port):
+        self.proxy, self.client, self.prefix = proxy, bucket.independent_client(port), uuid.uuid4().hex
+        self.url = f"s3://tests/{self.prefix}"
+
+    def upload(self, folder, name="data"):
+        return bucket.upload(self.client, folder, f"{self.prefix}/{name}")
+
+    def keys(self, name=""):
+        listed = self.client.list_objects_v2(Bucket="tests", Prefix=f"{self.prefix}/{name}").get("Contents", [])
+        return [each["Key"].removeprefix(f"{self.prefix}/{name}") for each in listed]
+
+    def get(self, key):
+        return self.client.get_object(Bucket="tests", Key=f"{self.prefix}/{key}")["Body"].read()
+
+    def put(self, key, contents):
+        self.client.put_object(Bucket="tests", Key=f"{self.prefix}/{key}", Body=contents)
+
+
+@pytest.fixture
+def s3(server, own_machine, monkeypatch):
+    with bucket.Proxy(server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.port}")
+        yield Bucket(proxy, server)
+
+
+@pytest.fixture(scope="module")
+def packed(small_set, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vitkiln.data.pack.shards.SHARD_IMAGES", 10)
+        return pack(small_set, tmp_path_factory.mktemp("packed") / "packed")
