@@ -398,7 +398,8 @@ key("TRAIN.ASYMMETRIC_GAMMAS", [1.0, 4.0], list_of(focusing_exponent, 2), SAFE |
 key("TRAIN.ASYMMETRIC_CLIP", 0.05, below_one, SAFE | SAVED_IF_SET,
     help="`asymmetric`, on multi-label data: a negative label with less than this probability costs nothing.")
 key("TRAIN.FREEZE", [], name_patterns, SAFE | SAVED_IF_SET,
-    help="What not to train: `backbone` for all but the head, or names of modules and parameters, which may have `*`.")
+    help="What not to train: `backbone` for all but the head, `first_half` for the first half of the layers, or names "
+         "of modules and parameters, which may have `*`.")
 key("TRAIN.FREEZE_EPOCHS", 0, integer(0), SAFE | SAVED_IF_SET,
     help="Freeze only for this many first epochs; 0 for the whole run.")
 key("TRAIN.PATIENCE", 0, integer(0), SAFE | MAY_CHANGE | SAVED_IF_SET,

@@ -12,6 +12,7 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
 
+from .optimizer import layers_in_order
 from .preprocessing import published_name
 
 
@@ -72,6 +73,10 @@ def _matching(pattern: str, names: list[str], model: nn.Module, config: CfgNode)
         and (head := head_layers(model, config.MODEL.NUM_CLASSES))
     ):
         return [name for name in names if not name.startswith(tuple(f"{layer}." for layer in head))]
+    if pattern == "first_half" and not hasattr(model, pattern):
+        layers = layers_in_order(model)
+        early = {parameter for layer in layers[: len(layers) // 2] for parameter in layer}
+        return [name for name, parameter in model.named_parameters() if parameter in early]
     matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
     if not matches:
         parts = dict.fromkeys(name.partition(".")[0] for name in names)

@@ -46,6 +46,7 @@ OPTIONS = [
     {"TEST.CROP_MODE": "squash", "DATA.MEAN_AND_STD_TYPE": "clip"},
     {"TRAIN.OPTIMIZER.NAME": "muon"},
     {"MODEL.HEAD_INIT": "probe", "TRAIN.HEAD_LR_SCALE": 3},
+    {"TRAIN.FREEZE": "first_half"},
 ]
 TARGETS = ["logits", ["logits", "patches"], ["patches", "embedding", "logits"], "embedding", "patches"]
 OPTIONS_OF_KIND = {

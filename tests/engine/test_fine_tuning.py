@@ -49,6 +49,23 @@ def test_a_frozen_backbone_thaws_on_two_ranks_and_across_a_resume(small_set, tmp
 
 
 @pytest.mark.parametrize(
+    ("name", "early"),
+    [
+        ("resnet18", ("conv1.", "bn1.", "layer1.", "layer2.")),
+        ("test_vit", ("cls_token", "pos_embed", "patch_embed.", "blocks.0.", "blocks.1.", "blocks.2.")),
+    ],
+)
+def test_the_first_half_of_the_layers_stays_as_it_was(small_set, tmp_path, name, early):
+    settings = RESNET | {"MODEL.TIMM.NAME": name, "DATA.IMG_SIZE": 32, "DATA.BATCH_SIZE": 24, "TRAIN.EPOCHS": 1}
+    train(small_set, tmp_path, settings, {"TRAIN.FREEZE": "First_Half"})
+    torch.manual_seed(0)
+    initial = build_model(tiny_config("", settings, {"MODEL.NUM_CLASSES": 3})).state_dict()
+    trained = checkpoint(tmp_path, "ckpt_epoch_0.pth")["model"]
+    same = [name for name in initial if torch.equal(initial[name], trained[name])]
+    assert same == [name for name in initial if name.startswith(early)]
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"TRAIN.FREEZE": "stem"}, "nothing in the model is called stem. It has embeds, blocks"),

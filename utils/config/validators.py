@@ -249,7 +249,7 @@ def class_weights(raw: Any) -> str | list[float] | list[list[Any]]:
 
 
 def name_patterns(raw: Any) -> list[str]:
-    return ["backbone" if name.lower() == "backbone" else name for name in list_of(text)(raw)]
+    return [name.lower() if name.lower() in ("backbone", "first_half") else name for name in list_of(text)(raw)]
 
 
 def _literal(raw: Any) -> Any:
