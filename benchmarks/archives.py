@@ -45,7 +45,7 @@ def main() -> None:
         roots = write_layouts(args.photos, Path(scratch), args.images)
         loaders = {name: ours(Job(root, batch=32, workers=2)) for name, root in roots.items()}
         rates = compare({name: partial(rate_of_epoch, loader) for name, loader in loaders.items()}, args.rounds)
-    print("| Layout | Images/s | Ratio |\n|---|---|---|")
+    print("| Layout | Images a CPU second | Ratio |\n|---|---|---|")
     for name, turns in rates.items():
         print(f"| {name} | {spread(turns)} | {statistics.median(turns) / statistics.median(rates['Folders']):.2f} |")
 

@@ -1,4 +1,4 @@
-"""Images a second of vitkiln's loader and its peers, in one run, as a table and a chart.
+"""Images for each CPU second of vitkiln's loader and its peers, in turns, as a table and a chart.
 
     python benchmarks/loader.py FOLDER    # class folders of JPEGs, or a folder that holds them as train/ or val/
 
@@ -28,11 +28,13 @@ import PIL.Image
 
 import vitkiln.main
 from benchmarks.peers import Dali, Job, decoding_alone, ffcvs, swins, timms
-from benchmarks.timing import compare, ours, rate_of_epoch, repeat_photos, spread
+from benchmarks.release import releases
+from benchmarks.timing import compare, ours, rate_of_epoch, ratio_with_error, repeat_photos, spread
 from vitkiln.data.sources.jpeg import ORIENTATION
 
 WORKS = ["224 pixels", "NaFlex at 128, 256 and 576", "12-megapixel JPEGs", "Crop and flip only", "Evaluation"]
 FIXED, NAFLEX, LARGE, CROP_AND_FLIP, EVALUATION = WORKS
+RIVALS = [("vitkiln", "The release"), *(("vitkiln, decoded", f"{name}, decoded") for name in ("The release", "FFCV"))]
 Rates = dict[str, list[float]]
 
 
@@ -99,7 +101,7 @@ def draw_chart(results: dict[str, Rates], path: Path) -> None:
         )
         axes.set_title(work, loc="left", fontsize=10)
         axes.invert_yaxis()
-    axes.set_xlabel("Images a second, through normalisation (median and range)")
+    axes.set_xlabel("Images a CPU second, through normalisation (median and range)")
     figure.savefig(path, dpi=100)
 
 
@@ -109,13 +111,14 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=6144)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier release, which then takes part too")
     parser.add_argument("--works", nargs="+", default=WORKS, choices=WORKS)
     parser.add_argument("--chart", type=Path, default=Path("output/loader.png"))
     args = parser.parse_args()
     torch.set_num_threads(1)  # As under torchrun with several ranks.
 
-    print("| Work | Loader | Images/s | Ratio to timm |\n|---|---|---|---|")
+    print("| Work | Loader | Images a CPU second | Ratio to timm |\n|---|---|---|---|")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VITKILN_CACHE"] = str(Path(scratch, "cache"))
@@ -125,10 +128,15 @@ def main() -> None:
                 runs: dict[str, Any] = {
                     name: partial(rate_of_epoch, loader) for name, loader in contenders(work, job).items()
                 }
+                if args.release and work == FIXED:
+                    runs["The release"] = releases(args.release.resolve(), job, {})
+                    runs["The release, decoded"] = releases(args.release.resolve(), job, {"DATA.DECODED_CACHE": 320})
                 results[work] = rates = compare(runs, args.rounds)
             for name, turns in rates.items():
-                ratio = statistics.median(turns) / statistics.median(rates["timm"])
-                print(f"| {work} | {name} | {spread(turns)} | {ratio:.2f} |", flush=True)
+                print(f"| {work} | {name} | {spread(turns)} | {ratio_with_error(turns, rates['timm'])} |", flush=True)
+            for own, other in RIVALS:
+                if own in rates and other in rates:
+                    print(f"| {work} | {own} over {other} | | {ratio_with_error(rates[own], rates[other])} |")
     if not find_spec("matplotlib"):
         print("For a chart, pip install matplotlib", file=sys.stderr)
         return

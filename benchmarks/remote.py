@@ -18,18 +18,10 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(ROOT), str(ROOT / "tests")]  # So that it also runs as a plain script.
 
 DELAY, IMAGES, BATCH, WORKERS, WARM_UP, MEASURED = 0.03, 6144, 64, 2, 8, 48
-
-
-def cpu_seconds() -> float:
-    """Of this process, its workers and whatever they have started, without the server and the proxy."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return float(sum(sum(process.cpu_times()[:4]) for process in family))
 
 
 def vitkilns(data: str, gigabytes: str) -> Iterator[Any]:
@@ -58,8 +50,8 @@ def webdatasets(*urls: str) -> Iterator[Any]:
 
 def measure(kind: str, *arguments: str) -> None:
     """In a process of its own. The clock starts once the libraries are imported."""
-    for name in ("timm", "vitkiln.data"):
-        importlib.import_module(name)
+    from benchmarks.timing import cpu_seconds  # It imports timm and vitkiln.
+
     began = time.perf_counter()
     batches = webdatasets(*arguments) if kind == "webdataset" else vitkilns(*arguments)
     next(batches)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import psutil
 from yacs.config import CfgNode
@@ -34,6 +35,17 @@ def repeat_photos(photos: Path, target: Path, count: int) -> Path:
     return target
 
 
+def synthetic_photos(target: Path, count: int = 64) -> Path:
+    """Blobs with grain, as JPEGs of 500 by 375 pixels and about 110 KB, which is ImageNet's average."""
+    generator = np.random.default_rng(0)
+    for number in range(count):
+        blobs = PIL.Image.fromarray(generator.integers(0, 256, (12, 16, 3), np.uint8)).resize((500, 375))
+        pixels = (np.array(blobs) + generator.integers(-16, 17, (375, 500, 1))).clip(0, 255).astype(np.uint8)
+        (target / str(number % 8)).mkdir(parents=True, exist_ok=True)
+        PIL.Image.fromarray(pixels).save(target / str(number % 8) / f"{number}.jpg", quality=95)
+    return target
+
+
 def config_for(job: Job, name: str = "vit_naflex.yaml", settings: dict[str, Any] | None = None) -> CfgNode:
     opts = {"DATA.DATA_PATH": job.root, "DATA.BATCH_SIZE": job.batch, "DATA.NUM_WORKERS": job.workers}
     opts |= {"ONLY_CPU": job.device == "cpu", "DATA.NAFLEX.ENABLED": bool(job.seq_lens), **(settings or {})}
@@ -57,33 +69,34 @@ def set_epoch(loader: Any, epoch: int) -> None:
             part.set_epoch(epoch)
 
 
-def rate_of_epoch(loader: Any, epoch: int, seconds: float = 3.0) -> float:
-    """The steady rate: from an epoch's second batch on, for `seconds` or to its end.
+def rate_of_epoch(loader: Any, epoch: int, seconds: float = 2.0) -> float:
+    """Images for each CPU second of all processes: from an epoch's second batch on, for `seconds` or to its end.
 
     `loader` may also be a function that makes one. Epoch 0 only warms up, so it is cut short.
     """
     set_epoch(loader, 2 * epoch)  # Never the next epoch: what was read ahead of it between turns would count as free.
     batches = iter(loader() if callable(loader) else loader)
     next(batches), next(batches)
-    images, start = 0, time.perf_counter()
+    images, start, used = 0, time.perf_counter(), cpu_seconds()
     for count, batch in enumerate(batches, 1):
         images += len(batch["ids"] if isinstance(batch, dict) else tuple(batch)[1])
         # Two workers deliver their batches together, so stop after an even number.
         if count % 2 == 0 and (not epoch or time.perf_counter() - start > seconds):
             break
-    rate = images / (time.perf_counter() - start)
+    rate = images / (cpu_seconds() - used)
     del batches
     _wait_until_idle()
     return rate
 
 
+def cpu_seconds() -> float:
+    """Of this process and its descendants, including those that have ended."""
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return float(sum(sum(process.cpu_times()[:4]) for process in family if process.is_running()))
+
+
 def _wait_until_idle() -> None:
     """What a loader is fetching ahead must not slow the next one down."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-
-    def cpu_seconds() -> float:
-        return float(sum(sum(process.cpu_times()[:2]) for process in family if process.is_running()))
-
     before = -1.0
     while (now := cpu_seconds()) - before > 0.025:
         before = now
@@ -94,6 +107,12 @@ def compare(contenders: dict[str, Callable[[int], float]], rounds: int) -> dict[
     """Takes turns, so that a busy spell of the machine hits all alike. The first round only warms up."""
     turns = [{name: run(epoch) for name, run in contenders.items()} for epoch in range(rounds + 1)]
     return {name: [turn[name] for turn in turns[1:]] for name in contenders}
+
+
+def ratio_with_error(rates: list[float], others: list[float]) -> str:
+    """The mean of each round's ratio, and its standard error."""
+    ratios = [own / other for own, other in zip(rates, others, strict=True)]
+    return f"{statistics.mean(ratios):.2f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.2f}"
 
 
 def spread(rates: list[float]) -> str:
