@@ -10,11 +10,9 @@ demo: $(VENV)/.requirements
 test: $(VENV)/.requirements-dev
 	$(BIN)/python -m pytest -n 3 --dist worksteal
 
-# The GPU tests, then training speed against timm. PHOTOS is a folder of class folders of JPEGs.
+# The GPU tests and training speed against timm, in output/gpu_report.txt. PHOTOS may name class folders of JPEGs.
 gpu: $(VENV)/.requirements-dev
-	$(if $(PHOTOS),,$(error Pass PHOTOS=FOLDER))
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python benchmarks/training.py "$(PHOTOS)"
+	$(BIN)/python benchmarks/gpu_report.py $(if $(PHOTOS),"$(PHOTOS)")
 
 lint: $(VENV)/.requirements-dev
 	$(BIN)/ruff check .

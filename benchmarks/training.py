@@ -1,6 +1,6 @@
 """Whole training against a plain timm loop with the same model, recipe, workers and precision.
 
-    python benchmarks/training.py FOLDER
+    python benchmarks/training.py [FOLDER]    # class folders of JPEGs. Without it, synthetic ones of ImageNet's size.
 
 On a GPU it trains TinyViT-5M and a NaFlex ViT-S. On a CPU, where those leave the loader idle, it trains them on few
 images, and also two very small models, for which data is the limit.
@@ -8,6 +8,7 @@ images, and also two very small models, for which data is the limit.
 
 import argparse
 import contextlib
+import json
 import os
 import statistics
 import sys
@@ -27,7 +28,7 @@ from vitkiln.engine.checkpoint.state import Best
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
 from benchmarks.peers import Job, timms
-from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread
+from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread, synthetic_photos
 from vitkiln.data import build_loader
 from vitkiln.engine.checkpoint.state import TrainState
 from vitkiln.engine.kernels import kernel_settings
@@ -116,18 +117,20 @@ def timed(run: Callable[[int], int], device: torch.device) -> Callable[[int], fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("photos", type=Path)
+    parser.add_argument("photos", type=Path, nargs="?")
     parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     print(f"On {torch.cuda.get_device_name() if device.type == 'cuda' else 'the CPU'}, with {args.workers} workers\n")
-    print("| Model | vitkiln, images/s | timm loop, images/s | Ratio |\n|---|---|---|---|")
+    print("| Model | vitkiln, images/s | Our data wait | timm loop, images/s | Ratio |\n|---|---|---|---|---|")
     for name, case in (ON_GPU if device.type == "cuda" else ON_CPU).items():
         with tempfile.TemporaryDirectory() as scratch, Metrics(Path(scratch)) as metrics:
             os.environ["VITKILN_CACHE"] = str(Path(scratch, "cache"))
-            root = repeat_photos(args.photos, Path(scratch, "data"), case.images)
+            root = repeat_photos(
+                args.photos or synthetic_photos(Path(scratch, "photos")), Path(scratch, "data"), case.images
+            )
             job = Job(root, case.batch, args.workers, seq_lens=case.seq_lens, device=device.type)
             config = config_for(job, case.config, case.settings)
             precision = build_precision(config, device)
@@ -136,9 +139,10 @@ def main() -> None:
                 our_rates, their_rates = compare(
                     {key: timed(run, device) for key, run in runs.items()}, args.rounds
                 ).values()
+            wait = json.loads(Path(scratch, "metrics.jsonl").read_text().splitlines()[-1])["data_wait"]
         ratio = statistics.median(our_rates) / statistics.median(their_rates)
         print(
-            f"| {name} | {spread(our_rates)} | {spread(their_rates)} | {ratio:.2f} |",
+            f"| {name} | {spread(our_rates)} | {wait:.0%} | {spread(their_rates)} | {ratio:.2f} |",
             flush=True,
         )
 
