@@ -2,35 +2,23 @@
 
     python benchmarks/fine_tuning.py FLOWERS --camvid CAMVID
 
-timm's `train.py` is not part of its package. `with_timm` makes the calls that the script makes for:
-
-    --pretrained --img-size 112 -b 32 --opt adamw --lr 1e-3 --weight-decay 0.01 --layer-decay 0.85 --epochs 4
-    --warmup-epochs 1 --sched-on-updates --scale 0.35 1 --color-jitter 0.2
+`timm_trainer.py` has timm's settings.
 """
 
 import argparse
-import json
 import random
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import timm
-import torch
 from PIL import Image
-from timm.data import create_dataset, create_loader, resolve_data_config
-from timm.loss import LabelSmoothingCrossEntropy
-from timm.optim import create_optimizer_v2
-from timm.scheduler import create_scheduler_v2
-from timm.utils import random_seed
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
-from benchmarks.runs import Run, mean_and_each, seeded
+from benchmarks.runs import mean_and_each
+from benchmarks.trainers import Result, with_timm, with_vitkiln
 
 MODELS = ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", "resnet18.a1_in1k", "mobilenetv3_small_100.lamb_in1k")
 SIZE, EPOCHS = 112, 4
@@ -58,47 +46,12 @@ def write_tiles(camvid: Path, target: Path) -> Path:
     return target
 
 
-def with_timm(data: Path, name: str, seed: int, bfloat16: bool, output: Path) -> float:
-    result = output / f"timm-{data.name}-{name}-{seed}-{bfloat16}.json"
-    if result.exists():
-        return float(json.loads(result.read_text()))
-    torch.set_num_threads(1)
-    random_seed(seed)
-    size = {"img_size": SIZE} if name.startswith("vit") else {}
-    classes = len(list((data / "train").iterdir()))
-    model: Any = timm.create_model(name, pretrained=True, num_classes=classes, **size)  # type: ignore[arg-type]
-    model.to(memory_format=torch.channels_last)
-    described = resolve_data_config({"img_size": SIZE}, model=model)
-    common = {key: described[key] for key in ("input_size", "mean", "std")}
-    common |= {"batch_size": 32, "num_workers": 0, "persistent_workers": False, "device": torch.device("cpu")}
-    sets = [create_dataset("", str(data), split=split, is_training=split == "train") for split in ("train", "val")]
-    train = create_loader(
-        sets[0], is_training=True, scale=(0.35, 1), color_jitter=0.2, interpolation="random", **common
-    )
-    val = create_loader(sets[1], interpolation=described["interpolation"], crop_pct=described["crop_pct"], **common)
-    optimizer = create_optimizer_v2(model, "adamw", lr=1e-3, weight_decay=0.01, layer_decay=0.85)
-    schedule: Any = create_scheduler_v2(
-        optimizer, num_epochs=EPOCHS, warmup_epochs=1, step_on_epochs=False, updates_per_epoch=len(train)
-    )[0]
-    criterion, autocast = LabelSmoothingCrossEntropy(0.1), torch.autocast("cpu", enabled=bfloat16)
-    for update, (images, labels) in enumerate((batch for _ in range(EPOCHS) for batch in train), 1):
-        with autocast:
-            loss = criterion(model(images.contiguous(memory_format=torch.channels_last)), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step_update(update)
-    with torch.no_grad(), autocast:
-        hits = sum(int((model.eval()(images).argmax(1) == labels).sum()) for images, labels in val)
-    result.write_text(json.dumps(accuracy := 100 * hits / len(sets[1])))
-    return accuracy
+def top1(results: list[Result]) -> str:
+    return mean_and_each([result.top1 for result in results])
 
 
-def with_vitkiln(data: Path, name: str, seed: int, bfloat16: bool, output: Path) -> float:
-    settings = {"MODEL.TIMM.NAME": name, "DATA.IMG_SIZE": SIZE, "TRAIN.EPOCHS": EPOCHS, "TEST.FREQ": EPOCHS}
-    settings |= {"SAVE_FREQ": EPOCHS, "AMP_DTYPE": "bfloat16" if bfloat16 else "auto"}
-    (run := Run("finetune.yaml", data, output, settings | seeded(seed))).execute()
-    return float(run.lines("val")[-1]["acc1"])
+def uses_bfloat16(model: str, is_asked: bool) -> bool:
+    return is_asked and "mobile" not in model  # It slows depthwise convolutions.
 
 
 def main() -> None:
@@ -111,23 +64,20 @@ def main() -> None:
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
     sets = [args.flowers, *([write_tiles(args.camvid, args.output / "streets")] if args.camvid else [])]
-    with ProcessPoolExecutor(2, get_context("fork")) as pool:
-        runs = {
-            (data, name): [
-                [
-                    pool.submit(side, data, name, seed, args.bfloat16 and "mobile" not in name, args.output)
-                    for side in (with_vitkiln, with_timm)
-                ]
-                for seed in range(args.seeds)
-            ]
-            for data in sets
-            for name in MODELS
-        }
+    settings = {"DATA.IMG_SIZE": SIZE, "TRAIN.EPOCHS": EPOCHS}
+
+    def both(data: Path, name: str, seed: int) -> tuple[Result, Result]:
+        common = seed, uses_bfloat16(name, args.bfloat16), args.output
+        return with_vitkiln(data, name, "finetune.yaml", *common, settings), with_timm(data, name, "finetune", *common)
+
+    with ThreadPoolExecutor(2) as pool:
+        cases = [(data, name) for data in sets for name in MODELS]
+        runs = {case: [pool.submit(both, *case, seed) for seed in range(args.seeds)] for case in cases}
     print("| Data | Model | vitkiln | timm | Difference |\n|---|---|---|---|---|")
     for (data, name), pairs in runs.items():
-        ours, theirs = ([pair[side].result() for pair in pairs] for side in (0, 1))
-        gap = statistics.mean(ours) - statistics.mean(theirs)
-        print(f"| {data.name} | {name} | {mean_and_each(ours)} | {mean_and_each(theirs)} | {gap:+.1f} |")
+        ours, theirs = ([pair.result()[side] for pair in pairs] for side in (0, 1))
+        gap = statistics.mean(own.top1 - other.top1 for own, other in zip(ours, theirs, strict=True))
+        print(f"| {data.name} | {name} | {top1(ours)} | {top1(theirs)} | {gap:+.1f} |")
 
 
 if __name__ == "__main__":

@@ -1,116 +1,61 @@
-"""Does our augmentation train as well as timm's? One model, loop and evaluation; only the training loader differs.
+"""Does our augmentation train as well as timm's? A small model from scratch, through both trainers.
 
-python benchmarks/quality.py FOLDER    # as scripts/fashion_mnist.py writes it
+python benchmarks/quality.py FLOWERS    # a folder with train/ and val/, of class folders
 """
 
 import argparse
-import itertools
-import math
-import random
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
 from scipy.stats import ttest_ind
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
-from benchmarks.peers import Job, timms
-from benchmarks.timing import config_for, set_epoch
-from vitkiln.data import build_loader
-from vitkiln.models import build_model
+from benchmarks.fine_tuning import top1
+from benchmarks.timm_trainer import RECIPES
+from benchmarks.trainers import Result, with_timm, with_vitkiln
 
-SIZE, PATCH, LENGTHS = 36, 9, (12, 16, 25)  # Above 32 pixels, where both sides crop at random.
-
-
-def accuracy(root: Path, samples: int, naflex: bool, loader_name: str, seed: int) -> float:
-    torch.set_num_threads(1)
-    sys.stdout = sys.stderr  # timm prints, and stdout is for the table.
-    job = Job(
-        root, 64 if naflex else 96, 0, seq_lens=LENGTHS if naflex else (), size=SIZE, patch=PATCH, classes=10, seed=seed
-    )
-    model_keys = {
-        "PATCH_SIZE": PATCH,
-        "EMBED_DIM": 64,
-        "DEPTH": 2,
-        "NUM_HEADS": 4,
-        "LAYER_SCALE": None,
-        "REG_TOKENS": 0,
-        "POS_GRID": [4, 4],
-    }
-    settings = {
-        "DATA.IMG_SIZE": SIZE,
-        "DATA.NAFLEX.PATCH_SIZE": PATCH,
-        "DATA.NAFLEX.EVAL_SEQ_LEN": 16,
-        "DATA.SEED": seed,
-    }
-    config = config_for(
-        job,
-        settings={
-            **settings,
-            "MODEL.DROP_PATH_RATE": 0,
-            **{f"MODEL.NAFLEXVIT.{key}": value for key, value in model_keys.items()},
-        },
-    )
-    _, dataset_val, ours, val_loader, _ = build_loader(config)
-    for seeder in (random.seed, np.random.seed, torch.manual_seed):
-        seeder(seed)
-    model = build_model(config)
-    loader: Any = timms(job) if loader_name == "timm" else ours
-    optimizer, seen = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True), 0
-    for epoch in itertools.count():
-        if seen >= samples:
-            break
-        set_epoch(loader, epoch)
-        for images, targets in loader:
-            if (seen := seen + len(targets)) >= samples:
-                break
-            optimizer.param_groups[0]["lr"] = (
-                1e-3 * min(1, 10 * seen / samples) * (1 + math.cos(math.pi * seen / samples))
-            )
-            optimizer.zero_grad()
-            torch.autograd.backward(F.cross_entropy(model(images), targets))
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
-            optimizer.step()
-    with torch.no_grad():
-        return (
-            100
-            * sum(int((model.eval()(images).argmax(1) == labels).sum()) for images, labels in val_loader)
-            / len(dataset_val)
-        )
+MODEL, THEIRS = "test_resnet", RECIPES["scratch"]
+# The default augmentation, with timm's optimiser and schedule. Our rates are for a batch of 512, and this one has 32.
+SETTINGS = {
+    "MODEL.TIMM.PRETRAINED": False,
+    "DATA.DATASET": "folder",
+    "DATA.IMG_SIZE": THEIRS["size"],
+    "DATA.BATCH_SIZE": 32,
+    "DATA.MEAN_AND_STD_TYPE": "inception",
+    "TEST.CROP_PCT": 0.95,
+    "TRAIN.EPOCHS": THEIRS["schedule"]["num_epochs"],
+    "TRAIN.WARMUP_EPOCHS": THEIRS["schedule"]["warmup_epochs"],
+    "TRAIN.BASE_LR": 16 * THEIRS["optimizer"]["lr"],
+    "TRAIN.WARMUP_LR": 16e-5,
+    "TRAIN.MIN_LR": 0,
+    "TRAIN.LR_SCHEDULER.WARMUP_PREFIX": False,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--samples", type=int, default=480_000)
+    parser.add_argument("flowers", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path("output/quality"))
     args = parser.parse_args()
-    print("| Batches | vitkiln, top-1 | timm, top-1 | Difference | Welch's p |\n|---|---|---|---|---|")
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        runs = {
-            (naflex, name): [
-                pool.submit(accuracy, args.data, args.samples, naflex, name, seed) for seed in range(args.seeds)
-            ]
-            for naflex in (False, True)
-            for name in ("timm", "vitkiln")
-        }
-        for naflex in (False, True):
-            ours, theirs = ([run.result() for run in runs[naflex, name]] for name in ("vitkiln", "timm"))
-            shown = [
-                f"{statistics.mean(scores):.2f} ({', '.join(f'{score:.2f}' for score in scores)})"
-                for scores in (ours, theirs)
-            ]
-            gap, p = statistics.mean(ours) - statistics.mean(theirs), ttest_ind(ours, theirs, equal_var=False).pvalue
-            print(
-                f"| {'NaFlex' if naflex else 'Fixed size'} | {' | '.join(shown)} | {gap:+.2f} | {p:.2f} |", flush=True
-            )
+
+    def run(is_ours: bool, seed: int) -> Result:
+        if is_ours:
+            return with_vitkiln(args.flowers, MODEL, "timm/resnet18.yaml", seed, False, args.output, SETTINGS)
+        return with_timm(args.flowers, MODEL, "scratch", seed, False, args.output)
+
+    with ThreadPoolExecutor(2) as pool:
+        runs = [[pool.submit(run, is_ours, seed) for seed in range(args.seeds)] for is_ours in (False, True)]
+    theirs, ours = ([each.result() for each in side] for side in runs)
+    print("| Trainer | Top-1 | CPU s |\n|---|---|---|")
+    for name, side in (("vitkiln", ours), ("timm", theirs)):
+        print(f"| {name} | {top1(side)} | {statistics.mean(each.cpu_seconds for each in side):.0f} |")
+    scores = [[each.top1 for each in side] for side in (ours, theirs)]
+    low, high = ttest_ind(*scores, equal_var=False).confidence_interval()
+    print(f"\nThe difference is {(low + high) / 2:+.1f} points, with Welch's 95% interval {low:+.1f} to {high:+.1f}.")
 
 
 if __name__ == "__main__":
