@@ -1,5 +1,5 @@
 # NaFlex ViT-S in a fraction of the time of vit_small.yaml. Untried on ImageNet: its rate and length are first guesses.
-# Muon and the decoded cache helped in our benchmarks. Token dropping follows NaViT, and frees attention from its mask.
+# Muon and the decoded cache helped in our benchmarks.
 BASE: vit_small.yaml
 COMPILE: true
 MODEL: {NAME: naflexvit_small_fast}
@@ -9,7 +9,6 @@ DATA:
   NAFLEX:
     TRAIN_SEQ_LENS: [144, 256, 400]  # 400 patches are 320 pixels squared, which is what the cache holds.
     EVAL_SEQ_LEN: 400
-    TOKEN_DROP: 0.25
 TRAIN:
   EPOCHS: 120
   WARMUP_EPOCHS: 5
