@@ -2,8 +2,10 @@
 
 import math
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
+from timm.models import group_parameters
 from torch import nn
 from yacs.config import CfgNode
 
@@ -12,8 +14,9 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
 
-from .optimizer import layers_in_order
 from .preprocessing import published_name
+
+_FEWEST_LAYERS = 4  # A stem, two blocks and a head. With fewer, the model's `group_matcher` has not found its blocks.
 
 
 class Freezer:
@@ -74,11 +77,24 @@ def _matching(pattern: str, names: list[str], model: nn.Module, config: CfgNode)
     ):
         return [name for name in names if not name.startswith(tuple(f"{layer}." for layer in head))]
     if pattern == "first_half" and not hasattr(model, pattern):
-        layers = layers_in_order(model)
-        early = {parameter for layer in layers[: len(layers) // 2] for parameter in layer}
-        return [name for name, parameter in model.named_parameters() if parameter in early]
+        return _first_half(model, config)
     matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
     if not matches:
         parts = dict.fromkeys(name.partition(".")[0] for name in names)
         raise RunError(f"TRAIN.FREEZE: nothing in the model is called {pattern}. It has {', '.join(parts)}.")
     return matches
+
+
+def _first_half(model: Any, config: CfgNode) -> list[str]:
+    """The order in which a model declares its modules need not be that of its forward pass, so the model must say."""
+    found = group_parameters(model, model.group_matcher(coarse=False)) if hasattr(model, "group_matcher") else {}
+    layers = [found[depth] for depth in sorted(found)]
+    names = [name for layer in layers[: len(layers) // 2] for name in layer]
+    if len(layers) < _FEWEST_LAYERS or not set(names).isdisjoint(head_tensors(model, config.MODEL.NUM_CLASSES)):
+        raise RunError(
+            f"TRAIN.FREEZE first_half cannot tell the order of the layers of {type(model).__name__}. It needs a method "
+            f"group_matcher, as timm's models have, that finds at least {_FEWEST_LAYERS} layers and puts the head "
+            "last. Name the layers instead, or set TRAIN.FREEZE to []."
+        )
+    log.info(f"The first half of the {len(layers)} layers ends with {names[-1]}")
+    return names

@@ -147,19 +147,10 @@ def _parameter_groups(model: Any, weight_decay: float, layer_decay: float) -> Gr
         return _split_by_lr_scale(groups, [(layer, layer_decay**depth) for depth, layer in enumerate(layers)])
     if not hasattr(model, "group_matcher") and not getattr(model, "pretrained_cfg", {}).get("classifier"):
         raise RunError(
-            "TRAIN.LAYER_LR_DECAY and TRAIN.FREEZE first_half need the order of the layers. Give "
-            f"{type(model).__name__} a method group_matcher, as timm's models have, or do without them: set the first "
-            "to 1 and the second to []."
+            f"TRAIN.LAYER_LR_DECAY needs the order of the layers. Give {type(model).__name__} a method group_matcher, "
+            "as timm's models have, or set the key to 1."
         )
     return list(param_groups_layer_decay(model, weight_decay, no_weight_decay_list=exempt, layer_decay=layer_decay))
-
-
-def layers_in_order(model: nn.Module) -> list[list[nn.Parameter]]:
-    """The trained parameters of each layer, from the input to the head, as layer-wise decay counts them."""
-    layers: dict[float, list[nn.Parameter]] = defaultdict(list)
-    for group in _parameter_groups(model, weight_decay=0, layer_decay=0.5):
-        layers[group.get("lr_scale", 1)] += group["params"]
-    return [layers[scale] for scale in sorted(layers) if layers[scale]]
 
 
 def _with_head_scaled(groups: Groups, model: nn.Module, config: CfgNode) -> Groups:

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from support import (
     PLAIN,
@@ -22,8 +23,10 @@ from support import (
 )
 
 from vitkiln.data.build import build_loader
+from vitkiln.engine.freezing import Freezer
 from vitkiln.main import main
 from vitkiln.models.build import build_model
+from vitkiln.utils.errors import RunError
 
 
 def test_a_frozen_backbone_thaws_on_two_ranks_and_across_a_resume(small_set, tmp_path):
@@ -63,6 +66,25 @@ def test_the_first_half_of_the_layers_stays_as_it_was(small_set, tmp_path, name,
     trained = checkpoint(tmp_path, "ckpt_epoch_0.pth")["model"]
     same = [name for name in initial if torch.equal(initial[name], trained[name])]
     assert same == [name for name in initial if name.startswith(early)]
+
+
+@pytest.mark.parametrize("blocks", [None, r"^layer(\d+)", r"^body\.layer(\d+)"])
+def test_a_model_whose_order_is_unknown_has_no_first_half(blocks):
+    """It has no matcher, one that misses the wrapper's prefix, or one that puts the head first."""
+    model = torch.nn.ModuleDict({"head": torch.nn.Linear(96, 3), "body": timm.create_model("test_resnet")})
+    model.pretrained_cfg = {"classifier": "head"}
+    if blocks:
+        model.group_matcher = lambda coarse: {"stem": r"^head|^conv1", "blocks": blocks}
+    with pytest.raises(RunError, match="cannot tell the order of the layers"):
+        Freezer(tiny_config("", {"TRAIN.FREEZE": "first_half", "MODEL.NUM_CLASSES": 3}), model)
+
+
+def test_the_first_half_counts_layers_that_are_frozen_already():
+    model = timm.create_model("resnet18", num_classes=3)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.startswith(("layer4", "fc")))
+    Freezer(tiny_config("", {"TRAIN.FREEZE": "first_half", "MODEL.NUM_CLASSES": 3}), model).set_epoch(0)
+    assert all(parameter.requires_grad for parameter in model.layer4.parameters())
 
 
 @pytest.mark.parametrize(
