@@ -209,6 +209,9 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     resumed = reader.read(start).contents if start else {}
     if in_bfloat16 := steps_in_bfloat16(config, precision, state.model, resumed):
         log.info("This CPU has bfloat16, so the training steps use it. --disable_amp keeps them in float32.")
+    elif resumed.get(STEPS_IN_BFLOAT16) and precision == Precision(torch.device("cpu")):
+        log.warning("This run began with steps in bfloat16. With this CPU and these settings it goes on in float32.")
+    if in_bfloat16 or resumed.get(STEPS_IN_BFLOAT16):
         description[STEPS_IN_BFLOAT16] = True
     return Run(
         task,

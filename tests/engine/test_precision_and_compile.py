@@ -54,18 +54,19 @@ def test_mixed_precision_follows_float32(tinted_set, tmp_path, dtype, cpu):
     assert bool(checkpoint(tmp_path / "half", "ckpt_epoch_0.pth")["scaler"]) == (dtype == "float16")
 
 
-def test_a_cpu_with_bfloat16_trains_in_it_unless_the_run_began_otherwise(small_set, tmp_path, monkeypatch):
+def test_a_cpu_with_bfloat16_trains_in_it_unless_the_run_began_otherwise(small_set, tmp_path, monkeypatch, capsys):
     seen, forward = set(), NaFlexVit.forward
 
     def noting(model, *args):
         seen.add((model.training, (output := forward(model, *args)).dtype))
         return output
 
-    def types_in(output, has_bfloat16, *settings):
+    def types_in(output, has_bfloat16, *settings, keep=False):
         seen.clear()
         monkeypatch.setattr("vitkiln.engine.precision.cpu_has_bfloat16", lambda: has_bfloat16)
         train(small_set, tmp_path / output, {"DATA.BATCH_SIZE": 48}, *settings)
-        next(tmp_path.glob(f"{output}/*/*/ckpt_epoch_1.pth")).unlink()
+        if not keep:
+            next(tmp_path.glob(f"{output}/*/*/ckpt_epoch_1.pth")).unlink()
         return dict(seen)
 
     monkeypatch.setattr(NaFlexVit, "forward", noting)
@@ -74,6 +75,12 @@ def test_a_cpu_with_bfloat16_trains_in_it_unless_the_run_began_otherwise(small_s
     monkeypatch.setattr("vitkiln.engine.precision._FEWEST_PARAMETERS", 0)
     assert [types_in("new", True), types_in("new", True)] == [half, half]
     assert [types_in("old", False), types_in("old", True)] == [full, full]
+    three = {"TRAIN.EPOCHS": 3}
+    types_in("moved", True, three)
+    for has_bfloat16, expected in ((False, full), (True, half)):
+        next(tmp_path.glob("moved/*/*/ckpt_epoch_2.pth")).unlink()
+        assert types_in("moved", has_bfloat16, three, keep=True) == expected
+    assert capsys.readouterr().out.count("it goes on in float32") == 1
     assert types_in("off", True, {"AMP_ENABLE": False}) == full
 
 
