@@ -162,7 +162,7 @@ class Prefetcher:
         if self.device.type == "cpu":
             # NumPy asks for huge pages, which saves most of a new batch's page faults.
             out = torch.from_numpy(np.empty(shape, np.float32))
-            at_once = max(1, _VALUES_IN_CPU_CACHE // math.prod(shape[1:]))
+            at_once = max(1, _VALUES_IN_CPU_CACHE // max(1, math.prod(shape[1:])))
         else:
             out, at_once = torch.empty(shape, device=self.device), max(1, len(values))
         for part, source in zip(out.split(at_once), values.split(at_once), strict=True):
