@@ -1,6 +1,7 @@
 """A run's steps on a GPU that is not there. Its tensors have a shape, a type and a device, but no values.
 
 So a tensor that was left on the CPU is an error, and so is reading a value on the host. CUDA's autocast rules apply.
+It does not run backward, streams, the float16 scaler, DDP or compile, and misses waits in copies to the GPU.
 """
 
 from contextlib import suppress
@@ -18,6 +19,8 @@ from vitkiln.utils.torch_internals import tree_leaves
 
 CUDA = torch.device("cuda", 0)
 ON_GPU = {"ONLY_CPU": False, "DATA.PIN_MEMORY": False, "DATA.BATCH_SIZE": 18, "DISTILL.SKIP_EVAL": True}
+_HOST_READS = (torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.__format__)
+_MOVES = (torch.Tensor.to, torch.Tensor.copy_, torch.Tensor.__getitem__)  # Their result may be on another device.
 
 
 class FakeGpu(TorchFunctionMode):
@@ -33,10 +36,13 @@ class FakeGpu(TorchFunctionMode):
             isinstance(each, FakeTensor) or (isinstance(each, torch.device) and each == CUDA) for each in leaves
         ):
             return func(*args, **kwargs or {})
-        if func in (torch.Tensor.cpu, torch.Tensor.numpy):
+        if func in _HOST_READS:
             raise RuntimeError(f"{func.__name__} would wait for the GPU")
         with self._fake:
-            return func(*args, **kwargs or {})
+            result = func(*args, **kwargs or {})
+        if func in _MOVES and result.device != CUDA and not (kwargs or {}).get("non_blocking"):
+            raise RuntimeError(f"{func.__name__} would wait for the GPU")
+        return result
 
 
 class _Evaluated(Exception):
@@ -65,8 +71,10 @@ def steps_on_fake_gpu(config, monkeypatch):
     monkeypatch.setattr("torch.accelerator.current_accelerator", lambda *_, **__: CUDA)
     monkeypatch.setattr("vitkiln.data.build.default_device", lambda: CUDA)
     monkeypatch.setattr("torch.autograd.backward", backward)
-    # These read values on purpose: once at the start, at a log line, and at the end of an evaluation.
+    # These read values on purpose: at the start, after an error, at a log line, and at the end of an evaluation.
     monkeypatch.setattr("vitkiln.engine.teacher.model.identity_of", lambda _: {})
+    for module in ("loop", "forward"):  # Reading the ids would hide a step's own error.
+        monkeypatch.setattr(f"vitkiln.engine.{module}.describe_batch", lambda *_: "")
     monkeypatch.setattr(Loop, "_report", lambda *_: None)
     monkeypatch.setattr(NonFiniteGuard, "review", lambda _: None)
     monkeypatch.setattr(evaluate._Collector, "take_totals", stop)

@@ -57,20 +57,25 @@ def test_each_task_steps_in_bfloat16_without_the_host(case, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("step", "mistake"),
-    [*(("train_step", read) for read in ("tolist", "cpu", "item", "__bool__")), ("eval_step", "on the CPU")],
+    ("step", "mistake", "message"),
+    [
+        ("train_step", lambda labels: labels.tolist(), "_local_scalar_dense"),
+        ("train_step", lambda labels: labels[0].item(), "_local_scalar_dense"),
+        ("train_step", lambda labels: bool(labels[0]), "_local_scalar_dense"),
+        ("train_step", lambda labels: labels.cpu(), "cpu would wait"),
+        ("train_step", lambda labels: labels.to("cpu"), "to would wait"),
+        ("train_step", lambda labels: f"{labels[0]}", "__format__ would wait"),
+        ("train_step", lambda labels: torch.ones(3)[labels], "__getitem__ would wait"),
+        ("eval_step", lambda labels: labels + torch.ones(len(labels)), "two (different )?devices"),
+    ],
 )
-def test_a_planted_mistake_is_caught(small_set, tmp_path, monkeypatch, step, mistake):
+def test_a_planted_mistake_is_caught(small_set, tmp_path, monkeypatch, step, mistake, message):
     right = getattr(Classification, step)
 
     def careless(task, model, batch):
-        _ = (
-            batch.labels + torch.ones(len(batch.ids))
-            if mistake == "on the CPU"
-            else getattr(batch.labels[0], mistake)()
-        )
+        mistake(batch.labels)
         return right(task, model, batch)
 
     monkeypatch.setattr(Classification, step, careless)
-    with pytest.raises(RuntimeError, match=r"_local_scalar_dense|wait for the GPU|two (different )?devices"):
+    with pytest.raises(RuntimeError, match=message):
         steps_on_fake_gpu(tiny_config(small_set, ON_GPU, {"OUTPUT": tmp_path, "DATA.BATCH_SIZE": 48}), monkeypatch)
