@@ -22,7 +22,9 @@ def _measure(command: list[Any], output: Path, top1: Callable[[Path, str], float
     """A finished command is not run again, so an interrupted benchmark goes on where it was."""
     words = [sys.executable, *map(str, command)]
     saved = output.resolve() / f"{hashlib.sha256(repr(words[2:]).encode()).hexdigest()[:12]}.json"
-    if not saved.exists():
+    if saved.exists():
+        print(f"Taking an earlier result from {saved}. After a change to the code, delete it.", file=sys.stderr)
+    else:
         with tempfile.TemporaryDirectory() as scratch:
             environment = os.environ | {"OMP_NUM_THREADS": "1", "VITKILN_CACHE": f"{scratch}/cache"}
             with subprocess.Popen(words, cwd=scratch, env=environment, stdout=subprocess.PIPE, text=True) as process:
