@@ -10,11 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .runs import fashion_arguments
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
-from benchmarks.runs import Run, execute_all, mean_and_each, seeded
+from benchmarks.runs import Run, execute_all, fashion_arguments, mean_and_each, seeded
 
 IMAGES_AN_EPOCH = 60_000 // 128 * 128
 MODEL = {

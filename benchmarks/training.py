@@ -23,21 +23,20 @@ from timm.loss import SoftTargetCrossEntropy
 from timm.optim import create_optimizer_v2
 from yacs.config import CfgNode
 
-from vitkiln.engine.checkpoint.state import Best
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
 from benchmarks.peers import Job, timms
 from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread, synthetic_photos
 from vitkiln.data import build_loader
-from vitkiln.engine.checkpoint.state import TrainState
+from vitkiln.engine.checkpoint.state import Best, TrainState
 from vitkiln.engine.kernels import kernel_settings
 from vitkiln.engine.loop import Loop
 from vitkiln.engine.optimizer import build_optimizer, build_scheduler
-from vitkiln.engine.parallelize import place_model
+from vitkiln.engine.parallelize import place_model, use_channels_last
 from vitkiln.engine.precision import Precision, build_precision
 from vitkiln.engine.tasks.classification import Classification
 from vitkiln.models import build_model
+from vitkiln.utils.machine import cores_worth_using
 from vitkiln.utils.metrics import Metrics
 
 
@@ -84,8 +83,8 @@ def our_epochs(config: CfgNode, precision: Precision, metrics: Metrics) -> Calla
 
 
 def timm_epochs(config: CfgNode, precision: Precision, job: Job) -> Callable[[int], int]:
-    config.MODEL["NUM_CLASSES"] = job.mixing["num_classes"]
     loader, model, scaler = timms(job), build_model(config).to(precision.device), precision.scaler()
+    use_channels_last(model)
     optimizer, criterion = create_optimizer_v2(model, "adamw", 1e-6, 0.05), SoftTargetCrossEntropy()
 
     def run(epoch: int) -> int:
@@ -118,7 +117,7 @@ def timed(run: Callable[[int], int], device: torch.device) -> Callable[[int], fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path, nargs="?")
-    parser.add_argument("--workers", type=int, default=min(16, os.cpu_count() or 1))
+    parser.add_argument("--workers", type=int, default=min(16, cores_worth_using()))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -131,7 +130,8 @@ def main() -> None:
             root = repeat_photos(
                 args.photos or synthetic_photos(Path(scratch, "photos")), Path(scratch, "data"), case.images
             )
-            job = Job(root, case.batch, args.workers, seq_lens=case.seq_lens, device=device.type)
+            # With no least number of classes, timm's targets have as many as the data, and as our head.
+            job = Job(root, case.batch, args.workers, seq_lens=case.seq_lens, device=device.type, classes=0)
             config = config_for(job, case.config, case.settings)
             precision = build_precision(config, device)
             with contextlib.redirect_stdout(sys.stderr):

@@ -1,14 +1,16 @@
 """`make gpu` must end in time, and leave its report whatever happens."""
 
+import ast
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from benchmarks import gpu_report
+from benchmarks import gpu_report, training
 
 HANGS = """
 import subprocess, sys, time
@@ -46,3 +48,24 @@ def test_the_report_says_how_each_part_ended(tmp_path, monkeypatch, statuses, fa
     lines = (tmp_path / "output/gpu_report.txt").read_text().splitlines()
     assert [line[2:] for line in lines if line.startswith("# ")] == ["The machine", *headings]
     assert (bool(ended.value.code), lines.count("Some output")) == (fails, len(headings))
+
+
+def test_the_speed_part_runs_on_synthetic_photos(monkeypatch, capsys):
+    case = training.Case(training.NAFLEX, 16, 4, (16,), training.SMALL | training.DECODED)
+    monkeypatch.setattr(training, "ON_CPU", {"Small": case})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["training.py", "--rounds", "1", "--workers", "1"])
+    monkeypatch.setenv("VITKILN_CACHE", "")  # The benchmark sets its own, and this puts the tests' back afterwards.
+    training.main()
+    cells = capsys.readouterr().out.splitlines()[-1].split(" | ")
+    assert cells[0] == "| Small" and cells[2].endswith("%") and float(cells[-1].strip("| ")) > 0
+
+
+def test_a_benchmark_finds_the_checkout_before_it_imports_from_it():
+    for script in Path(training.__file__).parent.glob("*.py"):
+        head, has_path, _ = script.read_text().partition("\nsys.path")
+        if has_path:
+            imports = [
+                ast.unparse(node) for node in ast.parse(head).body if isinstance(node, ast.Import | ast.ImportFrom)
+            ]
+            assert not [line for line in imports if line.split()[1].startswith((".", "vitkiln", "benchmarks"))], script
