@@ -28,13 +28,11 @@ import PIL.Image
 
 import vitkiln.main
 from benchmarks.peers import Dali, Job, decoding_alone, ffcvs, swins, timms
-from benchmarks.release import releases
 from benchmarks.timing import compare, ours, rate_of_epoch, ratio_with_error, repeat_photos, spread
 from vitkiln.data.sources.jpeg import ORIENTATION
 
 WORKS = ["224 pixels", "NaFlex at 128, 256 and 576", "12-megapixel JPEGs", "Crop and flip only", "Evaluation"]
 FIXED, NAFLEX, LARGE, CROP_AND_FLIP, EVALUATION = WORKS
-RIVALS = [("vitkiln", "The release"), *(("vitkiln, decoded", f"{name}, decoded") for name in ("The release", "FFCV"))]
 Rates = dict[str, list[float]]
 
 
@@ -112,7 +110,6 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--release", type=Path, help="a checkout of an earlier release, which then takes part too")
     parser.add_argument("--works", nargs="+", default=WORKS, choices=WORKS)
     parser.add_argument("--chart", type=Path, default=Path("output/loader.png"))
     args = parser.parse_args()
@@ -128,15 +125,11 @@ def main() -> None:
                 runs: dict[str, Any] = {
                     name: partial(rate_of_epoch, loader) for name, loader in contenders(work, job).items()
                 }
-                if args.release and work == FIXED:
-                    runs["The release"] = releases(args.release.resolve(), job, {})
-                    runs["The release, decoded"] = releases(args.release.resolve(), job, {"DATA.DECODED_CACHE": 320})
                 results[work] = rates = compare(runs, args.rounds)
             for name, turns in rates.items():
                 print(f"| {work} | {name} | {spread(turns)} | {ratio_with_error(turns, rates['timm'])} |", flush=True)
-            for own, other in RIVALS:
-                if own in rates and other in rates:
-                    print(f"| {work} | {own} over {other} | | {ratio_with_error(rates[own], rates[other])} |")
+            if ffcv := rates.get("FFCV, decoded"):
+                print(f"| {work} | vitkiln over FFCV | | {ratio_with_error(rates['vitkiln, decoded'], ffcv)} |")
     if not find_spec("matplotlib"):
         print("For a chart, pip install matplotlib", file=sys.stderr)
         return

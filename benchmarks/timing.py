@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import psutil
+import torch
 from yacs.config import CfgNode
 
 from benchmarks.peers import Job
@@ -85,6 +86,7 @@ def rate_of_epoch(loader: Any, epoch: int, seconds: float = 2.0) -> float:
             break
     rate = images / (cpu_seconds() - used)
     del batches
+    torch.set_num_threads(1)  # FFCV raises it for the whole process, and the next loader would pay for that.
     _wait_until_idle()
     return rate
 
