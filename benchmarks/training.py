@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ def our_epochs(config: CfgNode, precision: Precision, metrics: Metrics) -> Calla
 
 
 def timm_epochs(config: CfgNode, precision: Precision, job: Job) -> Callable[[int], int]:
+    job = replace(job, classes=config.MODEL.NUM_CLASSES)  # Our loader has set it: 1,000 for any part of ImageNet.
     loader, model, scaler = timms(job), build_model(config).to(precision.device), precision.scaler()
     use_channels_last(model)
     optimizer, criterion = create_optimizer_v2(model, "adamw", 1e-6, 0.05), SoftTargetCrossEntropy()
@@ -130,8 +132,7 @@ def main() -> None:
             root = repeat_photos(
                 args.photos or synthetic_photos(Path(scratch, "photos")), Path(scratch, "data"), case.images
             )
-            # With no least number of classes, timm's targets have as many as the data, and as our head.
-            job = Job(root, case.batch, args.workers, seq_lens=case.seq_lens, device=device.type, classes=0)
+            job = Job(root, case.batch, args.workers, seq_lens=case.seq_lens, device=device.type)
             config = config_for(job, case.config, case.settings)
             precision = build_precision(config, device)
             with contextlib.redirect_stdout(sys.stderr):

@@ -50,11 +50,13 @@ def test_the_report_says_how_each_part_ended(tmp_path, monkeypatch, statuses, fa
     assert (bool(ended.value.code), lines.count("Some output")) == (fails, len(headings))
 
 
-def test_the_speed_part_runs_on_synthetic_photos(monkeypatch, capsys):
+@pytest.mark.parametrize("is_imagenet", [False, True])
+def test_the_speed_part_runs_with_and_without_photos(monkeypatch, capsys, request, is_imagenet):
+    photos = [str(request.getfixturevalue("photos"))] if is_imagenet else []
     case = training.Case(training.NAFLEX, 16, 4, (16,), training.SMALL | training.DECODED)
     monkeypatch.setattr(training, "ON_CPU", {"Small": case})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(sys, "argv", ["training.py", "--rounds", "1", "--workers", "1"])
+    monkeypatch.setattr(sys, "argv", ["training.py", *photos, "--rounds", "1", "--workers", "1"])
     monkeypatch.setenv("VITKILN_CACHE", "")  # The benchmark sets its own, and this puts the tests' back afterwards.
     training.main()
     cells = capsys.readouterr().out.splitlines()[-1].split(" | ")
