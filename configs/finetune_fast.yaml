@@ -4,5 +4,6 @@ TAG: finetune_fast
 TRAIN:
   EPOCHS: 2
   WARMUP_EPOCHS: 0.2
-  # The backward pass stops halfway. That cost convolutional models no accuracy, but a ViT half a point: give it [].
+  # The backward pass stops halfway. On flowers, that cost convolutional models no accuracy.
+  # A ViT lost half a point, so for a ViT set FREEZE to [].
   FREEZE: first_half

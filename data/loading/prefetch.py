@@ -15,7 +15,8 @@ from vitkiln.utils.torch_internals import tree_leaves, tree_map
 from ..render.canvas import Normalisation, Pixels
 from ..render.erasing import fill_table
 
-_VALUES_IN_CPU_CACHE = 200_000  # So many are converted and then scaled before they leave the second-level cache.
+# A CPU normalises this many values at a time, so that they stay in its L2 cache between converting and scaling.
+_VALUES_IN_CPU_CACHE = 200_000
 
 
 def default_device() -> torch.device:
