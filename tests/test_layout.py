@@ -116,4 +116,5 @@ def test_only_config_py_and_build_loader_write_to_a_config(tmp_path):
     assert len(list(config_writes(tmp_path / "planted.py"))) == len(planted)
     writes = {str(path.relative_to(ROOT)): found for path in SOURCE if (found := list(config_writes(path)))}
     assert writes.pop("config.py")
+    assert writes.pop("utils/config/rules.py")  # It fills in the values from which config.py makes a config.
     assert writes == {"data/build.py": ["set_value(config, name, settled[name])"]}

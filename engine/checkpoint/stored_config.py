@@ -9,7 +9,6 @@ from yacs.config import CfgNode
 
 from vitkiln.config import (
     SCHEMA,
-    Values,
     config_values,
     merge_settings,
     output_root,
@@ -18,6 +17,7 @@ from vitkiln.config import (
     without_ignored_weight,
 )
 from vitkiln.utils.config.flags import read_flags, read_opts
+from vitkiln.utils.config.rules import Values
 from vitkiln.utils.config.schema import Fact, Setting
 from vitkiln.utils.config.validators import as_list
 from vitkiln.utils.config.yaml_text import parse_yaml

@@ -1,1 +1,1 @@
-"""Reading config files and flags into typed settings. The keys themselves are in the top-level config.py."""
+"""Reading config files and flags into typed settings, and the rules between keys. The keys are in config.py."""
