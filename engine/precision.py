@@ -10,6 +10,7 @@ from yacs.config import CfgNode
 from vitkiln.models.factory import is_timms
 from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError
+from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import cpu_has_bfloat16
 
 STEPS_IN_BFLOAT16 = "steps_in_bfloat16_on_cpu"  # In a checkpoint.
@@ -48,7 +49,8 @@ def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, r
 
     A resumed run keeps what it began with. A user's own code may not expect the type, so it must ask for it.
     """
-    is_auto = config.AMP_ENABLE and config.AMP_DTYPE == "auto" and precision == Precision(torch.device("cpu"))
+    in_float32_on_cpu = precision == Precision(torch.device("cpu"))
+    is_auto = config.AMP_ENABLE and config.AMP_DTYPE == "auto" and in_float32_on_cpu
     if resumed:
         is_wanted = resumed.get(STEPS_IN_BFLOAT16, False)
     else:
@@ -57,7 +59,12 @@ def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, r
         has_groups = any(isinstance(layer, nn.Conv2d) and layer.groups > 1 for layer in model.modules())
         runs_users_code = config.TRAIN.TASK or config.MODEL.FACTORY
         is_wanted = is_timms(model) and is_large and not (has_groups or runs_users_code)
-    return all(from_all_ranks(bool(is_auto and is_wanted and cpu_has_bfloat16())))
+    is_used = all(from_all_ranks(bool(is_auto and is_wanted and cpu_has_bfloat16())))
+    if is_used:
+        log.info("This CPU has bfloat16, so the training steps use it. --disable_amp keeps them in float32.")
+    elif resumed.get(STEPS_IN_BFLOAT16) and in_float32_on_cpu:
+        log.warning("This run began with steps in bfloat16. With this CPU and these settings it goes on in float32.")
+    return is_used
 
 
 def _has_bfloat16(device: torch.device) -> bool:

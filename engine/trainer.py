@@ -207,10 +207,7 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
     resume(config, start, state, description, reader)
     resumed = reader.read(start).contents if start else {}
-    if in_bfloat16 := steps_in_bfloat16(config, precision, state.model, resumed):
-        log.info("This CPU has bfloat16, so the training steps use it. --disable_amp keeps them in float32.")
-    elif resumed.get(STEPS_IN_BFLOAT16) and precision == Precision(torch.device("cpu")):
-        log.warning("This run began with steps in bfloat16. With this CPU and these settings it goes on in float32.")
+    in_bfloat16 = steps_in_bfloat16(config, precision, state.model, resumed)
     if in_bfloat16 or resumed.get(STEPS_IN_BFLOAT16):
         description[STEPS_IN_BFLOAT16] = True
     return Run(
