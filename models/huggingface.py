@@ -50,6 +50,11 @@ class HuggingFaceModel(nn.Module):
         if is_classifier:
             body = set(network.base_model.modules()) if network.base_model is not network else set()
             self.classifier_names = layers_with_outputs(self, self.num_classes, body)[-2 if body else -1 :]
+            if not self.classifier_names:
+                raise ModelError(
+                    f"Cannot find the head of this {type(network).__name__}. If it wraps a model of timm's, name that "
+                    "in MODEL.TIMM.NAME. Otherwise, build it with MODEL.FACTORY."
+                )
             self.width = len(self.get_submodule(self.classifier_names[0]).weight[0])  # type: ignore[index]
         else:
             self.classifier_names = ["head"]

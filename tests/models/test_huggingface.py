@@ -14,7 +14,7 @@ from support import checkpoint, metrics, words
 
 from vitkiln.data.targets.class_names import from_label_texts, imagenet_wnids
 from vitkiln.main import main
-from vitkiln.models.huggingface import describe_processor
+from vitkiln.models.huggingface import HuggingFaceModel, describe_processor
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.errors import ModelError
 
@@ -55,6 +55,12 @@ def test_resnet50_scores_photos_as_in_transformers(photos, tmp_path):
     assert metrics(tmp_path / "out", "val")[0]["loss"] == pytest.approx(
         F.cross_entropy(logits, labels).item(), abs=0.02
     )
+
+
+def test_a_wrapped_timm_classifier_is_refused_with_advice():
+    config = transformers.TimmWrapperConfig(architecture="test_resnet", num_labels=4, do_pooling=True)
+    with pytest.raises(ModelError, match=r"name that in MODEL\.TIMM\.NAME"):
+        HuggingFaceModel(transformers.TimmWrapperForImageClassification(config), is_classifier=True, size=32)
 
 
 def test_dinov2_embeds_as_in_transformers(photos, tmp_path):
