@@ -17,6 +17,7 @@ from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.loading.workers import run_in_workers
 from vitkiln.data.sources.copies import is_pixels
 from vitkiln.data.sources.decode import read_header, unzipped
+from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_start, world_size
 from vitkiln.utils.errors import RunError
@@ -75,7 +76,10 @@ def _why_blank(encoded: bytes) -> str:
 
 
 def run(job: Job) -> None:
-    train, val = open_data_path(job.config, trains=None, reindex=rank() == 0)
+    try:
+        train, val = open_data_path(job.config, trains=None, reindex=rank() == 0)
+    except NoLabels as error:
+        raise NoLabels(f"{error}\nTo check images that have no labels, add --opts DATA.UNLABELLED true") from None
     splits = {"train": train, "val": val, "test": open_test_split(job.config, train, val)}
     datasets = {split: dataset for split, dataset in splits.items() if dataset}
     findings = {split: _decode_all(split, dataset, job.config) for split, dataset in datasets.items()}
@@ -91,7 +95,7 @@ def run(job: Job) -> None:
     log.info(f"The whole report is in {path}")
     bad, damaged, blank = (sum(len(report[split][kind]) for split in datasets) for kind in ("bad", "damaged", "blank"))
     if bad:
-        raise RunError(f"{bad} bad files, listed above. Replace or remove them.")
+        raise RunError(f"Bad files: {bad}. Replace or remove those that are listed above.")
     if damaged or blank or identical:
         log.warning(
             f"Training can read every image, but {damaged} may be damaged, {blank} are blank or nearly so, and "

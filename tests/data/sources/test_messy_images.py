@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import shutil
 import struct
 import zlib
 
@@ -169,11 +170,20 @@ def test_check_data(broken, small_set, tmp_path, capsys):
         np.median(widths),
         max(widths),
     ]
-    with pytest.raises(SystemExit, match="2 bad files"):
+    with pytest.raises(SystemExit, match="Bad files: 2"):
         main(["check-data", *run_args(broken, tmp_path / "bad")])
     printed = capsys.readouterr().out
     assert "ant_001.jpg: it is not an image" in printed
     assert "cat_005.jpg: it is damaged or cut short" in printed
+
+
+def test_check_data_says_how_to_check_a_folder_without_labels(small_set, tmp_path, capsys):
+    shutil.copytree(small_set / "val/ant", tmp_path / "flat")
+    command = ["check-data", "--data-path", str(tmp_path / "flat"), "--output", str(tmp_path / "out")]
+    with pytest.raises(SystemExit, match=r"add --opts DATA\.UNLABELLED true"):
+        main(command)
+    main([*command, "--opts", "DATA.UNLABELLED", "true"])
+    assert "Every image decodes." in capsys.readouterr().out
 
 
 def test_preview_shows_the_models_input(small_set, tmp_path):
