@@ -43,7 +43,7 @@ def create_by_name(config: CfgNode, name: str, num_classes: int | None, pretrain
             )
         if num_classes not in (None, described["num_classes"]):
             log.info(
-                f"Loaded {name} without its head of {described['num_classes']} classes; the data has {num_classes}"
+                f"Loaded {name} without its head of {described['num_classes']} outputs; this run needs {num_classes}"
             )
     return model
 

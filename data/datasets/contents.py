@@ -49,7 +49,8 @@ def contents_of(dataset: ImageDataset, known: Sequence[Contents] = ()) -> Conten
         with suppress(FileNotFoundError, DataError):
             cached = read_array(path, CONTENT)
         if len(unread := _fill_in(contents, unread, cached)):
-            log.info(f"Taking the checksums of {len(unread):,} images in {dataset.source.origin}")
+            added = " and DATA.UNLABELLED_PATH" if dataset.added_unlabelled else ""
+            log.info(f"Taking the checksums of {len(unread):,} images in {dataset.source.origin}{added}")
             contents[unread] = read_contents(dataset, unread, contents["stamp"][unread])
             write_array(path, np.concatenate([cached, contents[unread]])[-_MOST_CACHED:])
     return contents
