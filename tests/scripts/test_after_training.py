@@ -13,6 +13,7 @@ from support import NAFLEX, SWIN, TINY_VIT, metrics, run_args, tiny_config, word
 
 from vitkiln.data import build_loader
 from vitkiln.main import main
+from vitkiln.models.example import example_samples
 
 
 def predictions(capsys, *args):
@@ -59,6 +60,15 @@ def test_a_fine_tuned_resnet18_predicts_and_exports_as_it_evaluates(photos, tmp_
     for logits, tolerance in zip(outputs, (1e-4, 0.02, 0.02), strict=True):
         assert F.cross_entropy(logits, labels).item() == pytest.approx(line["loss"], abs=tolerance)
         assert 100 * (logits.argmax(1) == labels).float().mean().item() == pytest.approx(line["acc1"])
+
+
+def test_an_export_is_checked_on_input_no_rougher_than_photos(photos, small_set):
+    def roughness(images):
+        return images.diff().abs().mean().item()
+
+    transform = timm.data.create_transform(96)
+    of_photos = [roughness(transform(Image.open(file).convert("RGB"))) for file in sorted(photos.glob("val/*/*"))[::10]]
+    assert min(of_photos) < roughness(example_samples(tiny_config(small_set), 3)) < max(of_photos)
 
 
 @pytest.mark.parametrize(
