@@ -127,8 +127,8 @@ def int8(runs: list[Run]) -> None:
             replace(run, command="export", flags=flags, settings=float32).execute()
             size = to.stat().st_size / sum(4 * parameter.numel() for parameter in exact.model.parameters())
             result = f"{load(to).evaluate(run.data)['acc1']:.1f} | {size:.0%}"
-        except SystemExit:
-            result = "refused | "
+        except SystemExit as error:
+            result = f"refused: {error} | "
         print(f"| {exact.config.MODEL.NAME} | {exact.evaluate()['acc1']:.1f} | {result} |")
 
 
