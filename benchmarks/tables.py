@@ -21,14 +21,23 @@ from vitkiln.data.sources.source import open_source
 from vitkiln.data.targets.one_class import OneClass
 
 
+def make_images(folder: Path, count: int) -> None:
+    """Empty files for the rows to name. The folders are links to one, since millions of files take long to make."""
+    (folder / "files").mkdir()
+    for number in range(1000):
+        (folder / f"files/{number:08}.jpg").touch()
+    (folder / "images").mkdir()
+    for first in range(0, count, 1000):
+        (folder / f"images/{first // 1000}").symlink_to(folder / "files")
+
+
 def measure(rows: int) -> str:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["VITKILN_CACHE"], table = f"{folder}/cache", Path(folder, "train.csv")
-        Path(folder, "images/0").mkdir(parents=True)
-        Path(folder, "images/0/00000000.jpg").touch()
+        make_images(Path(folder), rows)
         with open(table, "w") as file:
             file.write("file,label\n")
-            file.writelines(f"{row // 1000}/{row:08}.jpg,class {row % 1000}\n" for row in range(rows))
+            file.writelines(f"{row // 1000}/{row % 1000:08}.jpg,class {row % 1000}\n" for row in range(rows))
 
         start = time.process_time()
         with open(table, newline="") as file:
