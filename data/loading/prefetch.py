@@ -160,12 +160,13 @@ class Prefetcher:
         row = math.prod(shape[2:])
         scale, offset = _affine(pixels.normalisation, row // shape[-1], self.device)
         values = self._move(pixels.values)
-        if self.device.type == "cpu":
-            # NumPy asks for huge pages, which saves most of a new batch's page faults.
-            out = torch.from_numpy(np.empty(shape, np.float32))
+        on_cpu = self.device.type == "cpu"
+        # NumPy asks for huge pages, which saves most of a new batch's page faults.
+        out = torch.from_numpy(np.empty(shape, np.float32)) if on_cpu else torch.empty(shape, device=self.device)
+        at_once = max(1, len(values))
+        # Several threads would wait for each other after every part, which is slow while workers keep the cores busy.
+        if on_cpu and torch.get_num_threads() == 1:
             at_once = max(1, _VALUES_IN_CPU_CACHE // max(1, math.prod(shape[1:])))
-        else:
-            out, at_once = torch.empty(shape, device=self.device), max(1, len(values))
         for part, source in zip(out.split(at_once), values.split(at_once), strict=True):
             rows = part.copy_(source).view(-1, row)
             torch.addcmul(offset, rows, scale, out=rows)

@@ -1,5 +1,6 @@
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +23,16 @@ def test_other_fields_pass_through():
     ((images, labels, note),) = Prefetcher([(batch_of(255), torch.tensor([1, 2]), "note")], "cpu", torch.bfloat16)
     assert (images.shape, images.dtype, images.unique().item()) == ((2, 3, 2, 2), torch.bfloat16, 1)
     assert (labels.dtype, note) == (torch.int64, "note")
+
+
+@pytest.mark.parametrize(("threads", "parts"), [(1, 5), (2, 1)])
+def test_only_a_single_thread_normalises_a_batch_in_parts(monkeypatch, threads, parts):
+    values = torch.randint(256, (5, 224, 224, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(torch, "addcmul", scale := Mock(wraps=torch.addcmul))
+    (images,) = Prefetcher([Pixels(values, Normalisation.named("inception"))], "cpu")
+    torch.testing.assert_close(images, values.permute(0, 3, 1, 2) / 127.5 - 1)
+    assert scale.call_count == parts
 
 
 @pytest.mark.parametrize("count", [0, 1, 3])
