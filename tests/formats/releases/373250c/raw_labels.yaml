@@ -1,0 +1,2 @@
+BASE: base.yaml
+DATA: {DATA_PATH: data/tables, VAL_HOLDOUT: 0.25, TABLE: {TRAIN: raw_vectors.csv}}

@@ -1,0 +1,4 @@
+BASE: base.yaml
+DATA: {DATA_PATH: data/grown, VAL_HOLDOUT: 0.25}
+TRAIN: {BASE_LR: 1}
+DISTILL: {TEACHER_LOGITS_PATH: 67210da/grown, TARGET: [logits, patches], PATCH_TOKENS: 4, PATCH_COMPONENTS: 6}

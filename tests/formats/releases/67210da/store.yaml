@@ -1,0 +1,4 @@
+BASE: base.yaml
+DATA: {DATA_PATH: data/folders, VAL_HOLDOUT: 0.25}
+AUG: {MIXUP: 0.8}
+DISTILL: {TEACHER_LOGITS_PATH: 67210da/store}
