@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.utils.torch_internals import cpu_has_vnni
+
 Feeds = Callable[[], Iterator[dict[str, NDArray[Any]]]]  # Each call gives the calibration images' batches anew.
 Quantiser = Callable[[Path, Path, Feeds], None]  # From the first file to the second.
 
@@ -38,6 +40,7 @@ def _static(source: Path, target: Path, feeds: Feeds) -> None:
             target,
             reader,
             per_channel=True,
+            reduce_range=not cpu_has_vnni(),  # Such a CPU's sums of 8-bit products saturate, so weights get 7 bits.
             activation_type=quantization.QuantType.QUInt8,
             nodes_to_exclude=_head_and_after(source),
         )
