@@ -10,7 +10,6 @@ import logging
 import operator
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,7 +74,7 @@ FOLDER_WINS, NAMES_CODE, NAMES_CONFIG = Fact.FOLDER_WINS, Fact.NAMES_CODE, Fact.
 MAY_CHANGE, CHANGE_WARNS, NEVER_CHANGES = Fact.MAY_CHANGE, Fact.CHANGE_WARNS, Fact.NEVER_CHANGES
 PER_MACHINE, TEACHER_INHERITS, SCORED = Fact.PER_MACHINE, Fact.TEACHER_INHERITS, Fact.SCORED
 FOLLOWS_INPUT = Fact.FOLLOWS_INPUT
-NO_EFFECT, NEVER_SAVED, SAVED_IF_SET = Fact.NO_EFFECT, Fact.NEVER_SAVED, Fact.SAVED_IF_SET
+NO_EFFECT, NEVER_SAVED = Fact.NO_EFFECT, Fact.NEVER_SAVED
 
 # fmt: off
 # ----------------------------------------------------------------------------------------------------------------------
@@ -101,10 +100,10 @@ key("EVAL_MODE", False, boolean, flag="eval", help="Only evaluate.")
 key("THROUGHPUT_MODE", False, boolean, flag="throughput", help="Only measure the model's inference speed.")
 key("LOCAL_RANK", 0, integer(0), SAFE | MAY_CHANGE | PER_MACHINE, flag="local_rank",
     help="This process's rank on its machine, from torchrun's environment or `--local_rank`.")
-key("DIST_TIMEOUT_MINUTES", 30.0, number(0, 10**5, above=True), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("DIST_TIMEOUT_MINUTES", 30.0, number(0, 10**5, above=True), SAFE | MAY_CHANGE,
     help="How long a rank waits for the others before the job fails. Waiting for another machine's index is exempt.")
 key("USE_WANDB", False, boolean, FOLDER_WINS | MAY_CHANGE, flag="use_wandb", help="Also log to Weights & Biases.")
-key("CUSTOM", {}, mapping, SAFE | SAVED_IF_SET | SCORED,
+key("CUSTOM", {}, mapping, SAFE | SCORED,
     help="Settings for your own factories and task, which read them as `config.CUSTOM.name`. "
          "vitkiln only records them.")
 key("AMP_OPT_LEVEL", "", text, SAFE | MAY_CHANGE | NO_EFFECT, flag="amp_opt_level",
@@ -139,37 +138,40 @@ key("DATA.VAL_HOLDOUT", 0.0, below_one, SAFE_FOR_SAME_DATA | SCORED,
     help="Validate on about this share of the training images, and do not train on them.")
 key("DATA.HOLDOUT_SEED", 0, seed, SAFE | SCORED,
     help="Seeds the choice of held-out images, which therefore stays the same when `DATA.SEED` changes.")
-key("DATA.FOLDS", 0, integer(0, 1000), SAFE_FOR_SAME_DATA | SAVED_IF_SET | SCORED,
+key("DATA.FOLDS", 0, integer(0, 1000), SAFE_FOR_SAME_DATA | SCORED,
     help="Cross-validation: divide the training images into this many folds, and validate on one; 0 for none.")
-key("DATA.FOLD", 0, integer(0, 999), SAFE_FOR_SAME_DATA | SAVED_IF_SET | SCORED,
+key("DATA.FOLD", 0, integer(0, 999), SAFE_FOR_SAME_DATA | SCORED,
     help="The fold to validate on, counted from 0.")
-key("DATA.GROUP_PATTERN", "", regular_expression, SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("DATA.ALLOW_OVERLAP", None, optional(boolean), SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED,
+    help="Train on and score the splits as they are given, with their copies and with what was trained on before. "
+         "None: only on ImageNet itself. False also reads every image of a large data set to find its copies.")
+key("DATA.GROUP_PATTERN", "", regular_expression, SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED,
     help="Sought in each image's path below the data path. Images for which its first group is the same stay on one "
          "side of a holdout or fold.")
 key("DATA.UNLABELLED", None, optional(boolean),
-    SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
+    SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED | FOLLOWS_INPUT,
     help="Train on every image under the data path, whatever its folder is called. None: when distilling without "
          "hard labels, if the data has no labels or no validation split.")
-key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE | SAVED_IF_SET,
+key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE,
     help="A folder or archive of further training images, which only the teacher labels. Copies of the labelled "
          "images, those of validation too, are left out.")
-key("DATA.MULTI_LABEL", False, boolean, SAFE | SAVED_IF_SET | SCORED,
+key("DATA.MULTI_LABEL", False, boolean, SAFE | SCORED,
     help="An image has any number of labels, or none. `MODEL.LABEL_SMOOTHING` is then 0 unless you set it.")
-key("DATA.REGRESSION", None, optional(boolean), SAFE | SAVED_IF_SET | SCORED,
+key("DATA.REGRESSION", None, optional(boolean), SAFE | SCORED,
     help="The labels are numbers to predict. Mixup and CutMix are then off unless you set them. False also accepts "
          "classes that look like measurements.")
-key("DATA.SAMPLING", "uniform", choice("uniform", "balanced", "sqrt"), SAFE | SAVED_IF_SET, view="always",
+key("DATA.SAMPLING", "uniform", choice("uniform", "balanced", "sqrt"), SAFE, view="always",
     help="Each image once an epoch (`uniform`), each class equally often (`balanced`), or by the root of its size.")
 key("DATA.DEBUG", False, boolean, SAFE_FOR_SAME_DATA | SCORED, help="Use at most 2,048 images of each split.")
 key("DATA.APPLY_EXIF", True, boolean, SAFE | SCORED, view="always",
     help="Turn photos upright by their EXIF orientation. Published ImageNet figures do not.")
-key("DATA.BACKGROUND", None, optional(colour), SAFE | SAVED_IF_SET | SCORED, view="always",
+key("DATA.BACKGROUND", None, optional(colour), SAFE | SCORED, view="always",
     help="The colour behind transparent pixels, such as `white`. None drops the alpha channel.")
-key("DATA.WHITE_LEVEL", None, optional(positive), SAFE | SAVED_IF_SET | SCORED, view="always",
+key("DATA.WHITE_LEVEL", None, optional(positive), SAFE | SCORED, view="always",
     help="The value that means white in images of more than 8 bits, such as 4095 for 12-bit data. None: 65535, a PGM "
          "file's own maximum, or 1 for floats.")
-key("DATA.READ_VERSION", None, optional(choice(1, 2, 3)), MAY_CHANGE | NEVER_SAVED | SAVED_IF_SET,
-    help="Version of the rules for reading and splitting data. None: that of the checkpoint or logit store, else 3.")
+key("DATA.READ_VERSION", None, optional(choice(1, 2, 3)), MAY_CHANGE | NEVER_SAVED | NO_EFFECT,
+    help="Does nothing: a run records its own split.")
 key("DATA.MAX_BAD_IMAGES", 0, integer(0), SAFE | MAY_CHANGE | TEACHER_INHERITS,
     help="How many unreadable training images to tolerate. They are listed and get no weight; one more stops the "
          "run.")
@@ -185,17 +187,17 @@ key("DATA.INTERPOLATION", "bicubic", choice("bicubic", "bilinear", "lanczos", "h
     help="Resize filter. `random` draws bilinear or bicubic, and evaluates with bilinear.")
 key("DATA.MEAN_AND_STD_TYPE", "default", choice("default", "inception", "clip"), SAFE | SCORED | FOLLOWS_INPUT,
     help="Normalisation; `default` is ImageNet's. Unless you set it, it follows the weights.")
-key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
+key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SCORED | FOLLOWS_INPUT,
     help="The mean of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
-key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SAVED_IF_SET | SCORED | FOLLOWS_INPUT,
+key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SCORED | FOLLOWS_INPUT,
     help="The standard deviation of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
 key("DATA.NUM_WORKERS", 8, worker_count, SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
     help="Loader processes per rank, capped at the number of cores. `auto` shares the cores among a machine's ranks. "
          "0 loads in the main process.")
-key("DATA.REMOTE_CACHE_GB", None, optional(number()), MAY_CHANGE | PER_MACHINE | SAVED_IF_SET,
+key("DATA.REMOTE_CACHE_GB", None, optional(number()), MAY_CHANGE | PER_MACHINE,
     help="The most disk that this machine's copies of remote data and stores may take; 0 for none. By default, half "
          "of what would be free without them.")
-key("DATA.DECODED_CACHE", 0, integer(0, 8192), SAFE | SAVED_IF_SET,
+key("DATA.DECODED_CACHE", 0, integer(0, 8192), SAFE,
     help="Decode the training images once, at this short side, into the cache. 320 suits 224 pixels; 0 turns it off.")
 key("DATA.START_METHOD", "default", choice("default", "fork", "spawn", "forkserver"),
     SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
@@ -208,7 +210,7 @@ key("DATA.ASPECT_BUCKETS", [], list_of(number(0.01, 100)), SAFE | SCORED,
 key("DATA.FACTORY", "", code_reference, NAMES_CODE | MAY_CHANGE | TEACHER_INHERITS | SCORED,
     help="`module:function` that takes the config and returns your own `(train, val)`, in place of a path.")
 
-TABLE_KEY = SAFE_FOR_SAME_DATA | MAY_CHANGE | SAVED_IF_SET | SCORED
+TABLE_KEY = SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED
 key("DATA.TRAIN_FOLDERS", [], paths, TABLE_KEY,
     help="Folders of classes, relative to the data path, that together are the training split.")
 key("DATA.COMPACT_LABELS", False, boolean, TABLE_KEY,
@@ -222,14 +224,14 @@ key("DATA.TABLE.PATH_COLUMN", "", text, TABLE_KEY, help="The images' column: its
 key("DATA.TABLE.LABEL_COLUMN", "", text, TABLE_KEY,
     help="The labels' column, or their field in a shard's `.json`. `folder`: each image's folder. Several titles with "
          "commas between them: one-hot columns, or the numbers to predict.")
-key("DATA.TABLE.SPLIT_COLUMN", "", text, TABLE_KEY, help="The column that says which split a row belongs to.")
+key("DATA.TABLE.SPLIT_COLUMN", "", text, TABLE_KEY, help="The column that gives each row's split, or `none`.")
 key("DATA.TABLE.TRAIN_VALUES", ["train", "training"], list_of(text), TABLE_KEY, help="Its values that mean training.")
 key("DATA.TABLE.VAL_VALUES", ["val", "validation", "valid"], list_of(text), TABLE_KEY,
     help="Its values that mean validation.")
 key("DATA.TABLE.TEST_VALUES", ["test", "testing"], list_of(text), TABLE_KEY, help="Its values that mean test.")
 key("DATA.TABLE.GROUP_COLUMN", "", text, TABLE_KEY,
-    help="A column, such as a patient's id, whose images stay on one side of a holdout or fold. `none` silences the "
-         "warning about such a column.")
+    help="A column, such as a patient's id, whose images stay on one side of a holdout or fold. Empty: one that "
+         "plainly holds groups. `none`: the images are independent.")
 key("DATA.TABLE.TAG_SEPARATOR", "", text, TABLE_KEY,
     help="What separates several labels in one cell: a character, `space` or `none`. Empty: found from the labels.")
 key("DATA.TABLE.UNCERTAIN", None, optional(choice("negative", "positive", "ignore")), TABLE_KEY,
@@ -256,7 +258,7 @@ key("DATA.NAFLEX.TRAIN_SEQ_LENS", [128, 256, 576, 784, 1024], list_of(integer(1,
     help="Each training step draws one of these sequence lengths.")
 key("DATA.NAFLEX.EVAL_SEQ_LEN", 576, integer(1, 65536), SAFE | MAY_CHANGE | SCORED,
     help="Sequence length in evaluation.")
-key("DATA.NAFLEX.TOKEN_DROP", 0.0, below_one, SAFE | SAVED_IF_SET,
+key("DATA.NAFLEX.TOKEN_DROP", 0.0, below_one, SAFE,
     help="The share of each training image's sequence length to drop at random, as in NaViT.")
 key("DATA.NAFLEX.PATCH_SIZE", 16, integer(1, 256), SAFE, help="Patch side in pixels. Must equal the model's.")
 key("DATA.NAFLEX.PATCH_SIZE_CHOICES", [], list_of(integer(1, 256)), SAFE,
@@ -307,7 +309,7 @@ key("AUG.MIXUP_MODE", "batch", choice("batch", "pair", "pair2", "elem"), SAFE, v
 key("MODEL.TYPE", "tiny_vit",
     choice("naflexvit", "tiny_vit", "swin", "swinv2", "clip_vit_large14_224", "timm", "transformers"), SAFE,
     help="Which kind of model to build, unless `MODEL.FACTORY` is set.")
-key("MODEL.FACTORY", "", code_reference, NAMES_CODE | SAVED_IF_SET,
+key("MODEL.FACTORY", "", code_reference, NAMES_CODE,
     help="`module:function` that takes the config and returns your own `nn.Module`, which maps samples to logits.")
 key("MODEL.NAME", "", text, SAFE_IF_PLAIN | MAY_CHANGE,
     help="Names the output folder. If empty, it is the factory's name, the library's or the model's type.")
@@ -315,20 +317,20 @@ key("MODEL.PRETRAINED", "", path, MAY_CHANGE | PER_MACHINE, flag="pretrained",
     help="Weights to start from: a checkpoint, a safetensors file, an exported folder or a timm name.")
 key("MODEL.RESUME", "", path, MAY_CHANGE | PER_MACHINE, flag="resume",
     help="A checkpoint to resume from or, for evaluation, any weights that `MODEL.PRETRAINED` takes.")
-key("MODEL.CLASS_LIST", "", path, MAY_CHANGE | PER_MACHINE | SAVED_IF_SET,
+key("MODEL.CLASS_LIST", "", path, MAY_CHANGE | PER_MACHINE,
     help="A file with the classes of weights that name none, in the order of their head: one per line, or JSON.")
 key("MODEL.CLASS_ORDER_22K", None, optional(choice("imagenet-22k", "imagenet-21k-goog")), SAFE,
     help="The class order of a head with 21,841 outputs whose file names no classes. None: `imagenet-21k-goog` for "
          "Swin models, else `imagenet-22k`.")
 key("MODEL.NUM_CLASSES", 1000, integer(), SAFE,
     help="Outputs of the head. `build_loader` sets it to the number of classes in the data.")
-key("MODEL.HEAD_INIT", "random", choice("random", "zeros", "probe", "auto"), SAFE | SAVED_IF_SET,
+key("MODEL.HEAD_INIT", "random", choice("random", "zeros", "probe", "auto"), SAFE,
     help="How a head starts that knows none of the data's classes: as its library makes it, from zeros, or fitted as "
          "by `probe`. `auto`: zeros for a model with batch norm, else fitted where that is possible.")
 key("MODEL.DROP_RATE", 0.0, below_one, SAFE,
     help="Dropout, as timm's model applies it. A `MODEL.FACTORY` must apply it itself.")
 key("MODEL.DROP_PATH_RATE", 0.1, below_one, SAFE, help="Stochastic depth. A `MODEL.FACTORY` must apply it itself.")
-key("MODEL.DROP_PATH_UNIFORM", False, boolean, SAFE | SAVED_IF_SET,
+key("MODEL.DROP_PATH_UNIFORM", False, boolean, SAFE,
     help="Give every block of a ViT that rate, as DeiT III does. Otherwise it rises from 0 to the last block's.")
 key("MODEL.LABEL_SMOOTHING", 0.1, below_one, SAFE, help="Label smoothing.")
 
@@ -378,52 +380,52 @@ key("MODEL.TIMM.PRETRAINED", False, boolean, MAY_CHANGE,
 key("MODEL.TIMM.ARGS", {}, mapping, SAFE | SCORED,
     help="Further arguments for `timm.create_model`, under any `MODEL.TYPE` but `transformers`.")
 
-key("MODEL.TRANSFORMERS.NAME", "", path, SAFE | SAVED_IF_SET,
+key("MODEL.TRANSFORMERS.NAME", "", path, SAFE,
     help="A Hugging Face image classifier or backbone: a hub id or a folder. Its own code is never run.")
-key("MODEL.TRANSFORMERS.PRETRAINED", True, boolean, MAY_CHANGE | SAVED_IF_SET,
+key("MODEL.TRANSFORMERS.PRETRAINED", True, boolean, MAY_CHANGE,
     help="Load that model's weights. If false, only its architecture and preprocessing are taken.")
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Training
 # ----------------------------------------------------------------------------------------------------------------------
-key("TRAIN.TASK", "", code_reference, NAMES_CODE | SAVED_IF_SET | SCORED,
+key("TRAIN.TASK", "", code_reference, NAMES_CODE | SCORED,
     help="`module:function` that takes the config and returns your own `Task`: a loss and its metrics.")
-key("TRAIN.LOSS", "auto", loss_name, SAFE | SAVED_IF_SET,
+key("TRAIN.LOSS", "auto", loss_name, SAFE,
     help="`cross_entropy`, `bce`, `focal` or `asymmetric`; for regression `mse`, `l1` or `huber`. `auto` is the first "
          "of each or, for multi-label data, `bce`.")
-key("TRAIN.CLASS_WEIGHTS", None, optional(class_weights), SAFE | SAVED_IF_SET,
+key("TRAIN.CLASS_WEIGHTS", None, optional(class_weights), SAFE,
     help="`balanced` or `sqrt` from the counts; a list in the classes' order; or `{name: weight}`, where the rest get "
          "1. For multi-label data they weigh the positive labels.")
-key("TRAIN.BCE_TARGET_THRESHOLD", None, optional(below_one), SAFE | SAVED_IF_SET,
+key("TRAIN.BCE_TARGET_THRESHOLD", None, optional(below_one), SAFE,
     help="`bce`: a mixed target above this becomes 1, and any other 0.")
-key("TRAIN.FOCAL_GAMMA", 2.0, focusing_exponent, SAFE | SAVED_IF_SET, help="`focal`: the exponent.")
-key("TRAIN.ASYMMETRIC_GAMMAS", [1.0, 4.0], list_of(focusing_exponent, 2), SAFE | SAVED_IF_SET,
+key("TRAIN.FOCAL_GAMMA", 2.0, focusing_exponent, SAFE, help="`focal`: the exponent.")
+key("TRAIN.ASYMMETRIC_GAMMAS", [1.0, 4.0], list_of(focusing_exponent, 2), SAFE,
     help="`asymmetric`: the exponents for positive and for negative labels.")
-key("TRAIN.ASYMMETRIC_CLIP", 0.05, below_one, SAFE | SAVED_IF_SET,
+key("TRAIN.ASYMMETRIC_CLIP", 0.05, below_one, SAFE,
     help="`asymmetric`, on multi-label data: a negative label with less than this probability costs nothing.")
-key("TRAIN.FREEZE", [], name_patterns, SAFE | SAVED_IF_SET,
+key("TRAIN.FREEZE", [], name_patterns, SAFE,
     help="What not to train: `backbone` for all but the head, `first_half` for the first half of the layers, or names "
          "of modules and parameters, which may have `*`.")
-key("TRAIN.FREEZE_EPOCHS", 0, integer(0), SAFE | SAVED_IF_SET,
+key("TRAIN.FREEZE_EPOCHS", 0, integer(0), SAFE,
     help="Freeze only for this many first epochs; 0 for the whole run.")
-key("TRAIN.PATIENCE", 0, integer(0), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("TRAIN.PATIENCE", 0, integer(0), SAFE | MAY_CHANGE,
     help="Stop after this many epochs without a better score, counted after TRAIN.FREEZE_EPOCHS; 0 for never.")
 key("TRAIN.START_EPOCH", 0, integer(0), SAFE | MAY_CHANGE, help="First epoch of a run that does not resume.")
 key("TRAIN.EPOCHS", 300, integer(), SAFE | CHANGE_WARNS,
     help="Number of epochs. They count from 0, so the run ends before the epoch of this number.")
 key("TRAIN.WARMUP_EPOCHS", 20.0, number(), SAFE, help="Epochs of linear warm-up; may be a fraction.")
-key("TRAIN.SIZE_SCHEDULE", [], list_of(number(0.05, 1)), SAFE | SAVED_IF_SET,
+key("TRAIN.SIZE_SCHEDULE", [], list_of(number(0.05, 1)), SAFE,
     help="Factors on the input's side, each for an equal share of the run, such as `[0.5, 0.75, 1]`. NaFlex lengths "
          "scale by their squares.")
 key("TRAIN.BASE_LR", 5e-4, number(), SAFE,
     help="Peak learning rate at a global batch of 512. This, `WARMUP_LR` and `MIN_LR` scale with the global batch.")
-key("TRAIN.LR_SCALING", "linear", choice("linear", "sqrt"), SAFE | SAVED_IF_SET,
+key("TRAIN.LR_SCALING", "linear", choice("linear", "sqrt"), SAFE,
     help="How the rates follow the global batch. `sqrt`, which suits Adam, gives the same rates as `linear` at a "
          "global batch of 32, and twice those at 128.")
-key("TRAIN.LR_FOLLOWS_WEIGHTS", False, boolean, SAFE | SAVED_IF_SET | NEVER_CHANGES,
+key("TRAIN.LR_FOLLOWS_WEIGHTS", False, boolean, SAFE | NEVER_CHANGES,
     help="Multiply the rates by up to 5 for a model with batch norm whose convolutions have large weights. Adam's "
          "steps would otherwise hardly turn them.")
-key("TRAIN.HEAD_LR_SCALE", 1.0, positive, SAFE | SAVED_IF_SET | NEVER_CHANGES,
+key("TRAIN.HEAD_LR_SCALE", 1.0, positive, SAFE | NEVER_CHANGES,
     help="Multiplies the learning rate of the model's head, which has furthest to go when it is new.")
 key("TRAIN.WARMUP_LR", 5e-7, number(), SAFE, help="Learning rate at the start of the warm-up.")
 key("TRAIN.MIN_LR", 5e-6, number(), SAFE, help="Learning rate at the end of a cosine or linear schedule.")
@@ -438,11 +440,11 @@ key("TRAIN.LAYER_LR_DECAY", 1.0, number(0, 1, above=True), SAFE | NEVER_CHANGES,
     help="Each block's learning rate is this times the next block's. Swin's name for it, `TRAIN.LAYER_DECAY`, works "
          "too.")
 key("TRAIN.EVAL_BN_WHEN_TRAINING", False, boolean, SAFE, help="Freeze the statistics of batch norm.")
-key("TRAIN.ADAPT_BN", False, boolean, SAFE | SAVED_IF_SET,
+key("TRAIN.ADAPT_BN", False, boolean, SAFE,
     help="In frozen layers that will thaw, let batch norm's statistics follow your images from the start. Otherwise "
          "thawing changes the features that the head has learned on.")
 key("TRAIN.SYNC_BN", False, boolean, SAFE, flag="use_sync_bn", help="Compute batch-norm statistics over all ranks.")
-key("TRAIN.FIND_UNUSED_PARAMETERS", None, optional(boolean), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("TRAIN.FIND_UNUSED_PARAMETERS", None, optional(boolean), SAFE | MAY_CHANGE,
     help="Let DDP cope with parameters that get no gradient, at some cost in speed. None: only with `MODEL.FACTORY`, "
          "`TRAIN.TASK` or a transformers model.")
 key("TRAIN.EMA_DECAY", 0.0, below_one, SAFE, help="Decay of a moving average of the weights; 0 keeps none.")
@@ -454,7 +456,7 @@ key("TRAIN.MAX_SKIPPED_STEPS", 10, integer(), SAFE | MAY_CHANGE,
     help="A step with a non-finite loss is skipped. This many in a row stop the run.")
 key("TRAIN.SAVE_STEPS", 0, integer(0), SAFE | MAY_CHANGE,
     help="Also save a checkpoint every this many steps; 0 for never.")
-key("TRAIN.SAVE_MINUTES", 0.0, number(), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("TRAIN.SAVE_MINUTES", 0.0, number(), SAFE | MAY_CHANGE,
     help="Also save a checkpoint when the last is this many minutes old; 0 for never.")
 key("TRAIN.KEEP_CHECKPOINTS", 3, integer(0), SAFE | FOLDER_WINS | MAY_CHANGE,
     help="Epoch checkpoints kept, besides the best; 0 keeps all.")
@@ -483,34 +485,34 @@ key("DISTILL.ENABLED", False, boolean, SAFE,
 key("DISTILL.TEACHER", "", configs, SAFE | MAY_CHANGE | PER_MACHINE | NAMES_CONFIG,
     help="`timm:NAME`, `transformers:NAME`, or the teacher's checkpoint, export or config, relative to this file. A "
          "list is an ensemble.")
-key("DISTILL.ENSEMBLE_WEIGHTS", [], list_of(positive), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("DISTILL.ENSEMBLE_WEIGHTS", [], list_of(positive), SAFE | MAY_CHANGE,
     help="The weight of each teacher's probabilities in their average; equal if empty.")
-key("DISTILL.TARGET", "logits", one_or_more("logits", "embedding", "patches"), SAFE | SAVED_IF_SET,
+key("DISTILL.TARGET", "logits", one_or_more("logits", "embedding", "patches"), SAFE,
     help="What the student learns: the teacher's `logits`, its pooled `embedding`, its `patches`, or a list of those.")
-key("DISTILL.LOSS_WEIGHTS", [], list_of(positive), SAFE | SAVED_IF_SET,
+key("DISTILL.LOSS_WEIGHTS", [], list_of(positive), SAFE,
     help="A weight for the loss of each output in `TARGET`, in that order; 1 each if empty.")
 key("DISTILL.TEACHER_LOGITS_PATH", "", path, SAFE | MAY_CHANGE | PER_MACHINE,
     help="The logit store's folder. Without it the teacher runs online.")
 key("DISTILL.TEACHER_WEIGHTS", "", path, SAFE | MAY_CHANGE | PER_MACHINE,
     help="A checkpoint to use in place of the weights that the teacher's config names.")
 key("DISTILL.SAVE_TEACHER_LOGITS", False, boolean, help="Turns `train` into `save-logits`.")
-key("DISTILL.SAVE_MISSING", False, boolean, MAY_CHANGE | SAVED_IF_SET,
+key("DISTILL.SAVE_MISSING", False, boolean, MAY_CHANGE,
     help="Training first saves the epochs and images that the store lacks. Without `TEACHER_LOGITS_PATH`, the store "
          "is the folder `teacher` in the run's own.")
 key("DISTILL.SKIP_EVAL", False, boolean, SAFE | MAY_CHANGE, flag="skip_eval",
     help="Do not measure the teacher's validation accuracy before starting.")
 key("DISTILL.LOGITS_TOPK", 100, integer(), SAFE | MAY_CHANGE,
     help="How many classes `save-logits` stores per view. Training uses the store's own number.")
-key("DISTILL.PATCH_TOKENS", 8, integer(1, 4096), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("DISTILL.PATCH_TOKENS", 8, integer(1, 4096), SAFE | MAY_CHANGE,
     help="How many of each view's tokens `save-logits` stores. A token takes 2 bytes, and half a byte a component.")
-key("DISTILL.PATCH_COMPONENTS", 256, integer(1, 4096), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("DISTILL.PATCH_COMPONENTS", 256, integer(1, 4096), SAFE | MAY_CHANGE,
     help="How many principal components `save-logits` stores of each token.")
 key("DISTILL.TEMPERATURE", 1.0, positive, SAFE, help="Softens the teacher's and the student's distributions.")
 key("DISTILL.HARD_LABEL_WEIGHT", 0.0, probability, SAFE,
     help="The weight of the labels' loss; the teacher's terms get the rest.")
 key("DISTILL.REUSE_EPOCHS", False, boolean, SAFE,
     help="For an epoch that the store lacks, replay a stored one in a fresh order.")
-key("DISTILL.STORED_EPOCHS", 0, integer(0), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("DISTILL.STORED_EPOCHS", 0, integer(0), SAFE | MAY_CHANGE,
     help="`save-logits` saves only this many of the run's first epochs; 0 for all. It turns `REUSE_EPOCHS` on.")
 key("DISTILL.CHECK_SAMPLES", 0, integer(0), SAFE | MAY_CHANGE, flag="samples",
     help="How many views per epoch `check-logits` runs again; 0 for all.")
@@ -539,27 +541,27 @@ key("TEXT.LR_SCALE", 0.1, positive, SAFE | NEVER_CHANGES,
 # ----------------------------------------------------------------------------------------------------------------------
 key("TEST.CROP", True, boolean, SAFE | MAY_CHANGE | SCORED,
     help="Evaluate on a central crop. If false, on the whole image, which is squashed for a fixed-size model.")
-key("TEST.CROP_PCT", None, optional(number(0.05, 2)), SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.CROP_PCT", None, optional(number(0.05, 2)), SAFE | MAY_CHANGE | SCORED,
     help="The share of the resized image's side that the crop keeps. None: as the weights say, else 0.875.")
-key("TEST.CROP_MODE", None, optional(choice("center", "squash", "border")), SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.CROP_MODE", None, optional(choice("center", "squash", "border")), SAFE | MAY_CHANGE | SCORED,
     help="As in timm: resize the short side (`center`), both (`squash`) or the long side and pad (`border`). None: as "
          "the weights say, else `center`.")
-key("TEST.CROP_BORDER", None, optional(integer(0, 8192)), SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.CROP_BORDER", None, optional(integer(0, 8192)), SAFE | MAY_CHANGE | SCORED,
     help="Pixels to trim from each edge of the original image first. None: as the weights say, else 0.")
-key("TEST.IMG_SIZE", None, optional(integer(1, 8192)), SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.IMG_SIZE", None, optional(integer(1, 8192)), SAFE | MAY_CHANGE | SCORED,
     help="The input's side in evaluation. None: `DATA.IMG_SIZE` if you set that, else as the weights say.")
-key("TEST.PRESENT_CLASSES_ONLY", False, boolean, SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.PRESENT_CLASSES_ONLY", False, boolean, SAFE | MAY_CHANGE | SCORED,
     help="Score among the classes that validation has, as is usual for ImageNet-R and -A.")
-key("TEST.BEST_METRIC", "", text, SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("TEST.BEST_METRIC", "", text, SAFE | MAY_CHANGE,
     help="The figure of the `val` line that chooses `ckpt_best.pth`, such as `balanced_acc`. The highest wins, or the "
          "lowest of a loss. Empty: the task's own.")
-key("TEST.FREQ", 1, integer(), SAFE | MAY_CHANGE | SAVED_IF_SET,
+key("TEST.FREQ", 1, integer(), SAFE | MAY_CHANGE,
     help="Epochs between evaluations. The last epoch is always evaluated.")
-key("TEST.THRESHOLD", 0.5, probability, SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED, flag="threshold",
+key("TEST.THRESHOLD", 0.5, probability, SAFE | MAY_CHANGE | SCORED, flag="threshold",
     help="Multi-label: the least probability at which a label is predicted, for F1 and `predict`.")
-key("TEST.KNN_BANK", 5000, integer(2, 10**6), SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.KNN_BANK", 5000, integer(2, 10**6), SAFE | MAY_CHANGE | SCORED,
     help="Features are scored by their nearest neighbours among at most this many other validation images.")
-key("TEST.KNN_NEIGHBOURS", 10, integer(), SAFE | MAY_CHANGE | SAVED_IF_SET | SCORED,
+key("TEST.KNN_NEIGHBOURS", 10, integer(), SAFE | MAY_CHANGE | SCORED,
     help="How many neighbours vote.")
 key("TEST.USE_EMA", False, boolean, SAFE | MAY_CHANGE | SCORED, flag="ema",
     help="Evaluate, predict, export or teach with the checkpoint's EMA weights.")
@@ -609,9 +611,6 @@ def dump_config(config: CfgNode) -> str:
         given = {name: value for name, value, _ in provenance.settings + provenance.overrides}
         if given.get("DATA.NUM_WORKERS") == "auto" and values["DATA.NUM_WORKERS"] == workers_per_rank():
             values["DATA.NUM_WORKERS"] = "auto"
-    for name in SCHEMA.having(SAVED_IF_SET):
-        if values[name] == SCHEMA.keys[name].when_unsaved:
-            del values[name]
     return yaml.safe_dump(nest(values))
 
 
@@ -621,17 +620,7 @@ def config_values(config: CfgNode | str) -> Values:
         tree = yaml.safe_load(config if isinstance(config, str) else config.dump())
     except yaml.YAMLError:
         tree = None
-    values = SCHEMA.flatten(without_ignored_weight(tree)) if isinstance(tree, dict) else {}
-    return {name: SCHEMA.keys[name].when_unsaved for name in SCHEMA.having(SAVED_IF_SET)} | values
-
-
-def without_ignored_weight(saved: dict[str, Any]) -> dict[str, Any]:
-    """With a store of unlabelled images, an earlier release ignored `HARD_LABEL_WEIGHT`, and saved it all the same."""
-    with suppress(KeyError, TypeError):
-        if str(saved["DATA"]["UNLABELLED"]).lower() == "true" and saved["DISTILL"]["TEACHER_LOGITS_PATH"]:
-            zero = type(saved["DISTILL"]["HARD_LABEL_WEIGHT"])(0)  # As text, if the values are not parsed yet.
-            return saved | {"DISTILL": saved["DISTILL"] | {"HARD_LABEL_WEIGHT": zero}}
-    return saved
+    return SCHEMA.flatten(tree) if isinstance(tree, dict) else {}
 
 
 def provenance_of(config: CfgNode) -> Provenance | None:

@@ -40,7 +40,6 @@ def run(args: Namespace) -> None:
     from vitkiln.engine.checkpoint.files import read_stored_config
     from vitkiln.engine.checkpoint.stored_config import config_from_checkpoint
     from vitkiln.engine.guards.rank_agreement import check_same_config
-    from vitkiln.engine.preprocessing import recorded_by
     from vitkiln.engine.weights_config import config_of_weights
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
@@ -72,10 +71,6 @@ def run(args: Namespace) -> None:
 
     if not COMMANDS[name].runs_a_model_on_device:
         config = with_values(config, {"ONLY_CPU": True})
-        if config.MODEL.RESUME and not args.cfg and not config.DATA.READ_VERSION:
-            # These commands need not load the weights, but must split the data as the checkpoint's run did.
-            version = recorded_by(reader.read(config.MODEL.RESUME)).get("DATA.READ_VERSION")
-            config = with_values(config, {"DATA.READ_VERSION": version})
 
     writes = has_run_folder and not args.dry_run
     with (

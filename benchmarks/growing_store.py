@@ -6,6 +6,7 @@ python benchmarks/growing_store.py scale             # a synthetic index and sto
 
 import argparse
 import importlib
+import json
 import os
 import random
 import re
@@ -28,14 +29,15 @@ from benchmarks.small_model import BACKBONE, MOBILE, linked, with_wrong_labels
 from vitkiln.config import load_config
 from vitkiln.data import ImageDataset, build_loader
 from vitkiln.data.augment.recipe import build_recipe, config_framing
-from vitkiln.data.datasets.contents import CONTENT, NO_MATCH, stamps_of
 from vitkiln.data.logits.manifest import IMAGE_COUNT, MANIFEST, Manifest, describe_content
 from vitkiln.data.logits.probes import take_probes
 from vitkiln.data.logits.segments import segment_path
 from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.stored_images import list_path
-from vitkiln.data.logits.writer import plan_segment, take_in
+from vitkiln.data.logits.writer import plan_segment
 from vitkiln.data.resolve import open_as_given
+from vitkiln.data.sources.identity import NO_MATCH
+from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import write_array
 
 RELABELLED, DELETED, SEGMENTS = 15, 5, 10
@@ -93,9 +95,8 @@ def generate_store(root: Path) -> None:
     assert isinstance(dataset, ImageDataset)
     count, step, recipe = len(dataset), len(dataset) // 100, build_recipe(config)
     match = generator.permutation(np.append(np.arange(count), np.full(step, NO_MATCH))).astype(np.int32)
-    contents = np.zeros(len(match), CONTENT)
+    contents = np.zeros(len(match), IDENTITY)
     contents["checksum"] = np.arange(len(match))
-    contents["stamp"][match >= 0] = stamps_of(dataset.source, match[match >= 0].astype(np.int64))
     ends = len(match) - step * np.arange(SEGMENTS)[::-1]
     folder.mkdir()
     for number, rows in enumerate(np.split(contents, ends[:-1])):
@@ -104,7 +105,7 @@ def generate_store(root: Path) -> None:
     content = describe_content(config, recipe, dataset) | {IMAGE_COUNT: int(ends[0])}
     probes = take_probes(dataset, recipe, int(ends[0]), match)
     manifest = Manifest({"name": "none"}, 10, content, "", asdict(config_framing(config)), dataset.classes, probes)
-    (folder / MANIFEST).write_bytes(manifest.to_json())
+    (folder / MANIFEST).write_text(json.dumps(asdict(manifest)))
 
     store, gone = LogitStore(dataset, config), np.flatnonzero(match == NO_MATCH)
     for number, end in enumerate(ends):
@@ -142,15 +143,6 @@ def start_up(root: Path, with_store: bool) -> dict[str, str]:
     }
 
 
-def find_no_change(root: Path) -> float:
-    dataset = open_as_given(config := config_of(root, True), trains=True).train
-    assert dataset is not None
-    began = time.perf_counter()
-    growth = take_in(LogitStore(dataset, config), writes=False)
-    assert growth and not growth.added
-    return time.perf_counter() - began
-
-
 def scale(images: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VITKILN_CACHE"], root = f"{scratch}/cache", Path(scratch, "data")
@@ -159,7 +151,6 @@ def scale(images: int) -> None:
         without, grown = (in_fresh_process(start_up, root, with_store) for with_store in (False, True))
         print(f"| | No store | {SEGMENTS} segments |\n|---|---|---|")
         print("\n".join(f"| {name} | {without[name]} | {grown[name]} |" for name in grown))
-        print(f"save-logits finds in {in_fresh_process(find_no_change, root):.0f} s that nothing has changed.")
 
 
 def main() -> None:

@@ -15,10 +15,12 @@ from vitkiln.utils.machine import usable_cores
 from vitkiln.utils.storage.places import begin_session
 
 from .augment.recipe import SMALL_IMAGE, Recipe, build_recipe
+from .datasets.history import leave_out_trained
 from .datasets.images import ImageDataset, Images
+from .datasets.separation import NOTHING_EARLIER, Earlier
 from .datasets.streams import StreamImages
 from .loading.builder import BatchBuilder
-from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader
+from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader, describe_images
 from .loading.parts import BatchPart, RequiredLabels, StoredLogits, TeacherInput
 from .loading.prefetch import default_device
 from .loading.renderers import EvalRenderer, TrainRenderer
@@ -28,6 +30,7 @@ from .loading.workers import LoaderOptions, start_method_for
 from .logits.opening import check_epochs, open_store, reusable_epochs
 from .logits.outputs import taught_outputs
 from .logits.store import LogitStore
+from .migrations.splits import split_of_state
 from .pack.cache import CachedImages, with_decoded_cache
 from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
 from .render.evaluation import EvalCrop
@@ -62,16 +65,31 @@ def build_loader(
     begin_session(config.DATA.REMOTE_CACHE_GB)
     trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
     followed, stored_classes = follow_store(config)
-    resolved, train, val = open_as_given(followed, stored_classes or classes, dataset_train, dataset_val, trains=trains)
-    settled = SCHEMA.flatten(resolved)
-    for name in SETTLED_BY_DATA:
-        set_value(config, name, settled[name])
-    if train is None:
-        return None, val, None, build_eval_loader(config, val), None
-    store = open_store(train, config, state.get(SEGMENTS, []) if state else None)
-    loader = build_train_loader(config, train := store.dataset if store else train, teacher, store=store)
-    loader.load_state_dict(state or {})
-    keep_copies(loader, val_loader := build_eval_loader(config, val))
+
+    def build(earlier: Earlier, state: dict[str, Any] | None) -> tuple[Any, Images, Any, EvalLoader]:
+        own_sets, fixed = (dataset_train, dataset_val), stored_classes or classes
+        resolved, train, val, earlier = open_as_given(followed, fixed, *own_sets, trains=trains, earlier=earlier)
+        val, settled = leave_out_trained(val, earlier.history, config, earlier), SCHEMA.flatten(resolved)
+        for name in SETTLED_BY_DATA:
+            set_value(config, name, settled[name])
+        if train is None:
+            return None, val, None, build_eval_loader(config, val)
+        store = open_store(train, config, state.get(SEGMENTS, []) if state else None)
+        train = store.dataset if store else train
+        return train, val, build_train_loader(config, train, teacher, store=store), build_eval_loader(config, val)
+
+    def take_split_of(state: dict[str, Any]) -> None:
+        """The caller already holds the data sets and loaders, so they change in place."""
+        earlier = split_of_state(state, followed, dataset_train is not None or bool(config.DATA.FACTORY))
+        if earlier and describe_images((rebuilt := build(earlier, state))[0]) == state["plan"]["training images"]:
+            for old, new in zip(built, rebuilt, strict=True):
+                vars(old).update(vars(new))
+
+    train, val, loader, val_loader = built = build(NOTHING_EARLIER, state)
+    if train:
+        loader.on_other_images = take_split_of
+        loader.load_state_dict(state or {})
+        keep_copies(loader, val_loader)
     return train, val, loader, val_loader, None
 
 

@@ -1,6 +1,7 @@
 """Opening a config's data, and the keys that only the data and its logit store can settle."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from yacs.config import CfgNode
@@ -13,26 +14,40 @@ from .datasets.added_unlabelled import add_unlabelled
 from .datasets.factory import open_data
 from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
-from .datasets.splits import NOTHING_FOUND, FoundBySplit
-from .logits.manifest import existing_manifest, store_folder
+from .datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
+from .datasets.split_record import SplitRecord
+from .logits.manifest import existing_manifest, store_folder, teacher_history
 from .logits.outputs import projection_width
 from .logits.stored_images import list_path
-from .reading_rules import UNRECORDED_VERSION
+from .migrations.readings import READINGS
+from .migrations.splits import split_of_store, with_recorded_split
 from .sources.entries import NoLabels, is_number
 
 # `build_loader` writes these back into its caller's config.
-SETTLED_BY_DATA = ("MODEL.NUM_CLASSES", "DATA.READ_VERSION", "DATA.UNLABELLED", "DATA.VAL_HOLDOUT")
+SETTLED_BY_DATA = ("MODEL.NUM_CLASSES", "DATA.UNLABELLED", "DATA.VAL_HOLDOUT")
 
 
 class OpenedData(NamedTuple):
     config: CfgNode  # With the keys in `SETTLED_BY_DATA`.
     train: Images | None
     val: Images
+    earlier: Earlier  # With what a logit store adds. `val` may still hold images of its history.
 
     @property
     def found(self) -> FoundBySplit:
         splits = {"train": self.train, "val": self.val}
         return {name: split.source.found for name, split in splits.items() if isinstance(split, ImageDataset)}
+
+
+def earlier_run(contents: dict[str, Any], config: CfgNode) -> Earlier:
+    """What the contents of a checkpoint or an export record of their data. Other weights record nothing."""
+    contents = with_recorded_split(contents, config)
+    entry = contents.get("vitkiln")
+    is_ours = isinstance(entry, dict) or isinstance(contents.get("format_version"), int)
+    records = {**(entry if isinstance(entry, dict) else {}), **contents} if is_ours else {}
+    history, reading = list(map(SplitRecord.read, records.get("splits", ()))), records.get("reading", "")
+    found = dict(records.get("resolved", {}).get("data", {}))
+    return Earlier(found, history[0] if history else None, history, reading=reading, adjust=READINGS.get(reading))
 
 
 def open_as_given(
@@ -42,16 +57,23 @@ def open_as_given(
     val: Any = None,
     *,
     trains: bool,
-    earlier: FoundBySplit = NOTHING_FOUND,
+    earlier: Earlier = NOTHING_EARLIER,
     split: str = "val",
 ) -> OpenedData:
     """`open_data`, with the keys that follow from its result."""
+    if (stored := existing_manifest(config)) and trains:
+        has_own_data = bool(config.DATA.FACTORY) or train is not None
+        kept = earlier if earlier.split else split_of_store(stored, config, has_own_data) or earlier
+        history = [*earlier.history, *teacher_history(store_folder(config))]
+        if kept is not earlier and kept.split:  # A store's own split may have copies on both sides.
+            history.append(kept.split)
+        earlier = replace(kept, found=earlier.found, history=history)
     train_set, val_set = open_data(config, classes, train, val, trains=trains, earlier=earlier, split=split)
     if config.DATA.UNLABELLED_PATH and train_set:
         if not (isinstance(train_set, ImageDataset) and isinstance(val_set, ImageDataset)):
             raise DataError("DATA.UNLABELLED_PATH can only be added to a data path, and not to your own data set.")
-        train_set = add_unlabelled(train_set, val_set, config)
-    stored, opened = existing_manifest(config), OpenedData(config, train_set, val_set)
+        train_set = add_unlabelled(train_set, val_set, config, earlier)
+    opened = OpenedData(config, train_set, val_set, earlier)
     projected = projection_width(config, stored.widths) if stored else 0
     outputs = projected or len((train_set or val_set).classes if trains else classes or val_set.classes)
     holdout = opened.found.get("val", {}).get("holdout", config.DATA.VAL_HOLDOUT)
@@ -60,7 +82,7 @@ def open_as_given(
 
 
 def open_for_training(
-    config: CfgNode, teacher_classes: Sequence[str] | None = None, earlier: FoundBySplit = NOTHING_FOUND
+    config: CfgNode, teacher_classes: Sequence[str] | None = None, earlier: Earlier = NOTHING_EARLIER
 ) -> OpenedData:
     """If the loss uses no labels and the data has none, it is read as unlabelled, in the `teacher_classes`."""
     config, stored_classes = follow_store(config)
@@ -81,7 +103,6 @@ def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
     """
     if (manifest := existing_manifest(config)) is None:
         return config, None
-    version = config.DATA.READ_VERSION or manifest.probes.get("read_version", UNRECORDED_VERSION)
     # A store that lists its images serves them with labels too, for a loss that needs those.
     takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and list_path(store_folder(config), 0).exists()
     unlabelled = (
@@ -89,7 +110,7 @@ def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
         if config.DATA.UNLABELLED is None
         else config.DATA.UNLABELLED
     )
-    config = with_values(config, {"DATA.READ_VERSION": version, "DATA.UNLABELLED": unlabelled})
+    config = with_values(config, {"DATA.UNLABELLED": unlabelled})
     return config, manifest.classes if unlabelled else None
 
 
@@ -98,7 +119,7 @@ def _needs_no_labels(config: CfgNode) -> bool:
     return config.DISTILL.ENABLED and not (uses_labels or config.DATA.FACTORY or existing_manifest(config))
 
 
-def _open_if_labelled(config: CfgNode, teacher_classes: Sequence[str] | None, earlier: FoundBySplit) -> OpenedData:
+def _open_if_labelled(config: CfgNode, teacher_classes: Sequence[str] | None, earlier: Earlier) -> OpenedData:
     """Any folder with subfolders reads as classes. Without a validation split that has them too, they may be none."""
     opened = open_as_given(config, trains=True, earlier=earlier)
     assert opened.train is not None

@@ -36,6 +36,7 @@ from .preprocessing import (
     Recorded,
     follow_for_inference,
     published_name,
+    published_run,
     recorded_by,
     recorded_by_publisher,
 )
@@ -49,7 +50,7 @@ class TrainedModel:
     classes: list[str] | None  # None if the weights do not name them and they are not ImageNet's.
     ema: nn.Module | None = None
     origin: str = ""  # The file or name that the weights came from.
-    run: dict[str, Any] = field(default_factory=dict)  # What a vitkiln checkpoint says of its run, such as `epoch`.
+    run: dict[str, Any] = field(default_factory=dict)  # What our checkpoint or export says of its run.
 
     @property
     def classifies(self) -> bool:
@@ -161,6 +162,8 @@ def from_weights(config: CfgNode, weights: Weights, also_ema: bool = False) -> T
     trained = _load(config, chosen)
     trained.origin = weights.origin
     trained.run = {name: value for name, value in checkpoint.items() if name not in ("model", "model_ema", "optimizer")}
+    if "vitkiln" in weights.contents:
+        trained.run = {"vitkiln": weights.contents["vitkiln"], "classes": weights.classes}
     if also_ema and ema and ema is not chosen:
         trained.ema = _load(config, ema).model
     return trained
@@ -216,4 +219,4 @@ def _from_publisher(config: CfgNode, name: str) -> TrainedModel:
     named = named_or_listed(named, name, config)
     check_class_count(Weights(name, {}, named), model.num_classes)
     classes = named or imagenet_classes(model.num_classes, config.MODEL.CLASS_ORDER_22K)
-    return TrainedModel(config, model, model.num_classes, classes, origin=name)
+    return TrainedModel(config, model, model.num_classes, classes, origin=name, run=published_run(config))

@@ -25,7 +25,6 @@ from vitkiln.config import SCHEMA
 from vitkiln.data.build import global_batch
 from vitkiln.models.decay import exempt_from_decay
 from vitkiln.models.head import head_layers
-from vitkiln.models.huggingface import HuggingFaceModel
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
@@ -41,17 +40,10 @@ Groups = list[dict[str, Any]]
 def build_optimizer(
     config: CfgNode, model: nn.Module, task_modules: nn.Module | None = None, begun_with: list[list[str]] | None = None
 ) -> torch.optim.Optimizer:
-    """`begun_with` has the names in each parameter group of the run that is being resumed.
-
-    It is empty for a checkpoint of an earlier release, which does not name them.
-    """
+    """`begun_with` has the names in each parameter group of the run that is being resumed, if it names any."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RunError("The model has no parameters to train.")
     name, lr = config.TRAIN.OPTIMIZER.NAME, _scaled(config.TRAIN.BASE_LR, config)
-    if begun_with == []:
-        for module in model.modules():
-            if isinstance(module, HuggingFaceModel):
-                module.groups_as_released = True
     factor = 1.0
     groups = _parameter_groups(model, config.TRAIN.WEIGHT_DECAY, config.TRAIN.LAYER_LR_DECAY)
     if config.TRAIN.HEAD_LR_SCALE != 1:

@@ -13,10 +13,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import with_data_path, with_values
 from vitkiln.data.build import build_eval_loader, eval_shape
-from vitkiln.data.datasets.checksums import identity_of_split
-from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.given_images import GivenImages
-from vitkiln.data.datasets.holdout import NO_HOLDOUT
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.loading.batch import Batch
@@ -34,12 +31,11 @@ from vitkiln.utils.errors import DataError, ModelError
 from vitkiln.utils.log import library_logging, log
 from vitkiln.utils.torch_internals import tree_map
 
-from .checkpoint.compatibility import warn_if_holdout_moved
+from .checkpoint.compatibility import validated_on
 from .checkpoint.state import load_exactly
 from .evaluate import Evaluation, evaluate, scored_classes
 from .forward import checked_finite, run_over
 from .guards.crop import warn_of_lost_edges
-from .guards.leakage import warn_if_trained_on
 from .inference import TrainedModel
 from .objectives.build import objective_for
 from .precision import build_precision
@@ -151,7 +147,6 @@ class Predictor:
             run = resolve(config, device, WeightsReader(), trained=trained, split=split)
             config, val_set = run.config, run.val_set
             check_coverage(run.classes, val_set.present_classes())
-            _check_holdout(config, trained, val_set, split)
             _suggest_present_classes(config, val_set)
             warn_of_lost_edges(config, val_set)
             task = self._task(run)
@@ -172,7 +167,7 @@ class Predictor:
                 among=among,
                 name=split,
             )
-            _add_interval(result, val_set, in_line=split != "val" or not _is_the_runs_own(trained, val_set))
+            _add_interval(result, val_set, in_line=split != "val" or not validated_on(trained.run, val_set))
             return Scored(run, task, result)
         finally:
             if trained.classes:  # An image-text model has taken on the data's classes.
@@ -186,13 +181,6 @@ class Predictor:
         return NearestNeighbours(run.config, trained.num_outputs)
 
 
-def _is_the_runs_own(trained: TrainedModel, val_set: Images) -> bool:
-    """Without a record, as for an export, it may well be."""
-    if "val_identity" in trained.run:
-        return bool(trained.run["val_identity"] == identity_of_split(val_set))
-    return bool(trained.run.get("val_fingerprint", val_set.fingerprint) == val_set.fingerprint)
-
-
 def _add_interval(result: Evaluation, val_set: Images, in_line: bool) -> None:
     """On the run's own validation set it is only logged, so that the line stays the one that training wrote."""
     if "acc1" not in result.metrics or not has_predictions(totals := result.totals):
@@ -203,19 +191,6 @@ def _add_interval(result: Evaluation, val_set: Images, in_line: bool) -> None:
     log.info(f"95% interval of top-1: {low:.2f}% to {high:.2f}%{', allowing for groups' if len(groups) else ''}")
     if in_line:
         result.metrics.update(acc1_low=low, acc1_high=high)
-
-
-def _check_holdout(config: CfgNode, trained: TrainedModel, val_set: Images, split: str) -> None:
-    if split == "test" and "val_fingerprint" in trained.run and _is_the_runs_own(trained, val_set):
-        log.warning("The run validated on this test split, which so chose its best checkpoint. Its score is too high.")
-    if split != "train":
-        scoring = config if split == "val" else with_values(config, NO_HOLDOUT)
-        warn_if_trained_on(trained.run, trained.origin, scoring, val_set, SPLIT_TITLES[split])
-    is_by_position = config.DATA.VAL_HOLDOUT and not val_set.decoding.rules.holds_out_by_name
-    if is_by_position and "plan" in trained.run and isinstance(trained.run.get("config"), str):
-        train_set, _ = open_data(config, trained.fixed_classes, trains=True)
-        assert train_set is not None
-        warn_if_holdout_moved(trained.run, train_set)
 
 
 def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:

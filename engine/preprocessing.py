@@ -1,6 +1,8 @@
 """Preprocessing follows the weights: keys that the user has not set take the values that the weights were made with."""
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,6 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, config_values, is_set, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
-from vitkiln.data.reading_rules import UNRECORDED_VERSION
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.data.targets.build import TARGET_KEYS
 from vitkiln.models.huggingface import describe_processor
@@ -24,6 +25,7 @@ from .checkpoint.files import is_ours
 
 # What weights say about their input, by the names of our keys. `DATA.MEAN` and `DATA.STD` are always lists.
 Recorded = dict[str, Any]
+_PREDICTS_NUMBERS = "predicts numbers"
 _DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
 
 
@@ -32,15 +34,17 @@ def recorded_by(weights: Weights) -> Recorded:
     contents = weights.contents
     stored_config = contents.get("config")
     if isinstance(stored_config, str) and (is_ours(weights) or "plan" in contents):
-        values = config_values(stored_config) | {"DATA.READ_VERSION": contents.get("read_version", UNRECORDED_VERSION)}
+        values, is_recorded = config_values(stored_config), True
         if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
             values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
     else:
         described, ours = (contents.get(name) for name in ("pretrained_cfg", "vitkiln"))
-        ours = {"read_version": UNRECORDED_VERSION} | ours if isinstance(ours, dict) else {}
+        ours, is_recorded = ours if isinstance(ours, dict) else {}, isinstance(ours, dict)
         values = recorded_by_timm((described if isinstance(described, dict) else {}) | ours)
     if weights.units:
         values["DATA.REGRESSION"] = True
+    if is_recorded:  # Other programs do not say what their models predict.
+        values[_PREDICTS_NUMBERS] = bool(values.get("DATA.REGRESSION"))
     recorded = {name: value for name, value in values.items() if value is not None}
     for name in recorded.keys() & {"DATA.MEAN", "DATA.STD"}:
         (setting,) = read_opts([name, recorded[name]], SCHEMA, weights.origin)
@@ -69,6 +73,16 @@ def published_name(config: CfgNode) -> str:
     return str(keys.NAME) if keys.PRETRAINED and not config.MODEL.FACTORY else ""
 
 
+def published_run(config: CfgNode) -> dict[str, Any]:
+    """If the name of the pretrained weights is the folder of one of our exports, what that records of its run."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        described = json.loads(Path(published_name(config).removeprefix("local-dir:"), "config.json").read_bytes())
+        return (
+            {"vitkiln": described["vitkiln"], "classes": described.get("label_names")} if published_name(config) else {}
+        )
+    return {}
+
+
 def recorded_by_publisher(config: CfgNode) -> Recorded:
     describe = describe_processor if config.MODEL.TYPE == "transformers" else describe_pretrained
     return recorded_by_timm(describe(published_name(config)))
@@ -89,7 +103,6 @@ def recorded_by_teacher(identity: dict[str, Any]) -> Recorded:
 # The entries of an export's `vitkiln` section that hold the value of a key.
 EXPORTED_KEYS = {
     "factory": "MODEL.FACTORY",
-    "read_version": "DATA.READ_VERSION",
     **{key.removeprefix("DATA.").lower(): key for key in TARGET_KEYS},
     "aspect_buckets": "DATA.ASPECT_BUCKETS",
     "threshold": "TEST.THRESHOLD",
@@ -113,7 +126,7 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
         return config
     if not start:
         warn_of_other_decoding(config, recorded, str(source))
-    return _follow(config, recorded, ["DATA.READ_VERSION"] if start else [], str(source))
+    return _follow(config, recorded, [], str(source))
 
 
 def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
@@ -124,9 +137,7 @@ def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
         recorded = recorded_by_publisher(config)
     else:
         return config
-    # A checkpoint's holdout must be drawn as it was, or the backbone would have trained on a part of it.
-    names = ["DATA.READ_VERSION"] if config.DATA.VAL_HOLDOUT and recorded.get("DATA.VAL_HOLDOUT") else []
-    return _follow(config, recorded, names + _input_keys(config, recorded), source)
+    return _follow(config, recorded, _input_keys(config, recorded), source)
 
 
 def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
@@ -146,9 +157,9 @@ def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
 
 
 def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
-    names = ["DATA.READ_VERSION", *_input_keys(config, recorded), "TEST.THRESHOLD", *TARGET_KEYS]
+    names = [*_input_keys(config, recorded), "TEST.THRESHOLD", *TARGET_KEYS]
     config = _follow(config, recorded, names, origin)
-    is_known = "DATA.READ_VERSION" in recorded or "DATA.REGRESSION" in recorded  # Other programs do not record it.
+    is_known = _PREDICTS_NUMBERS in recorded or "DATA.REGRESSION" in recorded
     if is_known and bool(recorded.get("DATA.REGRESSION")) != bool(config.DATA.REGRESSION):
         kind = "numbers" if recorded.get("DATA.REGRESSION") else "classes"
         raise ModelError(f"{origin} predicts {kind}, but DATA.REGRESSION is {config.DATA.REGRESSION}. Leave it out.")
@@ -177,7 +188,7 @@ def _follow(config: CfgNode, recorded: Recorded, names: list[str], origin: str) 
         if normalisation.name:
             taken = {"DATA.MEAN_AND_STD_TYPE": normalisation.name} | taken | {"DATA.MEAN": None, "DATA.STD": None}
             details["DATA.MEAN_AND_STD_TYPE"] = f" ({normalisation})"
-    current = config_values(config) | {"DATA.READ_VERSION": taken.get("DATA.READ_VERSION")}  # That one is not logged.
+    current = config_values(config)
     if changes := [f"{name} {value}{details.get(name, '')}" for name, value in taken.items() if value != current[name]]:
         log.info(f"Preprocessing taken from {origin}: {', '.join(changes)}")
     return with_values(config, taken)

@@ -4,24 +4,29 @@ Whatever a checkpoint, pretrained weights, a teacher, a logit store or the data 
 between keys hold for the result, and nothing changes it afterwards.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, origin_of, with_values
+from vitkiln.config import SCHEMA, config_values, origin_of, with_values
 from vitkiln.data.build import build_input_format, eval_shape, eval_size
+from vitkiln.data.datasets.history import leave_out_trained
+from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.splits import FoundBySplit
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
+from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.loader import SEGMENTS
-from vitkiln.data.logits.manifest import existing_manifest
+from vitkiln.data.logits.manifest import existing_manifest, store_folder, teacher_history
 from vitkiln.data.logits.opening import open_store
 from vitkiln.data.logits.outputs import projection_width, taught_outputs
 from vitkiln.data.logits.segments import Pin
 from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.resolve import OpenedData, open_as_given, open_for_training
+from vitkiln.data.migrations.splits import with_recorded_split
+from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import WeightsReader
@@ -30,12 +35,12 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import differences, indented
 
-from .checkpoint.begun_values import describe_origins, keep_begun_values
+from .checkpoint.compatibility import describe_origins, restore_config
 from .checkpoint.files import is_ours
 from .inference import TrainedModel
 from .precision import build_precision
-from .preprocessing import follow_for_probing, follow_for_training
-from .scored_data import found_by, is_same_path, open_for_scoring
+from .preprocessing import follow_for_probing, follow_for_training, published_run
+from .scored_data import is_same_path, open_for_scoring
 from .teacher.feed import runs_online
 from .teacher.members import classes_of, load_members, with_stored_outputs
 from .teacher.model import Teacher
@@ -55,6 +60,8 @@ class ResolvedRun:
     teacher: Teacher | None = None  # If it runs in this job.
     store: LogitStore | None = None  # If training reads one. `train_set` then has only the images that it has.
     teacher_widths: dict[str, int] = field(default_factory=dict)  # Of each of its outputs.
+    history: Sequence[SplitRecord] = ()  # What the model's earlier epochs, starting weights and teacher trained on.
+    reading: str = ""  # As in `Earlier`.
 
     def describe(self) -> dict[str, Any]:
         """For checkpoints and resolved.json, beside the config."""
@@ -82,10 +89,12 @@ def resolve(
     trained: TrainedModel | None = None,
     split: str = "val",
     only_teacher: bool = False,
+    scores: bool = True,
 ) -> ResolvedRun:
     """For training, from the checkpoint `start` if there is one.
 
     With `trained` it is for scoring that model on `split`, and with `only_teacher` for saving or checking a store.
+    Unless the caller `scores` validation, that may hold images that were trained on.
     """
     if trained:
         return _for_evaluation(config, device, reader, trained, split)
@@ -96,15 +105,17 @@ def resolve(
         begun_with = stored.teacher if stored else {}
     else:
         if resumed:
-            config = keep_begun_values(config, resumed, str(start))
+            config = restore_config(config, resumed, str(start))
         config, begun_with = follow_for_training(config, start, reader), resumed.get("teacher", {})
         if taught_outputs(config) != [LOGITS] and not config.DISTILL.ENABLED:
             named = " and ".join(taught_outputs(config))
             raise RunError(f"DISTILL.TARGET {named} needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
 
     # A resumed run is compared with its store, whatever has become of the teacher since.
+    runs = [] if only_teacher or resumed else [_starting_run(config, start, reader)]
     if not (only_teacher or resumed) and (manifest := existing_manifest(config)):
-        check_stores_teacher(config, manifest)
+        teachers = check_stores_teacher(config, manifest)
+        runs += [] if teacher_history(store_folder(config)) else teachers
 
     # The teacher comes before the data, because images without labels take its classes.
     members = []
@@ -112,10 +123,13 @@ def resolve(
         members = load_members(
             with_stored_outputs(config, stored), device, reader if only_teacher else WeightsReader(), begun_with
         )
-    opened = open_for_training(config, classes_of(members), found_by(resumed))
-    config, train_set, val_set = opened
+    resumed.update(with_recorded_split(resumed, config))  # For the resume check too.
+    opened = open_for_training(config, classes_of(members), continuing(resumed, config))
+    config, train_set, val_set, earlier = opened
     assert train_set is not None
-    _warn_of_other_reading(resumed, opened)
+    _warn_of_other_reading(earlier.found, opened)
+    history = [*earlier.history, *_history_of([*runs, *(member.run for member in members)], config)]
+    val_set = leave_out_trained(val_set, history if scores else (), config, earlier)
     store = None if only_teacher else open_store(train_set, config, pin_of(resumed, config))
     train_set = store.dataset if store else train_set
     wait_for_slow_start()
@@ -125,11 +139,36 @@ def resolve(
         # Logits that this config does not use stay in the store's classes, so that its features can still grow.
         classes = stored.classes if stored and LOGITS not in taught_outputs(config) else None
         precision = build_precision(config, device)
-        teacher = Teacher(with_stored_outputs(config, stored), members, train_set, val_set, precision, classes)
+        teacher = Teacher(with_stored_outputs(config, stored), members, train_set, precision, classes)
         widths = teacher.widths
     width = projection_width(config, widths)
     config = with_values(config, {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES})
-    return ResolvedRun(config, train_set, val_set, train_set.classes, opened.found, width, teacher, store, widths)
+    reading = earlier.reading
+    classes = train_set.classes
+    return ResolvedRun(
+        config, train_set, val_set, classes, opened.found, width, teacher, store, widths, history, reading
+    )
+
+
+def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
+    """The run keeps its split, unless the config asks for another holdout. `--allow-changes` takes in unused images."""
+    earlier = earlier_run(checkpoint, config)
+    then, now = config_values(str(checkpoint.get("config"))), config_values(config)
+    is_same = all(then.get(name) == now[name] for name in HOLDOUT_KEYS)
+    if not earlier.split or not (is_same or not (earlier.split.holdout or holds_out(config))):
+        return replace(earlier, split=None)
+    if config.TRAIN.ALLOW_CHANGES:
+        return replace(earlier, split=replace(earlier.split, rows=earlier.split.on(TRAIN, VAL)))
+    return replace(earlier, keeps_validation=True)
+
+
+def _starting_run(config: CfgNode, start: Path | None, reader: WeightsReader) -> dict[str, Any]:
+    source = start or config.MODEL.PRETRAINED
+    return reader.read(source).contents if source else published_run(config)
+
+
+def _history_of(runs: list[dict[str, Any]], config: CfgNode) -> list[SplitRecord]:
+    return [record for run in runs for record in earlier_run(run, config).history]
 
 
 def pin_of(checkpoint: dict[str, Any], config: CfgNode) -> Pin | None:
@@ -157,8 +196,10 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
     config = follow_for_probing(with_values(config, values), reader)
     opened = open_as_given(with_values(config, {"DATA.IMG_SIZE": eval_size(config)}), trains=True)
     assert opened.train is not None
+    history = _history_of([_starting_run(config, None, reader)], config)
+    val_set = leave_out_trained(opened.val, history, config, NOTHING_EARLIER)
     wait_for_slow_start()
-    return ResolvedRun(opened.config, opened.train, opened.val, opened.train.classes, opened.found)
+    return ResolvedRun(opened.config, opened.train, val_set, opened.train.classes, opened.found, history=history)
 
 
 def _for_evaluation(
@@ -166,13 +207,13 @@ def _for_evaluation(
 ) -> ResolvedRun:
     fixed_classes = trained.fixed_classes if trained.classifies else None
     opened = open_for_scoring(config, fixed_classes, trained.run, split)
-    config, _, val_set = opened
+    config, _, val_set, _ = opened
     if (
         split == "val"
         and val_set.fingerprint != trained.run.get("val_fingerprint")
         and is_same_path(config, trained.run)
     ):
-        _warn_of_other_reading(trained.run, opened)
+        _warn_of_other_reading(trained.run.get("resolved", {}).get("data", {}), opened)
     classes = trained.classes_for(val_set.classes) if trained.classifies else val_set.classes
     config = with_values(
         config, {"MODEL.NUM_CLASSES": (len(classes) if trained.classifies else trained.num_outputs) or 1}
@@ -181,15 +222,15 @@ def _for_evaluation(
     teacher = None
     if runs_online(config) and not val_set.present_classes():  # Its outputs then take the place of the labels.
         members = load_members(config, device, reader, trained.run.get("teacher", {}))
-        teacher = Teacher(config, members, val_set, val_set, build_precision(config, device))
+        teacher = Teacher(config, members, val_set, build_precision(config, device))
     return ResolvedRun(config, None, val_set, classes, opened.found, trained.run.get("embedding_width", 0), teacher)
 
 
-def _warn_of_other_reading(checkpoint: dict[str, Any], opened: OpenedData) -> None:
+def _warn_of_other_reading(found: FoundBySplit, opened: OpenedData) -> None:
     """The data is read as before wherever it still can be. This tells where it could not."""
     changes = [
         f"{split} {line}"
-        for split, earlier in found_by(checkpoint).items()
+        for split, earlier in found.items()
         for line in differences(earlier, opened.found.get(split, {}), "in the checkpoint", "now").values()
     ]
     if changes:

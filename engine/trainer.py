@@ -26,6 +26,7 @@ from vitkiln.data.build import (
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader
 from vitkiln.data.loading.shared_memory import bytes_in_flight, check_shared_memory
+from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.weights.read import WeightsReader
@@ -39,7 +40,7 @@ from vitkiln.utils.storage.places import local_path, local_weights, session, wri
 from vitkiln.utils.user_code import user_code
 
 from .batch_norm import synchronise_batch_norm
-from .checkpoint.begun_values import keep_begun_values
+from .checkpoint.compatibility import restore_config
 from .checkpoint.description import describe_run
 from .checkpoint.files import check_saveable, is_ours, save_config
 from .checkpoint.resume import find_checkpoint, resume, take_over_folder
@@ -48,7 +49,6 @@ from .checkpoint.writer import CheckpointWriter
 from .epochs import Epochs
 from .evaluate import scored_classes
 from .guards.crop import warn_of_lost_edges
-from .guards.leakage import warn_if_trained_on
 from .guards.rank_agreement import check_same_config, check_same_inputs
 from .guards.signals import StopRequests
 from .kernels import kernel_settings
@@ -126,12 +126,12 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
     with lock_folder(folder), prepared_run(config, device, reader) as run:
         task, loop, val_loader, description, start, _ = run
         config, state = loop.config, loop.state
-        take_over_folder(folder, start, state, description, reader)
+        take_over_folder(folder, start, state, val_loader.dataset, reader)
         reader.clear()
         keep_copies(state.loader, val_loader)
 
         save_config(config, folder, description["resolved"])
-        list_held_out(config, val_loader.dataset, folder)
+        list_held_out(val_loader.dataset, folder)
         with (
             Metrics(folder, state.step, state.epoch_done, config if config.USE_WANDB else None) as metrics,
             closing(StopRequests()) as stop,
@@ -142,8 +142,11 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
             last_result = Epochs(config, task, loop, val_loader, metrics, stop, writer, description).run()
 
     synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
-    log.info(f"Done. Best {state.best}{' on synthetic data' if synthetic else ''}. The run's files are in {folder}")
     best, classes = state.best, state.loader.dataset.classes
+    log.info(
+        f"Done. Last epoch: {best.shown(last_result[best.metric])}{' on synthetic data' if synthetic else ''}. "
+        f"Best epoch ({best.epoch}), picked by this same score: {best}. The run's files are in {folder}"
+    )
     best_epoch = None if best.value is None else best.epoch
     return TrainResult(state.model, classes, last_result, best.value, folder, state.epoch, best_epoch, best.line)
 
@@ -166,7 +169,7 @@ def complete_store(
     resumed = reader.read(start).contents if start and is_ours(reader.read(start)) else {}
     if resumed:
         with muted():  # `resolve` says the same.
-            config = follow_for_training(keep_begun_values(config, resumed, str(start)), start, reader)
+            config = follow_for_training(restore_config(config, resumed, str(start)), start, reader)
     if is_lacking := lacks_views(config, is_pinned=pin_of(resumed, config) is not None):
         save_missing(config, device, dry_run)
     return is_lacking
@@ -182,9 +185,6 @@ def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, re
     loader = build_train_loader(config, train_set, online.config if online else None, parts, resolved.store)
     wait_for_slow_start()
     _check_data(config, task, loader, val_set)
-    if config.MODEL.PRETRAINED and not start:
-        pretrained = reader.read(config.MODEL.PRETRAINED)
-        warn_if_trained_on(pretrained.contents, pretrained.origin, config, val_set)
 
     teacher = open_teacher_feed(config, online, val_set)
     val_parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, online, val_set)]
@@ -271,9 +271,10 @@ def _build_state(
         synchronise_batch_norm(task_modules, precision.device)
     check_saveable(nn.ModuleList([model, task_modules]))
     ema = _build_ema(model, config.TRAIN.EMA_DECAY) if config.TRAIN.EMA_DECAY else None
-    begun_with = (
-        reader.read(start).contents.get("parameter_names", []) if start and is_ours(reader.read(start)) else None
-    )
+    begun_with = None
+    if start and is_ours(resumed := reader.read(start)):
+        group_parameters_as_before(resumed.contents, model)
+        begun_with = resumed.contents.get("parameter_names", [])
     optimizer = build_optimizer(config, model, task_modules, begun_with)
     state = TrainState(
         model, ema, optimizer, precision.scaler(), loader, Best(*task.best_metric), task_modules=task_modules

@@ -34,8 +34,6 @@ _DROPOUT = {"DROP_PATH_RATE": "drop_path_rate", "DROP_RATE": "hidden_dropout_pro
 class HuggingFaceModel(nn.Module):
     """Maps pixels to logits or, without a head, to pooled features. A backbone's head is a linear layer of ours."""
 
-    groups_as_released = False  # For resuming a checkpoint that does not name the parameters of each group.
-
     def __init__(self, network: Any, is_classifier: bool, size: int) -> None:
         super().__init__()
         self.network, self.head = network.eval(), nn.Identity()
@@ -114,8 +112,7 @@ class HuggingFaceModel(nn.Module):
             self.set_submodule(name, nn.Linear(self.width, num_classes) if num_classes else nn.Identity())
 
     def no_weight_decay_keywords(self) -> set[str]:
-        newer = () if self.groups_as_released else ("relative_position_bias_table", "logit_scale", "class_embedding")
-        return {"position_embedding", "_token", *newer}
+        return {"position_embedding", "_token", "relative_position_bias_table", "logit_scale", "class_embedding"}
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         if not self.network.supports_gradient_checkpointing:
@@ -127,7 +124,7 @@ class HuggingFaceModel(nn.Module):
         blocks: set[str] = set()
         depths = {}
         # Swin's `layers` are its stages, which hold the blocks. Their downsampling belongs to the block before it.
-        within_stages = "" if self.groups_as_released else r"\b(?:\.blocks\.\d+|(?!\.downsample))"
+        within_stages = r"\b(?:\.blocks\.\d+|(?!\.downsample))"
         for name, _ in self.named_parameters():
             blocks.update(re.findall(rf"^.*?\.(?:layers?|blocks?)\.\d+{within_stages}", name))
             depths[name] = len(blocks) + name.startswith(tuple(self.classifier_names))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from vitkiln.config import with_values
 from vitkiln.data.datasets.factory import open_test_split
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
@@ -30,7 +31,8 @@ MAX_IMAGES = 500_000  # Every image's features are in memory, and are compared w
 def run(job: Job) -> None:
     if (folder := job.args.to) is None or (folder.exists() and not folder.is_dir()):
         raise RunError("Usage: audit --cfg BACKBONE --data-path DATA --to FOLDER")
-    probing = Probing(resolve_for_probing(job.config, job.reader), job.device, job.reader)
+    as_given = with_values(job.config, {"DATA.ALLOW_OVERLAP": True})  # The copies are among what it looks for.
+    probing = Probing(resolve_for_probing(as_given, job.reader), job.device, job.reader)
     config, datasets = probing.config, _datasets(probing, folder)
     head, new_head = probing.loaded_head, copy_of_head(probing.model, config.MODEL.NUM_CLASSES)
     weights = probing.pretrained

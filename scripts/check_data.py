@@ -77,7 +77,7 @@ def _why_blank(encoded: bytes) -> str:
 
 def run(job: Job) -> None:
     try:
-        train, val = open_data_path(job.config, trains=None, reindex=rank() == 0)
+        train, val = open_data_path(job.config, trains=None, reindex=rank() == 0, earlier=job.earlier())
     except NoLabels as error:
         raise NoLabels(f"{error}\nTo check images that have no labels, add --opts DATA.UNLABELLED true") from None
     splits = {"train": train, "val": val, "test": open_test_split(job.config, train, val)}

@@ -39,7 +39,7 @@ def run(job: Job) -> None:
         raise RunError("check-logits needs a store: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
     warn_of_students_flags(config, job.args)
     read_manifest(store_folder(config))  # Without a store, say so before loading the teacher.
-    resolved = resolve(config, job.device, job.reader, only_teacher=True)
+    resolved = resolve(config, job.device, job.reader, only_teacher=True, scores=False)
     config, teacher, train = resolved.config, resolved.teacher, resolved.train_set
     assert teacher is not None and train is not None
     store = LogitStore(train, config)

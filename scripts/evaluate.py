@@ -10,10 +10,10 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, with_values
-from vitkiln.data.datasets.checksums import identity_of_split
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.data.reading_rules import UNRECORDED_VERSION
+from vitkiln.data.migrations.files import upgrade_config
+from vitkiln.engine.checkpoint.compatibility import validated_on
 from vitkiln.engine.checkpoint.files import BEST, save_config
 from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.engine.predictor import Predictor
@@ -85,7 +85,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
         if not (folder / "config.yaml").exists():  # Never replace the config that a training run saved.
             save_config(config, folder, run.describe())
         if split == "val" and not (folder / "held_out.txt").exists():
-            list_held_out(config, val_set, folder)
+            list_held_out(val_set, folder)
         with user_code(f"{type(task).__name__}.write_report") if config.TRAIN.TASK else nullcontext():
             task.write_report(result.totals, val_set, folder)
     return result.metrics, scored
@@ -96,7 +96,7 @@ def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_se
     folder = local_path(config.OUTPUT)
     if not (folder / "config.yaml").exists():
         return None
-    saved, current = config_values((folder / "config.yaml").read_text("utf-8")), config_values(config)
+    saved, current = config_values(upgrade_config((folder / "config.yaml").read_text("utf-8"))), config_values(config)
     source, keys = Path(trained.origin).resolve(), list(SCHEMA.having(Fact.SCORED))
     if any(folder.glob("ckpt_*.pth")):
         is_runs_model = source.parent == folder.resolve() and source.match("ckpt_*.pth")
@@ -127,13 +127,8 @@ def _describe_other_split(
 
 
 def _has_the_runs_images(trained: TrainedModel, val_set: Images, folder: Path) -> bool:
-    if Path(trained.origin).resolve().parent == folder.resolve():
-        if "val_identity" in trained.run:
-            return bool(trained.run["val_identity"] == identity_of_split(val_set))
-        if "val_fingerprint" in trained.run:
-            return bool(trained.run["val_fingerprint"] == val_set.fingerprint)
-        if trained.run.get("read_version", UNRECORDED_VERSION) != val_set.decoding.version:
-            return False
+    if Path(trained.origin).resolve().parent == folder.resolve() and "val_fingerprint" in trained.run:
+        return validated_on(trained.run, val_set)
     # Without a fingerprint there is only the number of images to go by.
     counts = [line.get("samples") for line in own_val_lines(folder)]
     return isinstance(val_set, StreamImages) or counts[-1:] in ([], [len(val_set)])

@@ -7,6 +7,7 @@ from yacs.config import CfgNode
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.datasets.finding import data_root
+from vitkiln.data.datasets.separation import Earlier
 from vitkiln.data.pack.parquet import ParquetSplit, find_parquet
 from vitkiln.data.pack.shards import DEFAULT_DECODED_SIDE, Conversion, ShardWriter
 from vitkiln.data.pack.splits import Packable
@@ -38,7 +39,7 @@ def run(job: Job) -> None:
         )
     short_side = args.short_side or (DEFAULT_DECODED_SIDE if args.decoded else None)
     convert = Conversion(short_side, Decoding.from_config(config), args.decoded, args.quality)
-    splits = _open_splits(config, convert)
+    splits = _open_splits(config, convert, job.earlier())
     with writing(args.to, "--to"):
         _pack(splits, local_path(args.to), convert, config)
     log.info(f"Done. Train with --data-path {without_secrets(str(args.to))}")
@@ -67,29 +68,31 @@ def _pack(splits: dict[str, Packable], folder: Path, convert: Conversion, config
             remove(writer.folder / BEGUN)
 
 
-def _open_splits(config: CfgNode, convert: Conversion) -> dict[str, Packable]:
+def _open_splits(config: CfgNode, convert: Conversion, earlier: Earlier) -> dict[str, Packable]:
     if files := find_parquet(data_root(config)):
-        log.info(f"Reading {files['train'][0].name} and {files['val'][0].name}, and the other files of each")
+        log.info(f"Reading {' and '.join(paths[0].name for paths in files.values())}, and the other files of each")
         splits = {name: ParquetSplit(paths) for name, paths in files.items()}
         if "test" in splits and not splits["test"].has_labels():
             log.warning("The test split is left out: it has no labels.")
             del splits["test"]
         return dict(splits)
-    train, val = open_data_path(config, trains=None)
+    train, val = open_data_path(config, trains=None, earlier=earlier)
     datasets = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     for source in (dataset.source for dataset in datasets.values() if dataset):
         was_shrunk_with = source.packed if source.packed and source.packed["short_side"] else {}
         if changed := differences(was_shrunk_with, convert.decoding.describe(), "in the packed data").values():
             raise RunError(f"{source.origin} was decoded otherwise ({'; '.join(changed)}). Pack the originals.")
-    return {name: convert.split_of(dataset) for name, dataset in datasets.items() if dataset}
+    packable: dict[str, Packable] = {name: convert.split_of(dataset) for name, dataset in datasets.items() if dataset}
+    if val.source.holdout:
+        packable["train"].description["holdout_seed"] = val.source.holdout.seed
+    return packable
 
 
 def _check_folder(writer: ShardWriter) -> None:
     """It must be empty, or hold an earlier attempt at the same."""
     folder = writer.folder
     if name := next((name for name in (DESCRIPTION, BEGUN) if (folder / name).exists()), None):
-        # The first release had neither of these two.
-        begun = {"background": None, "white_level": None} | read_description(folder, name)
+        begun = dict.fromkeys(writer.convert.decoding.describe()) | read_description(folder, name)
         if changed := differences(begun, describe(writer), "in the folder", "now").values():
             raise RunError(f"{folder} was begun differently ({'; '.join(changed)}). Pack into another folder.")
     elif folder.exists() and any(folder.glob("[!.]*")):

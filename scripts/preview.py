@@ -21,7 +21,7 @@ BATCHES = 4
 
 def run(job: Job) -> None:
     # A few batches are not worth decoding every image.
-    config, dataset, _ = open_for_training(with_values(job.config, {"DATA.DECODED_CACHE": 0}))
+    config, dataset, *_ = open_for_training(with_values(job.config, {"DATA.DECODED_CACHE": 0}), earlier=job.earlier())
     assert dataset is not None
     store = open_store(dataset, config)
     loader = build_train_loader(config, store.dataset if store else dataset, store=store)

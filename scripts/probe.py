@@ -50,7 +50,7 @@ def run(job: Job) -> None:
         state = {"model": model.state_dict(), "epoch": 0, "step": 0, **best.state_dict()}
         write_checkpoint(folder / BEST, state | description)
         save_config(config, folder, description["resolved"])
-        list_held_out(config, probing.val_set, folder)
+        list_held_out(probing.val_set, folder)
         with Metrics(folder, resume_step=0, redo_val=True, wandb=config if config.USE_WANDB else None) as metrics:
             metrics.write("val", 0, 0, result.metrics)
         probing.task.write_report(result.totals, probing.val_set, folder)

@@ -94,7 +94,7 @@ def check(seed, folder):
     if flags := draw.choice([None, None, ["--short-side", 64], ["--decoded"]]):
         command(folder, data, "pack", "--to", folder / "pack", *flags)
         data["DATA.DATA_PATH"] = folder / "pack"
-    data |= draw.choice(VALIDATION)
+    data |= (validation := draw.choice(VALIDATION))
     keys |= data | {"MODEL.NAME": "run", "TRAIN.KEEP_CHECKPOINTS": 0}
 
     if teaching := draw.choice([None, None, "online", "stored"]):
@@ -103,13 +103,16 @@ def check(seed, folder):
         keys["DISTILL.TARGET"] = target = draw.choice(TARGETS)
         keys["DISTILL.HARD_LABEL_WEIGHT"] = draw.choice([0, 0.5]) if "logits" in target else 0.5
     can_grow = teaching and "DATA.SAMPLING" not in keys
+    # A holdout goes by patient. The added images name none, so they are refused unless the user vouches for them.
+    vouched = {"DATA.ALLOW_OVERLAP": True} if validation else {}
     if can_grow and draw.random() < 0.4:
-        keys["DATA.UNLABELLED_PATH"] = add_images(folder / "more", range(100, 107))
+        keys |= vouched | {"DATA.UNLABELLED_PATH": add_images(folder / "more", range(100, 107))}
     print(f"Seed {seed}: {keys}")
     if teaching == "stored":
         keys |= {"DISTILL.TEACHER_LOGITS_PATH": folder / "store", "DISTILL.STORED_EPOCHS": draw.choice([1, 2])}
         if can_grow:  # The store begins with other images.
-            command(folder, keys | {"DATA.UNLABELLED_PATH": add_images(folder / "old", range(104, 111))}, "save-logits")
+            old = vouched | {"DATA.UNLABELLED_PATH": add_images(folder / "old", range(104, 111))}
+            command(folder, keys | old, "save-logits")
         command(folder, keys, "save-logits")
         command(folder, keys, "check-logits")
     command(folder / "whole", keys)

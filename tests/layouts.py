@@ -1,9 +1,11 @@
 """Writes one set of images in every layout. A set is `{split: [(class, file name, bytes)]}`."""
 
 import gzip
+import hashlib
 import io
 import tarfile
 import zipfile
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -20,6 +22,14 @@ def encoded(seed, format="JPEG"):
     file = io.BytesIO()
     Image.fromarray(picture(seed)).save(file, format)
     return file.getvalue()
+
+
+def distinct(files):
+    """Appends each image's name to its bytes, so that none is a copy of another. Decoders ignore what is appended."""
+    return {
+        name: data + name.encode() if name.lower().endswith((".jpg", ".jpeg", ".png", ".webp")) else data
+        for name, data in files.items()
+    }
 
 
 def image_set(classes=tuple(WNIDS_1K)):
@@ -200,6 +210,15 @@ def datasets(root, *settings):
 
 def contents(dataset):
     return [(image.tobytes(), label) for image, label in dataset]
+
+
+def file_names(dataset):
+    return {Path(dataset.source.index.name(index)).name for index in range(len(dataset))}
+
+
+def digests(dataset):
+    """Of a set of plain files: each one's hash, sorted."""
+    return sorted(hashlib.sha1(Path(dataset.name(index)).read_bytes()).hexdigest() for index in range(len(dataset)))
 
 
 def labels(dataset):

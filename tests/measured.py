@@ -1,8 +1,10 @@
 """Synthetic regression data: plain images whose red level gives a `year`, and whose green level a `tilt`."""
 
-import cv2
+import io
+
 import layouts
 import numpy as np
+from PIL import Image, PngImagePlugin
 
 REGRESSION = {"DATA.REGRESSION": True}
 TITLES = ["year", "tilt"]
@@ -17,14 +19,18 @@ def swatch(level):
     return np.full((40, 56, 3), level, np.uint8)
 
 
-def png(level):
-    return cv2.imencode(".png", swatch(level)[..., ::-1])[1].tobytes()
+def png(level, comment=""):
+    """Files with different comments are different images, although their pixels are the same."""
+    file, info = io.BytesIO(), PngImagePlugin.PngInfo()
+    info.add_text("Comment", str(comment))
+    Image.fromarray(swatch(level)).save(file, "PNG", pnginfo=info)
+    return file.getvalue()
 
 
 def write_table(root, title="file,year,tilt", row="{},{},{}".format, splits=("train", "val")):
     files = {}
     for split in splits:
-        files |= {f"{split}/{number}.png": png(level) for number, level in enumerate(LEVELS)}
+        files |= {f"{split}/{number}.png": png(level, split) for number, level in enumerate(LEVELS)}
         rows = (row(f"{number}.png", *values_of(level)) for number, level in enumerate(LEVELS))
         files[f"{split}.csv"] = "\n".join([title, *rows])
     return layouts.write(root, files)

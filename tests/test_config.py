@@ -4,7 +4,7 @@ from argparse import Namespace
 import pytest
 from support import ROOT
 
-from vitkiln.config import SCHEMA, dump_config, get_config, load_config
+from vitkiln.config import SCHEMA, config_values, dump_config, get_config, load_config
 from vitkiln.scripts.arguments import parse_args
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import ConfigError
@@ -191,8 +191,8 @@ def test_every_augmentation_key_decides_a_stored_view():
     assert [name for name, key in SCHEMA.keys.items() if name.startswith("AUG.") and not key.view] == ["AUG.REUNIT"]
 
 
-def test_a_saved_config_leaves_out_newer_keys_until_they_are_set(tmp_path):
-    assert "TASK" not in dump_config(load(tmp_path, ""))
+def test_a_saved_config_has_every_key_and_the_users_own(tmp_path):
+    assert config_values(dump_config(load(tmp_path, ""))).keys() >= SCHEMA.keys.keys() - {"CUSTOM"}
     config = load(tmp_path, "TRAIN.TASK: my.tasks:build\nCUSTOM: {Width: 3}", ["CUSTOM.depth", "0.5"])
     assert config.CUSTOM == {"Width": 3, "depth": 0.5}
     assert load(tmp_path, dump_config(config)) == config

@@ -90,15 +90,13 @@ def test_indexes_are_pruned_once_outdated_or_old_unless_they_are_in_use(tmp_path
         return set(cache.glob("index-*[0-9a-f]"))
 
     data = write_folders(tmp_path / "data")
-    in_use, first = (
-        build_loader(tiny_config(data, {"DATA.VAL_HOLDOUT": 0.4, "DATA.BATCH_SIZE": 2})),
-        indexes_after(data),
-    )
-    assert len(first & indexes_after(data, classes=["dog"])) == 2  # Those of its two splits.
+    in_use = build_loader(tiny_config(data, {"DATA.VAL_HOLDOUT": 0.4, "DATA.BATCH_SIZE": 2}))
+    first = indexes_after(data, classes=[])
+    assert first < indexes_after(data, classes=["dog"])  # Its splits keep open the indexes that they come from.
     del in_use
     for name in "xyz":
         current = indexes_after(data, classes=[name])
-    assert len(current) == len(first) == 3
+    assert len(current) == len(first) == 5 and current.isdisjoint(first)
     for path in cache.iterdir():
         os.utime(path, (0, 0))
     assert current.isdisjoint(indexes_after(tmp_path / "other"))
@@ -125,7 +123,7 @@ def test_a_checkpoint_whose_weight_of_labels_was_ignored_still_loads_and_resumes
         main([command, *run_args(small_set / "train/ant", tmp_path / "out", SGD, keys)])
     saved = checkpoint(tmp_path / "out", "ckpt_best.pth")
     saved["config"] = saved["config"].replace("HARD_LABEL_WEIGHT: 0.0", "HARD_LABEL_WEIGHT: 0.5")
-    torch.save(saved, tmp_path / "released.pth")
+    torch.save(saved | {"format_version": 1}, tmp_path / "released.pth")
     assert load(tmp_path / "released.pth").classes == ["ant", "bee"]
     main(["--resume", str(tmp_path / "released.pth"), "--output", str(tmp_path / "resumed")])
 

@@ -48,7 +48,7 @@ def _from_pillow(image: PIL.Image.Image, decoding: Decoding) -> Image:
         raise DataError(
             f"The image's {image.mode} samples exceed 255. Set DATA.WHITE_LEVEL to the value that means white."
         )
-    if image.mode == "F" and decoding.rules.scales_to_own_range and np.array(image).max() <= 1:
+    if image.mode == "F" and np.array(image).max() <= 1:
         return to_eight_bits(np.array(image), 1)
     if decoding.background and image.has_transparency_data:
         return on_background(image, decoding.background)

@@ -7,20 +7,21 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from vitkiln.config import with_values
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
 
-from ..reading_rules import rules_of
 from ..sources.decode import Decoding
 from ..sources.entries import NoTestSplit
 from ..targets.base import Target
 from ..targets.build import target_for
 from ..targets.no_labels import Unlabelled
 from .custom import CustomImages, declared_classes, unpack_item
-from .holdout import Holdout, Items, hold_out_items, holds_out
+from .holdout import Items, hold_out_items
 from .images import ImageDataset, Images
-from .splits import NOTHING_FOUND, FoundBySplit, open_datasets
+from .separation import NOTHING_EARLIER, Earlier
+from .splits import open_datasets
 from .streams import StreamImages, StreamSettings
 from .unlabelled import open_unlabelled
 from .wrappers import MappedDataset, is_stream
@@ -33,7 +34,7 @@ def open_data(
     val: Any = None,
     *,
     trains: bool,
-    earlier: FoundBySplit = NOTHING_FOUND,
+    earlier: Earlier = NOTHING_EARLIER,
     split: str = "val",
 ) -> tuple[Images | None, Images]:
     """The data sets given, else those that `DATA.FACTORY` returns, else those at the data path.
@@ -47,18 +48,13 @@ def open_data(
         if split != "val":
             raise DataError(f"--split {split} needs a data path: DATA.FACTORY gives only a set to validate on.")
         train, val = _call_factory(config)
-    if (
-        holds_out(config)
-        and rules_of(config).holds_out_own_data
-        and train is not None
-        and not isinstance(train, Images)
-    ):
+    if (holdout := earlier.holdout(config)) and train is not None and not isinstance(train, Images):
         if is_stream(train):
             raise DataError(
                 "DATA.VAL_HOLDOUT and DATA.FOLDS need a map-style data set. Give a stream its own validation set."
             )
         # A substitute for a rejected training item could be a held-out one.
-        train, val = hold_out_items(_without_substitutes(train), Holdout.of(config))
+        train, val = hold_out_items(_without_substitutes(train), holdout)
     if train is None and trains:
         raise DataError("There is a validation set but none for training. Give one, or set EVAL_MODE.")
     if val is None and not config.DATA.DATA_PATH:
@@ -87,7 +83,7 @@ def open_data_path(
     *,
     trains: bool | None,
     reindex: bool = False,
-    earlier: FoundBySplit = NOTHING_FOUND,
+    earlier: Earlier = NOTHING_EARLIER,
     split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     opener = open_unlabelled if config.DATA.UNLABELLED else open_datasets
@@ -97,7 +93,9 @@ def open_data_path(
 def open_test_split(config: CfgNode, train: ImageDataset | None, val: ImageDataset) -> ImageDataset | None:
     """For commands that take the whole data set. None if it has no usable test split of its own."""
     try:
-        test = open_data_path(config, (train or val).classes, trains=False, split="test")[1]
+        test = open_data_path(
+            with_values(config, {"DATA.ALLOW_OVERLAP": True}), (train or val).classes, trains=False, split="test"
+        )[1]
     except NoTestSplit:
         return None
     except DataError as error:

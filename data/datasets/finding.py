@@ -1,20 +1,25 @@
 """Where a config's training, validation and test splits lie."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.log import log
+from vitkiln.utils.log import log, muted
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
 
-from ..sources.entries import Listing, NoLabels, NoTestSplit
+from ..sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit, words_of
 from ..sources.layouts import Finder, folders_listing
+from ..sources.source import Source, open_source
 from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
 from ..sources.tables.downloads import download_table
 from ..sources.tables.table import Table
+from ..sources.unlabelled import holds_images, unlabelled_listing
+from ..targets.no_labels import Unlabelled
+from .grouping import with_groups
 from .synthetic import synthetic_folder
 
 
@@ -46,8 +51,7 @@ def find_train(data: CfgNode, root: Path, finder: Finder, required: bool, may_be
         return folders_listing([root / name for name in dict.fromkeys(data.TRAIN_FOLDERS)])
     if table := finder.known_table(root, "train"):
         return finder.listing_of(table)
-    val_is_elsewhere = data.VAL_HOLDOUT or data.FOLDS or data.VAL_PATH or data.TABLE.VAL or may_be_bare
-    val_is_elsewhere = val_is_elsewhere or data.DATASET == "imagenet22k"
+    val_is_elsewhere = may_be_bare or data.VAL_PATH or data.TABLE.VAL or data.DATASET == "imagenet22k"
     if not root.is_dir():
         return finder.as_split(root, "train") if required or val_is_elsewhere else None
     if found := finder.find_split(root, "train") or finder.table_with_its_own_name(root):
@@ -61,10 +65,8 @@ def find_train(data: CfgNode, root: Path, finder: Finder, required: bool, may_be
     return None
 
 
-def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = False) -> tuple[Listing | None, bool]:
-    """The validation split, or None if it is to be held out, and whether it belongs to another data set."""
-    if data.VAL_HOLDOUT or data.FOLDS:
-        return None, False
+def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = False) -> tuple[Listing, bool]:
+    """The validation split, and whether it belongs to another data set."""
     if data.VAL_PATH:
         other = local_path(data.VAL_PATH).absolute()
         if not other.exists():
@@ -79,11 +81,13 @@ def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = F
             return found, True
         raise DataError(f"ImageNet-22k is validated on ImageNet-1k, which is not in {other}. Set DATA.VAL_PATH to it.")
 
-    train = find_train(data, root, finder, required=not root.is_dir()) if finder.rules.finds_tables else None
+    train = find_train(data, root, finder, required=not root.is_dir())
     if train and train.table and (found := _val_of_table(train.table, finder)):
         return found, False
+    if only_evaluates and train and train.table and not words_of(train.origin.name) & {*SPLIT_NAMES["train"]}:
+        return train, True  # Such as a labels.csv without splits.
     is_bare = not root.is_dir() or not (train or split_is_deeper(root, "val") or split_is_deeper(root, "train"))
-    if only_evaluates and is_bare and finder.rules.finds_tables:
+    if only_evaluates and is_bare:
         return finder.as_split(root, "val"), True
     if not root.is_dir():
         raise NoLabels(f"{root} is one split. Pass --data-path its folder, or set DATA.VAL_PATH or DATA.VAL_HOLDOUT.")
@@ -93,14 +97,42 @@ def find_val(data: CfgNode, root: Path, finder: Finder, only_evaluates: bool = F
 def find_test(data: CfgNode, root: Path, finder: Finder, train: Listing | None) -> Listing:
     if data.TABLE.TEST and (table := finder.known_table(root, "test")):
         return finder.listing_of(table)
-    official = download_table(root, "val") if root.is_dir() else None
-    if official and "test" in official.file.name + official.join:  # Without a holdout, it also serves as validation.
+    if root.is_dir() and (official := download_table(root, "val")) and is_official_test(official):
         return finder.listing_of(official)
     if root.is_dir() and (found := finder.find_split(root, "test")):
         return found
     if train and train.table and (found := finder.other_rows(train.table, "test")):
         return found
     raise NoTestSplit(f"{root} has no test split, such as test/ or test.csv. Name its table in DATA.TABLE.TEST.")
+
+
+def is_official_test(table: Table) -> bool:
+    """Of a known download that has no validation split, such as Food-101."""
+    return table.is_download and "test" in table.file.name + table.join
+
+
+def open_test_images(config: CfgNode, finder: Finder, train: Listing | None, found: Found) -> Source | None:
+    """The test split, to keep it out of training. It need not have labels. `found` is the training split's."""
+    root, finder = data_root(config), replace(finder, target=Unlabelled())
+    if any(words_of(name) & {*SPLIT_NAMES["test"]} for name in config.DATA.TRAIN_FOLDERS):
+        return None
+    with muted():
+        try:
+            listing = find_test(config.DATA, root, finder, train)
+            values = {value.lower() for value in listing.table.split_values} if listing.table else set()
+            if train and listing.origin == train.origin and values.isdisjoint(found.get("splits", values)):
+                return None  # This spares reading a long table again at each start.
+            source: Source | None = open_source(listing)
+        except NoTestSplit:
+            return None
+        except DataError:
+            paths = [path for path in sorted(root.glob("*")) if words_of(path.name) & {*SPLIT_NAMES["test"]}]
+            paths = [path for path in paths if path.is_dir()] or [path for path in paths if holds_images(path.name)]
+            try:
+                source = open_source(unlabelled_listing(paths, finder)) if paths else None
+            except DataError:  # They hold no images.
+                return None
+    return source and with_groups(source, config, root, required=False)
 
 
 def _val_under(path: Path, finder: Finder) -> Listing | None:

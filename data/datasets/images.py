@@ -1,8 +1,9 @@
 """Data sets as the loader sees them: images with labels, in a class list."""
 
+import copy
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,18 +53,6 @@ class Images(Dataset[tuple[Image, int]]):
         """If not, every label is -1, and `classes` are those of a teacher."""
         return self.target.has_labels
 
-    @property
-    def multi_label(self) -> bool:
-        return self.target.lists_labels
-
-    @property
-    def exif(self) -> bool:
-        return self.decoding.exif
-
-    @exif.setter
-    def exif(self, applied: bool) -> None:
-        self.decoding = replace(self.decoding, exif=applied)
-
     def __len__(self) -> int:
         raise NotImplementedError
 
@@ -79,6 +68,12 @@ class Images(Dataset[tuple[Image, int]]):
     def fingerprint(self) -> str:
         """Changes when the list of images does, as far as that can be told without reading them."""
         return "unknown"
+
+    @property
+    def identity(self) -> str:
+        """The number of images, the fingerprint and a checksum of some labels. A user's images may be random."""
+        labels = [str(self.sample(index).label) for index in self.some_ids(32)]
+        return f"{len(self)} {self.fingerprint} {zlib.crc32(str(labels).encode()):08x}"
 
     def present_classes(self) -> list[str]:
         """The classes that have images. All of them, if that cannot be told without reading the images."""
@@ -152,18 +147,11 @@ class ImageDataset(Images):
     """A split on disk, in the order of its index."""
 
     def __init__(
-        self,
-        source: Source,
-        classes: Sequence[str],
-        labels: Sequence[Label],
-        exif: bool = True,
-        *,
-        decoding: Decoding | None = None,
-        target: Target | None = None,
+        self, source: Source, classes: Sequence[str], labels: Sequence[Label], decoding: Decoding, target: Target
     ) -> None:
-        """`labels` are from the target's `labels_in`. `decoding` takes the place of `exif`."""
-        self.source, self.classes, self.decoding = source, list(classes), decoding or Decoding(exif)
-        self.group_labels, self.target = list(labels), target or OneClass()
+        """`labels` are from the target's `labels_in`."""
+        self.source, self.classes, self.decoding = source, list(classes), decoding
+        self.group_labels, self.target = list(labels), target
 
     def __len__(self) -> int:
         return len(self.source)
@@ -173,6 +161,14 @@ class ImageDataset(Images):
         if sample.error or not len(self.source.index.captions):
             return sample
         return sample._replace(caption=with_retries(lambda: self.source.caption(index)))
+
+    def with_source(self, source: Source) -> "ImageDataset":
+        """A copy with a source that is derived from this one's."""
+        changed = copy.copy(self)
+        changed.source = source
+        if self.added_unlabelled:
+            changed.added_unlabelled = int((source.index.group_rows == len(source.index.groups) - 1).sum())
+        return changed
 
     def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
         return self.source.fetching(ids)
@@ -189,6 +185,10 @@ class ImageDataset(Images):
     @property
     def fingerprint(self) -> str:
         return self.source.fingerprint
+
+    @property
+    def identity(self) -> str:
+        return f"{len(self)} {self.fingerprint}"
 
     def present_classes(self) -> list[str]:
         return [self.classes[label] for label in np.flatnonzero(self.class_counts())]

@@ -1,23 +1,20 @@
 """From a config's data path to the training and validation sets."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import is_set
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
 
-from ..reading_rules import ReadingRules, rules_of
 from ..sources.decode import Decoding
-from ..sources.entries import NO_CLASS, Found, Listing, NoLabels
+from ..sources.entries import NO_CLASS, Listing, NoLabels, NoValidationSplit
+from ..sources.identity import MOST_READ
 from ..sources.index import Index
 from ..sources.labels import SPELLING
 from ..sources.layouts import Finder
@@ -26,17 +23,16 @@ from ..targets.base import UNLABELLED, Target
 from ..targets.build import check_packed_kind, target_for
 from ..targets.class_names import all_in_imagenet, class_list, labels_in
 from ..targets.one_class import OneClass
-from .finding import data_root, find_test, find_train, find_val
-from .grouping import warn_of_shared_groups, with_groups
-from .holdout import Holdout, hold_out, holds_out
+from .finding import data_root, find_test, find_train, find_val, is_official_test, open_test_images
+from .grouping import check_shared_groups, has_groups, with_groups
+from .holdout import Holdout
 from .images import ImageDataset
-from .overlap import warn_of_copies, warn_of_shared_files
+from .separation import NOTHING_EARLIER, Earlier, separate
 
 DEBUG_IMAGES = 2048
 SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
-
-FoundBySplit = Mapping[str, Found]
-NOTHING_FOUND: FoundBySplit = MappingProxyType({})
+# The share to hold out of at least this many training images, if the only other split is for testing.
+_DEFAULT_HOLDOUT = {200_000: 0.02, 20_000: 0.1, 0: 0.2}
 
 
 class Splits(NamedTuple):
@@ -51,26 +47,29 @@ def open_datasets(
     *,
     trains: bool | None,
     reindex: bool = False,
-    earlier: FoundBySplit = NOTHING_FOUND,
+    earlier: Earlier = NOTHING_EARLIER,
     split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     """Both splits, labelled in one class list. `classes` fixes that list.
 
-    With `trains` true the training split must exist, with false it is not returned, and with None it is optional.
-    `split` is the one to score, which takes validation's place.
+    With `trains` true the training split must exist, and with false it is not returned. With None it is optional, and
+    given splits keep their copies. `split` is the one to score, which takes validation's place.
     """
     data, decoding, target = config.DATA, Decoding.from_config(config), target_for(config)
-    finder = build_finder(config, earlier)
-    try:
-        if split == "val":
-            splits = _open_splits(config, finder, bool(classes), trains, reindex)
-        else:
-            splits = _open_other_split(config, replace(finder, rules=finder.rules.with_tables()), split, reindex)
-    except DataError:
-        if finder.rules.finds_tables or split != "val":
-            raise
-        splits = _open_splits(config, replace(finder, rules=finder.rules.with_tables()), bool(classes), trains, reindex)
-    train, val = splits.train, splits.val
+    if split != "val":
+        splits = _open_other_split(config, earlier, split, reindex)
+    elif holdout := earlier.holdout(config):
+        splits = _open_with_holdout(config, earlier, holdout, trains, reindex)
+    else:
+        try:
+            splits = _open_given_splits(config, earlier, bool(classes), trains, reindex)
+        except NoValidationSplit as cause:
+            if trains is False:
+                raise
+            splits = _open_with_holdout(config, earlier, cause, trains, reindex)
+    if data.DEBUG:
+        splits = splits._replace(train=splits.train and for_debugging(splits.train), val=for_debugging(splits.val))
+    train, val, _ = splits
     if any(each and NO_CLASS in each.classes and not len(each.index.captions) for each in (train, val)):
         raise NoLabels(f"{(train or val).origin} was packed without labels. Only distillation can train on it.")
     if train and NO_CLASS in train.classes:
@@ -87,103 +86,118 @@ def open_datasets(
     return train_set, val_set
 
 
-def _open_splits(config: CfgNode, finder: Finder, has_classes: bool, trains: bool | None, reindex: bool) -> Splits:
-    data, root = config.DATA, data_root(config)
+def _open_given_splits(
+    config: CfgNode, earlier: Earlier, has_classes: bool, trains: bool | None, reindex: bool
+) -> Splits:
+    data, root, finder = config.DATA, data_root(config), build_finder(config, earlier)
     val_listing, val_is_borrowed = find_val(data, root, finder, only_evaluates=trains is False)
-    rules = finder.rules
-    val = _open(val_listing, reindex, rules) if val_listing and trains is False else None
+    if spares_test_split(val_listing, data, earlier, trains):
+        raise NoValidationSplit(f"{root} has no val split. Set DATA.VAL_HOLDOUT.")
+    val = open_source(val_listing, reindex) if trains is False else None
     train_listing = None
-    if val is None or _needs_training_split(val, has_classes, data.DATASET):
-        train_listing = find_train(data, root, finder, required=bool(trains or not val_listing))
+    if val is None or has_groups(config) or _needs_training_split(val, has_classes, data.DATASET):
+        train_listing = find_train(data, root, finder, required=bool(trains))
     _report_layouts(finder, data, {"train": train_listing, "val": val_listing})
-    train = _open(train_listing, reindex, rules) if train_listing else None
+    train = open_source(train_listing, reindex) if train_listing else None
     if train and not train.found.keys().isdisjoint(SPELLING):
         val_listing, val = find_val(data, root, finder.following(train.found), trains is False)[0], None
-    if val_listing and val is None:
-        val = _open(val_listing, reindex, rules)
-    if train and val and rules.reads_labels_as_a_whole and not val_is_borrowed:
+    val = with_groups(val or open_source(val_listing, reindex), config, root, required=False)
+    if train and not val_is_borrowed:
         _check_same_spelling(train, val)
+    is_confirmed = train and not set(val.classes).isdisjoint(train.classes)
+    _check_labels(train or val, None if is_confirmed else train_listing, config, earlier, is_training=bool(train))
 
-    is_confirmed = val and train and not set(val.classes).isdisjoint(train.classes)
-    if train and train_listing and finder.layout == "auto" and rules.finds_tables and not is_confirmed:
-        refuse_folders_that_are_no_classes(train, train_listing)
-    if first := train or val:
-        check_packed_kind(first, target_for(config))
-        target_for(config).check(first, config, is_training=first is train)
-    train = train and with_groups(train, config, root, required=val is None or trains is not False)
-    if val is None:
-        assert train is not None
-        train, val = hold_out(train, Holdout.of(config), rules)
-    else:
-        val = with_groups(val, config, root, required=False)
-    return checked_splits(Splits(train, val, val_is_borrowed), data)
+    train = train and with_groups(train, config, root, required=trains is not False)
+    if train and trains:
+        is_cheap = _is_small(train) and not data.ALLOW_OVERLAP
+        test = open_test_images(config, finder, train_listing, train.found) if is_cheap else None
+        train, val = separate(train, val, test, earlier.split, config, True)
+    elif train and train.cache_key != val.cache_key and not data.ALLOW_OVERLAP:
+        check_shared_groups(train, val, "validation", config, refuses=trains is False)
+    return Splits(train, val, val_is_borrowed)
 
 
-def _open_other_split(config: CfgNode, finder: Finder, split: str, reindex: bool) -> Splits:
+def _open_with_holdout(
+    config: CfgNode, earlier: Earlier, holdout: Holdout | NoValidationSplit, trains: bool | None, reindex: bool
+) -> Splits:
+    """`holdout` may be the error for a missing validation split. It is raised, unless there is a test split."""
+    data, root, finder = config.DATA, data_root(config), build_finder(config, earlier)
+    is_asked = isinstance(holdout, Holdout)
+    listing = find_train(data, root, finder, required=is_asked, may_be_bare=is_asked)
+    if isinstance(holdout, NoValidationSplit) and not (listing and open_test_images(config, finder, listing, {})):
+        raise holdout
+    assert listing is not None
+    _report_layouts(finder, data, {"train": listing})
+    pool = open_source(listing, reindex)
+    _check_labels(pool, listing, config, earlier, is_training=True)
+    test = open_test_images(config, finder, listing, pool.found) if _is_small(pool) else None
+    if not isinstance(holdout, Holdout):
+        log.info(f"{root} has no validation split. Its test split is kept for --eval --split test.")
+        holdout = default_holdout(config, len(pool), _DEFAULT_HOLDOUT)
+    pool = with_groups(pool, config, root, required=not earlier.split)
+    return Splits(*separate(pool, holdout, test, earlier.split, config, trains is not False), False)
+
+
+def _is_small(train: Source) -> bool:
+    """Otherwise listing the test split would slow the start. `--eval` then leaves out the test images' copies."""
+    return len(train) <= MOST_READ and not train.makes_requests
+
+
+def spares_test_split(val: Listing, data: CfgNode, earlier: Earlier, trains: bool | None) -> bool:
+    """Whether `val` is really a download's test split, on which a new run must not choose its checkpoint."""
+    is_chosen = trains is False or data.ALLOW_OVERLAP or data.VAL_PATH or earlier.split
+    return bool(val.table and is_official_test(val.table) and not is_chosen)
+
+
+def default_holdout(config: CfgNode, images: int, shares: dict[int, float]) -> Holdout:
+    return replace(Holdout.of(config), share=next(share for least, share in shares.items() if images >= least))
+
+
+def _check_labels(
+    source: Source, listing: Listing | None, config: CfgNode, earlier: Earlier, is_training: bool
+) -> None:
+    """The labels of a run that has begun are not doubted again."""
+    if listing and config.DATA.LAYOUT == "auto" and not (config.DATA.ZIP_MODE or earlier.split):
+        refuse_folders_that_are_no_classes(source, listing)
+    check_packed_kind(source, target_for(config))
+    target_for(config).check(source, config, is_training and not earlier.split)
+
+
+def _open_other_split(config: CfgNode, earlier: Earlier, split: str, reindex: bool) -> Splits:
     """The test split, or the training split, to be scored."""
-    data, root, rules = config.DATA, data_root(config), finder.rules
+    data, root, finder = config.DATA, data_root(config), build_finder(config, earlier)
+    if split == "train" and (holdout := earlier.holdout(config)):
+        train = _open_with_holdout(config, earlier, holdout, None, reindex).train
+        assert train is not None
+        return Splits(None, train, False)
     listing = find_train(
         data, root, finder, required=split == "train" or not root.is_dir(), may_be_bare=split == "train"
     )
     if split == "test":
         find_test(data, root, finder, listing)  # If there is none, say so before indexing the training split.
     with muted() if split == "test" else nullcontext():
-        train = with_groups(_open(listing, reindex, rules), config, root, required=False) if listing else None
+        train = with_groups(open_source(listing, reindex), config, root, required=False) if listing else None
     if split == "train":
         assert train is not None
-        return Splits(None, hold_out(train, Holdout.of(config), rules)[0] if holds_out(config) else train, False)
+        return Splits(None, train, False)
     listing = find_test(data, root, finder.following(train.found) if train else finder, listing)
     log.info("test: %s layout, %s", listing.layout, listing.origin)
-    test = with_groups(_open(listing, reindex, rules), config, root, required=False)
-    _warn_of_overlap_with_validation(config, finder, test)
-    return checked_splits(Splits(train, test, False), data, "test")
+    test = with_groups(open_source(listing, reindex), config, root, required=False)
+    if train and not data.ALLOW_OVERLAP:
+        check_shared_groups(train, test, "test", config, refuses=True)
+    return Splits(train, test, False)
 
 
-def _warn_of_overlap_with_validation(config: CfgNode, finder: Finder, test: Source) -> None:
-    """Validation chooses the checkpoint, which the test images must not help to do."""
-    root = data_root(config)
-    try:
-        with muted():
-            listing, _ = find_val(config.DATA, root, finder.following(test.found))
-            val = listing and with_groups(_open(listing, False, finder.rules), config, root, required=False)
-    except DataError:
-        return
-    if val and (val.origin, val.fingerprint) != (test.origin, test.fingerprint):
-        warn_of_shared_groups(val, test, ("validation", "test"))
-        warn_of_copies(val, test, ("validation", "test"))
-
-
-def build_finder(config: CfgNode, earlier: FoundBySplit) -> Finder:
-    data, target, rules = config.DATA, target_for(config), rules_of(config)
-    if target != OneClass() or any(is_set(config, f"DATA.TABLE.{name}") for name in data.TABLE):
-        rules = rules.with_tables()
+def build_finder(config: CfgNode, earlier: Earlier) -> Finder:
+    data = config.DATA
     layout = "zip" if data.ZIP_MODE else data.LAYOUT
-    return Finder(target, layout, data.FNAME_FORMAT, config.TEXT.ENABLED, data.TABLE, rules, earlier)
+    finder = Finder(target_for(config), layout, data.FNAME_FORMAT, config.TEXT.ENABLED, data.TABLE, earlier.found)
+    return earlier.adjust(finder) if earlier.adjust else finder
 
 
-def checked_splits(splits: Splits, data: CfgNode, title: str = "validation") -> Splits:
-    """Warns of overlap, and applies `DATA.DEBUG`."""
-    train, val, val_is_borrowed = splits
-    if train:
-        warn_of_shared_files(train, val, held_out="holdout" in val.found, title=title)
-        warn_of_shared_groups(train, val, ("training", title))
-    if data.DEBUG:
-        log.warning("DATA.DEBUG: using at most %d images of each split.", DEBUG_IMAGES)
-        train, val = train and train.select("debug", _evenly_spaced), val.select("debug", _evenly_spaced)
-    return Splits(train, val, val_is_borrowed)
-
-
-def _open(listing: Listing, reindex: bool, rules: ReadingRules) -> Source:
-    source = open_source(listing, reindex)
-    if rules.reads_avif or not re.search(rb"(?i)\.avif", source.index.names.data):
-        return source
-
-    def without_avif(index: Index) -> Index:
-        keep = [not index.name(number).lower().endswith(".avif") for number in range(len(index.records))]
-        return index.select(np.array(keep)).without_empty_classes()
-
-    log.warning(f"{source.origin}: leaving out AVIF files, because this run or store began with DATA.READ_VERSION 1.")
-    return source.derive("without AVIF", without_avif)
+def for_debugging(source: Source) -> Source:
+    log.warning(f"DATA.DEBUG: using at most {DEBUG_IMAGES} of the {len(source)} images of a split.")
+    return source.select("debug", _evenly_spaced)
 
 
 def _check_same_spelling(train: Source, val: Source) -> None:
@@ -206,7 +220,7 @@ def _needs_training_split(val: Source, has_classes: bool, dataset: str) -> bool:
 def labelled(
     source: Source, classes: Sequence[str], target: Target, decoding: Decoding, train: Source | None = None
 ) -> ImageDataset:
-    return ImageDataset(source, classes, target.labels_in(classes, source, train), decoding=decoding, target=target)
+    return ImageDataset(source, classes, target.labels_in(classes, source, train), decoding, target)
 
 
 def label_validation(splits: Splits, classes: list[str], config: CfgNode) -> ImageDataset:
@@ -230,8 +244,8 @@ def _label_captioned(
         raise DataError(f"Only some images of {train.origin} have a .cls file. Give one to all, or to none.")
     classes = class_list(val, data.DATASET)
     log.info("Data: %d captioned and %d validation images, %d classes", len(train or ()), len(val), len(classes))
-    train_set = ImageDataset(train, classes, [UNLABELLED], decoding=decoding) if train else None
-    return train_set, ImageDataset(val, classes, labels_in(classes, val), decoding=decoding)
+    train_set = ImageDataset(train, classes, [UNLABELLED], decoding, OneClass()) if train else None
+    return train_set, ImageDataset(val, classes, labels_in(classes, val), decoding, OneClass())
 
 
 def _report_layouts(finder: Finder, data: CfgNode, listings: dict[str, Listing | None]) -> None:

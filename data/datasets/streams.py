@@ -63,6 +63,10 @@ class StreamImages(CustomImages):
         self.start = (0, 0)  # The epoch and position at which reading begins. They seed the passes.
         self._items: Iterator[Any] | None = None
 
+    @property
+    def identity(self) -> str:
+        return "a stream"
+
     def __len__(self) -> int:
         return self.settings.samples
 

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from yacs.config import CfgNode
@@ -10,7 +9,6 @@ from yacs.config import CfgNode
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.storage.places import local_path
 
-from ..reading_rules import TODAY
 from ..sources.decode import Decoding
 from ..sources.entries import NO_CLASS, Listing, NoLabels, visible
 from ..sources.layouts import Finder
@@ -19,19 +17,11 @@ from ..sources.split_names import holds_classes, named_for, numbered_shards
 from ..sources.unlabelled import holds_images, unlabelled_listing, without_classes
 from ..targets.build import target_for
 from ..targets.no_labels import Unlabelled
-from .finding import data_root, find_test, find_train, find_val
+from .finding import data_root, find_test, find_train, find_val, open_test_images
 from .grouping import with_groups
-from .holdout import Holdout, hold_out, holds_out
 from .images import ImageDataset
-from .splits import (
-    NOTHING_FOUND,
-    FoundBySplit,
-    Splits,
-    build_finder,
-    checked_splits,
-    label_validation,
-    labelled,
-)
+from .separation import NOTHING_EARLIER, Earlier, separate
+from .splits import Splits, build_finder, default_holdout, for_debugging, label_validation, labelled, spares_test_split
 
 log = logging.getLogger("vitkiln")
 
@@ -45,36 +35,38 @@ def open_unlabelled(
     *,
     trains: bool | None,
     reindex: bool = False,
-    earlier: FoundBySplit = NOTHING_FOUND,
+    earlier: Earlier = NOTHING_EARLIER,
     split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     """`classes` are the teacher's. Validation keeps its labels if it has any."""
     data, root, decoding = config.DATA, data_root(config), Decoding.from_config(config)
     train_paths, val_paths = _find_images(root)
-    finder, ignoring_labels = build_finder(config, earlier), Finder(Unlabelled())
-    listed, val = _listed_training_images(data, root, finder), None
+    finder, ignoring_labels, holdout = build_finder(config, earlier), Finder(Unlabelled()), earlier.holdout(config)
+    listed, val = _listed_training_images(data, root, finder, bool(holdout)), None
     if split == "test":
         val = open_source(find_test(data, root, finder, listed), reindex)
-    elif split == "val" and not holds_out(config) and (data.VAL_PATH or data.TABLE.VAL or val_paths or listed):
-        val = _open_validation(data, root, finder, val_paths, reindex)
+    elif split == "val" and not holdout and (data.VAL_PATH or data.TABLE.VAL or val_paths or listed):
+        val = _open_validation(config, earlier, val_paths, reindex, trains)
+    val = val and with_groups(val, config, root, required=False)
 
     train = None
     if trains is not False or val is None:
         listing = (
             without_classes(listed, ignoring_labels) if listed else unlabelled_listing(train_paths, ignoring_labels)
         )
-        train = open_source(listing, reindex)
+        required = val is None and split == "val" and not earlier.split
+        train = with_groups(open_source(listing, reindex), config, root, required)
         log.info(f"train: every image in {train.origin}, without labels")
-    if val is None:
-        assert train is not None
-        train, holdout = with_groups(train, config, root, required=split == "val"), Holdout.of(config)
+        test = open_test_images(config, finder, listed, train.found)
+        if split == "val" and not (val or holdout):
+            holdout = default_holdout(config, len(train), _DEFAULT_HOLDOUT)
+        if scored := holdout or (trains and val):
+            train, val = separate(train, scored, test, earlier.split, config, trains is not False or split == "train")
         if split == "train":
-            val = hold_out(train, holdout, TODAY)[0] if holds_out(config) else train
-            train = None
-        else:
-            usual = next(share for least, share in _DEFAULT_HOLDOUT.items() if len(train) >= least)
-            train, val = hold_out(train, holdout if holds_out(config) else replace(holdout, share=usual), TODAY)
-    train, val, _ = checked_splits(Splits(train, val, False), data)
+            train, val = None, train
+    assert val is not None
+    if data.DEBUG:
+        train, val = train and for_debugging(train), for_debugging(val)
 
     if val.classes == [NO_CLASS]:
         val_set = labelled(val, classes or [], Unlabelled(), decoding)
@@ -87,10 +79,10 @@ def open_unlabelled(
     return train_set, val_set
 
 
-def _listed_training_images(data: CfgNode, root: Path, finder: Finder) -> Listing | None:
+def _listed_training_images(data: CfgNode, root: Path, finder: Finder, may_be_bare: bool) -> Listing | None:
     """A table or a list of folders also says which images are not for training."""
     try:
-        listing = find_train(data, root, finder, required=not root.is_dir())
+        listing = find_train(data, root, finder, not root.is_dir(), may_be_bare)
     except DataError:
         if data.TABLE.TRAIN or data.TRAIN_FOLDERS:
             raise
@@ -119,11 +111,13 @@ def _named_paths(root: Path, split: str) -> list[Path]:
     return numbered_shards(root, split) or named[:1]
 
 
-def _open_validation(data: CfgNode, root: Path, finder: Finder, paths: list[Path], reindex: bool) -> Source | None:
+def _open_validation(
+    config: CfgNode, earlier: Earlier, paths: list[Path], reindex: bool, trains: bool | None
+) -> Source | None:
+    data = config.DATA
     try:
-        listing, _ = find_val(data, root, finder)
-        assert listing is not None
-        return open_source(listing, reindex)
+        listing, _ = find_val(data, data_root(config), build_finder(config, earlier))
+        return None if spares_test_split(listing, data, earlier, trains) else open_source(listing, reindex)
     except NoLabels as cause:
         if data.VAL_PATH:
             other = local_path(data.VAL_PATH).absolute()

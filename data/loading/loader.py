@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -138,6 +138,7 @@ class TrainLoader(Loader[StepSampler]):
     """A loader that can resume in the middle of an epoch."""
 
     segments: Sequence[Segment] = ()  # Those that it reads of a logit store.
+    on_other_images: Callable[[dict[str, Any]], None] | None = None  # May give the loader the images of a state.
     _consumed = 0  # The position after the last whole step that the caller was given. The workers are further ahead.
     _batches_given = 0  # Over all epochs.
     # The workers' iterator, if it has run on into the next epoch, with that epoch and the sampler's count of passes.
@@ -215,12 +216,12 @@ class TrainLoader(Loader[StepSampler]):
         """The next pass gives what was left of the state's epoch, which becomes `sampler.epoch`."""
         if not state:
             return
+        if self.on_other_images and state["plan"]["training images"] != describe_images(self.dataset):
+            self.on_other_images(state)
         if changes := differences(state["plan"], self.describe_plan(), "in the state"):
             raise DataError(
-                f"That loader state is of an epoch laid out differently ({'; '.join(changes.values())}). If the first "
-                "release saved it, with a holdout or with AVIF files in the data, set DATA.READ_VERSION to 1."
-                + f" {_PASS_STATE}"
-                * bool(self.segments)
+                f"That loader state is of an epoch laid out differently ({'; '.join(changes.values())})."
+                + f" {_PASS_STATE}" * bool(self.segments)
             )
         played = replayed_epoch(state["epoch"], self.sampler.reusable)
         then, now = (

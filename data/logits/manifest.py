@@ -1,14 +1,13 @@
 """A store's record of how it was made, and the comparison of two such records."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
-from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import format_too_new
 from vitkiln.utils.random import DRAWS_VERSION
@@ -17,15 +16,16 @@ from vitkiln.utils.storage.urls import UNFOLLOWED
 
 from ..augment.recipe import Recipe
 from ..datasets.images import Images
+from ..datasets.split_record import SplitRecord
+from ..migrations.files import upgrade_manifest
 from ..targets.build import target_for
 from .outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
 from .patches import PatchFormat, read_projection
 from .records import RecordFormat, record_format
 
-# Version 2 added `target`, `width` and `unlabelled`, 3 records of floats, and 4 several outputs, patches among them.
-FORMAT_VERSION = 4
-_NEW_IN_VERSION = {2: ("target", "width", "unlabelled"), 4: ("further_outputs", "patches")}
+FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
+TEACHER_SPLITS = "teacher_splits.json"
 IMAGE_COUNT = "training images"
 
 
@@ -75,11 +75,6 @@ class Manifest:
     def serves(self, config: CfgNode) -> bool:
         return set(targets_of(config)) <= {self.target, *self.further_outputs}
 
-    def to_json(self) -> bytes:
-        """An earlier release can still read a store that it began."""
-        newer = [name for version, names in _NEW_IN_VERSION.items() if version > self.format_version for name in names]
-        return json.dumps({name: value for name, value in asdict(self).items() if name not in newer}, indent=1).encode()
-
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
@@ -89,10 +84,20 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields["format_version"]) <= FORMAT_VERSION:
-            return Manifest(**fields)
+            return Manifest(**upgrade_manifest(fields))
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"{path} is damaged ({error}). Restore it, or save the logits again.") from None
     raise format_too_new(path, version, FORMAT_VERSION)
+
+
+def teacher_history(folder: Path) -> list[SplitRecord]:
+    """What the store's teacher was trained on, as far as that is recorded."""
+    try:
+        return list(map(SplitRecord.read, json.loads((folder / TEACHER_SPLITS).read_bytes())))
+    except FileNotFoundError:
+        return []
+    except ValueError:
+        raise DataError(f"{folder / TEACHER_SPLITS} is damaged. Restore it, or save the logits again.") from None
 
 
 def refuse_tinyvit(folder: Path) -> None:
@@ -120,11 +125,10 @@ def describe_content(config: CfgNode, recipe: Recipe, dataset: Images) -> dict[s
     values = config_values(config)
     content = {"version of the draws": DRAWS_VERSION, IMAGE_COUNT: len(dataset)}
     for name, key in SCHEMA.keys.items():
-        is_unset = SCHEMA.has(name, Fact.SAVED_IF_SET) and values[name] == key.default  # Older stores lack it too.
-        if key.view and stage_is_on[key.view] and not is_unset:
+        if key.view and stage_is_on[key.view]:
             content[name] = values[name]
     # For these two, what is in effect may differ from the config.
-    in_effect: dict[str, Any] = {"DATA.APPLY_EXIF": dataset.exif}
+    in_effect: dict[str, Any] = {"DATA.APPLY_EXIF": dataset.decoding.exif}
     if recipe.mixing:
         in_effect["AUG.MIXUP_MODE"] = recipe.mixing.mode
     return dict(json.loads(json.dumps(content | in_effect)))  # Through JSON, to compare equal to a stored one.

@@ -57,7 +57,6 @@ def take_probes(dataset: Images, recipe: Recipe, first_size: int, match: NDArray
         paint(canvas, slot, [Crop(cut(image, view.crop), 4 / 3, view) for image, view in pair], recipe)
     frames |= {f"view {slot}": frame for slot, frame in enumerate(canvas.finish().values.numpy())}
     return {
-        "read_version": dataset.decoding.version,  # Stores of the first release lack it.
         "order": order.tolist(),
         "draws": np.mean([_numbers(view) for view in views], axis=0).tolist(),
         "pixels": {name: base64.b64encode(frame[2::6, 2::6].tobytes()).decode() for name, frame in frames.items()},

@@ -1,7 +1,5 @@
 """Opening a logit store: checking that it was made with these settings, and finding the data's images in it."""
 
-import copy
-import hashlib
 from typing import TypeGuard
 
 import numpy as np
@@ -13,9 +11,9 @@ from vitkiln.utils.messages import class_difference, differences, indented
 from vitkiln.utils.storage.places import storage_of
 
 from ..augment.recipe import Framing, Recipe, build_recipe
-from ..datasets.contents import NO_MATCH
 from ..datasets.images import ImageDataset, Images
 from ..sampling.plan import EpochOrder, padded_length
+from ..sources.identity import NO_MATCH
 from ..sources.reading import is_images_fault
 from .live_order import TOP_UP, LiveOrder
 from .manifest import IMAGE_COUNT, describe_content, other_targets, read_manifest, store_differences, store_folder
@@ -24,7 +22,9 @@ from .probes import find_drift, take_probes
 from .reader import StoreReader
 from .records import image_check
 from .segments import Pin, Segment, images_shown, list_segments, pinned_segments, segment_path
-from .stored_images import IMAGES_CHECKED_AT_START, Match, StoredImages, list_path
+from .stored_images import Match, StoredImages, list_path
+
+IMAGES_CHECKED_AT_START = 2048  # Of a store that lists no images.
 
 
 def can_be_listed(dataset: Images, recipe: Recipe) -> TypeGuard[ImageDataset]:
@@ -203,8 +203,5 @@ def _narrowed(dataset: ImageDataset, match: Match) -> tuple[ImageDataset, Match]
     """Photos that were only added then leave a run's images, their indices and its class weights as they were."""
     is_stored = np.zeros(len(dataset), bool)
     is_stored[match[match != NO_MATCH]] = True
-    narrowed = copy.copy(dataset)
-    narrowed.source = dataset.source.select(f"stored {hashlib.sha256(is_stored.data).hexdigest()}", lambda _: is_stored)
-    narrowed.added_unlabelled = int(is_stored[len(dataset) - dataset.added_unlabelled :].sum())
     new_index = np.append(np.cumsum(is_stored, dtype=np.int32) - 1, np.int32(NO_MATCH))
-    return narrowed, new_index[match]
+    return dataset.with_source(dataset.source.keeping(is_stored)), new_index[match]

@@ -5,7 +5,6 @@ A store numbers its images in the order in which they were added, and knows them
 
 import hashlib
 import itertools
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vitkiln.utils.arrays import read_array, write_array
+from vitkiln.utils.arrays import array_length, read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.files import stamp_of
 
-from ..datasets.contents import CONTENT, NO_MATCH, Contents, contents_of, match_contents, read_contents, stamps_of
 from ..datasets.images import ImageDataset
-
-IMAGES_CHECKED_AT_START = 2048
+from ..migrations.files import upgraded_list
+from ..sources.identity import MOST_READ, NO_MATCH, Identities, differ, match_images, with_ids
+from ..sources.index import IDENTITY
 
 # For each image of the store, its index in a data set, or `NO_MATCH` if it is not live there.
 Match = NDArray[np.int32]
@@ -35,7 +34,12 @@ class Growth(NamedTuple):
 
 
 def list_path(folder: Path, number: int) -> Path:
-    return folder / f"images_{number}.list"
+    return upgraded_list(folder / f"images_{number}.ids")
+
+
+def read_ids(dataset: ImageDataset) -> Identities:
+    """Of every image as it is now, however large the data set is."""
+    return with_ids(dataset.source, reads=True, renews=True).identities
 
 
 class StoredImages:
@@ -43,80 +47,55 @@ class StoredImages:
         """`first_fingerprint` is that of the data that the store began with."""
         self._folder, self._first_fingerprint = folder, first_fingerprint
         self._paths = list(itertools.takewhile(Path.exists, (list_path(folder, n) for n in itertools.count())))
-        self._lists = [read_array(path, CONTENT, checked=False) for path in self._paths]
 
     def __len__(self) -> int:
-        return sum(map(len, self._lists))
+        return sum(array_length(path, IDENTITY) for path in self._paths)
 
     def match(self, dataset: ImageDataset, count: int) -> Match:
         """Only the first `count` images can be live.
 
-        If this list of names and labels was matched before, only a sample of its files is looked at. Each other image
-        is compared with its record when it is used.
+        A large or remote data set is not read if `save-logits` has seen its names and labels. Each of its images is
+        still compared with its record when it is used.
         """
         if count > len(self):
-            raise DataError(f"{list_path(self._folder, len(self._lists))} is missing. Restore it, or save a new store.")
-        identity = (dataset.source.cache_key, count, [rows[-8:].tobytes() for rows in self._lists], self._folder)
-        cached = cache_folder() / f"match-1-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}"
-        match = self._earlier_match(dataset, count, cached)
+            raise DataError(f"{list_path(self._folder, len(self._paths))} is missing. Restore it, or save a new store.")
+        match = self._known_match(dataset)
+        if match is not None and len(dataset) <= MOST_READ:
+            live, images = (
+                np.flatnonzero(match != NO_MATCH),
+                with_ids(dataset.source, not dataset.source.makes_requests),
+            )
+            match = None if differ(self._all()[live], images.identities[match[live]]).any() else match
         if match is None:
+            source = with_ids(dataset.source, reads=True)
+            identity = (source.cache_key, count, [(path, stamp_of(path)) for path in self._paths])
+            cached = cache_folder() / f"match-2-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:24]}"
             with writing_to_cache(cached):
-                match = self._earlier_match(dataset, count, cached)  # Another rank may have just made it.
+                with suppress(FileNotFoundError, DataError):
+                    match = read_array(cached, "<i4")
                 if match is None:
-                    stored = self._all()
-                    write_array(cached, match := match_contents(stored[:count], contents_of(dataset, [stored])))
-        return _padded(match, len(self))
+                    write_array(cached, match := match_images(self._all()[:count], source.identities))
+        return _padded(match[:count], len(self))
 
-    def _earlier_match(self, dataset: ImageDataset, count: int, cached: Path) -> Match | None:
-        candidates = (match[:count] for match in self._candidates(dataset, cached))
-        return next((match for match in candidates if self._holds(match, dataset)), None)
-
-    def _candidates(self, dataset: ImageDataset, cached: Path) -> Iterator[Match]:
+    def _known_match(self, dataset: ImageDataset) -> Match | None:
         with suppress(FileNotFoundError, DataError):
-            yield read_array(self._match_path(dataset), "<i4")
-        if dataset.fingerprint == self._first_fingerprint:
-            yield np.arange(len(dataset), dtype=np.int32)
-        with suppress(FileNotFoundError, DataError):
-            yield read_array(cached, "<i4")
+            return read_array(self._match_path(dataset), "<i4")[: len(self)]
+        return np.arange(len(dataset), dtype=np.int32) if dataset.fingerprint == self._first_fingerprint else None
 
-    def _holds(self, match: Match, dataset: ImageDataset) -> bool:
-        numbers = np.arange(min(len(match), IMAGES_CHECKED_AT_START))
-        if len(numbers) < len(match):
-            numbers = np.unique(Draws("stored images").words(len(numbers)) % np.uint64(len(match))).astype(np.int64)
-        numbers = numbers[match[numbers] != NO_MATCH]
-        ids, stored = match[numbers].astype(np.int64), self._rows(numbers)
-        stamps = stamps_of(dataset.source, ids)
-        is_touched = stamps != stored["stamp"]
-        checksums = read_contents(dataset, ids[is_touched], stamps[is_touched])["checksum"]
-        # Training reports a file that cannot be read, or tolerates it under DATA.MAX_BAD_IMAGES.
-        return bool(((checksums == stored["checksum"][is_touched]) | (checksums == 0)).all())
-
-    def _rows(self, numbers: NDArray[np.int64]) -> Contents:
-        """For rising `numbers`. Reading each by itself keeps the pages around it out of this process's memory."""
-        rows, first = bytearray(), 0
-        for path, listed in zip(self._paths, self._lists, strict=True):
-            with open(path, "rb", 0) as file:
-                for number in numbers[(first <= numbers) & (numbers < first + len(listed))].tolist():
-                    file.seek((number - first) * CONTENT.itemsize)
-                    rows += file.read(CONTENT.itemsize)
-            first += len(listed)
-        return np.frombuffer(rows, CONTENT)
-
-    def _all(self) -> Contents:
-        return np.concatenate([read_array(path, CONTENT) for path in self._paths])
+    def _all(self) -> Identities:
+        return np.concatenate([read_array(path, IDENTITY) for path in self._paths])
 
     def take_in(self, dataset: ImageDataset, writes: bool) -> Growth:
         """Looks at every file, and lists the new images. To write, the caller must hold the store's lock."""
-        stored = self._all()
-        contents = contents_of(dataset, [stored])
-        match = match_contents(stored, contents)
+        images = read_ids(dataset)
+        match = match_images(self._all(), images)
         is_new = np.ones(len(dataset), bool)
         is_new[match[match != NO_MATCH]] = False
         dropped = int((self._were_live() & (match == NO_MATCH)).sum())
         match = np.append(match, np.flatnonzero(is_new).astype(np.int32))
 
         if writes and is_new.any():
-            write_array(list_path(self._folder, len(self._lists)), contents[is_new])
+            write_array(list_path(self._folder, len(self._paths)), images[is_new])
         is_as_begun = dataset.fingerprint == self._first_fingerprint and np.array_equal(match, np.arange(len(dataset)))
         if writes and (not is_as_begun or any(self._folder.glob("data_*.match"))):
             write_array(self._match_path(dataset), match)

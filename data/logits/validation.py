@@ -1,5 +1,6 @@
 """The teacher's outputs for validation images that have no labels. The student is scored against them."""
 
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +14,13 @@ from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, file_lock
 
-from ..datasets.contents import CONTENT, NO_MATCH, contents_of, match_contents
 from ..datasets.images import ImageDataset, Images
+from ..migrations.files import upgraded_list
+from ..sources.identity import NO_MATCH, match_images, with_ids
+from ..sources.index import IDENTITY
 from .manifest import Manifest, read_manifest
 from .records import RecordFormat, Records, check_records, record_checks
+from .stored_images import read_ids
 
 VALIDATION_EPOCH = -1  # In the records' checksums.
 
@@ -36,6 +40,13 @@ class ValidationOutputs:
         records = self.records[ids]
         check_records(records, self.origin, VALIDATION_EPOCH, ids, checks, self.dataset, ids)
         return {self.format.field: self.format.decode(records)}
+
+
+def validation_identity(dataset: Images) -> str:
+    """What a teacher's score belongs to: the images' names, labels and ids."""
+    if not isinstance(dataset, ImageDataset):
+        return dataset.identity
+    return f"{dataset.identity}, ids {zlib.crc32(with_ids(dataset.source, reads=False).identities['id'].tobytes()):08x}"
 
 
 def validation_path(folder: Path, dataset: Images) -> Path:
@@ -82,15 +93,19 @@ def gather_validation(folder: Path, dataset: Images) -> tuple[dict[str, Records]
         is_missing[ids[is_good]] = False
 
     lists = {}
-    for path in sorted(folder.glob("validation_*.list")):
-        with suppress(DataError):
-            lists[path.with_suffix(".logits")] = read_array(path, CONTENT)
-    contents = contents_of(dataset, list(lists.values())) if type(dataset) is ImageDataset else None
+    for path in sorted(folder.glob("validation_*.logits")):
+        with suppress(FileNotFoundError, DataError):
+            lists[path] = read_array(upgraded_list(path.with_suffix(".ids")), IDENTITY)
+    contents = None
+    if type(dataset) is ImageDataset:
+        contents = read_ids(dataset)
+        if given := dataset.source.parent:  # Some of its images may have been left out of validation.
+            lists.setdefault(folder / f"validation_{given.fingerprint}.logits", given.identities)
     if own.exists():
         take(own, len(dataset), np.arange(len(dataset)), None if contents is None else contents["checksum"])
     for path, listed in lists.items():
-        if contents is not None and is_missing.any() and path.exists():
-            take(path, len(listed), match_contents(listed, contents), contents["checksum"])
+        if contents is not None and is_missing.any() and path.exists() and len(listed):
+            take(path, len(listed), match_images(listed, contents), contents["checksum"])
     return records, np.flatnonzero(is_missing)
 
 
@@ -107,4 +122,4 @@ def write_validation(folder: Path, dataset: Images, records: dict[str, Records])
             with atomic_write(path.with_suffix(f".{manifest.suffix(output)}")) as file:
                 file.write(sealed(records[output]).tobytes())
         if type(dataset) is ImageDataset:
-            write_array(path.with_suffix(".list"), contents_of(dataset))
+            write_array(path.with_suffix(".ids"), read_ids(dataset))

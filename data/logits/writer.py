@@ -1,10 +1,11 @@
 """Creating a logit store, taking in changed data, and writing segments. Several jobs may write to one store."""
 
+import json
 import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,24 +16,30 @@ from yacs.config import CfgNode
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, file_lock, naming, try_lock
-from vitkiln.utils.log import log
-from vitkiln.utils.storage.client import PART_BYTES
-from vitkiln.utils.storage.places import storage_of
 
 from ..augment.recipe import build_recipe, config_framing
-from ..datasets.checksums import identity_of_split
-from ..datasets.contents import NO_MATCH, contents_of
 from ..datasets.images import ImageDataset, Images
+from ..datasets.split_record import SplitRecord
 from ..sampling.plan import EpochOrder
+from ..sources.identity import NO_MATCH
 from .live_order import LiveOrder
-from .manifest import MANIFEST, Manifest, describe_content, read_manifest, refuse_tinyvit, store_folder, targets_of
+from .manifest import (
+    MANIFEST,
+    TEACHER_SPLITS,
+    Manifest,
+    describe_content,
+    refuse_tinyvit,
+    store_folder,
+    targets_of,
+)
 from .outputs import EMBEDDING, LOGITS
 from .patches import PROJECTION
 from .probes import take_probes
 from .records import Records, record_checks
 from .segments import MEMBER, POSITION_BITS, Segment, list_segments, segment_path
 from .store import LogitStore, can_be_listed
-from .stored_images import Growth, list_path
+from .stored_images import Growth, list_path, read_ids
+from .validation import validation_identity
 
 _SYNC_SECONDS = 30
 _RECORDS_A_READ = 1 << 16
@@ -51,8 +58,9 @@ def create_store(
     widths: dict[str, int],
     patches: dict[str, Any],
     projection: bytes,
+    history: Sequence[SplitRecord],
 ) -> None:
-    """Does nothing if another job has just made it. The manifest comes last."""
+    """Does nothing if another job has just made it. `history` is what the teacher was trained on."""
     folder, (target, *further) = store_folder(config), targets_of(config)
     folder.mkdir(parents=True, exist_ok=True)
     with file_lock(folder / ".lock"):
@@ -74,38 +82,17 @@ def create_store(
             probes=take_probes(dataset, recipe, len(dataset), None),
         )
         # An earlier store in this folder may have been deleted only in part.
-        for path in (*folder.glob("images_*.list"), *folder.glob("data_*.match"), *folder.glob("validation_*.logits")):
+        for path in (*folder.glob("images_*"), *folder.glob("data_*.match"), *folder.glob("validation_*.logits")):
             path.unlink()
         if can_be_listed(dataset, recipe):
-            write_array(list_path(folder, 0), contents_of(dataset))
-        for name, contents in ((PROJECTION, projection), (MANIFEST, manifest.to_json())):
+            write_array(list_path(folder, 0), read_ids(dataset))
+        files = {PROJECTION: projection, TEACHER_SPLITS: json.dumps([record.describe() for record in history]).encode()}
+        for name, contents in (
+            files | {MANIFEST: json.dumps(asdict(manifest), indent=1).encode()}
+        ).items():  # It is last.
             if contents:
                 with atomic_write(folder / name) as file:
                     file.write(contents)
-
-
-def adopt(store: LogitStore) -> None:
-    """Gives a store of an earlier release the list of its images. Its other files stay as they are."""
-    if store.lists_images or not can_be_listed(dataset := store.dataset, store.recipe):
-        return
-    store.use_match(None)
-    contents, order = contents_of(dataset), store.order()
-    for epoch in store.epochs[: 4 * order.repeats - 3]:  # With repeats, an epoch shows only some of the images.
-        ids = order.views(epoch).ids
-        path, record = str(segment_path(store.folder, epoch, 0)), store.formats[store.manifest.outputs[0]].dtype
-        chunks = np.array_split(np.arange(len(ids)), 1 + len(ids) * record.itemsize // PART_BYTES)
-        checks = np.concatenate(
-            [storage_of(path).read_rows(path, record, rows)["image_check"].copy() for rows in chunks]
-        )
-        for image in ids[checks != contents["checksum"][ids] & 0xFFFF][:1].tolist():
-            raise DataError(
-                f"{store.folder} has no list of its images, and cannot be given one: {dataset.name(image)} is not the "
-                "image that the teacher saw. Restore it, or save another store."
-            )
-    with file_lock(store.folder / ".lock"):
-        write_array(list_path(store.folder, 0), contents)
-    store.lists_images = True
-    log.info(f"Listed the images of {store.folder}, so that it can grow with the data")
 
 
 def take_in(store: LogitStore, writes: bool) -> Growth | None:
@@ -117,9 +104,9 @@ def take_in(store: LogitStore, writes: bool) -> Growth | None:
 
 
 def note_accuracy(folder: Path, accuracy: dict[str, float], val_set: Images) -> None:
-    scored: dict[str, Any] = {"of": identity_of_split(val_set)}
+    scored = {"teacher_accuracy": {**accuracy, "of": validation_identity(val_set)}}
     with file_lock(folder / ".lock"), atomic_write(folder / MANIFEST) as file:
-        file.write(replace(read_manifest(folder), teacher_accuracy=accuracy | scored).to_json())
+        file.write(json.dumps(json.loads((folder / MANIFEST).read_bytes()) | scored, indent=1).encode())
 
 
 class Planned(NamedTuple):

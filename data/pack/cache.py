@@ -8,9 +8,7 @@ import hashlib
 import math
 import os
 import time
-import zlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,12 +28,12 @@ from vitkiln.utils.meters import TimeLeft
 from ..datasets.images import ImageDataset, Images
 from ..loading.workers import LoaderOptions, run_in_workers
 from ..sources.copies import Encoded
+from ..sources.identity import Identities, content_keys, with_ids
 from . import shards
-from .cache_shards import Decoder, Entries, ShardMaker, Stamper, checksum, read_index, write_index
+from .cache_shards import Decoder, ShardMaker, checksum, read_index, write_index
 from .shards import Conversion
 
 _PLACE = np.dtype([("shard", "<i4"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])
-_STAMPED_AT_ONCE = 8192
 
 
 class CachedImages(ImageDataset):
@@ -74,9 +72,7 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
             f"DATA.DECODED_CACHE is a short side in pixels. At {data.DECODED_CACHE}, every crop is enlarged for the "
             f"model's {input_side}."
         )
-    # Later versions of the reading rules decode as version 2 does, so they share its cache.
-    decoding = replace(dataset.decoding, version=min(dataset.decoding.version, 2))
-    convert = Conversion(data.DECODED_CACHE, decoding, decoded=True)
+    convert = Conversion(data.DECODED_CACHE, dataset.decoding, decoded=True)
     # The data's contents are not in the name, so that a change updates this copy instead of leaving it behind.
     selection = (
         data.VAL_HOLDOUT,
@@ -112,10 +108,7 @@ def _with_all_cores(options: LoaderOptions) -> LoaderOptions:
 def _bring_up_to_date(folder: Path, decode: Decoder, options: LoaderOptions) -> tuple[list[Path], NDArray[np.void]]:
     folder.mkdir(exist_ok=True)
     remove_drafts(folder)
-    images = range(len(decode.dataset))
-    ranges = [images[first : first + _STAMPED_AT_ONCE] for first in images[::_STAMPED_AT_ONCE]]
-    stamping = options if len(ranges) > 1 else replace(options, workers=0)
-    wanted = np.concatenate(list(run_in_workers(Stamper(decode.dataset), ranges, stamping)))
+    wanted = with_ids(decode.dataset.source, reads=True, renews=True).identities
     paths, places = _find(folder, wanted, decode)
     for path in folder.iterdir():
         if path.with_suffix(".pixels") not in paths:
@@ -126,22 +119,17 @@ def _bring_up_to_date(folder: Path, decode: Decoder, options: LoaderOptions) -> 
     return list(paths), places
 
 
-def _find(folder: Path, wanted: Entries, decode: Decoder) -> tuple[dict[Path, int], NDArray[np.void]]:
+def _find(folder: Path, wanted: Identities, decode: Decoder) -> tuple[dict[Path, int], NDArray[np.void]]:
     """The shards that are worth keeping, and each image's place in them. Its shard is -1 if it has none."""
     paths, places = dict[Path, int](), np.zeros(len(wanted), _PLACE)
     places["shard"] = -1
-    order = np.argsort(wanted["name"], kind="stable")
-    names = wanted["name"][order]
+    keys, firsts, of_image = np.unique(content_keys(wanted), return_index=True, return_inverse=True)
     for path in sorted(folder.glob("*.pixels")):
         if (index := read_index(path)) is None:
             continue
         entries, is_touched = index
-        images = order[np.searchsorted(names, entries["name"]).clip(max=len(names) - 1)]
-        is_live = wanted["name"][images] == entries["name"]
-        # Where a file was touched or copied, only its contents tell whether it has changed.
-        restamped = np.flatnonzero(is_live & (entries["stamp"] != wanted["stamp"][images]))
-        is_live[restamped] = _source_checksums(decode, images[restamped]) == entries["source"][restamped]
-        entries["stamp"][is_live] = wanted["stamp"][images[is_live]]
+        rows = np.searchsorted(keys, entries["key"]).clip(max=len(keys) - 1)
+        images, is_live = firsts[rows], keys[rows] == entries["key"]
         if 2 * is_live.sum() < len(entries):
             continue
         paths[path] = len(paths)
@@ -152,25 +140,12 @@ def _find(folder: Path, wanted: Entries, decode: Decoder) -> tuple[dict[Path, in
             cached = CachedImages(decode, list(paths), places)
             for image in images[is_live].tolist():
                 cached._read_for_decoding(image)  # That repairs it.
-        if is_touched or is_live[restamped].any():
             write_index(path, entries)
-    places[order] = places[order[np.searchsorted(names, names)]]  # A table may list one image several times.
-    return paths, places
-
-
-def _source_checksums(decode: Decoder, images: NDArray[np.intp]) -> NDArray[np.int64]:
-    def read(image: int) -> int:
-        try:
-            return zlib.crc32(decode.dataset.raw(image))
-        except DataError:
-            return -1
-
-    with ThreadPoolExecutor(8) as pool:
-        return np.array(list(pool.map(read, images.tolist())), np.int64)
+    return paths, places[firsts[of_image]]  # Copies share their pixels.
 
 
 def _write_shards(
-    folder: Path, missing: NDArray[np.intp], wanted: Entries, decode: Decoder, options: LoaderOptions
+    folder: Path, missing: NDArray[np.intp], wanted: Identities, decode: Decoder, options: LoaderOptions
 ) -> None:
     sample = missing[:: len(missing) // 64 + 1].tolist()
     needed, free = len(missing) * np.mean([len(decode(image)[0]) for image in sample]), free_bytes(folder)

@@ -1,6 +1,5 @@
 """The files of the decoded cache. A shard is written once. Its index says what each of its images was decoded from."""
 
-import hashlib
 import uuid
 import zlib
 from collections.abc import Sequence
@@ -17,13 +16,12 @@ from vitkiln.utils.files import atomic_write
 
 from ..datasets.images import ImageDataset
 from ..sources.copies import unreadable_copy
+from ..sources.identity import Identities, content_keys, id_and_checksum
 from ..sources.reading import is_images_fault
 from .shards import Conversion
 
-# `name` and `stamp` are hashes of the image's place and of its file's times. `source` is the CRC-32 of that file.
-ENTRY = np.dtype(
-    [("name", "<u8"), ("stamp", "<u8"), ("source", "<u4"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")]
-)
+# `key` is the original's, from `content_keys`.
+ENTRY = np.dtype([("key", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])
 Entries = NDArray[Any]
 
 
@@ -33,40 +31,22 @@ def checksum(stored: bytes) -> int:
     return (int(words.sum()) + int.from_bytes(stored[words.nbytes :], "little") + len(stored)) % 2**64
 
 
-def _hash(*things: object) -> int:
-    return int.from_bytes(hashlib.blake2b(ascii(things).encode(), digest_size=8).digest(), "little")
-
-
 @dataclass(frozen=True)
 class Decoder:
     dataset: ImageDataset
     convert: Conversion
 
     def __call__(self, image: int) -> tuple[bytes, int]:
-        """The copy, and the source's CRC-32. An unreadable image leaves a placeholder that fails when it is loaded."""
+        """The copy, and the source's checksum. An unreadable image leaves a placeholder that fails to load."""
         encoded = b""
         try:
             encoded = self.dataset.raw(image)
-            return self.convert(encoded), zlib.crc32(encoded)
+            return self.convert(encoded), id_and_checksum(encoded)[1]
         except DataError as error:
             if not is_images_fault(error):
                 raise
             cause = str(error).removeprefix(f"Cannot read {self.dataset.name(image)}: ").removesuffix(".")
-            return unreadable_copy(cause), zlib.crc32(encoded)
-
-
-@dataclass(frozen=True)
-class Stamper(Dataset[Entries]):
-    """A job for the workers: the `name` and `stamp` of a range of images."""
-
-    dataset: ImageDataset
-
-    def __getitem__(self, images: range) -> Entries:
-        entries, source = np.zeros(len(images), ENTRY), self.dataset.source
-        offsets = source.index.records["offset"]  # An archive may hold one name twice.
-        entries["name"] = [_hash(source.location(image), int(offsets[image])) for image in images]
-        entries["stamp"] = [_hash(source.stamp(image)) for image in images]
-        return entries
+            return unreadable_copy(cause), id_and_checksum(encoded)[1]
 
 
 @dataclass(frozen=True)
@@ -76,13 +56,16 @@ class ShardMaker(Dataset[Any]):
     decode: Decoder
     folder: Path
 
-    def __getitem__(self, job: tuple[Sequence[int], Entries]) -> Exception | None:
-        images, entries = job[0], job[1].copy()
+    def __getitem__(self, job: tuple[Sequence[int], Identities]) -> Exception | None:
+        (images, originals), entries = job, np.zeros(len(job[0]), ENTRY)
+        entries["key"] = content_keys(originals)
         path = self.folder / f"{uuid.uuid4().hex}.pixels"
         try:
             with atomic_write(path) as file:
-                for image, entry in zip(self.decode.dataset.fetched(images), entries, strict=True):
-                    stored, entry["source"] = self.decode(image)
+                for image, entry, original in zip(self.decode.dataset.fetched(images), entries, originals, strict=True):
+                    stored, source = self.decode(image)
+                    if source != original["checksum"]:
+                        raise DataError(f"{self.decode.dataset.name(image)} changed while this run was starting.")
                     entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
             write_index(path, entries)
         except (VitkilnError, OSError) as error:

@@ -10,7 +10,6 @@ from typing import Any
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
-from vitkiln.utils.log import log
 
 from ..sources.entries import SPLIT_NAMES, is_hidden
 from ..targets.class_names import from_label_texts
@@ -18,27 +17,20 @@ from .splits import Item
 
 
 def find_parquet(root: Path) -> dict[str, list[Path]]:
-    """Each split's files, in `root` or up to two folders below. `test` stands in for a missing validation split."""
+    """Each split's files, in `root` or up to two folders below."""
     found = [path for depth in range(3) for path in sorted(root.glob("*/" * depth + "*.parquet"))]
     found = [path for path in found if not any(map(is_hidden, path.relative_to(root).parts))]
 
     def named(*names: str) -> list[Path]:
         return [path for path in found if set(names) & set(re.split(r"[\W_]", str(path.relative_to(root)).lower()))]
 
-    splits = {"train": named(*SPLIT_NAMES["train"]), "val": named(*SPLIT_NAMES["val"]) or named("test")}
-    if named(*SPLIT_NAMES["val"]) and (test := [path for path in named("test") if path not in splits["val"]]):
-        splits["test"] = test
-    elif splits["val"] and not named(*SPLIT_NAMES["val"]):
-        log.warning(
-            f"{root} has no validation split, so its test split becomes that. It then chooses the best checkpoint, "
-            "whose score is too high to report as a test score. For that, train with DATA.VAL_HOLDOUT, and evaluate "
-            "with DATA.VAL_HOLDOUT 0."
-        )
-    if found and not all(splits.values()):
+    train, val = named(*SPLIT_NAMES["train"]), named(*SPLIT_NAMES["val"])
+    splits = {"train": train, "val": val, "test": [path for path in named("test") if path not in (*train, *val)]}
+    if found and not (train and (val or splits["test"])):
         raise DataError(f"{root} has parquet files, but not both train-*.parquet and validation-*.parquet (or test-*).")
     if found and len({path.parent for path in splits["train"]}) > 1:
         raise DataError(f"{root} has training parquet files in several folders. Pass --data-path one of them.")
-    return splits if found else {}
+    return {name: paths for name, paths in splits.items() if paths}
 
 
 def _open(path: Path) -> Any:

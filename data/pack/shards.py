@@ -1,5 +1,6 @@
 """Writing one shard and its index: a WebDataset tar of encoded images, or a file of pixels."""
 
+import base64
 import functools
 import io
 import json
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
+import numpy as np
 from torch.utils.data import Dataset
 
 from vitkiln.utils.errors import DataError, VitkilnError
@@ -22,6 +24,7 @@ from ..render.frames import resize
 from ..shapes import Box, Region
 from ..sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy
 from ..sources.decode import Decoding, decode_region, read_header, unzipped
+from ..sources.identity import PACKED_ID, id_and_checksum
 from ..sources.packed import read_shard_index, shard_path
 from .splits import Item, Packable, PackableSplit
 
@@ -96,7 +99,7 @@ class ShardWriter(Dataset[Any]):
     def _is_current(self, part: int, stamp: int) -> bool:
         """A shard that left images out is not: they may be mended by now, and if not must be counted again."""
         index = read_shard_index(self.path(part))
-        if index is None or index["left_out"] or "source_checksum" not in index:
+        if index is None or index["left_out"] or "ids" not in index:
             return False
         if index.get("source_stamp") == stamp:
             return True
@@ -108,6 +111,7 @@ class ShardWriter(Dataset[Any]):
 
     def _write(self, part: int, stamp: int) -> list[str]:
         shard, rows, values, groups, left_out, checksum = self.path(part), [], [], [], [], 0
+        ids = []
         with atomic_write(shard) as file, (_concatenating if self.convert.decoded else _tarring)(file) as append:
             for number, item in enumerate(self.split.items(part)):
                 checksum = _add_to_checksum(checksum, item)
@@ -116,12 +120,14 @@ class ShardWriter(Dataset[Any]):
                     rows.append(self._add_item(append, f"{part:06}_{number:06}", item))
                     values.append([None if math.isnan(value) else value for value in item.values])
                     groups.append(item.split_group)
+                    ids.append((rows[-1][2], *(item.original or id_and_checksum(item.encoded))))
                 except DataError as error:
                     if self.unreadable == "error":
                         raise DataError(f"{error} Replace or remove it, then pack again.") from None
                     left_out.append(str(error))
             shard.with_suffix(".json").unlink(missing_ok=True)  # An old index must never describe the new shard.
-        source = {"source_checksum": checksum, "source_stamp": stamp}
+        source: dict[str, Any] = {"source_checksum": checksum, "source_stamp": stamp}
+        source["ids"] = base64.b64encode(np.array(ids, PACKED_ID).tobytes()).decode()
         index = {"bytes": shard.stat().st_size, "images": rows, "left_out": left_out, **source}
         columns: dict[str, list[Any]] = {"values": values, "groups": groups}
         self._write_index(part, index | {name: column for name, column in columns.items() if any(column)})

@@ -11,6 +11,8 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
 
 from ..datasets.images import ImageDataset
+from ..sources.identity import with_ids
+from ..sources.packed import FOUND
 from ..sources.reading import is_images_fault
 
 
@@ -24,6 +26,7 @@ class Item(NamedTuple):
     sidecars: tuple[tuple[str, str], ...] = ()  # The suffix and text of each file that holds its label in a tar.
     values: tuple[float, ...] = ()  # Its row of the index's numbers.
     split_group: int = 0
+    original: tuple[int, int] | None = None  # Its id and checksum, if it comes from a pack that has them.
 
 
 class Packable(Protocol):
@@ -50,8 +53,9 @@ class PackableSplit:
         self.classes, self._rows, self.description = dataset.target.packed(
             dataset.classes, dataset.group_labels, dataset.source.index
         )
-        if "group column" in dataset.source.found:
-            self.description["group_column"] = dataset.source.found["group column"]
+        found = dataset.source.found
+        self.description |= {key: found[name] for key, name in FOUND.items() if name in found}
+        self._packed_ids: Any = with_ids(dataset.source, reads=False).identities if dataset.source.packed else ()
         self.parts, self.captions = math.ceil(self.count / images_per_part), bool(len(dataset.source.index.captions))
 
     def _described(self, part: int) -> Iterator[tuple[int, Item]]:
@@ -69,10 +73,15 @@ class PackableSplit:
             )
 
     def items(self, part: int) -> Iterator[Item]:
-        described = dict(self._described(part))
+        described, ids = dict(self._described(part)), self._packed_ids
         for index in self._dataset.fetched(list(described), 64):
             item = described[index]
             try:
+                item = (
+                    item._replace(original=ids[["id", "checksum"]][index].item())
+                    if len(ids) and ids["id"][index]
+                    else item
+                )
                 yield item._replace(encoded=self._dataset.raw(index), caption=self._dataset.source.caption(index))
             except DataError as error:
                 if not is_images_fault(error):

@@ -62,7 +62,7 @@ def bucket_shapes(aspects: Sequence[float], size: int) -> list[Rectangle]:
 def _cached_aspects(dataset: Images) -> NDArray[np.float32]:
     if not isinstance(dataset, ImageDataset):
         return _read_aspects(dataset, threads=1)  # A user's data set has no cache key, and may not be thread-safe.
-    path = cache_folder() / f"aspects-{dataset.source.cache_key}-{dataset.exif}-{dataset.decoding.version}"
+    path = cache_folder() / f"aspects-{dataset.source.cache_key}-{dataset.decoding.exif}"
     with writing_to_cache(path):
         if not path.exists() or path.stat().st_size != 4 * len(dataset):
             with atomic_write(path) as file:

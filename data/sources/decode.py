@@ -15,7 +15,6 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 
-from ..reading_rules import RULES, TODAY, ReadingRules, rules_of
 from ..shapes import Image, Wanted
 from .copies import Encoded, is_pixels, original_of, read_pixels
 from .jpeg import JPEG_END, JPEG_START, ORIENTATION, decode_plain_jpeg
@@ -36,17 +35,12 @@ class Decoding:
     exif: bool = True
     background: tuple[int, ...] | None = None  # Shows through transparent pixels. Without it, alpha is dropped.
     white_level: float | None = None  # In images of more than 8 bits. By default 65535, or 1 for floats.
-    version: int = TODAY.version  # Of the reading rules.
-
-    @property
-    def rules(self) -> ReadingRules:
-        return RULES[self.version]
 
     @classmethod
     def from_config(cls, config: CfgNode) -> "Decoding":
         data = config.DATA
         background = tuple(data.BACKGROUND) if data.BACKGROUND else None
-        return cls(data.APPLY_EXIF, background, data.WHITE_LEVEL, rules_of(config).version)
+        return cls(data.APPLY_EXIF, background, data.WHITE_LEVEL)
 
     def describe(self) -> dict[str, Any]:
         """As pack.json has them."""
@@ -76,7 +70,7 @@ def decode_region(encoded: Encoded, decoding: Decoding, wanted: Wanted | None) -
     if original and wanted:
         region = wanted(original.width / original.height)
         wanted = lambda _: region  # noqa: E731 - the copy's own aspect is rounded, and could draw another crop
-    if not (decoded := decode_plain_jpeg(encoded, wanted, decoding.exif, decoding.rules.reduces_jpegs, MAX_PIXELS)):
+    if not (decoded := decode_plain_jpeg(encoded, wanted, decoding.exif, MAX_PIXELS)):
         decoded = cut_region(_decode_any(encoded, decoding), wanted)
     return decoded[0], (original.height, original.width) if original else decoded[1]
 
@@ -88,12 +82,12 @@ def cut_region(image: Image, wanted: Wanted | None) -> tuple[Image, tuple[int, i
 
 def _decode_any(encoded: bytes, decoding: Decoding) -> Image:
     header = read_header(encoded)
-    may_need_pillow = decoding.background or (header.format == "AVIF" and decoding.rules.reads_avif)
+    may_need_pillow = decoding.background or header.format == "AVIF"
     if may_need_pillow and (image := _with_pillow(encoded, decoding)) is not None:
         return image
 
     flags = cv2.IMREAD_COLOR_RGB | (0 if decoding.exif else cv2.IMREAD_IGNORE_ORIENTATION)
-    pnm_maximum = _pnm_maximum(encoded) if decoding.rules.scales_to_own_range else None
+    pnm_maximum = _pnm_maximum(encoded)
     if header.format == "TIFF" and header.mode in ("F", "I"):
         image = _with_opencv(encoded, cv2.IMREAD_UNCHANGED)  # OpenCV cannot turn 32-bit grey into colour.
     elif decoding.white_level or pnm_maximum:
@@ -170,7 +164,7 @@ def image_size(encoded: bytes, decoding: Decoding) -> tuple[int, int]:
     if original := original_of(encoded):
         return max(1, original.width), max(1, original.height)
     header = read_header(encoded)
-    if decoding.rules.turns_all_formats_for_aspect and header.format not in ("JPEG", "MPO", "BMP", "PPM", "GIF"):
+    if header.format not in ("JPEG", "MPO", "BMP", "PPM", "GIF"):
         # PNG, TIFF, WebP and AVIF each store their orientation in their own way. Only decoding shows what it does.
         height, width = decode(encoded, decoding).shape[:2]
         return width, height

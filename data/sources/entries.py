@@ -53,6 +53,10 @@ class NoLabels(DataError):
     """The images may be fine, but they have no labels or no validation split. Distillation can do without both."""
 
 
+class NoValidationSplit(NoLabels):
+    pass
+
+
 class NoTestSplit(DataError):
     pass
 

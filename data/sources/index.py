@@ -17,6 +17,10 @@ from .entries import NO_CLASS, UNSURE, WNID, Entry, canonical, is_number, name_b
 
 RECORD = np.dtype([("container", "<u4"), ("kind", "u1"), ("offset", "<u8"), ("size", "<u4")])
 CAPTION = np.dtype([("offset", "<u8"), ("size", "<u4")])
+# What an image is known by. `id` is a hash of its bytes and `checksum` their CRC-32; either is 0 if it is not known.
+# The high half of `name` is a hash of its file's stem, and the low half one of its path, without the extension.
+IDENTITY = np.dtype([("id", "<u8"), ("checksum", "<u4"), ("size", "<u4"), ("name", "<u8")])
+STEM = np.uint64(2**64 - 2**32)
 _pack_caption = struct.Struct("<QI").pack
 _pack_record = struct.Struct("<IBQI").pack
 
@@ -47,6 +51,7 @@ class Index:
     captions: NDArray[Any]  # Empty unless the layout lists captions.
     flat_values: NDArray[np.float32]  # Each image's numbers, one image after the other. Empty for other labels.
     split_groups: NDArray[np.int64]  # Each image's `Entry.split_group`. Empty if none has one.
+    identities: NDArray[Any] = field(default_factory=lambda: np.empty(0, IDENTITY))  # Empty until `with_ids`.
 
     @cached_property
     def classes(self) -> list[str]:
@@ -80,12 +85,6 @@ class Index:
             digest.update(column.data)
         return digest.hexdigest()[:16]
 
-    def without_empty_classes(self) -> "Index":
-        used, rows = np.unique(self.group_rows, return_inverse=True)
-        numbers = self.numbers and [self.numbers[row] for row in used]
-        groups = [self.groups[row] for row in used]
-        return replace(self, groups=groups, numbers=numbers, group_rows=rows.astype(np.int32))
-
     def with_unlabelled(self, other: "Index") -> "Index":
         """The `other` images follow these, as one last group."""
         records, count = other.records.copy(), len(other.records)
@@ -101,16 +100,17 @@ class Index:
             captions=self.captions[:0],
             flat_values=np.append(self.flat_values, np.full(count * self.values.shape[1], np.nan, np.float32)),
             split_groups=np.pad(self.split_groups, (0, count if len(self.split_groups) else 0)),
+            identities=np.append(self.identities, other.identities),
         )
 
     def select(self, keep: NDArray[np.bool_]) -> "Index":
         """An index of the images marked in `keep`. It keeps all groups, even those left empty."""
         lengths = np.diff(self.name_ends, prepend=0)
         names, ends = self.names[np.repeat(keep, lengths)], np.cumsum(lengths[keep])
-        captions = self.captions[keep] if len(self.captions) else self.captions
         return replace(
             self,
-            captions=captions,
+            captions=self.captions[keep] if len(self.captions) else self.captions,
+            identities=self.identities[keep] if len(self.identities) else self.identities,
             split_groups=self.split_groups[keep] if len(self.split_groups) else self.split_groups,
             group_rows=self.group_rows[keep],
             flat_values=self.values[keep].ravel(),

@@ -25,13 +25,14 @@ from vitkiln.utils.files import atomic_write, stamp_of
 from vitkiln.utils.log import log
 
 from .entries import Found, Scan, name_bytes
-from .index import CAPTION, RECORD, Index
+from .index import CAPTION, IDENTITY, RECORD, Index
 
-VERSION = 6  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+VERSION = 7  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 
 _ARRAYS: dict[str, Any] = {
     "name_ends": "<i8",
     "split_groups": "<i8",
+    "identities": IDENTITY,
     "group_rows": "<i4",
     "flat_values": "<f4",
     "records": RECORD,

@@ -33,7 +33,7 @@ class _Header(NamedTuple):
 
 
 def decode_plain_jpeg(
-    encoded: bytes, wanted: Wanted | None, exif: bool, reduces: bool, max_pixels: int
+    encoded: bytes, wanted: Wanted | None, exif: bool, max_pixels: int
 ) -> tuple[Image, tuple[int, int]] | None:
     """The wanted region, and the whole image's height and width. None leaves the file to the general decoder.
 
@@ -50,7 +50,7 @@ def decode_plain_jpeg(
         return None
     size = (width, height) if header.orientation > 4 else (height, width)  # As it is seen.
     region = wanted(size[1] / size[0]) if wanted else Region(Box(), *size)
-    scale = _largest_reduction(region, size) if reduces else 1
+    scale = _largest_reduction(region, size)
 
     # Find the crop in the upright image, and then the last stored row that it touches.
     stored = np.empty((math.ceil(height / scale), math.ceil(width / scale), 3), np.uint8)

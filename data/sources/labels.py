@@ -8,12 +8,9 @@ from typing import Any, Protocol, TypeVar
 
 from vitkiln.utils.errors import DataError
 
-from ..reading_rules import ReadingRules
 from .class_names import read_class_names
 from .entries import Found, Listed, Scan, canonical, is_number
 
-ONE_HOT = {"0": False, "0.0": False, "False": False, "FALSE": False, "false": False,
-           "1": True, "1.0": True, "True": True, "TRUE": True, "true": True}  # fmt: skip
 _MISSING = re.compile(r"|nan|n/a|null|<na>|#n/a|#[a-z/0]+[!?]|#+|err:\d+", re.IGNORECASE)
 _MAYBE_MISSING = ("NA", "None", "?", "-")
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")  # As NumPy and spreadsheets write it.
@@ -34,7 +31,6 @@ class LabelFile:
 
     origin: Path
     scan: Scan
-    rules: ReadingRules
     titles: list[str] = field(default_factory=list)  # Of the label columns. They are known from the first row on.
     tag_separator: str = ""
     class_names: dict[str, str] | None = None

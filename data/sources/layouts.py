@@ -10,7 +10,6 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import indented
 
-from ..reading_rules import TODAY, ReadingRules
 from .entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
@@ -47,16 +46,16 @@ class Finder:
     name_format: str = "{}.jpeg"
     captions: bool = False
     table_keys: Mapping[str, Any] = field(default_factory=dict)  # Those under `DATA.TABLE`.
-    rules: ReadingRules = TODAY
     earlier: Mapping[str, Found] = field(default_factory=dict)  # How an earlier run read each split.
+    checks_tables: bool = True
 
     @property
     def _seeks_tables(self) -> bool:
-        return self.rules.finds_tables and self.layout in ("auto", "list")
+        return self.layout in ("auto", "list")
 
     def following(self, train: Found) -> "Finder":
         """A finder that takes the other splits' labels to be spelt as training's, where they leave that open."""
-        spelling = {name: train[name] for name in SPELLING if name in train and self.rules.reads_labels_as_a_whole}
+        spelling = {name: train[name] for name in SPELLING if name in train}
         others = {split: self.earlier.get(split, {}) | spelling for split in ("val", "test")}
         return replace(self, earlier={**self.earlier, **others})
 
@@ -90,12 +89,12 @@ class Finder:
             raise
         if table := self._sought_table(root, split):
             return self.listing_of(table)
-        parts = split_parts(root, split) if self.rules.finds_tables else []
+        parts = split_parts(root, split)
         return folders_listing(parts) if parts else None
 
     def table_with_its_own_name(self, root: Path) -> Listing | None:
         """Beside a single folder it gives the labels. Beside several, those are the classes, and it gets a warning."""
-        if not (self._seeks_tables and self.rules.checks_tables):
+        if not self._seeks_tables:
             return None
         tables = list(filter(_may_have_labels, map(self._ready_to_read, other_tables(root))))
         if sum(child.is_dir() for child in visible(root)) < 2:
@@ -116,12 +115,14 @@ class Finder:
 
     def _ready_to_read(self, table: Table) -> Table:
         earlier = self.earlier.get(table.split, {})
-        return replace(with_keys(table, self.table_keys), rules=self.rules, target=self.target, earlier=earlier)
+        return replace(
+            with_keys(table, self.table_keys), is_checked=self.checks_tables, target=self.target, earlier=earlier
+        )
 
     def other_rows(self, train: Table, split: str = "val") -> Listing | None:
         """The split's rows of the training table, if it has a column for the split."""
         train = self._ready_to_read(train)
-        columns = columns_of(train) if self.rules.finds_tables else None
+        columns = columns_of(train)
         if columns is None or columns.split is None:
             return None
         return self.listing_of(replace(train, split=split, split_values=SPLIT_NAMES[split]))
@@ -178,7 +179,9 @@ class Finder:
             yield from self._tar_readings(path, split)
         elif lower.endswith(".zip"):
             if labels := _child(path.parent, f"{path.stem}_map.txt"):
-                table = Table(labels, "val", labels.parent, rules=self.rules, target=self.target.for_class_maps)
+                table = Table(
+                    labels, "val", labels.parent, is_checked=self.checks_tables, target=self.target.for_class_maps
+                )
                 yield Listing("zip", path, partial(list_mapped_zip, path, table), repr(table))
             else:
                 yield Listing("zip", path, partial(list_zip, path))
@@ -225,13 +228,13 @@ class Finder:
             raise DataError(f"{path} is only partly packed. Run the same pack command again.")
         elif names := _child(path, NAMES_FILE):
             yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
-        elif tars and self.layout != "folder" and are_shards(tars, self.rules):
+        elif tars and self.layout != "folder" and are_shards(tars):
             yield self._shards(path, tars, split)
         elif self._seeks_tables and (table := self._with_labels(tables_beside_images(path, children, split))):
             yield self.listing_of(table)
         elif loose and not folders:
             yield from _flat_readings(path, split, loose)
-        elif self.rules.finds_tables and len(folders) == 1 and not tars and _only_wraps_images(path, folders[0]):
+        elif len(folders) == 1 and not tars and _only_wraps_images(path, folders[0]):
             raise unlabelled(f"An image in {path}/{folders[0]}")
         else:
             kaggle = path.parent.match(KAGGLE_FOLDER)
@@ -248,7 +251,6 @@ class Finder:
             origin.parent / names if names else None,
             self.target,
             self.table_keys.get("TAG_SEPARATOR", ""),
-            self.rules,
             self.table_keys.get("GROUP_COLUMN", ""),
             {name: value for name, value in self.earlier.get(split, {}).items() if name in SPELLING},
         )

@@ -11,10 +11,12 @@ from vitkiln.utils.messages import format_too_new
 
 from .entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
 from .index import from_stored_name
+from .tables.groups import MAY_BE_GROUPS
 
 FORMAT_VERSION = 3  # Version 2 added pixels and tags, and 3 numbers. A set is written in the lowest that can hold it.
 DESCRIPTION = "pack.json"
 BEGUN = ".begun.json"  # The same, while the split is being written. In a bucket, pack.json comes last.
+FOUND = {"group_column": "group column", "possible_groups": MAY_BE_GROUPS}  # What it keeps of the original's `Found`.
 _DESCRIPTION_TYPES: dict[str, Any] = {
     "format_version": int,
     "classes": list,
@@ -66,8 +68,7 @@ def list_packed(split: Path, scan: Scan) -> Iterator[Entry]:
     scan.watch(split / DESCRIPTION)
     described = read_description(split)
     decoded, groups = bool(described.get("decoded")), list(map(from_stored_name, described["classes"]))
-    if "group_column" in described:
-        scan.found["group column"] = described["group_column"]
+    scan.found |= {name: described[key] for key, name in FOUND.items() if key in described}
     for number in range(described["shards"]):
         scan.watch(shard := shard_path(split, number, decoded))
         if (index := read_shard_index(shard)) is None:

@@ -1,5 +1,6 @@
 """Reading encoded images through an index."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -41,9 +42,12 @@ from .zip import read_member
 class Source:
     """One split: a length, `read(i)`, classes and names. It keeps no file open, so any process may read."""
 
-    def __init__(self, origin: Path, file: IndexFile, packed: dict[str, Any] | None, found: Found) -> None:
-        """`packed` is what `pack` recorded, if it wrote this split."""
-        self.origin, self._file, self.packed, self.found = origin, file, packed, found
+    def __init__(
+        self, origin: Path, file: IndexFile, packed: dict[str, Any] | None, found: Found, parent: "Source | None" = None
+    ) -> None:
+        """`packed` is what `pack` recorded, if it wrote this split. `parent` is the source that it was derived from."""
+        self.origin, self._file, self.packed, self.found, self.parent = origin, file, packed, found, parent
+        self.holdout: Any = parent.holdout if parent else None  # The `Holdout` that chose these images, if any.
         self.declared_classes: list[str] | None = packed["classes"] if packed else None
         self._storages: list[Storage] = list(map(storage_of, file.index.containers))
         self._remote = [storage for storage in dict.fromkeys(self._storages) if storage.makes_requests]
@@ -51,6 +55,15 @@ class Source:
     @property
     def index(self) -> Index:
         return self._file.index
+
+    @property
+    def identities(self) -> NDArray[Any]:
+        return self.index.identities
+
+    @property
+    def whole(self) -> "Source":
+        """The split that these images were selected from, with its ids."""
+        return self.parent.whole if self.parent and len(self.parent.identities) else self
 
     @property
     def fingerprint(self) -> str:
@@ -93,6 +106,14 @@ class Source:
         path = self.index.containers[container]
         text = self._storages[container].read_span(path, offset, size, self._file.stamps[path])
         return bytes(text).decode("utf-8-sig", "replace").strip() or None
+
+    def middle(self, index: int, length: int = 256) -> bytes:
+        """Some bytes from the middle of the image's file, which tell files of one size apart."""
+        storage, (path, offset, size) = self._part(index)
+        if self.index.records["kind"][index] not in (FILE, SPAN, MAPPED):
+            return bytes((encoded := self.read(index))[len(encoded) // 2 :][:length])
+        size = storage.size(path) if size is None else size
+        return bytes(storage.read_span(path, offset + size // 2, min(length, size - size // 2), self.stamp(index)))
 
     def stamp(self, index: int) -> Any:
         """Changes whenever the image's file or archive does."""
@@ -141,6 +162,9 @@ class Source:
         """The images that `choose` marks, with a cached index of their own. `purpose` is its key in the cache."""
         return self.derive(purpose, lambda index: index.select(choose(index)))
 
+    def keeping(self, keep: NDArray[np.bool_]) -> "Source":
+        return self if keep.all() else self.select(hashlib.sha256(keep.data).hexdigest(), lambda _: keep)
+
     def with_unlabelled(self, other: "Source") -> "Source":
         return self.derive(f"with {other.cache_key}", lambda index: index.with_unlabelled(other.index), other)
 
@@ -154,12 +178,8 @@ class Source:
                 scan.stamps |= {path: stamp for path, stamp in source._file.stamps.items() if path in archives}
             return change(self.index)
 
-        return Source(
-            self.origin,
-            cached_index(f"{self._file.path.name} {purpose}", build, self.origin),
-            self.packed,
-            dict(self.found),
-        )
+        file = cached_index(f"{self._file.path.name} {purpose}", build, self.origin)
+        return Source(self.origin, file, self.packed, dict(self.found), self)
 
 
 def open_source(listing: Listing, rebuild: bool = False) -> Source:

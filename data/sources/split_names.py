@@ -12,7 +12,7 @@ from .entries import (
     SPLIT_NAMES,
     SPLIT_WORDS,
     NoLabels,
-    as_opts,
+    NoValidationSplit,
     is_image,
     visible,
     words_of,
@@ -94,6 +94,7 @@ def missing_split(root: Path, split: str) -> DataError:
     advice = "Set DATA.VAL_PATH, or DATA.VAL_HOLDOUT to a share of the training images."
     if split == "train":
         advice = "Name its table in DATA.TABLE.TRAIN or, if it holds the classes themselves, set DATA.VAL_HOLDOUT."
-    elif tests := sorted(named_for(root, "test"), key=Path.is_dir):
-        advice += f" To validate on its test split, if that has labels, add {as_opts('DATA.VAL_PATH', tests[0])}"
-    return NoLabels(f"{root} has no {split} split, such as {split}/, {split}.tar or {split}.csv. {advice}")
+    elif named_for(root, "test"):
+        advice += " To score its test split, add --split test"
+    kind = NoLabels if split == "train" else NoValidationSplit
+    return kind(f"{root} has no {split} split, such as {split}/, {split}.tar or {split}.csv. {advice}")

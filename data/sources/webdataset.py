@@ -10,9 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from vitkiln.utils.errors import DataError
-
-from ..reading_rules import ReadingRules
 from .entries import (
     NO_CLASS,
     SPAN,
@@ -29,7 +26,7 @@ from .entries import (
 from .labels import LabelFile, LabelReader, Written, table_class_names
 from .tables.columns import LABEL_TITLES
 from .tables.formats import as_cell, parse_json
-from .tables.groups import NO_GROUP, group_key
+from .tables.groups import MAY_BE_GROUPS, NO_GROUP, group_columns, group_key
 from .tar import Member, open_tar, read_at, read_members
 
 _LONGEST_TEXT = 1 << 16
@@ -47,7 +44,6 @@ class Shards:
     class_names: Path | None
     target: LabelReader
     tag_separator: str
-    rules: ReadingRules
     group_field: str = ""
     earlier: Found = field(default_factory=dict, repr=False)
 
@@ -69,10 +65,8 @@ def label_suffix(path: Path, members: int = 64) -> str | None:
     )
 
 
-def are_shards(tars: list[Path], rules: ReadingRules) -> bool:
+def are_shards(tars: list[Path]) -> bool:
     """As opposed to a tar for each class, which may be numbered too, but not as shards are."""
-    if not rules.finds_tables:
-        return label_suffix(tars[0]) in ("cls", "txt")
     names = [_SHARD_NAME.fullmatch(path.stem) for path in tars]
     is_series = all(names) and len({name["prefix"] for name in names if name}) == 1
     suffix = label_suffix(tars[0], 1_000_000)
@@ -86,9 +80,7 @@ def are_shards(tars: list[Path], rules: ReadingRules) -> bool:
 
 def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
     names = table_class_names(shards.class_names, scan) if shards.class_names else None
-    file = LabelFile(
-        shards.paths[0].parent, scan, shards.rules, [], shards.tag_separator, names, shards.earlier, is_shards=True
-    )
+    file = LabelFile(shards.paths[0].parent, scan, [], shards.tag_separator, names, shards.earlier, is_shards=True)
     first_labels, count = [], 0
     for count, (_, entry, label) in enumerate(shards.target.read(_written_labels(shards, file), file), 1):
         if count <= _LABELS_INSPECTED:
@@ -100,6 +92,7 @@ def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
 
 
 def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, Entry, Written]]:
+    group_field = shards.group_field
     for shard in shards.paths:
         with open_tar(shard) as file:
             for image, sidecars in _samples(list(read_members(shard, labels.scan)), labels.scan):
@@ -114,16 +107,30 @@ def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, En
                     text = sidecars.get("txt")
                     caption = (text.offset, min(text.size, _LONGEST_TEXT)) if text else (0, 0)
                 entry = Entry(NO_CLASS, image.parts[-1], str(shard), SPAN, *image[1:], hint_of(image.parts), caption)
-                if shards.group_field:
-                    entry = entry._replace(split_group=_group_of(file, where, sidecars, shards, labels.scan))
+                group_field = group_field or _likeliest_group_field(_json_of(file, where, sidecars), labels)
+                if group_field.lower() != "none":
+                    group = _group_of(_json_of(file, where, sidecars), group_field, labels.scan)
+                    entry = entry._replace(split_group=group)
                 yield where, entry, written
 
 
-def _group_of(file: BinaryIO, where: str, sidecars: dict[str, Member], shards: Shards, scan: Scan) -> int:
-    text = _read_text(file, sidecars["json"], 1 << 24) if "json" in sidecars else "{}"
-    record = parse_json(text, f"The .json of {where}")
-    for name, value in record.items() if isinstance(record, dict) else ():
-        if name.lower() == shards.group_field.lower():
+def _json_of(file: BinaryIO, where: str, sidecars: dict[str, Member]) -> dict[str, Any]:
+    record = (
+        parse_json(_read_text(file, sidecars["json"], 1 << 24), f"The .json of {where}") if "json" in sidecars else {}
+    )
+    return record if isinstance(record, dict) else {}
+
+
+def _likeliest_group_field(record: dict[str, Any], labels: LabelFile) -> str:
+    names = [name for name in record if name.lower() not in map(str.lower, labels.titles)]
+    if fields := [names[column] for column in group_columns(names, range(len(names)))]:
+        labels.scan.found[MAY_BE_GROUPS] = fields
+    return fields[0] if fields else "none"
+
+
+def _group_of(record: dict[str, Any], field: str, scan: Scan) -> int:
+    for name, value in record.items():
+        if name.lower() == field.lower():
             scan.found["group column"] = name
             return group_key(str(as_cell(value)))
     return NO_GROUP
@@ -134,25 +141,22 @@ def _written_label(
 ) -> Written | None:
     if "cls" in sidecars and not (shards.label_field and "json" in sidecars):
         return _read_text(file, sidecars["cls"])
-    if "json" in sidecars and shards.rules.cleans_labels:
-        record = parse_json(_read_text(file, sidecars["json"], 1 << 24), f"The .json of {where}")
-        if (written := _fields(record, shards.label_field, where, labels)) is not None or shards.label_field:
-            return written
+    written = _fields(_json_of(file, where, sidecars), shards.label_field, labels)
+    if written is not None or (shards.label_field and "json" in sidecars):
+        return written
     if "txt" in sidecars:
         return NO_CLASS if shards.captions else _read_text(file, sidecars["txt"])
     return None
 
 
-def _fields(record: Any, wanted: str, where: str, labels: LabelFile) -> Written | None:
+def _fields(record: dict[str, Any], wanted: str, labels: LabelFile) -> Written | None:
     """`wanted` names one field, or several with commas between them, which are then like a table's columns."""
-    fields = {name.lower(): value for name, value in record.items()} if isinstance(record, dict) else {}
+    fields = {name.lower(): value for name, value in record.items()}
     usual = [name for name in LABEL_TITLES if name in fields][:1]
     titles = usual if not wanted else [wanted] if wanted.lower() in fields else list(map(str.strip, wanted.split(",")))
     if not any(title.lower() in fields for title in titles):
         return None
     labels.titles, values = titles, [fields.get(title.lower()) for title in titles]
-    if isinstance(values[0], dict) and not labels.rules.reads_labels_as_a_whole:
-        raise DataError(f"{where}: its {titles[0]} is {values[0]!s:.80}, and not a label or a list of labels.")
     return as_cell(values[0]) if len(values) == 1 else tuple(str(as_cell(value)) for value in values)
 
 

@@ -5,7 +5,6 @@ from yacs.config import CfgNode
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
-from ..reading_rules import rules_of
 from ..sources.entries import is_number
 from ..sources.source import Source
 from .number_text import is_numeric
@@ -26,7 +25,7 @@ def check_for_measurements(source: Source, config: CfgNode) -> None:
         f"images, such as {', '.join(numeric[:3])}. To predict them as numbers, use --cfg regression.yaml or add "
         "--opts DATA.REGRESSION true. If they are classes, set that key to false."
     )
-    if are_fractions and mostly_differ and rules_of(config).refuses_measurements:
+    if are_fractions and mostly_differ:
         raise DataError(message)
     if are_fractions or mostly_differ:
         log.warning(message)

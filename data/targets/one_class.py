@@ -16,7 +16,6 @@ from vitkiln.utils.log import log
 from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label, note_odd_labels
 from ..sources.source import Source
 from ..sources.tables.formats import HEAD_ROWS
-from . import released
 from .base import UNLABELLED, Label, Target, as_python, partners
 from .cells import TAG_SEPARATORS, Scores, is_bracketed, parse_bracketed, unwrapped
 from .class_names import class_list, imagenet_wnids, labels_in, readable, validates_in_1k
@@ -33,18 +32,17 @@ class OneClass(Target):
     ) -> Iterator[tuple[Place, ImageT, str]]:
         """Plain labels are streamed, since there may be millions. Only vectors must all be seen first."""
         cleaned: dict[str, str] = {}
-        if is_whole := file.rules.reads_labels_as_a_whole:
-            head = list(itertools.islice(rows := iter(rows), HEAD_ROWS))
-            rows = itertools.chain(head, rows)
-            if split := _split_for_vectors([written for *_, written in head]):
-                rows = read_lists(rows, file, self.meaning, lambda *_: split, several=False)
+        head = list(itertools.islice(rows := iter(rows), HEAD_ROWS))
+        rows = itertools.chain(head, rows)
+        if split := _split_for_vectors([written for *_, written in head]):
+            rows = read_lists(rows, file, self.meaning, lambda *_: split, several=False)
         for place, image, written in rows:
             try:
                 text = written
-                if not isinstance(text, str) or (is_whole and text not in cleaned and _is_structured(text)):
-                    text = _only_label(written, file, place)
+                if not isinstance(text, str) or (text not in cleaned and _is_structured(text)):
+                    text = _only_label(written)
                 if (label := cleaned.get(text)) is None:
-                    label = cleaned[text] = clean_label(text) if file.rules.cleans_labels or not text else text
+                    label = cleaned[text] = clean_label(text)
             except ValueError as problem:
                 raise file.error(place, f"{problem}. Correct or remove it.") from None
             yield place, image, label
@@ -150,11 +148,9 @@ def _split_for_vectors(head: list[Written]) -> Split | None:
     return split if 2 * sum(has_several) > len(head) else None
 
 
-def _only_label(written: Written, file: LabelFile, place: Place) -> str:
-    if isinstance(written, tuple):
-        labels: list[str] | Scores = released.flagged_titles(written, file, place)
-    elif isinstance(written, list):
-        labels = written
+def _only_label(written: Written) -> str:
+    if not isinstance(written, str):
+        labels: list[str] | Scores = list(written)
     else:
         labels = parse_bracketed(cell) if is_bracketed(cell := unwrapped(written)) else [cell]
     if isinstance(labels, Scores):

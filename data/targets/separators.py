@@ -32,8 +32,7 @@ def _guess(cells: set[str], a_row_a_label: bool, file: LabelFile) -> str:
     if len(used) == 1 and not a_row_a_label:
         return used[0]
     # If the rest of the data is separated otherwise, a space belongs to a label.
-    is_settled = earlier is not None and file.rules.reads_labels_as_a_whole
-    if not used and (a_row_a_label or is_settled or not any(" " in cell for cell in cells)):
+    if not used and (a_row_a_label or earlier is not None or not any(" " in cell for cell in cells)):
         return ""
     if not used and _spaces_separate(cells):
         file.scan.note(f"{file.origin}: taking spaces to separate labels. See DATA.TABLE.TAG_SEPARATOR.", logging.INFO)

@@ -19,7 +19,6 @@ from ..sources.entries import UNSURE, is_number
 from ..sources.index import Index, stored_name
 from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label, note_odd_labels
 from ..sources.source import Source
-from . import released
 from .base import Label, PackedLabels, Target, as_python, mixed
 from .cells import TAG_SEPARATORS, split_cell
 from .class_names import readable, warn_of_slips
@@ -43,22 +42,16 @@ class Tags(Target):
         self, rows: Iterable[tuple[Place, ImageT, Written]], file: LabelFile
     ) -> Iterator[tuple[Place, ImageT, tuple[str, ...]]]:
         """One row for each image. How cells are spelt can only be told once all have been seen."""
-        if file.is_shards and not file.rules.reads_labels_as_a_whole:
-            yield from ((place, image, released.tags_of_sample(cell, file, place)) for place, image, cell in rows)
-            return
 
         def choose_split(cells: Collection[str], a_row_a_label: bool) -> Split:
             return partial(split_cell, separators=choose_separators(cells, a_row_a_label, file))
 
-        if file.rules.reads_labels_as_a_whole:
-            lists = read_lists(rows, file, self.meaning, choose_split, several=True)
-        else:
-            lists = released.read_lists(rows, file)
+        lists = read_lists(rows, file, self.meaning, choose_split, several=True)
         cleaned: dict[str, str] = {}
         images: dict[ImageT, tuple[Place, set[str]]] = {}
         for place, image, tags in lists:
             try:
-                cleaned |= {tag: _cleaned(tag, file.class_names) for tag in tags if tag and tag not in cleaned}
+                cleaned |= {tag: cleaned_tag(tag, file.class_names) for tag in tags if tag and tag not in cleaned}
             except ValueError as problem:
                 raise file.error(place, f"{problem}. For no labels, leave the cell empty.") from None
             images.setdefault(image, (place, set()))[1].update(cleaned[tag] for tag in tags if tag)
@@ -158,7 +151,7 @@ def _as_label(tags: Iterable[str], label_of: Mapping[str, int]) -> tuple[int, ..
     return tuple(sorted({~label_of[tag[1:]] if tag.startswith(UNSURE) else label_of[tag] for tag in tags}))
 
 
-def _cleaned(written: str, names: dict[str, str] | None) -> str:
+def cleaned_tag(written: str, names: dict[str, str] | None) -> str:
     tag = clean_label(written)
     if names is not None and tag not in names:
         raise ValueError(f"DATA.TABLE.CLASS_NAMES has no name for the class {tag}")

@@ -3,17 +3,72 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values
-from vitkiln.data.datasets.checksums import sampled_ids
-from vitkiln.data.datasets.images import Images
-from vitkiln.data.loading.loader import describe_images
+from vitkiln.config import SCHEMA, config_values, new_conflicts, provenance_of, recipe_values, with_values
+from vitkiln.data.build import global_batch
+from vitkiln.data.datasets.holdout import TRAIN, VAL
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.split_record import SplitRecord
+from vitkiln.data.sources.identity import differ
+from vitkiln.utils.config.files import shipped_name
+from vitkiln.utils.config.flags import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.messages import class_difference, differences, indented
+
+
+def describe_origins(config: CfgNode) -> dict[str, Any]:
+    """The recipe in configs/ that the config builds on, if any, and the keys that the user has set."""
+    provenance = provenance_of(config)
+    origins, settings = (provenance.origins, provenance.settings) if provenance else ({}, [])
+    recipes = ["", *filter(None, map(shipped_name, dict.fromkeys(setting.origin for setting in settings)))]
+    return {"recipe": recipes[-1], "set by user": sorted(name for name in origins if not shipped_name(origins[name]))}
+
+
+def restore_config(config: CfgNode, checkpoint: dict[str, Any], origin: str) -> CfgNode:
+    """Gives the keys that affect the weights, and that the user has not set, the values of the resumed run."""
+    provenance, stored = provenance_of(config), config_values(str(checkpoint.get("config")))
+    then, now = checkpoint.get("resolved", {}), describe_origins(config)
+    if (
+        provenance is None
+        or stored.get("MODEL.NAME") != config.MODEL.NAME
+        or then.get("recipe") not in (None, "", now["recipe"])
+    ):
+        return config
+    current, of_recipe = config_values(config), recipe_values(provenance)
+    changes = differences(stored, current, "in the checkpoint")
+    # The smallest kind of step has the global batch, which another batch size may give on another number of ranks.
+    sizes = [size for size, _ in checkpoint.get("plan", {}).get("global batch (size, weight)", ())]
+
+    def is_kept(name: str) -> bool:
+        # A key that differs from the recipe's value without being set follows from one that the user has set.
+        if name in now["set by user"] or current[name] != of_recipe[name] or name == "MODEL.NUM_CLASSES":
+            return False
+        if not SCHEMA.has(name, Fact.SAFE | Fact.SAFE_FOR_SAME_DATA) or SCHEMA.has(name, Fact.PER_MACHINE):
+            return False
+        if name in ("DATA.BATCH_SIZE", "TRAIN.ACCUMULATION_STEPS"):
+            return global_batch(config) != min(sizes, default=0)
+        if SCHEMA.has(name, Fact.FOLLOWS_INPUT):
+            return name in provenance.origins
+        if SCHEMA.has(name, Fact.MAY_CHANGE):  # To leave out an earlier --only-cpu, say, is the user's own change.
+            return name not in then.get("set by user", [name])
+        if name in then.get("set by user", ()):
+            return not config.TRAIN.ALLOW_CHANGES  # With that, the user has taken the setting back on purpose.
+        return name != "TRAIN.EPOCHS"  # Editing that in a recipe extends the run.
+
+    pairs = [word for name in changes if is_kept(name) for word in (name, stored[name])]
+    kept = {name: value for name, value, _ in read_opts(pairs, SCHEMA, origin)}
+    while conflicts := new_conflicts(config, kept):  # The user's own change has made those values impossible.
+        blamed = (kept.keys() & conflicts[0][0]) or kept.keys()
+        kept = {name: value for name, value in kept.items() if name not in blamed}
+    if lines := [changes[name] for name in kept if name != "DATA.VAL_HOLDOUT"]:  # The data may have chosen that one.
+        log.warning(
+            "These keys are now left to the recipe or the defaults, which give other values than this run began with. "
+            f"It keeps the checkpoint's, unless you set them with --opts:{indented(lines)}"
+        )
+    return with_values(config, kept)
 
 
 def check_changes(
@@ -25,7 +80,6 @@ def check_changes(
         raise RunError(f"{path} was trained on other classes: {difference}. Use another --tag for a new run.")
 
     changes = differences(_what_is_learned(checkpoint), _what_is_learned(run), "in the checkpoint")
-    warn_if_holdout_moved(checkpoint, dataset)
     if "training images" not in changes:
         changes |= _changed_images(checkpoint, run, dataset)
     if run["compares_samples"]:
@@ -52,26 +106,27 @@ def check_changes(
 
 
 def _changed_images(checkpoint: dict[str, Any], run: dict[str, Any], dataset: Images) -> dict[str, str]:
-    if "image_checksums" not in checkpoint:
-        log.info("This checkpoint is from the first release, so only the images' names can be compared with it")
-    pairs = list(
-        zip(checkpoint.get("image_checksums", torch.empty(0)).tolist(), run["image_checksums"].tolist(), strict=False)
-    )
-    changed = [index for index, (before, now) in zip(sampled_ids(dataset), pairs, strict=False) if before != now]
-    if not changed:
+    """The two list the same names and labels. A shrunk copy from `pack` has its original's id, but not its size."""
+    before, now = _recorded(checkpoint, TRAIN), _recorded(run, TRAIN)
+    if len(before) != len(now) or not isinstance(dataset, ImageDataset):
         return {}
-    return {"images": f"{len(changed)} of {len(pairs)} checked images have changed, such as {dataset.name(changed[0])}"}
+    is_changed = differ(before, now) | ((before["size"] != now["size"]) & (before["size"] > 0) & (now["size"] > 0))
+    example = f", such as {dataset.name(int(is_changed.argmax()))}" if len(now) == len(dataset) else ""
+    return {"images": f"{is_changed.sum()} of {len(now)} images have changed{example}"} if is_changed.any() else {}
 
 
-def warn_if_holdout_moved(checkpoint: dict[str, Any], train_set: Images) -> None:
-    """A holdout of `DATA.READ_VERSION` 1 is drawn afresh whenever the data changes."""
-    if train_set.decoding.rules.holds_out_by_name or not config_values(checkpoint["config"]).get("DATA.VAL_HOLDOUT"):
-        return
-    if checkpoint["plan"].get("training images") != describe_images(train_set):
-        log.warning(
-            "The data has changed since this run began, and its holdout was drawn by position. Validation may now hold "
-            "images that it trained on, which makes scores too high. Restore the data, or validate on DATA.VAL_PATH."
-        )
+def _recorded(checkpoint: dict[str, Any], side: int) -> Any:
+    return (SplitRecord.read(checkpoint["splits"][0]) if checkpoint.get("splits") else SplitRecord()).on(side)
+
+
+def validated_on(checkpoint: dict[str, Any], val_set: Images) -> bool:
+    """Whether the checkpoint's scores are of these images and labels. Without a record, they may well be."""
+    if checkpoint.get("val_fingerprint", val_set.fingerprint) != val_set.fingerprint:
+        return False
+    if not isinstance(val_set, ImageDataset):
+        return "val_identity" not in checkpoint or bool(checkpoint["val_identity"] == val_set.identity)
+    recorded, images = _recorded(checkpoint, VAL), val_set.source.identities
+    return len(recorded) != len(images) or not differ(recorded, images).any()
 
 
 def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:

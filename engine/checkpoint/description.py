@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from vitkiln.config import dump_config
-from vitkiln.data.datasets.checksums import identity_of_split, sample_checksums
-from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.history import record_split
 from vitkiln.data.loading.loader import TrainLoader, describe_images
 
 from ..resolve import ResolvedRun
@@ -18,7 +15,6 @@ def describe_run(run: ResolvedRun, task: Task, loader: TrainLoader, teacher: dic
     return _describe_model_and_data(run) | {
         "plan": loader.describe_plan(),
         "teacher": teacher,
-        "image_checksums": _checksums(loader.dataset),
         "compares_samples": task.compares_samples,
     }
 
@@ -27,23 +23,20 @@ def describe_probe(run: ResolvedRun, penalty: float, images: int) -> dict[str, A
     assert run.train_set is not None
     return _describe_model_and_data(run) | {
         "plan": {"training images": describe_images(run.train_set)},
-        "image_checksums": _checksums(run.train_set),
         "probe": {"penalty": penalty, "images": images},
     }
 
 
-def _checksums(dataset: Images) -> torch.Tensor:
-    return torch.tensor(sample_checksums(dataset), dtype=torch.int64)
-
-
 def _describe_model_and_data(run: ResolvedRun) -> dict[str, Any]:
     assert run.train_set is not None
+    records = [record_split(run.train_set, run.val_set, run.config), *run.history]
     return {
         "config": dump_config(run.config),
         "resolved": run.describe(),
         "classes": run.classes,
-        "read_version": run.train_set.decoding.version,
+        "splits": [record.describe() for record in {each.digest: each for each in records}.values()],
+        **({"reading": run.reading} if run.reading else {}),
         "val_fingerprint": run.val_set.fingerprint,
-        "val_identity": identity_of_split(run.val_set),
+        "val_identity": run.val_set.identity,
         **({"embedding_width": run.embedding_width} if run.embedding_width else {}),
     }

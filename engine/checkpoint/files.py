@@ -24,7 +24,7 @@ from vitkiln.utils.messages import format_too_new
 from vitkiln.utils.run_files import write_run_file
 from vitkiln.utils.storage.places import local_weights, move, remove
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BEST = "ckpt_best.pth"
 _KEPT_STEP_CHECKPOINTS = 2
 _NEEDED_TO_RESUME = {

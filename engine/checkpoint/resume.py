@@ -5,15 +5,15 @@ from typing import Any
 
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.images import Images
 from vitkiln.models.weights.class_list import with_class_list
 from vitkiln.models.weights.load import load_for_fine_tuning
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.distributed import from_first_rank, rank
 from vitkiln.utils.log import log
-from vitkiln.utils.metrics import own_val_lines
 from vitkiln.utils.storage.places import local_path, local_weights
 
-from .compatibility import check_changes
+from .compatibility import check_changes, validated_on
 from .files import BEST, check_resumable, is_ours, is_probe, list_checkpoints, newest_usable, read_if_usable, set_aside
 from .state import TrainState
 
@@ -49,24 +49,18 @@ def resume(config: CfgNode, start: Path | None, state: TrainState, run: dict[str
 
 
 def take_over_folder(
-    folder: Path, start: Path | None, state: TrainState, run: dict[str, Any], reader: WeightsReader
+    folder: Path, start: Path | None, state: TrainState, val_set: Images, reader: WeightsReader
 ) -> None:
     """Clears the output folder of what is not this run's past, and takes the score to beat from it."""
     best = state.best
     best.epoch = state.epoch
     if rank() == 0:
         foreign = start is not None and not is_ours(reader.read(start))
-        if (score := _tidy_folder(folder, start, foreign, state, run, reader)) is not None:
+        if (score := _tidy_folder(folder, start, foreign, state, val_set, reader)) is not None:
             saved = reader.read(folder / BEST).contents
             best.value, best.epoch = score, saved.get("epoch", state.epoch)
-            best.line = saved.get("best", {}).get("line") or _logged_line(folder, saved.get("step"))
+            best.line = saved.get("best", {}).get("line") or {}
     state.best = from_first_rank(best)
-
-
-def _logged_line(folder: Path, step: int | None) -> dict[str, float]:
-    """For checkpoints of earlier releases, which do not hold their `val` line."""
-    line = next((line for line in own_val_lines(folder) if line["step"] == step), {})
-    return {name: value for name, value in line.items() if name not in ("split", "epoch", "step")}
 
 
 def _load_foreign(config: CfgNode, weights: Weights, state: TrainState) -> None:
@@ -81,7 +75,7 @@ def _load_foreign(config: CfgNode, weights: Weights, state: TrainState) -> None:
 
 
 def _tidy_folder(
-    folder: Path, resumed: Path | None, foreign: bool, state: TrainState, run: dict[str, Any], reader: WeightsReader
+    folder: Path, resumed: Path | None, foreign: bool, state: TrainState, val_set: Images, reader: WeightsReader
 ) -> float | None:
     """Sets aside the checkpoints that the next auto-resume would wrongly take for this run's.
 
@@ -97,9 +91,7 @@ def _tidy_folder(
     if best.exists():
         saved = read_if_usable(best, reader) if continues_here or start == best else None
         score = state.best.value_in(saved.contents) if saved else None
-        if saved and any(
-            saved.contents.get(name, run[name]) != run[name] for name in ("val_fingerprint", "val_identity")
-        ):
+        if saved and not validated_on(saved.contents, val_set):
             log.warning("The validation set has changed, so the best score so far no longer counts.")
             score = None
         # After a plain restart the best may be ahead of the newest checkpoint, and is still this run's. After a

@@ -40,7 +40,6 @@ class Best:
         return self.value != earlier
 
     def state_dict(self) -> dict[str, Any]:
-        """`best_acc1` is all that the first release wrote, and it still needs that entry to resume."""
         is_top1 = (self.metric, self.mode) == ("acc1", "max") and self.value is not None
         return {
             "best": {"metric": self.metric, "mode": self.mode, "value": self.value, "line": self.line},
@@ -49,15 +48,19 @@ class Best:
 
     def value_in(self, checkpoint: dict[str, Any]) -> float | None:
         """The best value that a checkpoint records, if it is of this metric."""
-        stored = checkpoint.get("best") or {"metric": "acc1", "mode": "max", "value": checkpoint.get("best_acc1")}
-        return stored["value"] if (stored["metric"], stored["mode"]) == (self.metric, self.mode) else None
+        stored = checkpoint.get("best", {})
+        return stored["value"] if (stored.get("metric"), stored.get("mode")) == (self.metric, self.mode) else None
+
+    def shown(self, value: float | None) -> str:
+        """A value of the metric, with its name."""
+        if value is None:
+            return f"{self.metric}: none was a number"
+        figure = f"{value:.2f}%" if self.metric in ("acc1", "acc5", *PERCENTAGES) else f"{value:.4f}"
+        return f"{'top-1' if self.metric == 'acc1' else self.metric} {figure}"
 
     def __str__(self) -> str:
-        if self.value is None:
-            return f"{self.metric}: none was a number"
-        shown = f"{self.value:.2f}%" if self.metric in ("acc1", "acc5", *PERCENTAGES) else f"{self.value:.4f}"
         whose = " (with the EMA weights, which --ema selects)" if is_by_ema(self.state_dict()) else ""
-        return f"{'top-1' if self.metric == 'acc1' else self.metric} {shown}{whose}"
+        return self.shown(self.value) + whose
 
 
 def is_by_ema(checkpoint: dict[str, Any]) -> bool:

@@ -14,7 +14,6 @@ from vitkiln.config import (
     output_root,
     read_file,
     read_source,
-    without_ignored_weight,
 )
 from vitkiln.utils.config.flags import read_flags, read_opts
 from vitkiln.utils.config.rules import Values
@@ -36,14 +35,7 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
     tree = parse_yaml(dumped, args.resume)
     if not isinstance(tree, dict):
         raise ConfigError(f"{args.resume} holds no config: pass --cfg too.")
-    stored = [
-        setting
-        for name, raw in without_ignored_weight(tree).items()
-        for setting in SCHEMA.parse(name, raw, args.resume)
-    ]
-    unsaved = set(SCHEMA.having(Fact.SAVED_IF_SET)) - {setting.key for setting in stored}
-    former = {name: key.when_unsaved for name, key in SCHEMA.keys.items() if key.when_unsaved != key.default}
-    stored += [Setting(name, value, args.resume) for name, value in former.items() if name in unsaved]
+    stored = [setting for name, raw in tree.items() for setting in SCHEMA.parse(name, raw, args.resume)]
     data_paths = {Path(value).resolve() for name, value, _ in stored + overrides if name == "DATA.DATA_PATH"}
     trusted = Fact.SAFE if len(data_paths) > 1 else Fact.SAFE | Fact.SAFE_FOR_SAME_DATA
 

@@ -9,12 +9,13 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, config_values
 from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes, eval_size
 from vitkiln.data.loading.batch import Samples
+from vitkiln.data.resolve import earlier_run
 from vitkiln.data.shapes import frame_size
-from vitkiln.data.sources.decode import Decoding
 
+from ..inference import TrainedModel
 from ..preprocessing import EXPORTED_KEYS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Reloaded = Callable[[Samples], torch.Tensor]  # Runs what has been written.
 
@@ -34,10 +35,11 @@ def describe_preprocessing(config: CfgNode) -> dict[str, Any]:
     }
 
 
-def our_entry(config: CfgNode) -> dict[str, Any]:
+def our_entry(trained: TrainedModel) -> dict[str, Any]:
     """What timm's terms cannot say."""
+    config = trained.config
     entry = {"format_version": FORMAT_VERSION, "apply_exif": config.DATA.APPLY_EXIF}
-    values = config_values(config) | {"DATA.READ_VERSION": Decoding.from_config(config).version}
+    values = config_values(config)
     entry |= {name: values[key] for name, key in EXPORTED_KEYS.items() if values[key] != SCHEMA.keys[key].default}
     if config.DATA.NAFLEX.ENABLED:
         entry["naflex"] = {"seq_len": config.DATA.NAFLEX.EVAL_SEQ_LEN, "patch_size": config.DATA.NAFLEX.PATCH_SIZE}
@@ -46,4 +48,6 @@ def our_entry(config: CfgNode) -> dict[str, Any]:
         entry["bucket_shapes"] = [frame_size(shape, 1) for shape in eval_shapes(config)]
     if build_eval_crop(config).rounds_down:
         entry["crop_rounds_down"] = True
-    return entry
+    earlier = earlier_run(trained.run, config)
+    entry |= {"reading": earlier.reading} if earlier.reading else {}
+    return entry | {"splits": [record.sketch().describe() for record in earlier.history]}

@@ -15,6 +15,7 @@ from timm.models import save_for_hf
 from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_crop, eval_size
 from vitkiln.data.loading.batch import Samples
+from vitkiln.data.migrations.files import exported_files
 from vitkiln.data.targets.class_names import readable
 from vitkiln.models import huggingface_folder
 from vitkiln.models.huggingface import HuggingFaceModel
@@ -30,7 +31,6 @@ from .description import Reloaded, describe_preprocessing, our_entry
 
 FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
 TOLERANCE = 1e-3  # Of the difference between exported and original logits, relative to the largest logit plus one.
-_WRITTEN_TOGETHER = 60  # Seconds.
 
 
 def is_in_our_folder(path: Path) -> bool:
@@ -40,9 +40,7 @@ def is_in_our_folder(path: Path) -> bool:
         ours = json.loads(described.read_bytes())["vitkiln"]
         if path == described:
             return "format_version" in ours
-        if "files" in ours:
-            return bool(ours["files"].get(path.name) == sha256_of(path))
-        return abs(path.stat().st_mtime - described.stat().st_mtime) < _WRITTEN_TOGETHER  # From an earlier release.
+        return exported_files(ours, described).get(path.name) == sha256_of(path)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False
 
@@ -102,7 +100,7 @@ def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Sample
         use_units(classifier, getattr(trained.model, MEAN), getattr(trained.model, STD))
     model, notes = with_units_in_head(classifier, samples)
     assert isinstance(model, HuggingFaceModel)
-    entry = our_entry(config) | notes | {"preprocessing": describe_preprocessing(config)}
+    entry = our_entry(trained) | notes | {"preprocessing": describe_preprocessing(config)}
     return huggingface_folder.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
 
 
@@ -141,7 +139,7 @@ def _write_state_dict(trained: TrainedModel, folder: Path, samples: Samples) -> 
 
 
 def _description(trained: TrainedModel, notes: dict[str, Any]) -> dict[str, Any]:
-    ours = {"vitkiln": our_entry(trained.config) | notes}
+    ours = {"vitkiln": our_entry(trained) | notes}
     if not (names := trained.classes):  # Made-up names would keep MODEL.CLASS_LIST from giving the real ones.
         return ours
     return {"label_names": names, "label_descriptions": {name: readable(name) for name in names}, **ours}

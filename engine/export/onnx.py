@@ -68,7 +68,7 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
     metadata = {
         "label_names": trained.output_names,
         "preprocessing": describe_preprocessing(config),
-        "vitkiln": our_entry(config) | described_scale(trained.model),
+        "vitkiln": our_entry(trained) | described_scale(trained.model),
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
     _forget_sources(program.model)

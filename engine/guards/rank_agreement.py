@@ -9,6 +9,9 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
+from vitkiln.data.datasets.holdout import TRAIN
+from vitkiln.data.datasets.images import ImageDataset
+from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.utils.config.schema import Fact
@@ -32,7 +35,9 @@ def check_same_inputs(run: dict[str, Any], loader: TrainLoader, val_loader: Eval
     """
     inputs = run["plan"] | {
         "validation images": run["val_fingerprint"],
-        "a checksum of training images": zlib.crc32(run["image_checksums"].numpy()),
+        "a checksum of training images": zlib.crc32(SplitRecord.read(run["splits"][0]).on(TRAIN)["id"].tobytes())
+        if isinstance(loader.dataset, ImageDataset)
+        else 0,
         "teacher": run["teacher"],
         "the store's segments": len(loader.segments),
         "precision": str(precision.dtype),

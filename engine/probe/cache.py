@@ -1,10 +1,9 @@
-"""Features in the cache. A folder belongs to a backbone with its preprocessing, and a row to an image's bytes."""
+"""Features in the cache. A folder belongs to a backbone with its preprocessing, and a row to an image's id."""
 
 import hashlib
 import inspect
 import uuid
 import zipfile
-from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -17,10 +16,6 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes
-from vitkiln.data.datasets.images import Sample
-from vitkiln.data.loading.batch import Fields
-from vitkiln.data.loading.parts import BatchPart
-from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.models.head import head_layers
 from vitkiln.models.units import MEAN, STD
@@ -30,25 +25,8 @@ from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function
 
-FORMAT_VERSION = 1  # It is part of the folder's name, so that another version starts a new one.
-KEY_BYTES = 16
+FORMAT_VERSION = 2  # It is part of the folder's name, so that another version starts a new one.
 _NO_SETTINGS = ("training", "num_classes", "num_labels", "grad_checkpointing", "gradient_checkpointing")
-
-
-def content_key(encoded: Any) -> bytes:
-    return hashlib.blake2b(encoded, digest_size=KEY_BYTES).digest()
-
-
-class ContentKeys(BatchPart):
-    """Of the very bytes that were decoded, in case a file has changed since it was looked up."""
-
-    needs_whole_image = False
-
-    def keep(self, sample: Sample) -> bytes:
-        return content_key(sample.raw)
-
-    def fields(self, request: BatchRequest, kept: Sequence[bytes]) -> Fields:
-        return {"content_keys": np.frombuffer(bytearray().join(kept), np.uint8).reshape(-1, KEY_BYTES)}
 
 
 class FeatureCache:
@@ -57,12 +35,12 @@ class FeatureCache:
     def __init__(self, model: nn.Module, config: CfgNode, dtype: torch.dtype) -> None:
         self.folder = cache_folder() / f"features-{_identity(model, config, dtype)}"
 
-    def read(self, keys: set[bytes]) -> dict[bytes, NDArray[np.float32]]:
-        found: dict[bytes, NDArray[np.float32]] = {}
+    def read(self, keys: set[int]) -> dict[int, NDArray[np.float32]]:
+        found: dict[int, NDArray[np.float32]] = {}
         for path in sorted(self.folder.glob("*.npz")):
             try:
                 with open(path, "rb") as file, np.load(file) as saved:
-                    stored = list(map(bytes, saved["keys"]))
+                    stored = saved["keys"].tolist()
                     if rows := [row for row, key in enumerate(stored) if key in keys]:
                         found.update(zip((stored[row] for row in rows), saved["features"][rows], strict=True))
             except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
@@ -70,7 +48,7 @@ class FeatureCache:
                 path.unlink(missing_ok=True)
         return found
 
-    def add(self, keys: NDArray[np.uint8], features: NDArray[np.float32]) -> None:
+    def add(self, keys: NDArray[np.uint64], features: NDArray[np.float32]) -> None:
         with writing_to_cache(self.folder):
             self.folder.mkdir(exist_ok=True)
             with atomic_write(Path(self.folder, f"{uuid.uuid4().hex}.npz")) as file:

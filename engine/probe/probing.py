@@ -18,7 +18,6 @@ from vitkiln.utils.log import log, muted
 
 from ..evaluate import Evaluation, evaluate, scored_classes
 from ..guards.crop import warn_of_lost_edges
-from ..guards.leakage import warn_if_trained_on
 from ..objectives.base import Start
 from ..objectives.build import objective_for
 from ..parallelize import place_model
@@ -54,9 +53,7 @@ class Probing:
         check_coverage(run.classes, self.val_set.present_classes())
         warn_of_lost_edges(config, self.val_set)
         self.pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None
-        if self.pretrained:
-            warn_if_trained_on(self.pretrained.contents, self.pretrained.origin, config, self.val_set)
-        elif not (config.MODEL.FACTORY or published_name(config)):
+        if not (self.pretrained or config.MODEL.FACTORY or published_name(config)):
             log.warning("The backbone has random weights, so its features say little. Is --pretrained missing?")
         self.task: Task = build_task(config, self.train_set, self.val_set, device)
         precision = build_precision(config, device)

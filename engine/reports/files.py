@@ -5,9 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import PIL.Image
-from yacs.config import CfgNode
 
-from vitkiln.data.datasets.holdout import holds_out
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.sources.entries import name_bytes
@@ -40,7 +38,7 @@ def log_absent_classes(counts: Sequence[float], classes: list[str]) -> None:
         log.info(f"{len(absent)} classes have no validation images, and so no score, such as {', '.join(absent[:5])}")
 
 
-def list_held_out(config: CfgNode, val_set: Images, folder: Path) -> None:
-    if holds_out(config) and isinstance(val_set, ImageDataset) and rank() == 0:
+def list_held_out(val_set: Images, folder: Path) -> None:
+    if isinstance(val_set, ImageDataset) and val_set.source.holdout and rank() == 0:
         with write_run_file(folder / "held_out.txt") as file:
             file.writelines(name_bytes(f"{val_set.name(index)}\n") for index in range(len(val_set)))

@@ -5,11 +5,11 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.data.datasets.checksums import identity_of_split
-from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.logits.manifest import read_manifest, store_folder
 from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
+from vitkiln.data.logits.validation import validation_identity
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
@@ -62,15 +62,12 @@ def open_teacher_feed(config: CfgNode, online: Teacher | None, val_set: Images) 
     held = ", ".join(logits if output == LOGITS else output for output in outputs)
     log.info(f"Distilling from the stored {held} of {stored.teacher['name']}")
     accuracy = stored.teacher_accuracy
-    if accuracy and not is_accuracy_on(accuracy, val_set, config):
+    if accuracy and not is_accuracy_on(accuracy, val_set):
         log.info("The store's teacher was scored on other validation images. save-logits scores it on these.")
         accuracy = {}
     patches = {f"patch {name}": stored.patches[name] for name in ("tokens", "projection") if PATCHES in outputs}
     return TeacherFeed(stored.teacher | {"top classes": stored.topk} | patches, accuracy)
 
 
-def is_accuracy_on(accuracy: dict[str, Any], val_set: Images, config: CfgNode) -> bool:
-    """Earlier releases recorded only the number of images."""
-    if "of" in accuracy:
-        return bool(accuracy["of"] == identity_of_split(val_set))
-    return isinstance(val_set, ImageDataset) and accuracy.get("samples") == len(val_set) and not config.DATA.VAL_PATH
+def is_accuracy_on(accuracy: dict[str, Any], val_set: Images) -> bool:
+    return validation_identity(val_set).startswith(accuracy["of"])

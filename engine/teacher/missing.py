@@ -3,6 +3,7 @@
 import torch
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.history import leave_out_trained
 from vitkiln.data.logits.manifest import existing_manifest, store_folder
 from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.segments import list_segments
@@ -30,9 +31,10 @@ def _lacks_views(config: CfgNode, is_pinned: bool) -> bool:
     if not set(epochs_to_store(config)) <= {segment.epoch for segment in segments}:
         return True
     with muted():  # The run opens them again.
-        config, train, val = open_for_training(config)
+        config, train, val, earlier = open_for_training(config)
         assert train is not None
         store = LogitStore(train, config)
+        val = leave_out_trained(val, earlier.history, config, earlier)
         if not val.labelled and len(gather_validation(store.folder, val)[1]):
             return True
         return not is_pinned and bool(

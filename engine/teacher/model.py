@@ -32,7 +32,6 @@ from vitkiln.utils.user_code import user_code
 
 from ..evaluate import evaluate, scored_classes
 from ..forward import checked_finite, run_over
-from ..guards.leakage import warn_if_trained_on
 from ..inference import TrainedModel
 from ..objectives.base import Objective
 from ..objectives.build import objective_for
@@ -64,7 +63,6 @@ class Teacher:
         student: CfgNode,
         members: list[TrainedModel],
         dataset: Images,
-        val_set: Images,
         precision: Precision,
         stored_classes: list[str] | None = None,
     ) -> None:
@@ -79,7 +77,6 @@ class Teacher:
 
         gives_features, models = LOGITS not in self._outputs, []
         for trained in members:
-            warn_if_trained_on(trained.run, f"the teacher, {trained.origin},", student, val_set)
             if student.COMPILE or trained.config.COMPILE:
                 trained.model.compile(dynamic=False)
             if gives_features:

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -13,6 +14,7 @@ from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
 from vitkiln.data.logits.opening import epochs_to_store
@@ -22,7 +24,6 @@ from vitkiln.data.logits.segments import segment_path
 from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.writer import (
     EpochWriter,
-    adopt,
     check_folder_is_new,
     create_store,
     note_accuracy,
@@ -30,6 +31,7 @@ from vitkiln.data.logits.writer import (
     take_in,
     write_segment,
 )
+from vitkiln.data.migrations.stores import list_images
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.models.outputs import Outputs
 from vitkiln.models.weights.read import WeightsReader
@@ -81,7 +83,7 @@ def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dr
         views = _check_room(
             config, epochs, _bytes_a_view(config, teacher), len(epochs) * build_recipe(config).epoch_order(train).length
         )
-        store = None if dry_run else _create(config, teacher, train)
+        store = None if dry_run else _create(config, teacher, train, resolved.history)
     if dry_run or store is None:
         _dry_run(
             config, teacher, train, views + (0 if config.DISTILL.SKIP_EVAL and val.present_classes() else len(val))
@@ -90,7 +92,7 @@ def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dr
 
     if store.manifest.patches:
         log_compression(store.manifest.patches)
-    _score_teacher(config, teacher, store, val)
+    _score_teacher(teacher, store, val)
     store_validation_outputs(teacher, store, val)
     loader = build_sweep_loader(train, store.recipe, teacher.config, [*teacher.other_inputs, ImageChecks()])
     counter, left = _Progress(views), list(epochs)
@@ -99,11 +101,11 @@ def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dr
             time.sleep(_SECONDS_BETWEEN_LOOKS)  # The other job may die, and its epochs are then taken over.
 
 
-def _create(config: CfgNode, teacher: Teacher, train: Images) -> LogitStore:
+def _create(config: CfgNode, teacher: Teacher, train: Images, history: Sequence[SplitRecord]) -> LogitStore:
     with kernel_settings(teacher.config):
         patches, projection = fit_projection(config, teacher, train) if PATCHES in teacher.widths else ({}, b"")
     if rank() == 0:
-        create_store(train, config, teacher.identity(), teacher.widths, patches, projection)
+        create_store(train, config, teacher.identity(), teacher.widths, patches, projection, history)
         publish(store_folder(config))
     wait_for_slow_start()
     list_again(config.DISTILL.TEACHER_LOGITS_PATH)
@@ -121,7 +123,7 @@ def _open(config: CfgNode, teacher: Teacher, train: Images, writes: bool, is_new
         )
     store = LogitStore(train, config)
     if writes and rank() == 0:
-        adopt(store)
+        list_images(store)
     growth = take_in(store, writes) if rank() == 0 else None
     wait_for_slow_start()
     growth = from_first_rank(growth)
@@ -144,9 +146,9 @@ def _changes_since_begun(stored: Manifest, config: CfgNode, teacher: Teacher) ->
     return teacher_changes(stored, teacher.identity()) + store_differences(then, now)
 
 
-def _score_teacher(config: CfgNode, teacher: Teacher, store: LogitStore, val: Images) -> None:
+def _score_teacher(teacher: Teacher, store: LogitStore, val: Images) -> None:
     known = store.manifest.teacher_accuracy
-    if from_first_rank("of" in known and is_accuracy_on(known, val, config)):
+    if from_first_rank(bool(known) and is_accuracy_on(known, val)):
         log.info("The store already has the teacher's score on these validation images")
     elif (accuracy := teacher.accuracy(val)) and rank() == 0:
         note_accuracy(store.folder, accuracy, val)

@@ -29,13 +29,15 @@ def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
     ]
 
 
-def check_stores_teacher(config: CfgNode, stored: Manifest) -> None:
-    """A store is meant to make the teacher unnecessary, so this needs no weights, and downloads none from a hub."""
-    if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS):
-        return
-    if not stored.serves(config):  # Opening the store names that cause.
-        return
-    names, weights = from_first_rank(_identify(config, stored) if rank() == 0 else ("", ""))
+def check_stores_teacher(config: CfgNode, stored: Manifest) -> list[dict[str, Any]]:
+    """Returns what the teachers' weights record of their runs, if they are at hand.
+
+    A store is meant to make the teacher unnecessary, so this needs no weights, and downloads none from a hub.
+    """
+    # If the store holds other outputs, opening it names that cause.
+    if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS) or not stored.serves(config):
+        return []
+    names, weights, runs = from_first_rank(_identify(config, stored) if rank() == 0 else ("", "", []))
     if weights and weights != stored.teacher["weights"]:
         raise RunError(
             f"{config.DISTILL.TEACHER_LOGITS_PATH} was saved from other weights ({stored.teacher['name']}, hash "
@@ -44,25 +46,26 @@ def check_stores_teacher(config: CfgNode, stored: Manifest) -> None:
         )
     if not weights and names != stored.teacher["name"]:
         log.warning(f"The store holds the outputs of {stored.teacher['name']}, but DISTILL.TEACHER names {names}.")
+    return runs
 
 
-def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str]:
-    """The teacher's name and, if its weights are at hand, their hash."""
+def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str, list[dict[str, Any]]]:
+    """The teacher's name and, if its weights are at hand, their hash and their runs."""
     names = str(config.DISTILL.TEACHER)
     try:
         with alone(), muted(), torch.random.fork_rng(devices=[]):
             if any(name.startswith(UNFOLLOWED) for name in as_list(config.DISTILL.TEACHER)):
-                return stored.teacher["name"], ""
+                return stored.teacher["name"], "", []
             teachers = teacher_configs(config)
             names = JOINER.join(teacher.MODEL.NAME for teacher in teachers)
             if not all(map(_is_at_hand, teachers)):
-                return names, ""
+                return names, "", []
             members = load_members(
                 with_stored_outputs(config, stored), torch.device("cpu"), WeightsReader(), stored.teacher
             )
     except VitkilnError:
-        return names, ""
-    return names, JOINER.join(identity_of(member)["weights"] for member in members)
+        return names, "", []
+    return names, JOINER.join(identity_of(member)["weights"] for member in members), [member.run for member in members]
 
 
 def _is_at_hand(teacher: CfgNode) -> bool:

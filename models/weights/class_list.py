@@ -19,7 +19,7 @@ from .read import Weights
 def with_class_list(weights: Weights, config: CfgNode) -> Weights:
     # A checkpoint names its classes, and its run's config may still name the list of the pretrained weights.
     if "plan" in weights.contents and weights.classes:
-        began_with = config_values(str(weights.contents.get("config")))["MODEL.CLASS_LIST"]
+        began_with = config_values(str(weights.contents.get("config"))).get("MODEL.CLASS_LIST", "")
         if began_with == config.MODEL.CLASS_LIST:
             return weights
     return replace(weights, classes=named_or_listed(weights.classes, weights.origin, config))

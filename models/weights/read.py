@@ -16,6 +16,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from vitkiln.data.migrations.files import upgrade_checkpoint
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.storage.places import local_weights
 
@@ -76,7 +77,7 @@ def read_weights(source: str) -> Weights:
     if path.is_file() and path.suffix.lower() == ".onnx":
         return _read_onnx(path)
     if path.is_file() and path.suffix.lower() != ".safetensors":
-        return _find_weights(_read_pickle(path), source)
+        return _find_weights(upgrade_checkpoint(_read_pickle(path), path), source)
     if path.exists():
         return _read_safetensors(path / "model.safetensors" if path.is_dir() else path)
     if not source.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not timm.is_model(source):
@@ -163,7 +164,7 @@ def _read_onnx(path: Path) -> Weights:
     if "output_std" in described["vitkiln"]:
         model.register_buffer(STD, torch.tensor(described["vitkiln"]["output_std"]))
     ours = {name: value for name, value in described["vitkiln"].items() if name != "factory"}  # It needs no code.
-    contents = {"pretrained_cfg": described["preprocessing"], "vitkiln": ours}
+    contents = {"pretrained_cfg": described["preprocessing"], "vitkiln": ours, "classes": described["label_names"]}
     return Weights(str(path), {}, described["label_names"] or None, contents, model=model)
 
 

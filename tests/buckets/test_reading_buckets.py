@@ -6,6 +6,7 @@ import itertools
 import json
 import random
 import re
+import shutil
 import sys
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -24,6 +25,7 @@ from support import (
 )
 
 from vitkiln.data import DataError, build_loader
+from vitkiln.data.sources.source import Source
 from vitkiln.engine.step_timer import StepTimer
 from vitkiln.main import main
 from vitkiln.utils.errors import StorageError
@@ -69,6 +71,39 @@ def test_each_layout_gives_its_local_batches_with_or_without_copies(s3, small_se
     assert not s3.proxy.requests
 
 
+def images_read(s3):
+    return {path for method, path in s3.proxy.requests if method == "GET" and re.search(r"\.(jpg|tar|pixels)$", path)}
+
+
+@pytest.mark.parametrize("keys", [{}, {"DATA.VAL_HOLDOUT": 0.3}], ids=["given", "holdout"])
+@pytest.mark.parametrize("flags", [None, [], ["--decoded", "--short-side", "32"]], ids=["files", "pack", "decoded"])
+def test_ids_come_from_etags_or_a_packs_index_and_give_the_local_split(s3, small_set, tmp_path, flags, keys):
+    local = shutil.copytree(small_set, tmp_path / "data")
+    shutil.copy(local / "val/ant/ant_100.jpg", local / "train/bee/copy.jpg")
+    ids = {path.name: int(hashlib.md5(path.read_bytes()).hexdigest()[:16], 16) for path in local.glob("*/*/*")}
+    url = s3.upload(local if flags is None else pack(local, tmp_path / "packed", *flags))
+    remote = layouts.datasets(url, NO_CACHE, keys)
+    assert len(images_read(s3)) <= (2 if flags is None else 0)  # One of each split shows that the ETags are MD5s.
+    assert list(map(layouts.file_names, remote)) == list(map(layouts.file_names, layouts.datasets(local, keys)))
+    assert sum(map(len, remote)) == (52 if keys else 61)
+    for dataset in remote:
+        assert sorted(dataset.source.identities["id"].tolist()) == sorted(map(ids.get, layouts.file_names(dataset)))
+
+
+def test_shards_without_ids_are_not_read_whole_and_their_copies_are_found(s3, tmp_path, monkeypatch):
+    def shard(images):
+        pairs = ({f"{name}.jpg": data, f"{name}.cls": b"%d" % (len(data) % 2)} for name, data in images.items())
+        return layouts.tar_bytes({name: data for pair in pairs for name, data in pair.items()})
+
+    images = {f"t{n}": bytes([n]) * (100 + n) for n in range(60)}
+    s3.put("data/train-0000.tar", shard(images))
+    s3.put("data/val-0000.tar", shard({"copy": images["t7"], "same size": b"x" * 108, "other": bytes(999)}))
+    reads, read = [], Source.read
+    monkeypatch.setattr(Source, "read", lambda source, index: reads.append(index) or read(source, index))
+    train_set, _ = layouts.datasets(f"{s3.url}/data", NO_CACHE)
+    assert layouts.file_names(train_set) == {f"{name}.jpg" for name in images} - {"t7.jpg"} and len(reads) == 2
+
+
 def test_two_ranks_train_the_local_weights_with_no_copies_some_and_all(s3, packed, tmp_path):
     url, size = s3.upload(packed), sum(path.stat().st_size for path in packed.glob("*/*.tar"))
     flags = ["--batch-size", 4]
@@ -100,7 +135,7 @@ def test_a_listing_of_several_pages_and_a_changed_listing(s3, tmp_path):
         [f"data/{split}/c{n % 2}/{n}.jpg" for split, count in (("train", 1010), ("val", 2)) for n in range(count)],
     )
     writer = client.Client(s3.url, None)
-    client.all_at_once(lambda key: writer._store.put_async(key, image), keys, 8)
+    client.all_at_once(lambda key: writer._store.put_async(key, image + key.encode()), keys, 8)
     config = tiny_config(f"{s3.url}/data", NO_CACHE)
     assert len(build_loader(config)[0]) == 1010
     s3.client.delete_object(Bucket="tests", Key=f"{s3.prefix}/{keys[0]}")
@@ -160,7 +195,7 @@ def test_each_mistake_has_its_own_message(s3, small_set, tmp_path, monkeypatch):
     assert f"There is no {s3.url}/nothing" in refusal(f"{s3.url}/nothing")
     files = {str(path.relative_to(small_set / "val")): path.read_bytes() for path in small_set.glob("val/*/*")}
     for split in ("train", "val"):
-        s3.put(f"zips/{split}.zip", layouts.zip_bytes(files))
+        s3.put(f"zips/{split}.zip", layouts.zip_bytes({name: data + split.encode() for name, data in files.items()}))
     assert f"pack --data-path {s3.url}/zips" in refusal(f"{s3.url}/zips")
     assert len(build_loader(tiny_config(pack(f"{s3.url}/zips", tmp_path / "packed")))[0]) == 10
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
@@ -234,12 +269,13 @@ def test_a_data_set_on_the_hub_is_read_at_one_commit(packed, monkeypatch):
             batches("hf://datasets/owner/other")
 
 
-def test_a_replaced_teacher_and_an_overlap_are_noticed_as_on_a_disk(s3, small_set, tmp_path, capsys):
+def test_a_replaced_teacher_and_an_overlap_are_noticed_as_on_a_disk(s3, small_set, tmp_path):
     settings = {"DISTILL.TEACHER": f"{s3.url}/teacher/naflexvit/default/ckpt_best.pth", "TRAIN.EPOCHS": 1}
     settings |= {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store"}
     url = s3.upload(small_set)
-    train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1, "DATA.VAL_PATH": f"{url}/train"})
-    assert "51 of the 51 validation images are also training images" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match=r"None of the images in .* is left to train on"):
+        train(url, f"{s3.url}/teacher", {"DATA.VAL_PATH": f"{url}/train"})
+    train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1})
     train(small_set, tmp_path, settings, flags=["save-logits"])
     train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False, "SEED": 1})
     with pytest.raises(SystemExit, match="saved from other weights"):

@@ -118,7 +118,7 @@ def test_any_shape_of_unlabelled_data_gives_every_image(teachers, flat, tmp_path
     else:
         data = shutil.make_archive(str(data), shape, flat)
     config = tiny_config(data, {"DISTILL.TEACHER": teachers[0], "DATA.VAL_HOLDOUT": 0.2 * (shape in ("nested", "tar"))})
-    config, train_set, val_set = open_for_training(config, CLASSES)
+    _, train_set, val_set, _ = open_for_training(config, CLASSES)
     assert (train_set.classes, train_set.labelled, val_set.labelled) == (CLASSES, False, False)
     assert len(train_set) + len(val_set) == len(files)
 

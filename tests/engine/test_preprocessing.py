@@ -1,15 +1,14 @@
-"""Keys that follow the weights, and runs and stores of the first release, which keep what they recorded."""
+"""Keys that follow the weights, and runs and stores, which keep what they recorded."""
 
 import json
 import re
-import shutil
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support import RESNET, SWIN, TINY, checkpoint, metrics, train, write_folders
+from support import RESNET, SWIN, TINY, assert_same, checkpoint, metrics, train
 
 from vitkiln.config import load_config
 from vitkiln.main import main
@@ -36,14 +35,6 @@ def config_file(path, settings):
     base = {"ONLY_CPU": True, "DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": 8, "MODEL.TYPE": "timm", "MODEL.NAME": "vit"}
     path.write_text(json.dumps(base | {"TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 0} | settings))
     return str(path)
-
-
-def as_first_release(path):
-    """Removes what later releases have added to a checkpoint."""
-    contents = torch.load(path, weights_only=True)
-    for name in ("read_version", "image_checksums", "val_fingerprint", "compares_samples", "best"):
-        del contents[name]
-    torch.save(contents, path)
 
 
 @pytest.mark.parametrize("by_name", [True, False])
@@ -74,7 +65,7 @@ def test_eval_predict_export_and_teachers_follow_the_weights(small_set, timm_fol
     )
 
 
-def test_fine_tuning_takes_the_normalisation_and_an_older_run_keeps_its_own(small_set, timm_folder, tmp_path):
+def test_fine_tuning_takes_the_normalisation_and_a_begun_run_keeps_its_own(small_set, timm_folder, tmp_path):
     settings = {"MODEL.TIMM.NAME": "test_vit", "MODEL.PRETRAINED": str(timm_folder), "DATA.IMG_SIZE": 48}
     args = [
         "--cfg",
@@ -92,45 +83,35 @@ def test_fine_tuning_takes_the_normalisation_and_an_older_run_keeps_its_own(smal
     assert evaluated == pytest.approx(trained, abs=1e-5)
 
     main([*args, "--tag", "old", "--opts", "DATA.MEAN_AND_STD_TYPE", "default"])
-    as_first_release(tmp_path / "vit/old/ckpt_epoch_0.pth")
     main([*args, "--tag", "old", "--opts", "TRAIN.EPOCHS", "2"])
     assert load_config(tmp_path / "vit/old/config.yaml").DATA.MEAN is None
 
 
-def test_an_older_store_keeps_its_teachers_input_and_its_holdout(small_set, timm_folder, tmp_path):
+def test_a_store_keeps_its_teachers_input(small_set, timm_folder, tmp_path):
     teacher = {"MODEL.TIMM.NAME": "test_vit", "MODEL.PRETRAINED": str(timm_folder)}
-    as_released = {"DATA.IMG_SIZE": 224, "DATA.MEAN_AND_STD_TYPE": "default", "DATA.INTERPOLATION": "bicubic"}
+    as_saved = {"DATA.IMG_SIZE": 224, "DATA.MEAN_AND_STD_TYPE": "default", "DATA.INTERPOLATION": "bicubic"}
     store = {
         "DISTILL.TEACHER": tmp_path / "vit.yaml",
         "DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits",
         "DATA.VAL_HOLDOUT": 0.5,
     }
-    config_file(tmp_path / "vit.yaml", teacher | as_released)
-    train(small_set, tmp_path, store, {"TRAIN.EPOCHS": 1, "DATA.READ_VERSION": 1}, flags=["save-logits"])
-    manifest = json.loads((tmp_path / "logits/manifest.json").read_text())
-    del manifest["probes"]["read_version"]
-    (tmp_path / "logits/manifest.json").write_text(json.dumps(manifest))
+    config_file(tmp_path / "vit.yaml", teacher | as_saved)
+    train(small_set, tmp_path, store, {"TRAIN.EPOCHS": 1}, flags=["save-logits"])
+    saved = json.loads((tmp_path / "logits/manifest.json").read_text())["teacher"]
     config_file(tmp_path / "vit.yaml", teacher)
     for command in ("save-logits", "check-logits", "train"):
         train(small_set, tmp_path, store, flags=[command])
-    assert checkpoint(tmp_path, "ckpt_epoch_1.pth")["read_version"] == 1
+    assert checkpoint(tmp_path, "ckpt_epoch_1.pth")["teacher"].items() >= saved.items()
 
 
-def test_an_older_run_keeps_its_holdout_and_warns_if_the_data_has_changed(tmp_path, capsys):
-    root, holdout = write_folders(tmp_path / "data", train=10), {"DATA.VAL_HOLDOUT": 0.3}
-    train(root, tmp_path / "out", holdout, {"DATA.READ_VERSION": 1, "TRAIN.EPOCHS": 1})
-    as_first_release(next(tmp_path.glob("out/*/*/ckpt_epoch_0.pth")))
-    held_out = next(tmp_path.glob("out/*/*/held_out.txt")).read_text()
-    for flags in ([], ["--eval"]):
-        train(root, tmp_path / "out", holdout, flags=flags)
-    assert next(tmp_path.glob("out/*/*/held_out.txt")).read_text() == held_out
-    assert len(held_out.splitlines()) == 9
-    assert "scores too high" not in capsys.readouterr().out
-    shutil.copy(root / "val/ant/ant_100.jpg", root / "train/ant/a.jpg")
-    train(root, tmp_path / "out", holdout, flags=["--eval"])
-    assert "The data has changed since this run began" in capsys.readouterr().out
-    train(root, tmp_path / "out", {"DATA.VAL_HOLDOUT": 0.5}, flags=["--eval"])
-    assert "This holdout is not that run's" in capsys.readouterr().out
+def test_read_version_is_accepted_and_does_nothing(small_set, tmp_path, capsys):
+    keys = {"DATA.VAL_HOLDOUT": 0.3, "TRAIN.EPOCHS": 1}
+    train(small_set, tmp_path / "plain", keys)
+    train(small_set, tmp_path / "named", keys, {"DATA.READ_VERSION": 1})
+    assert "DATA.READ_VERSION is accepted, and does nothing" in "".join(capsys.readouterr())
+    plain, named = (checkpoint(tmp_path / name, "ckpt_best.pth") for name in ("plain", "named"))
+    assert_same(named["model"], plain["model"])
+    assert named["splits"] == plain["splits"]
 
 
 def test_a_size_that_the_model_cannot_take_fails_before_training(small_set, tmp_path):

@@ -202,7 +202,7 @@ def test_folds_keep_groups_whole(tmp_path):
         group = number // 6
         (folder := tmp_path / "data/train" / "ab"[group % 2]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(picture(group)).save(folder / f"g{group}_{number}.jpg", quality=80 + number % 6)
-    shutil.copytree(tmp_path / "data/train", tmp_path / "data/val")
+    write_folders(tmp_path / "data", train=0, classes="ab")
     penalties = []
     for settings in ({}, {"DATA.GROUP_PATTERN": r"(g\d+)_"}):
         probe(tmp_path / "data", tmp_path / "out", settings)

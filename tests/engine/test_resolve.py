@@ -86,6 +86,6 @@ def test_the_rules_hold_for_what_is_worked_out(small_set, tmp_path):
     write_teacher(tmp_path, ["ant", "bee", "cat"])
     store = {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store"}
     train(small_set / "train/ant", tmp_path, store, flags=["save-logits"])
-    (tmp_path / "store/images_0.list").unlink()  # As a released store, which serves only unlabelled runs.
+    (tmp_path / "store/images_0.ids").unlink()  # As a released store, which serves only unlabelled runs.
     with pytest.raises(SystemExit, match=r"DATA.UNLABELLED = True \(worked out for this run\) and DISTILL.HARD_LABEL"):
         train(small_set / "train/ant", tmp_path, store, {"DISTILL.HARD_LABEL_WEIGHT": 0.5})

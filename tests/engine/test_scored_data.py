@@ -52,7 +52,7 @@ def test_a_holdout_applies_to_the_runs_images_wherever_they_are_and_to_no_others
         interval = binomtest(round(line["acc1"] * 0.48), 48).proportion_ci(method="wilson")
         assert line["samples"] == 48 and "scored" in line
         assert [line["acc1_low"], line["acc1_high"]] == pytest.approx([100 * interval.low, 100 * interval.high])
-    assert "was trained on" not in capsys.readouterr().out
+    assert "were trained on" not in capsys.readouterr().out
     assert load(output / "naflexvit/default").evaluate(other)["samples"] == 48
 
 
@@ -61,13 +61,15 @@ def test_images_that_are_right_or_wrong_together_count_as_one():
     assert accuracy_interval(hits, groups) == pytest.approx(accuracy_interval(hits[::10]))
 
 
-def test_the_leak_warning_names_its_cause(run, capsys):
-    data, output, _ = run
-    for share, warns in ((0.15, False), (0.6, True)):
+def test_another_share_scores_only_what_the_run_held_out(run, capsys):
+    data, output, held_out = run
+    for share, is_wider in ((0.15, False), (0.35, True)):
         train(data, output, SGD, {"DATA.VAL_HOLDOUT": share}, flags=["--eval"])
-        said = capsys.readouterr().out
-        assert ("was trained on" in said) == ("VAL_HOLDOUT: 0.25 in the checkpoint, 0.6" in said) == warns
-        assert "renamed" not in said
+        samples = metrics(output, "val")[-1]["samples"]
+        assert samples == held_out if is_wider else samples < held_out
+        assert ("were trained on" in capsys.readouterr().out) == is_wider
+    with pytest.raises(SystemExit, match="Too few are left to score"):
+        train(data, output, SGD, {"DATA.VAL_HOLDOUT": 0.9}, flags=["--eval"])
 
 
 @pytest.mark.parametrize("layout", ["folder", "table", "column"])
@@ -103,7 +105,7 @@ def test_a_test_split_that_is_missing_or_was_validated_on_is_said_to_be(tmp_path
         score(data, tmp_path / "a", False, "--split", "test")
     train(data, tmp_path / "b", SGD, {"DATA.VAL_PATH": (data / "val").rename(data / "test")})
     score(data, tmp_path / "b", False, "--split", "test")
-    assert "validated on this test split" in capsys.readouterr().out
+    assert "validated on 6 of these test images" in capsys.readouterr().out
 
 
 def test_a_best_score_and_a_teachers_belong_to_one_validation_set(tmp_path, capsys):
@@ -137,30 +139,34 @@ def test_a_copy_of_the_runs_table_gives_the_runs_labels(tmp_path, capsys):
     assert "were read with DATA.TABLE.MIN_SCORE 0.5" in capsys.readouterr().out
 
 
-def test_resized_copies_of_the_runs_images_get_a_warning(run, tmp_path, capsys):
-    data, output, _ = run
-    for path in shutil.copytree(data, tmp_path / "small").rglob("*.jpg"):
-        Image.open(path).resize((40, 40)).save(path)
-    score(tmp_path / "small", output, False)
-    assert "resized or re-encoded copies" in capsys.readouterr().out
-
-
-def test_a_test_split_is_compared_with_validation(tmp_path, capsys):
+def test_a_test_split_is_compared_with_validation_and_training(tmp_path, capsys):
     data = write_folders(tmp_path / "data")
     train(data, tmp_path / "out", SGD)
     shutil.copytree(data / "val", data / "test", ignore=shutil.ignore_patterns("ant_100*"))
-    train(
-        data, tmp_path / "out", SGD, {"DATA.GROUP_PATTERN": r"(ant_\d)|(\w+)\.jpg"}, flags=["--eval", "--split", "test"]
-    )
+    shutil.copy(data / "train/ant/ant_000.jpg", data / "test/bee/renamed.jpg")
+    assert score(data, tmp_path / "out", False, "--split", "test")["samples"] == 5
     said = capsys.readouterr().out
-    assert "5 of the 5 test images are also validation images" in said and "share a group with validation" in said
+    assert "were trained on 1 of the 6 test images" in said and "validated on 5 of these test images" in said
 
 
-def test_a_holdout_refuses_names_that_repeat_and_its_advice_works(tmp_path):
-    files = {f"patient{number}/study1/view1.jpg": layouts.encoded(number) for number in range(30)}
+def test_a_holdout_refuses_folders_that_may_be_groups_and_its_advice_works(tmp_path):
+    files = {f"patient{number // 2}/study1/view{number % 2}.jpg": layouts.encoded(number) for number in range(60)}
     table = "path,label\n" + "".join(f"{name},{number % 2}\n" for number, name in enumerate(files))
     data = layouts.write(tmp_path / "data", files | {"train.csv": table})
-    with pytest.raises(SystemExit, match="the same name") as refusal:
+    with pytest.raises(SystemExit, match="may be groups") as refusal:
         train(data, tmp_path / "out", HOLDOUT)
-    train(data, tmp_path / "out", HOLDOUT, dict([shlex.split(str(refusal.value))[-2:]]))
-    assert 3 <= metrics(tmp_path / "out", "val")[0]["samples"] <= 13
+    train(data, tmp_path / "out", HOLDOUT, dict([shlex.split(str(refusal.value).splitlines()[1])[-2:]]))
+    held_out = next(tmp_path.glob("out/*/*/held_out.txt")).read_text().splitlines()
+    patients = {line.split("/")[-3] for line in held_out}
+    assert 3 <= len(patients) <= 13 and len(held_out) == 2 * len(patients)
+
+
+def test_the_closing_line_leads_with_the_last_epoch(small_set, tmp_path, capsys):
+    keys = {"TRAIN.OPTIMIZER.NAME": "sgd", "TRAIN.BASE_LR": 30, "TRAIN.EPOCHS": 4, "TEST.BEST_METRIC": "loss"}
+    train(small_set, tmp_path, keys)
+    losses = [f"{line['loss']:.4f}" for line in metrics(tmp_path, "val")]
+    best = min(losses, key=float)
+    assert best != losses[-1]
+    closing = capsys.readouterr().out.splitlines()[-1]
+    assert f"Done. Last epoch: loss {losses[-1]}. Best epoch ({losses.index(best)}), picked by" in closing
+    assert f"this same score: loss {best}." in closing

@@ -11,6 +11,7 @@ from PIL import Image
 from support import words
 
 from vitkiln.config import load_config
+from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.engine import load
 from vitkiln.engine.optimizer import build_optimizer
 from vitkiln.main import main
@@ -93,13 +94,13 @@ def test_other_sizes_work_or_are_refused_with_the_models_own(small_set, tmp_path
 def test_swin_decays_by_block_and_spares_its_position_tables(tmp_path, kind):
     config = load_config(saved(kind, tmp_path), words({"DATA.IMG_SIZE": 48, "TRAIN.LAYER_LR_DECAY": 0.5}))
 
-    def groups(begun_with):
-        model = build_model(config)
+    def groups(checkpoint):
+        group_parameters_as_before(checkpoint, model := build_model(config))
         name_of = {parameter: name for name, parameter in model.named_parameters()}
-        found = build_optimizer(config, model, begun_with=begun_with).param_groups
+        found = build_optimizer(config, model).param_groups
         return {name_of[parameter]: group for group in found for parameter in group["params"]}
 
-    now, released = groups(None), groups([])
+    now, released = groups({"parameter_names": []}), groups({})
     blocks = [f"layers.{stage}.blocks.{block}." for stage in (0, 1) for block in (0, 1)]
     scales = [{group["lr_scale"] for name, group in now.items() if block in name} for block in blocks]
     assert scales == [{1 / 16}, {1 / 8}, {1 / 4}, {1 / 2}]

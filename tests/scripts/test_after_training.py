@@ -130,7 +130,7 @@ def test_a_checkpoints_holdout_does_not_carry_over_to_other_data(small_set, tmp_
     main(run_args(small_set / "train", tmp_path / "out", {"TRAIN.EPOCHS": 1, "DATA.VAL_HOLDOUT": 0.4}))
     for data in ([], ["--data-path", str(small_set)]):
         main(["--eval", "--resume", str(next(tmp_path.glob("out/*/*/ckpt_best.pth"))), *data])
-    assert [line["samples"] for line in metrics(tmp_path / "out", "val")] == [22, 22, 10]
+    assert [line["samples"] for line in metrics(tmp_path / "out", "val")] == [23, 23, 10]
 
 
 def test_weights_that_were_made_for_other_input_say_so(small_set, tmp_path, capsys):

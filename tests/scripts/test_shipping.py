@@ -143,8 +143,8 @@ def test_resnet18_in_int8_on_real_photos(photos, tmp_path, capsys):
 
 def test_int8_that_never_names_a_rare_class_is_refused(tmp_path, monkeypatch):
     data = write_folders(tmp_path / "data", train=(6, 6), val=(110, 1), classes=("ant", "bee"))
-    for path in data.glob("*/bee/*"):
-        Image.new("RGB", (48, 48), (250, 250, len(path.name))).save(path)
+    for number, path in enumerate(sorted(data.glob("*/bee/*"))):
+        Image.new("RGB", (48, 48), (250, 250, 11)).save(path, comment=str(number))
     checkpoint = probed(data, tmp_path / "out")
     assert load(checkpoint).evaluate()["balanced_acc"] > 80
 

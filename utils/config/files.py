@@ -1,6 +1,5 @@
 """Settings from a config file and from the `BASE` files that it inherits."""
 
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +25,9 @@ def find_config_file(name: str | Path) -> Path:
 
 
 def shipped_name(origin: str) -> str:
-    """If a setting's origin is a shipped recipe, its name under configs/. Otherwise nothing."""
+    """If a setting's origin is a recipe in configs/, its name there. Otherwise nothing."""
     file = Path(origin).resolve()
-    name = file.relative_to(SHIPPED).as_posix() if file.is_relative_to(SHIPPED) else ""
-    return name if name in _shipped_names() else ""
-
-
-@cache
-def _shipped_names() -> frozenset[str]:
-    return frozenset((SHIPPED / "shipped.txt").read_text("utf-8").splitlines()[1:])
+    return file.relative_to(SHIPPED).as_posix() if file.is_relative_to(SHIPPED) and file.is_file() else ""
 
 
 def read_config_files(path: Path, schema: Schema) -> list[list[Setting]]:

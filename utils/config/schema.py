@@ -34,7 +34,6 @@ class Fact(Flag):
     SCORED = auto()  # It changes what `--eval` measures, so another value gets a report of its own.
     NO_EFFECT = auto()  # Accepted for Swin's and TinyViT's configs, with a warning.
     NEVER_SAVED = auto()  # Saved configs have its default: the value holds for one command only.
-    SAVED_IF_SET = auto()  # Left out of saved configs at its default, so that releases without the key can read them.
 
 
 @dataclass(frozen=True)
@@ -46,12 +45,6 @@ class Key:
     flag: str = ""  # The attribute of the parsed command line that sets it. A switch sets the opposite of the default.
     view: str = ""  # The stage of augmentation in which it decides a view that a logit store depends on.
     alias: str = ""  # Another name that files and `--opts` may use.
-    former_default: Any = ...  # Give it if the default of a `SAVED_IF_SET` key changes.
-
-    @property
-    def when_unsaved(self) -> Any:
-        """Its value in a saved config that lacks it."""
-        return self.default if self.former_default is ... else self.former_default
 
 
 class Setting(NamedTuple):

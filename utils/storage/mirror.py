@@ -23,7 +23,7 @@ from .table import ObjectTable
 
 LEASE = ".vitkiln-lease"
 _DESCRIBES = re.compile(
-    r"\.(csv|tsv|txt|jsonl?|ndjson|ya?ml|list|members|match)$|(^|/)(validation_\w+\.\w+|projection\.safetensors)$|devkit",
+    r"\.(csv|tsv|txt|jsonl?|ndjson|ya?ml|ids|list|members|match)$|(^|/)(validation_\w+\.\w+|projection\.safetensors)$|devkit",
     re.IGNORECASE,
 )
 # `pack` reads these from a disk. Nothing else takes them from a URL.

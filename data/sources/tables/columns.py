@@ -11,9 +11,8 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.messages import indented
 
 from ..entries import IMAGE_WORDS, SPLIT_WORDS, NoLabels, Scan, as_opts, is_image, is_number, words_of
-from ..labels import ONE_HOT
 from .formats import Rows
-from .groups import likeliest_group
+from .groups import group_columns
 from .images import DERIVED_WORDS, ImageFolders, as_path, without_server
 from .table import FOLDER, Table
 
@@ -44,6 +43,7 @@ class Columns(NamedTuple):
     may_be_scores: tuple[int, ...] = ()
     blank_score: str = ""  # What a blank in the `score` column stands for, if that is clear.
     is_one_flag: bool = False  # The only label column holds flags, for which `UNCERTAIN` is set.
+    may_be_groups: tuple[int, ...] = ()  # Without `GROUP_COLUMN`, the unused columns that look like one.
 
 
 def is_flag(cell: Any) -> bool:
@@ -70,9 +70,9 @@ def choose_columns(table: Table, rows: Rows, is_path: Callable[[Any], bool]) -> 
     others = [column for column in range(width) if column not in (path, split, group, score)]
     labels = table.target.choose_columns(chooser, others)
     unused = [column for column in others if column not in labels]
-    if not table.group_column:
-        group = likeliest_group(rows.titles, unused)
-    if not table.score_column and len(labels) == 1 and table.target.has_classes and table.rules.checks_tables:
+    may_be_groups = () if table.group_column else tuple(group_columns(rows.titles, unused))
+    group = may_be_groups[0] if may_be_groups else group
+    if not table.score_column and len(labels) == 1 and table.target.has_classes:
         score = chooser.score(unused)
     if score is None and not table.score_column and table.target.lists_labels and len(labels) == 1:
         suspects = chooser.differing_flags(path, unused)
@@ -81,8 +81,8 @@ def choose_columns(table: Table, rows: Rows, is_path: Callable[[Any], bool]) -> 
     scores = set() if score is None else {str(cell).lower() for cell in values[score]} - {""}
     blank_score = "1" if not scores else "0" if scores <= _TICKS else ""
     is_one_flag = len(labels) == 1 and score is None and bool(table.target.meaning.uncertain)
-    is_one_flag = is_one_flag and table.rules.checks_tables and chooser.is_one_hot(labels)
-    return Columns(path, labels, split, width, group, score, tuple(suspects), blank_score, is_one_flag)
+    is_one_flag = is_one_flag and chooser.is_one_hot(labels)
+    return Columns(path, labels, split, width, group, score, tuple(suspects), blank_score, is_one_flag, may_be_groups)
 
 
 @dataclass
@@ -146,7 +146,7 @@ class ColumnChooser:
             return earlier[0]
         columns = list(range(len(self.values)))
         with_extension = [column for column in columns if is_image(without_server(str(self.values[column][0])))]
-        if self.table.rules.checks_tables and with_extension:
+        if with_extension:
             with_extension, columns = self._leading_to_files(with_extension, is_path)
         if with_extension:
             return next(
@@ -190,12 +190,12 @@ class ColumnChooser:
             raise self.ambiguous("name different images", "PATH_COLUMN", [*ids, column])
 
     def split(self, path: int) -> int | str | None:
+        if self.table.split_column.lower() == "none":
+            return None
         is_optional = self.table.split != "train" and not self.table.split_values  # Its own table needs no such column.
         has_it = is_number(self.table.split_column) or self.table.split_column.lower() in map(str.lower, self.titles)
         if self.table.split_column and (has_it or not is_optional):
             return self.named("SPLIT_COLUMN", self.table.split_column)
-        if not self.table.rules.finds_tables:
-            return None
         if earlier := self.as_earlier("split column"):
             return earlier[0]
         for column, values in enumerate(self.values):
@@ -228,7 +228,7 @@ class ColumnChooser:
     def certainly_one_hot(self, others: list[int]) -> list[int]:
         """This comes before any title is read, because a class may have any name, even "target" or "note"."""
         flags = [column for column in others if self.title(column).lower() not in ("", "id", "index")]
-        if len(flags) < 2 or not self.is_one_hot(flags) or not self.table.rules.finds_tables:
+        if len(flags) < 2 or not self.is_one_hot(flags):
             return []
         rows = zip(*(self.values[column] for column in flags), strict=True)
         has_one_each = all(sum(bool(_YES.fullmatch(str(value))) for value in row) == 1 for row in rows)
@@ -267,9 +267,6 @@ class ColumnChooser:
         return candidates
 
     def is_one_hot(self, columns: list[int]) -> bool:
-        if not self.table.rules.reads_labels_as_a_whole:
-            cells = {str(value) for column in columns for value in self.values[column]}
-            return bool(self.titles) and cells <= {*ONE_HOT, ""}
         # A mistyped cell must be refused by its line, and not change which columns are read.
         odd = [sum(not is_flag(value) for value in self.values[column]) for column in columns]
         rows = len(self.values[0])
@@ -277,8 +274,7 @@ class ColumnChooser:
 
     def may_be_labels(self, column: int) -> bool:
         values = self.values[column]
-        takes_any = not self.table.rules.finds_tables
-        if takes_any or column >= len(self.titles):
+        if column >= len(self.titles):
             counts_the_rows = len(values) >= 10 and values == [str(row + 1) for row in range(len(values))]
-            return any(values) and (takes_any or column > 0 or not counts_the_rows)
+            return any(values) and (column > 0 or not counts_the_rows)
         return self.title(column).lower() not in NEVER_LABELS and not is_image(str(values[0]))

@@ -77,5 +77,5 @@ def _tables(download: Download, root: Path) -> dict[str, Table]:
                 return {}
         file = root / fields["file"] if "file" in fields else file
         fields = {name: value for name, value in fields.items() if name not in ("file", "train", "val")}
-        tables[split] = Table(file, split, root, **fields)
+        tables[split] = Table(file, split, root, is_download=True, **fields)
     return tables

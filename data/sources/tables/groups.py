@@ -9,10 +9,12 @@ from ..entries import name_bytes
 from ..labels import clean_label
 
 NO_GROUP = 0  # Such an image is a group by itself.
+MAY_BE_GROUPS = "possible group columns"  # In a split's `Found`.
 # The larger groups come first: keeping a patient whole also keeps each lesion whole.
 _KINDS = ("patient", "subject", "subj", "pid", "participant", "person", "individual", "identity", "donor", "animal",
           "plant", "user", "speaker", "location", "case", "study", "visit", "exam", "scan", "session", "lesion",
           "specimen", "slide", "video", "clip", "series", "sequence", "seq", "scene", "track", "group")  # fmt: skip
+_PLAIN_KINDS = ("patient", "subject", "subj", "pid", "participant", "donor", "lesion", "video")
 _SUFFIXES = "id|uid|uuid|idx|index|no|nr|nbr|num|number|name|code|key|hash|file"
 _TITLE = re.compile(rf"(?:id|anon|anonymous|source|original)?({'|'.join(_KINDS)})s?(instance)?({_SUFFIXES})?")
 
@@ -21,11 +23,16 @@ def is_group_title(title: str) -> bool:
     return _kind(title) is not None
 
 
-def likeliest_group(titles: Sequence[str], columns: Sequence[int]) -> int | None:
-    ranked = [
-        (_KINDS.index(kind), column) for column in columns if (kind := _kind("".join(titles[column : column + 1])))
-    ]
-    return min(ranked)[1] if ranked else None
+def plainly_holds_groups(title: str) -> bool:
+    """`patient` and `location_id` do. A `location` or `plant` may as well say what an image shows."""
+    match = _TITLE.fullmatch(re.sub("[^a-z]", "", title.lower()))
+    return bool(match and (match[1] in _PLAIN_KINDS or match[3] not in (None, "name")))
+
+
+def group_columns(titles: Sequence[str], columns: Sequence[int]) -> list[int]:
+    """Those whose titles suggest groups, the largest kind first."""
+    kinds = {column: kind for column in columns if (kind := _kind("".join(titles[column : column + 1])))}
+    return sorted(kinds, key=lambda column: _KINDS.index(kinds[column]))
 
 
 def _kind(title: str) -> str | None:

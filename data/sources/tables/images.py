@@ -50,8 +50,7 @@ class ImageFolders:
         split_words = {*SPLIT_NAMES[table.split], *(words_of(table.file.stem) & SPLIT_WORDS)}
         self._split_words = split_words = SPLIT_WORDS.intersection(table.split_values) | split_words
         self.given = [table.root / name for name in table.images][:: 1 if table.split == "train" else -1]
-        if table.rules.checks_tables:
-            self.given.sort(key=self._fit, reverse=True)
+        self.given.sort(key=self._fit, reverse=True)
         if self.given:
             self._groups = [[folder] for folder in self.given]
             return
@@ -96,7 +95,7 @@ class ImageFolders:
             return True
         if self._table.images:
             return bool(self.search(cell))
-        is_small = self._table.rules.checks_tables and len(self._subfolders) <= _FEW_FOLDERS
+        is_small = len(self._subfolders) <= _FEW_FOLDERS
         return is_small and any(_holds(folder, cell) for folder in self._subfolders)
 
     def holds(self, cell: str) -> bool:
@@ -127,7 +126,7 @@ class ImageFolders:
 
     def _rank(self, path: str, listed: list[str], is_foreign: bool) -> tuple[int, int] | None:
         shared = len(os.path.commonprefix([path.split("/")[-2::-1], listed[::-1]]))  # noqa: RUF071 - lists, not strings
-        fit = self._fit(os.path.dirname(path)) if self._table.rules.checks_tables else 0
+        fit = self._fit(os.path.dirname(path))
         return None if (shared < len(listed) and not is_foreign) or (fit == -2 and not self.given) else (shared, fit)
 
     def choose(self, cells: Sequence[str]) -> str | None:

@@ -35,9 +35,9 @@ def locate(table: Table, rows: Iterator[Row], folders: ImageFolders, scan: Scan)
         if not (chunk := [row for row in chunk if not _is_hidden(row[1])]):
             continue
         locator = locator or _Locator(table, folders, scan, [cell for _, cell, _ in chunk[:: len(chunk) // 20 + 1]])
-        checks = table.rules.checks_tables or len(table.images) > 1
-        if checks and count >= ALL_CHECKED and not is_careful:
-            checks = is_careful = not all(locator.is_at_home(cell) for _, cell, _ in chunk[::_STRIDE])
+        if count >= ALL_CHECKED and not is_careful:
+            is_careful = not all(locator.is_at_home(cell) for _, cell, _ in chunk[::_STRIDE])
+        checks = is_careful or count < ALL_CHECKED
         count += len(chunk)
         for line, cell, label in chunk:
             if place := locator.find(line, cell, checks):
@@ -92,11 +92,11 @@ class _Locator:
     def _under(self, home: str, cell: str, checks: bool) -> tuple[str, list[str], str]:
         listed, slash, name = cell.rpartition("/")
         if (place := self._places.get((home, listed + slash))) is None:
-            place = self._places[home, listed + slash] = _place(home, listed + slash, self._table.rules.finds_tables)
+            place = self._places[home, listed + slash] = _place(home, listed + slash)
         folder, hint = place
         if is_image(name):
             return folder, [name] if not checks or os.path.lexists(f"{folder}/{name}") else [], hint
-        return folder, self._extensions.complete(folder, name) if self._table.rules.finds_tables else [], hint
+        return folder, self._extensions.complete(folder, name), hint
 
     def _only(self, found: list[str], line: int, cell: str) -> str:
         if len(found) == 1:
@@ -106,7 +106,7 @@ class _Locator:
         raise DataError(f"{self._table.file}, line {line}: {cell} fits {len(found)} images, and not one. {advice}")
 
     def report_missing(self, rows: int) -> None:
-        if not self._missing or (self._can_wait and not self._table.rules.checks_tables):
+        if not self._missing or (self._can_wait and not self._table.is_checked):
             return
         line, cell = self._missing[0]
         others = f" In all, {len(self._missing)} of its {rows} images are missing." if len(self._missing) > 1 else ""
@@ -122,10 +122,10 @@ class _Locator:
         self._scan.note(f"{problem} Restore the files, remove their rows, or set DATA.MAX_BAD_IMAGES.")
 
 
-def _place(home: str, listed: str, may_be_relative: bool) -> tuple[str, str]:
+def _place(home: str, listed: str) -> tuple[str, str]:
     """The folder on disk for a listed one, and the class that its name suggests."""
     folder = os.path.join(home, listed.lstrip("/"))
-    if listed.startswith("/") and not (may_be_relative and os.path.isdir(folder)):
+    if listed.startswith("/") and not os.path.isdir(folder):
         folder = listed  # It is absolute, and does not just begin with a slash.
     parts = [part for part in listed.split("/") if part not in ("", ".", "..")]
     return os.path.normpath(folder) if ".." not in folder else folder.rstrip("/"), "".join(parts[-1:])

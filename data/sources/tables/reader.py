@@ -21,11 +21,13 @@ from ..entries import (
     FILE,
     NO_CLASS,
     SPLIT_NAMES,
+    SPLIT_WORDS,
     WNID,
     Entry,
     Listed,
     Listing,
     NoTestSplit,
+    NoValidationSplit,
     Scan,
     as_opts,
     is_number,
@@ -34,7 +36,7 @@ from ..labels import LabelFile, Written, table_class_names
 from ..walking import walk
 from .columns import Columns, choose_columns, split_in_path
 from .formats import SPACES, Row, Rows, read_table
-from .groups import NO_GROUP, group_key
+from .groups import MAY_BE_GROUPS, NO_GROUP, group_key
 from .images import ImageFolders, as_path
 from .locating import locate
 from .shape import TOO_MANY_CELLS, with_fitting_titles
@@ -48,7 +50,7 @@ def table_listing(table: Table) -> Listing:
 def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tuple[Rows, Columns | None]:
     """An empty table has no columns."""
     rows = read_table(table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks)
-    if table.rules.checks_tables:
+    if table.is_checked:
         rows = with_fitting_titles(rows, table.file, scan, is_path)
     if table.join:
         rows = _joined(rows, table.root / table.join, scan)
@@ -64,7 +66,7 @@ def labelled_rows(
 ) -> Iterator[tuple[int, str, Listed]]:
     """The line number, path and label of each image in the table's split. `groups` is filled with each path's."""
     names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
-    file = LabelFile(table.file, scan, table.rules, [], table.tag_separator, names, table.earlier)
+    file = LabelFile(table.file, scan, [], table.tag_separator, names, table.earlier)
     rows: Iterator[tuple[int, str, Listed]] = table.target.read(
         _written_rows(table, file, is_path, {} if groups is None else groups), file
     )
@@ -81,7 +83,7 @@ def _written_rows(
     names = [rows.titles[column] if column < len(rows.titles) else str(column + 1) for column in range(columns.width)]
     file.titles, file.separator = [names[column] for column in columns.labels], rows.separator
     label_source = ", ".join(file.titles[:5]) or "their folders"
-    if not rows.titles and len(file.titles) > 1 and table.rules.reads_labels_as_a_whole:
+    if not rows.titles and len(file.titles) > 1:
         file.titles = list(map(str, range(len(file.titles))))  # As the places of a vector.
     scan.note(f"{table.file}: images from column {names[columns.path]}, labels from {label_source}", logging.INFO)
     split_names = [names[columns.split]] if isinstance(columns.split, int) else []
@@ -97,7 +99,7 @@ def _written_rows(
     # Missing cells would pass as blank ones. And between spaces, those after a missing one move up.
     is_strict = len(columns.labels) > 1 or (rows.separator == SPACES and columns.width > 2)
     least_cells = max(columns.labels) + 1 if len(columns.labels) > 1 and rows.separator != SPACES else columns.width
-    least_cells *= is_strict and table.rules.checks_tables
+    least_cells *= is_strict and table.is_checked
     for line, cells in _rows_of_split(table, rows, columns, scan):
         if len(cells) != columns.width:
             if any(cells[columns.width :]):
@@ -127,10 +129,12 @@ def _written_rows(
 
 
 def _note_other_columns(columns: Columns, names: list[str], file: LabelFile) -> None:
-    if len(set(file.titles)) < len(file.titles) and file.rules.checks_tables:
+    if len(set(file.titles)) < len(file.titles):
         raise DataError(f"{file.origin} has two label columns with the same title. Rename one.")
     if columns.group is not None:
         file.scan.found["group column"] = names[columns.group]
+    if columns.may_be_groups:
+        file.scan.found[MAY_BE_GROUPS] = [names[column] for column in columns.may_be_groups]
     if columns.score is not None:
         file.scan.found["score column"] = names[columns.score]
         file.scan.note(
@@ -190,6 +194,7 @@ def _selected(everything: Iterator[Row], table: Table, columns: Columns, scan: S
         counts[value] += 1
         if value in wanted:
             yield line, cells
+    scan.found["splits"] = sorted(counts)[:10]
     key = f"DATA.TABLE.{table.split.upper()}_VALUES"
     if wanted.isdisjoint(counts):
         readings = indented(
@@ -197,7 +202,7 @@ def _selected(everything: Iterator[Row], table: Table, columns: Columns, scan: S
         )
         if table.split == "test":
             raise NoTestSplit(f"{table.file} has no test rows. Choose their value:{readings}")
-        raise DataError(
+        raise (NoValidationSplit if table.split == "val" and counts.keys() <= SPLIT_WORDS else DataError)(
             f"{table.file} has no {table.split} rows. Choose their value, or set DATA.VAL_HOLDOUT:{readings}"
         )
     shown = ", ".join(f"{count} {value}" for value, count in counts.most_common(10))
@@ -241,7 +246,7 @@ def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
         _note_unlisted_images(table, scan)
     order = np.argsort(files)
     clashes = (np.diff(np.asarray(files)[order]) == 0) & (np.diff(np.asarray(labels)[order]) != 0)
-    if clashes.any() and table.rules.cleans_labels:
+    if clashes.any() and table.is_checked:
         _refuse_two_labels(table, files[order[clashes.argmax()]])
 
 

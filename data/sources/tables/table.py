@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...reading_rules import TODAY, ReadingRules
 from ..entries import SPLIT_NAMES, Found
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
@@ -29,11 +28,12 @@ class Table:
     class_names: str = ""
     first_number: int = 0  # Of the classes.
     name_pattern: str = ""  # Its group finds the name of a numbered class in an image's path.
+    is_download: bool = False  # Of a well-known data set.
     is_for_all_splits: bool = False  # Then the paths' top folders may be the splits.
     labels_a_folder: bool = False  # It was found beside the images. Any that it leaves out get a warning.
     overrides_folders: bool = False  # Class folders are there too, so only a column that is titled as a label counts.
     tag_separator: str = ""
-    rules: ReadingRules = TODAY
+    is_checked: bool = True  # Otherwise rows are taken as they are, even if they are short, clash or name no file.
     target: Any = None  # The `LabelReader`. A `Finder` sets it before the table is read.
     earlier: Found = field(default_factory=dict, repr=False)  # Guesses follow it where it still fits.
 

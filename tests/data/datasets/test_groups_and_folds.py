@@ -15,20 +15,26 @@ from vitkiln.main import main
 from vitkiln.utils.errors import ConfigError, DataError
 
 HOLDOUT, COLUMN = {"DATA.VAL_HOLDOUT": 0.3}, {"DATA.TABLE.GROUP_COLUMN": "PatientID"}
+NONE = {"DATA.TABLE.GROUP_COLUMN": "none"}
 PATTERN = {"DATA.GROUP_PATTERN": r"^(?:.*/)?p(\d+)_"}
 PNG = png((9, 9, 9))
+FOLDERS = {"folders": "{split}/{label}/{name}.png", "subfolders": "{split}/{label}/{id}/{name}.png"}
 
 
-def write(root, patients=range(20), split="train", layout="table"):
+def write(root, patients=range(20), split="train", layout="table", column="PatientID", other="patient_age"):
+    """In the `other` column, pairs of patients share a value."""
     images = [(f"p{patient}_{shot}", patient, "ab"[shot % 2]) for patient in patients for shot in range(4)]
-    if layout == "folders":
-        return layouts.write(root, {f"{split}/{label}/{name}.png": PNG for name, _, label in images})
+    if path := FOLDERS.get(layout):
+        files = {path.format(split=split, label=label, id=id, name=name): PNG for name, id, label in images}
+        return layouts.write(root, layouts.distinct(files))
     if layout == "shards":
-        files = {f"{name}.png": PNG for name, *_ in images}
-        files |= {f"{name}.json": json.dumps({"label": label, "PatientID": id}).encode() for name, id, label in images}
+        files = layouts.distinct({f"{name}.png": PNG + split.encode() for name, *_ in images})
+        for name, id, label in images:
+            files[f"{name}.json"] = json.dumps({"label": label, column: id, other: id // 2}).encode()
         return layouts.write(root, {f"{split}-0000.tar": layouts.tar_bytes(dict(sorted(files.items())))})
-    rows = ["image,patient_age,PatientID,label", *(f"{name},50,{id},{label}" for name, id, label in images)]
-    return layouts.write(root, {f"images/{name}.png": PNG for name, *_ in images} | {f"{split}.csv": "\n".join(rows)})
+    rows = [f"image,{other},{column},label", *(f"{name},{id // 2},{id},{label}" for name, id, label in images)]
+    files = layouts.distinct({f"{split}/{name}.png": PNG for name, *_ in images})
+    return layouts.write(root, files | {f"{split}.csv": "\n".join(rows)})
 
 
 def sides(root, *settings):
@@ -40,8 +46,15 @@ def patients(names):
     return {name.partition("_")[0] for name in names}
 
 
-def advice(text):
-    return dict([shlex.split(re.search("--opts (.*)", text)[1])])
+def options(text):
+    """Each as a shell would read it, without the remark after it."""
+    return [dict([shlex.split(line.split("    ")[0])]) for line in re.findall("--opts (.*)", text)]
+
+
+def splits_a_patient(root, *settings):
+    train, val = sides(root, *settings)
+    assert val and len(train | val) == 80
+    return bool(patients(train) & patients(val))
 
 
 @pytest.mark.parametrize(
@@ -54,42 +67,100 @@ def test_a_group_stays_on_its_side_as_data_is_added_and_moved(tmp_path, layout, 
     assert train < more_train and val < more_val and not more_train & more_val
 
 
-@pytest.mark.parametrize("keys", [{}, COLUMN])
+@pytest.mark.parametrize("keys", [NONE, {}, COLUMN])
 def test_every_image_is_validated_exactly_once(tmp_path, keys):
     folds = [sides(write(tmp_path), {"DATA.FOLDS": 3, "DATA.FOLD": fold}, keys) for fold in range(3)]
     everything = folds[0][0] | folds[0][1]
     assert sorted(name for _, val in folds for name in val) == sorted(everything) and len(everything) == 80
     assert all(train == everything - val for train, val in folds)
-    assert all(not patients(train) & patients(val) for train, val in folds) == bool(keys)
+    assert all(not patients(train) & patients(val) for train, val in folds) == (keys != NONE)
 
 
 def test_a_pack_keeps_the_groups_for_later_folds(tmp_path):
     data = write(write(tmp_path / "data"), [50], "val")
     main(["pack", "--data-path", str(data), "--to", str(tmp_path / "pack"), "--opts", *words({"DATA.NUM_WORKERS": 0})])
-    assert sides(tmp_path / "pack", {"DATA.FOLDS": 3}, COLUMN) == sides(data, {"DATA.FOLDS": 3}, COLUMN)
+    for keys in (COLUMN, {}, NONE):
+        assert sides(tmp_path / "pack", {"DATA.FOLDS": 3}, keys) == sides(data, {"DATA.FOLDS": 3}, keys)
 
 
 def test_too_few_groups_for_the_folds_name_a_seed_that_works(tmp_path):
     keys = COLUMN | {"DATA.FOLDS": 4}
     with pytest.raises(DataError, match="leaves a fold with none of the 4 groups") as refusal:
         sides(write(tmp_path, range(4)), keys)
-    assert len(sides(tmp_path, keys, advice(str(refusal.value)))[1]) == 4
+    assert len(sides(tmp_path, keys, *options(str(refusal.value)))[1]) == 4
 
 
-def test_a_holdout_beside_an_unused_group_column_warns_until_the_advice_is_followed(tmp_path, caplog):
-    sides(write(tmp_path), HOLDOUT)
-    keys = advice(caplog.text)
-    caplog.clear()
-    train, val = map(patients, sides(tmp_path, HOLDOUT, keys))
-    assert not train & val and "share a" not in caplog.text
+@pytest.mark.parametrize("layout", ["table", "shards"])
+@pytest.mark.parametrize("column", ["PatientID", "lesion_id", "subject", "Video"])
+def test_a_plain_group_column_is_used_unless_it_is_turned_off(tmp_path, caplog, layout, column):
+    caplog.set_level("INFO", "vitkiln")
+    write(tmp_path, layout=layout, column=column)
+    for _ in ("cold", "warm"):
+        caplog.clear()
+        assert not splits_a_patient(tmp_path, HOLDOUT) and f"images of each {column} on one side" in caplog.text
+    assert sides(tmp_path, HOLDOUT) == sides(tmp_path, HOLDOUT, {"DATA.TABLE.GROUP_COLUMN": column})
+    assert splits_a_patient(tmp_path, HOLDOUT, NONE)
 
 
-@pytest.mark.parametrize(("layout", "keys"), [("table", {}), ("folders", PATTERN)])
-def test_given_splits_that_share_a_group_get_a_warning(tmp_path, caplog, layout, keys):
-    sides(write(write(tmp_path, layout=layout), [30, 31], "val", layout), keys)
+@pytest.mark.parametrize("keys", [HOLDOUT, {"DATA.FOLDS": 3}], ids=["holdout", "folds"])
+@pytest.mark.parametrize(
+    ("data", "count"),
+    [
+        ({"column": "lesion id", "other": "patient"}, 2),
+        ({"column": "lesion id", "other": "patient", "layout": "shards"}, 2),
+        ({"column": "location"}, 1),
+        ({"column": "location", "layout": "shards"}, 1),
+        ({"layout": "subfolders"}, 1),
+    ],
+    ids=lambda value: " ".join(value.values()) if isinstance(value, dict) else "",
+)
+def test_unclear_groups_stop_a_holdout_with_options_that_work(tmp_path, keys, data, count):
+    with pytest.raises(DataError, match="Choose one") as refusal:
+        sides(write(tmp_path, **data), keys)
+    offered = options(str(refusal.value))
+    assert [splits_a_patient(tmp_path, keys, option) for option in offered] == [False] * count + [True]
+    assert len({frozenset(sides(tmp_path, keys, option)[1]) for option in offered}) == len(offered)
+    assert len(sides(write(tmp_path, [50], "val", **data))[0]) == 80  # Given splits need no choice.
+
+
+def test_a_pack_of_a_table_with_two_group_columns_keeps_the_larger_groups(tmp_path):
+    data = write(write(tmp_path / "data", other="lesion"), [50], "val", other="lesion")
+    main(["pack", "--data-path", str(data), "--to", str(tmp_path / "pack"), "--opts", *words({"DATA.NUM_WORKERS": 0})])
+    with pytest.raises(DataError, match="PatientID and lesion may name groups") as refusal:
+        sides(tmp_path / "pack", HOLDOUT)
+    assert [splits_a_patient(tmp_path / "pack", HOLDOUT, each) for each in options(str(refusal.value))] == [False, True]
+
+
+def test_a_copy_joins_the_groups_that_have_it(tmp_path):
+    write(tmp_path)
+    for patient in range(0, 20, 2):
+        (tmp_path / f"train/p{patient}_0.png").write_bytes((tmp_path / f"train/p{patient + 1}_0.png").read_bytes())
+    train, val = ({int(name[1:]) // 2 for name in patients(side)} for side in sides(tmp_path, HOLDOUT))
+    assert val and not train & val
+
+
+@pytest.mark.parametrize("split", ["val", "test"])
+@pytest.mark.parametrize(("layout", "keys"), [("table", COLUMN), ("shards", COLUMN), ("folders", PATTERN)])
+def test_given_splits_that_share_a_named_group_are_refused(tmp_path, layout, keys, split):
+    write(write(tmp_path, layout=layout), [30, 31] if split == "val" else [40, 41], "val", layout)
+    assert len(sides(write(tmp_path, [30, 31], split, layout), keys)[0]) == 80
+    with pytest.raises(DataError, match=rf"4 of the 12 {split}\w* images share a .*p19_") as refusal:
+        sides(write(tmp_path, [19, 30, 31], split, layout), keys)
+    assert len(sides(tmp_path, keys, *options(str(refusal.value)))[0]) == 80
+
+
+def test_given_splits_that_share_a_group_that_nobody_named_get_a_warning(tmp_path, caplog):
+    sides(write(write(tmp_path), [30, 31], "val"))
     assert "share a" not in caplog.text
-    sides(write(tmp_path, [19, 30, 31], "val", layout), keys)
+    sides(write(tmp_path, [19, 30, 31], "val"))
     assert "4 of the 12 validation images share a" in caplog.text
+
+
+@pytest.mark.parametrize(("layout", "keys"), [("table", {}), ("table", COLUMN), ("folders", PATTERN)])
+def test_unlabelled_training_takes_no_group_of_validation_or_test(tmp_path, layout, keys):
+    write(write(write(tmp_path, layout=layout), [19, 30], "val", layout), [18, 31], "test", layout)
+    train, val = map(patients, sides(tmp_path, keys, {"DATA.UNLABELLED": True}))
+    assert (train, val) == ({f"p{n}" for n in range(18)}, {"p19", "p30"})
 
 
 def test_groups_that_cannot_be_had_are_refused(tmp_path):

@@ -24,11 +24,11 @@ from support import (
 )
 
 from vitkiln.data import build_loader
-from vitkiln.data.datasets.checksums import sample_checksums
 from vitkiln.data.render.frames import cut
 from vitkiln.data.shapes import Box, Region
 from vitkiln.data.sources.copies import Original, pixels_copy
 from vitkiln.data.sources.decode import Decoding, decode, decode_region
+from vitkiln.data.sources.identity import with_ids
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
 
@@ -197,11 +197,13 @@ def test_a_cache_below_the_input_size_gets_a_warning(small_set, caplog):
     assert "every crop is enlarged for the model's 48" in caplog.text
 
 
-def test_a_copy_of_a_training_image_in_validation_is_noticed(small_set, tmp_path, capsys):
+def test_a_copy_of_a_training_image_in_validation_is_noticed(small_set, tmp_path):
     train(small_set, tmp_path / "out", {"TRAIN.EPOCHS": 1})
     copy = pack(small_set, tmp_path / "packed", "--decoded")
     weights = next(tmp_path.glob("out/*/*/ckpt_best.pth"))
-    main(["--eval", "--resume", str(weights), "--data-path", str(copy), "--opts", "DATA.VAL_HOLDOUT", "0.3"])
-    assert "was trained on at least 18 of the 18" in capsys.readouterr().out
+    held_out = len(datasets(small_set, {"DATA.VAL_HOLDOUT": 0.3})[1])
+    with pytest.raises(SystemExit, match=f"were trained on {held_out} of the {held_out} validation images"):
+        main(["--eval", "--resume", str(weights), "--data-path", str(copy), "--opts", "DATA.VAL_HOLDOUT", "0.3"])
     originals, copies = datasets(small_set)[0], datasets(copy)[0]
-    assert sample_checksums(copies, of_originals=True) == sample_checksums(originals) != sample_checksums(copies)
+    packed, read = with_ids(copies.source, reads=False).identities, with_ids(originals.source, reads=True).identities
+    assert packed[["id", "checksum"]].tolist() == read[["id", "checksum"]].tolist() and read["id"].all()

@@ -8,9 +8,10 @@ import pytest
 import webdataset
 from layouts import contents, datasets, expected, labels
 from PIL import Image
-from support import picture, write_folders
+from support import picture, tiny_config, write_folders
 
 from vitkiln.data import DataError
+from vitkiln.data.datasets.factory import open_data
 from vitkiln.main import main
 
 
@@ -85,13 +86,13 @@ def test_bad_images_and_a_target_in_use(tmp_path):
     assert len(datasets(pack(source, tmp_path / "packed", opts=["DATA.MAX_BAD_IMAGES", "1"]))[0]) == 12
     with pytest.raises(SystemExit, match=r"ant/bad\.jpg"):  # A second run does not forget it.
         pack(source, tmp_path / "packed")
-    (source / "train/ant/bad.jpg").write_bytes(next(source.glob("val/ant/*")).read_bytes())
+    (source / "train/ant/bad.jpg").write_bytes(layouts.encoded(5))
     assert len(datasets(pack(source, tmp_path / "packed"))[0]) == 13
     with pytest.raises(SystemExit, match="holds other files"):
         pack(source, source)
 
 
-def test_hugging_face_parquet(tmp_path, capsys):
+def test_hugging_face_parquet(tmp_path):
     features = {"img": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["zebra", "ant", "unseen"]}}
     (tmp_path / "hub/data").mkdir(parents=True)
     for name, numbers in (
@@ -104,8 +105,9 @@ def test_hugging_face_parquet(tmp_path, capsys):
         pyarrow.parquet.write_table(table, tmp_path / f"hub/data/{name}.parquet")
     train, val = datasets(pack(tmp_path / "hub", tmp_path / "packed"))
     assert train.classes == ["zebra", "ant", "unseen"]
-    assert sorted(contents(train) + contents(val)) == sorted((picture(n).tobytes(), n % 2) for n in range(4))
-    assert "its test split becomes that" in capsys.readouterr().err
+    assert sorted(contents(train) + contents(val)) == sorted((picture(n).tobytes(), n % 2) for n in range(3))
+    test = open_data(tiny_config(tmp_path / "packed"), trains=False, split="test")[1]
+    assert contents(test) == [(picture(3).tobytes(), 1)]
 
     pyarrow.parquet.write_table(table, tmp_path / "hub/data/validation-00000-of-00001.parquet")
     assert (pack(tmp_path / "hub", tmp_path / "three") / "test/pack.json").exists()

@@ -112,7 +112,8 @@ def test_extreme_shapes(tmp_path, settings):
     for split in ("train", "val"):
         (tmp_path / split / "a").mkdir(parents=True)
         for number, size in enumerate([(1, 1), (10000, 20), (20, 10000), (1, 300)] * 2):
-            Image.new("RGB", size, (200, 100, 0)).save(tmp_path / split / f"a/{number}.JPEG", "PNG")
+            dpi = (72, 72) if split == "train" else (96, 96)  # So that the splits share no file.
+            Image.new("RGB", size, (200, 100, 0)).save(tmp_path / split / f"a/{number}.JPEG", "PNG", dpi=dpi)
     loader, val_loader = build_loader(tiny_config(tmp_path, settings))[2:4]
     for epoch in range(10):
         loader.sampler.set_epoch(epoch)

@@ -6,14 +6,15 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-from layouts import write
+from layouts import distinct, write
 from PIL import Image, ImageOps
 from support import NAFLEX, picture, tiny_config
 
 from vitkiln.data import build_loader
 from vitkiln.data.render.frames import cut, resize
 from vitkiln.data.shapes import Box, Region
-from vitkiln.data.sources.decode import Decoding, decode, decode_region
+from vitkiln.data.sources import jpeg
+from vitkiln.data.sources.decode import Decoding, decode_region
 
 
 def photo(orientation=1, **options):
@@ -47,19 +48,17 @@ def test_fine_stripes_do_not_alias():
     assert resize(crop, 37, 37, "bicubic").std() < 8 < 100 < stripes[::17, ::17].std()
 
 
-def test_runs_and_stores_of_the_first_release_keep_the_full_scale():
-    crop, _ = decode_region(photo(), Decoding(version=1), lambda _: Region(Box(), 20, 20))
-    assert (crop == decode(photo())).all()
-
-
 @pytest.mark.parametrize("settings", [{}, NAFLEX, {"TEST.CROP_MODE": "border"}, {"TEST.CROP_BORDER": 40}])
-def test_training_and_evaluation_batches_hardly_change(tmp_path, settings):
-    root = write(tmp_path, {f"{split}/a/{turn}.jpg": photo(turn) for split in ("train", "val") for turn in range(1, 9)})
-    plain = {"AUG.AUTO_AUGMENT": "none", "AUG.COLOR_JITTER": 0}
-    reduced, full = (
-        [next(iter(loader)).samples for loader in build_loader(tiny_config(root, settings, plain, version))[2:4]]
-        for version in ({}, {"DATA.READ_VERSION": 1})
-    )
+def test_training_and_evaluation_batches_hardly_change(tmp_path, settings, monkeypatch):
+    files = {f"{split}/a/{turn}.jpg": photo(turn) for split in ("train", "val") for turn in range(1, 9)}
+    root, plain = write(tmp_path, distinct(files)), {"AUG.AUTO_AUGMENT": "none", "AUG.COLOR_JITTER": 0}
+
+    def first_batches():
+        return [next(iter(loader)).samples for loader in build_loader(tiny_config(root, settings, plain))[2:4]]
+
+    reduced = first_batches()
+    monkeypatch.setattr(jpeg, "MIN_PIXELS_TO_REDUCE", np.inf)
+    full = first_batches()
     for ours, theirs in zip(reduced, full, strict=True):
         ours, theirs = (batch["patches"] if settings == NAFLEX else batch for batch in (ours, theirs))
         assert (ours - theirs).abs().mean() < 0.04

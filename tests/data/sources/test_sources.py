@@ -19,6 +19,7 @@ from layouts import (
     WNIDS_1K,
     contents,
     datasets,
+    distinct,
     encoded,
     expected,
     image_set,
@@ -37,8 +38,8 @@ from vitkiln.data.sources.index_file import cached_index
 from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.main import main
 
-JPEG = encoded(0)
-GOOD = {"train/a/1.jpg": JPEG, "train/b/1.jpg": JPEG, "val/a/1.jpg": JPEG}
+JPEG, VAL_JPEG = encoded(0), encoded(1)
+GOOD = {"train/a/1.jpg": JPEG, "train/b/1.jpg": JPEG, "val/a/1.jpg": VAL_JPEG}
 TRAIN_TAR = tar_bytes({"a/1.jpg": bytes(600), "b/1.jpg": bytes(600)})
 
 
@@ -84,11 +85,11 @@ def test_wnids_can_be_plain_folders_and_numbers_sort_as_numbers(tmp_path):
 
 
 def test_numbers_in_a_list_are_the_labels_and_must_agree_between_splits(tmp_path):
-    files = {"cat/1.jpg": JPEG, "dog/1.jpg": JPEG, "train.txt": "cat/1.jpg 2\ndog/1.jpg 0", "val.txt": "cat/1.jpg 2"}
-    train, val = datasets(write(tmp_path, files))
+    files = distinct({f"{name}/{number}.jpg": JPEG for name in ("cat", "dog") for number in (1, 2)})
+    train, val = datasets(write(tmp_path, files | {"train.txt": "cat/1.jpg 2\ndog/1.jpg 0", "val.txt": "cat/2.jpg 2"}))
     assert (train.classes, labels(val)) == (["dog", "1", "cat"], [2])
     with pytest.raises(DataError, match=r"Class 0 is dog in .*train\.txt but cat in"):
-        datasets(write(tmp_path, {"val.txt": "cat/1.jpg 0\ndog/1.jpg 2"}))
+        datasets(write(tmp_path, {"val.txt": "cat/2.jpg 0\ndog/2.jpg 2"}))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS_22K)
@@ -115,33 +116,34 @@ def test_another_21k_release_trains_and_evaluates_by_wnid(tmp_path):
 
 def test_fname_format(tmp_path):
     files = {"n01.zip": zip_bytes({"x/n01_1.png": JPEG, "x/n01_2.png": JPEG}), "in22k_image_names.txt": "n01_2\r\n\r\n"}
-    settings = {"DATA.VAL_PATH": write(tmp_path / "val", {"n01/1.jpg": JPEG})}
+    settings = {"DATA.VAL_PATH": write(tmp_path / "val", {"n01/1.jpg": VAL_JPEG})}
     with pytest.raises(DataError, match=r"no member n01_2\.jpeg.*x/n01_1\.png.*FNAME_FORMAT"):
         datasets(write(tmp_path / "data", files), settings)
     assert len(datasets(tmp_path / "data", settings, {"DATA.FNAME_FORMAT": "x/{}.png"})[0]) == 1
 
 
 def test_a_number_does_not_hide_a_class_that_training_lacks(tmp_path):
-    files = {f"{name}/1.jpg": JPEG for name in ("cat", "dog", "fox")}
-    lists = {"train.txt": "cat/1.jpg 0\ndog/1.jpg 1", "val.txt": "cat/1.jpg 0\nfox/1.jpg 1"}
+    files = distinct({f"{name}.jpg": JPEG for name in ("cat/1", "cat/2", "dog/1", "fox/1")})
+    lists = {"train.txt": "cat/1.jpg 0\ndog/1.jpg 1", "val.txt": "cat/2.jpg 0\nfox/1.jpg 1"}
     with pytest.raises(DataError, match=r"Class 1 is dog in .* but fox in"):
         datasets(write(tmp_path, files | lists))
 
 
 def test_padded_numbers_are_names_and_not_places(tmp_path):
-    files = {f"train/{name}/1.jpg": JPEG for name in ("001", "002", "003")} | {"x.jpg": JPEG, "y.jpg": JPEG}
+    files = {f"train/{name}/1.jpg": JPEG for name in ("001", "002", "003")} | {"x.jpg": VAL_JPEG, "y.jpg": VAL_JPEG}
     assert labels(datasets(write(tmp_path, files | {"val.csv": "x.jpg,001\ny.jpg,2"}))[1]) == [0, 1]
 
 
 def test_a_key_that_comes_twice_in_a_shard_keeps_both_labels(tmp_path):
     first, second = (tar_bytes({"1.jpg": JPEG, "1.cls": label}).rstrip(b"\0") for label in (b"0", b"1"))
     shard = first + bytes(511) + second + bytes(2047)
-    assert labels(datasets(write(tmp_path, {"train-0.tar": shard, "val-0.tar": shard}))[0]) == [0, 1]
+    files = {"train-0.tar": shard, "val-0.tar": tar_bytes({"1.jpg": VAL_JPEG, "1.cls": b"0"})}
+    assert labels(datasets(write(tmp_path, files))[0]) == [0, 1]
 
 
 @pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
 def test_a_class_may_be_called_train(tmp_path, pack):
-    files = {f"train.{pack.__name__[:3]}": pack({"train/1.jpg": JPEG, "a/1.jpg": JPEG}), "val/a/1.jpg": JPEG}
+    files = {f"train.{pack.__name__[:3]}": pack({"train/1.jpg": JPEG, "a/1.jpg": JPEG}), "val/a/1.jpg": VAL_JPEG}
     assert datasets(write(tmp_path, files))[0].classes == ["a", "train"]
 
 
@@ -177,7 +179,7 @@ def test_odd_names_load_and_hidden_ones_are_ignored(tmp_path, pack):
     ]
     files = dict.fromkeys(good + hidden, JPEG)
     packed = {f"train.{pack.__name__[:3]}": pack(files)} if pack else {f"train/{name}": JPEG for name in files}
-    train, val = datasets(write(tmp_path, packed | {unicodedata.normalize("NFD", "val/café/1.jpg"): JPEG}))
+    train, val = datasets(write(tmp_path, packed | {unicodedata.normalize("NFD", "val/café/1.jpg"): VAL_JPEG}))
     assert (train.classes, [label for _, label in contents(train)], labels(val)) == (["café", "zoo"], [0, 0, 1], [0])
 
 
@@ -188,7 +190,8 @@ def test_links(tmp_path):
     assert labels(datasets(tmp_path)[0]) == [0, 1, 2, 2]
     with tarfile.open(tmp_path / "packed.tar", "w") as archive:
         archive.add(tmp_path / "disk", "c")
-    assert len(contents(datasets(tmp_path, {"DATA.VAL_PATH": tmp_path / "packed.tar"})[1])) == 2
+    of_training = {"DATA.VAL_PATH": tmp_path / "packed.tar", "DATA.ALLOW_OVERLAP": True}
+    assert len(contents(datasets(tmp_path, of_training)[1])) == 2
     (tmp_path / "disk/loop").symlink_to(tmp_path / "disk")
     with pytest.raises(DataError, match="links back"):
         datasets(tmp_path)
@@ -207,7 +210,8 @@ def test_links(tmp_path):
     ],
 )
 def test_lists_as_people_save_them(tmp_path, text):
-    train, _ = datasets(write(tmp_path, {"x/a, b.jpg": JPEG, "x/2.jpg": JPEG, "train.csv": text, "val.csv": text}))
+    files = {"x/a, b.jpg": JPEG, "x/2.jpg": JPEG, "train.csv": text, "val/dog/1.jpg": VAL_JPEG}
+    train, _ = datasets(write(tmp_path, files))
     assert (train.classes, [label for _, label in contents(train)]) == (["big cat", "dog"], [0, 1])
     assert train.name(0).endswith("a, b.jpg")
 
@@ -249,7 +253,7 @@ def test_lists_as_people_save_them(tmp_path, text):
     ids=lambda value: value[:25] if isinstance(value, str) else "",
 )
 def test_refusals(tmp_path, files, path, message):
-    root = write(tmp_path / "set", {"val/a/1.jpg": JPEG} | files)
+    root = write(tmp_path / "set", {"val/a/1.jpg": VAL_JPEG} | files)
     with pytest.raises(DataError, match=message):
         datasets((root / path).resolve())
 
@@ -259,7 +263,7 @@ def test_captions_are_not_taken_for_classes(tmp_path):
         f"{n}.{suffix}": data for n in range(100) for suffix, data in (("jpg", JPEG), ("txt", b"a dog on lawn %d" % n))
     }
     with pytest.raises(DataError, match="are captions"):
-        datasets(write(tmp_path, {"train-0.tar": tar_bytes(files), "val/a/1.jpg": JPEG}))
+        datasets(write(tmp_path, {"train-0.tar": tar_bytes(files), "val/a/1.jpg": VAL_JPEG}))
 
 
 def test_without_data_or_validation_the_message_names_the_way_out(tmp_path):
@@ -308,7 +312,8 @@ def test_one_process_builds_and_the_others_wait(tmp_path):
 
 def test_reading_keeps_no_file_open_and_parses_no_zip_directory(tmp_path, monkeypatch):
     write(
-        tmp_path, {f"train/{number}.zip": zip_bytes({"1.jpg": JPEG}) for number in range(200)} | {"val/1/1.jpg": JPEG}
+        tmp_path,
+        {f"train/{number}.zip": zip_bytes({"1.jpg": JPEG}) for number in range(200)} | {"val/1/1.jpg": VAL_JPEG},
     )
     train, _ = datasets(tmp_path)
     monkeypatch.setattr(zipfile, "ZipFile", None)

@@ -34,10 +34,9 @@ def test_avif_counts_and_skipped_files_are_counted_at_every_start(tmp_path, capl
     )
     for _ in ("cold", "warm"):
         caplog.clear()
-        train = datasets(write(tmp_path, packed | {"val/a/1.jpg": JPEG}) if _ == "cold" else tmp_path)[0]
+        train = datasets(write(tmp_path, packed | {"val/a/1.jpg": encoded(2)}) if _ == "cold" else tmp_path)[0]
         assert (train.classes, len(contents(train))) == (["a", "b"], 2)
         assert re.search(r"Skipped 3 files: 2 \.heic, 1 \.xml\..*Convert them", caplog.text)
-    assert datasets(tmp_path, {"DATA.READ_VERSION": 1})[0].classes == ["a"]
 
 
 @pytest.mark.parametrize("layout", [layouts.tar, layouts.plain_zip, layouts.webdataset])

@@ -34,7 +34,7 @@ def labels_after_advice(root, *settings):
 
 def write(root, paths, title, row, table="train.csv"):
     rows = [row(n, os.path.basename(path), KINDS[n % 3]) for n, path in enumerate(paths)]
-    layouts.write(root, dict.fromkeys(paths, b"") | {table: "\n".join([title, *rows])})
+    layouts.write(root, {path: path for path in paths} | {table: "\n".join([title, *rows])})
     return {path: KINDS[n % 3] for n, path in enumerate(paths)}
 
 
@@ -130,7 +130,12 @@ def test_a_table_with_its_own_name_labels_the_folder_beside_it(tmp_path, caplog)
 
 def test_inaturalists_mini_split_and_places_easy_format_load_unedited(tmp_path):
     for name, train in (("inat", "train_mini"), ("places", "train")):
-        files = {f"{split}/{kind}/{n}.jpg": b"" for split in (train, "val") for kind in KINDS for n in range(2)}
+        files = {
+            f"{split}/{kind}/{n}.jpg": f"{split} {kind} {n}"
+            for split in (train, "val")
+            for kind in KINDS
+            for n in range(2)
+        }
         expected = {path: path.split("/")[1] for path in files}
         for split in (train, "val"):
             paths = [path for path in expected if path.startswith(split)]

@@ -1,6 +1,7 @@
 """Label tables and known downloads. An image's red level says which class it truly has."""
 
 import io
+import itertools
 import json
 import os
 import re
@@ -36,6 +37,10 @@ def images(folder, suffix=".jpg", name="p{}"):
 def lines(pattern, title=None, numbers=range(12)):
     rows = [pattern.format(n=n, k=n % 3, part=PARTS[n % 3], split="train" if n < 9 else "valid") for n in numbers]
     return "\n".join([title, *rows] if title else rows)
+
+
+def write(root, files):
+    return layouts.write(root, layouts.distinct(files))
 
 
 def opened(root, *settings, trains=True):
@@ -80,7 +85,9 @@ SHAPES = {
         NAMED,
     ),
     "not Food-101": (
-        images("images/a/") | dict.fromkeys(("meta/train.txt", "meta/test.txt"), lines("a/p{n}.jpg {k}")),
+        images("images/a/")
+        | images("images/b/")
+        | {"meta/train.txt": lines("a/p{n}.jpg {k}"), "meta/test.txt": lines("b/p{n}.jpg {k}")},
         NUMBERED,
     ),
     "masks first": (
@@ -116,12 +123,12 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_tables_are_found_and_read(tmp_path, shape):
     files, expected = SHAPES[shape]
-    train_set, val_set = opened(layouts.write(tmp_path, files), HOLDOUT)
+    train_set, val_set = opened(write(tmp_path, files), HOLDOUT)
     assert (len(train_set) + len(val_set), truths(train_set, val_set)) == (12, expected)
 
 
 def test_a_split_column_gives_both_splits(tmp_path):
-    layouts.write(tmp_path, images("images/") | {"labels.csv": lines("p{n}.jpg,{part},{split}", "file,kind,split")})
+    write(tmp_path, images("images/") | {"labels.csv": lines("p{n}.jpg,{part},{split}", "file,kind,split")})
     for path in (tmp_path, tmp_path / "labels.csv"):
         train_set, val_set = opened(path)
         assert (len(train_set), len(val_set), truths(train_set, val_set)) == (9, 3, NAMED)
@@ -132,13 +139,13 @@ def test_keys_read_any_table(tmp_path):
     keys = {"TRAIN": "sheet.tsv", "IMAGES": "scans", "PATH_COLUMN": "Scan", "LABEL_COLUMN": 1,
             "CLASS_NAMES": "names.txt",
             "SPLIT_COLUMN": "age", "TRAIN_VALUES": list(range(9)), "VAL_VALUES": [9, 10]}  # fmt: skip
-    root = layouts.write(tmp_path, images("scans/") | files)
+    root = write(tmp_path, images("scans/") | files)
     train_set, val_set = opened(root, {f"DATA.TABLE.{name}": value for name, value in keys.items()})
     assert (len(train_set), len(val_set), truths(train_set, val_set)) == (9, 2, NAMED)
 
 
 def test_each_offered_reading_works(tmp_path):
-    layouts.write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{part},{k}", "file,my part,grade")})
+    write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{part},{k}", "file,my part,grade")})
     with pytest.raises(DataError) as refusal:
         opened(tmp_path, HOLDOUT)
     offers = [shlex.split(offer) for offer in re.findall(r"--opts (.*?)  ", str(refusal.value))]
@@ -160,26 +167,26 @@ def test_each_offered_reading_works(tmp_path):
 )
 def test_no_label_is_guessed(tmp_path, table, message):
     with pytest.raises(DataError, match=message):
-        opened(layouts.write(tmp_path, images("train/") | {"train.csv": table}), HOLDOUT)
+        opened(write(tmp_path, images("train/") | {"train.csv": table}), HOLDOUT)
 
 
 def test_odd_numbers_get_a_warning_every_time_and_a_way_on(tmp_path, caplog):
-    layouts.write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{k}") + "\ngone.jpg,-1"})
+    write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{k}") + "\ngone.jpg,-1"})
     for _ in range(2):
         opened(tmp_path, HOLDOUT)
     assert caplog.text.count("are numbers, except for -1") == 2
-    layouts.write(tmp_path, {"train.csv": lines("p{n}.jpg,{k}07")})
+    write(tmp_path, {"train.csv": lines("p{n}.jpg,{k}07")})
     assert len(opened(tmp_path, HOLDOUT)[0].classes) == 208 and "DATA.COMPACT_LABELS" in caplog.text
     assert truths(*opened(tmp_path, HOLDOUT, {"DATA.COMPACT_LABELS": True})) == {"7": {0}, "107": {1}, "207": {2}}
 
 
-def test_a_run_of_the_first_release_keeps_its_labels(tmp_path):
-    layouts.write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{k}.0")})
-    assert opened(tmp_path, HOLDOUT, {"DATA.READ_VERSION": 1})[0].classes == ["0.0", "1.0", "2.0"]
+def official_splits(root):
+    """Of a download without a validation split: the sets that make up its training split, and its test split."""
+    return opened(root), open_datasets(tiny_config(root), trains=False, split="test")[1:]
 
 
-def same_as_torchvisions(ours, theirs):
-    assert sorted((os.path.realpath(ours.name(n)), ours[n][1]) for n in range(len(ours))) == sorted(
+def same_as_torchvisions(sets, theirs):
+    assert sorted((os.path.realpath(ours.name(n)), ours[n][1]) for ours in sets for n in range(len(ours))) == sorted(
         (os.path.realpath(path), label) for path, label in theirs
     )
 
@@ -191,11 +198,11 @@ def test_oxford_pets_as_torchvision_reads_it(tmp_path):
     )
     for name, numbers in (("trainval", range(9)), ("test", range(9, 12))):
         files[f"annotations/{name}.txt"] = "\n".join(f"{breeds[n % 3]}_{n} {n % 3 + 1} 1 1" for n in numbers)
-    root = layouts.write(tmp_path / "oxford-iiit-pet", files)
-    for ours, split in zip(opened(root), ("trainval", "test"), strict=True):
+    root = write(tmp_path / "oxford-iiit-pet", files)
+    for ours, split in zip(official_splits(root), ("trainval", "test"), strict=True):
         theirs = torchvision_sets.OxfordIIITPet(tmp_path, split)
         same_as_torchvisions(ours, zip(theirs._images, theirs._labels, strict=True))
-        assert ours.classes == breeds
+        assert all(each.classes == breeds for each in ours)
 
 
 def test_food101_as_torchvision_reads_it(tmp_path):
@@ -205,9 +212,12 @@ def test_food101_as_torchvision_reads_it(tmp_path):
         files[f"meta/{name}.json"] = json.dumps(
             {part: [f"{part}/{n}" for n in numbers[k::3]] for k, part in enumerate(PARTS)}
         )
-    for ours, split in zip(opened(layouts.write(tmp_path / "food-101", files)), ("train", "test"), strict=True):
+    root = write(tmp_path / "food-101", files)
+    as_given = opened(root, {"DATA.ALLOW_OVERLAP": True})
+    for ours, given, split in zip(official_splits(root), as_given, ("train", "test"), strict=True):
         theirs = torchvision_sets.Food101(tmp_path, split)
-        same_as_torchvisions(ours, zip(theirs._image_files, theirs._labels, strict=True))
+        for sets in (ours, [given]):
+            same_as_torchvisions(sets, zip(theirs._image_files, theirs._labels, strict=True))
 
 
 def test_places365_as_torchvision_reads_it(tmp_path, monkeypatch):
@@ -215,11 +225,11 @@ def test_places365_as_torchvision_reads_it(tmp_path, monkeypatch):
     files = {f"data_256_standard/{scenes[n % 3]}/{n}.jpg": image(n % 3) for n in range(12)} | images("val_256/")
     files["places365_train_standard.txt"] = "\n".join(f"/{scenes[n % 3]}/{n}.jpg {n % 3}" for n in range(12))
     files["categories_places365.txt"] = "\n".join(f"/{scene} {k}" for k, scene in enumerate(scenes))
-    layouts.write(tmp_path, files | {"places365_val.txt": lines("p{n}.jpg {k}")})
+    write(tmp_path, files | {"places365_val.txt": lines("p{n}.jpg {k}")})
     monkeypatch.setattr(torchvision_sets.Places365, "_check_integrity", lambda *_: True)
     for ours, split in zip(opened(tmp_path), ("train-standard", "val"), strict=True):
         theirs = torchvision_sets.Places365(tmp_path, split, small=True)
-        same_as_torchvisions(ours, theirs.imgs)
+        same_as_torchvisions([ours], theirs.imgs)
         assert {f"/{name}": label for label, name in enumerate(ours.classes)} == theirs.class_to_idx
 
 
@@ -237,22 +247,24 @@ def test_the_other_known_downloads(tmp_path):
         "mmpretrain": under("train") | images("val/")
         | {"meta/train.txt": lines("{part}/{n}.jpg {k}", numbers=range(9)),
            "meta/val.txt": lines("p{n}.jpg {k}", numbers=range(3))},
-        "inaturalist": images("") | {"train2019.json": json.dumps(COCO), "val2019.json": json.dumps(COCO)},
+        "inaturalist": images("") | images("", name="v{}")
+        | {"train2019.json": json.dumps(COCO), "val2019.json": json.dumps(COCO).replace('"p', '"v')},
     }  # fmt: skip
     for (name, files), sizes in zip(downloads.items(), [(9, 3), (12, 3), (9, 3), (12, 12)], strict=True):
-        train_set, val_set = opened(layouts.write(tmp_path / name, files))
-        assert ((len(train_set), len(val_set)), truths(train_set, val_set)) == (sizes, NAMED), name
+        root = write(tmp_path / name, files)
+        *training, scored = itertools.chain(*official_splits(root)) if name == "cub" else opened(root)
+        assert ((sum(map(len, training)), len(scored)), truths(*training, scored)) == (sizes, NAMED), name
 
 
 def test_shards_with_labels_in_json_after_all_images_and_a_gap(tmp_path, caplog):
     members = {f"{n}.jpg": image(n % 3) for n in range(70)} | {
         f"{n}.json": b'{"label": %d}' % (n % 3) for n in range(70)
     }
-    files = {f"train/{number:05}.tar": layouts.tar_bytes(members) for number in (0, 3)}
-    layouts.write(tmp_path, files | {"_info.json": json.dumps({"splits": {"train": {"num_samples": 280}}})})
+    files = {f"train/{number:05}.tar": layouts.tar_bytes(layouts.distinct(members)) for number in (0, 3)}
+    write(tmp_path, files | {"_info.json": json.dumps({"splits": {"train": {"num_samples": 280}}})})
     assert truths(*opened(tmp_path, HOLDOUT)) == NUMBERED
     assert "2 train shards, but their numbers say 4" in caplog.text and "hold 140 images, but" in caplog.text
-    layouts.write(tmp_path, {name: layouts.tar_bytes(images("")) for name in files})
+    write(tmp_path, {name: layouts.tar_bytes(images("")) for name in files})
     with pytest.raises(DataError, match="has no label"):
         opened(tmp_path, HOLDOUT)
 
@@ -262,25 +274,28 @@ def test_folders_as_people_have_them(tmp_path, caplog):
         return {f"{folder}/{names[n % 3]}/{n}.jpg": image(n % 3) for n in range(12)}
 
     vehicles = ["car", "plane", "train"]
-    layouts.write(tmp_path, classes("a/train") | classes("a/test") | classes("b/train.X1") | classes("b/train.X2")
+    write(tmp_path, classes("a/train") | classes("a/test") | classes("b/train.X1") | classes("b/train.X2")
                   | classes("b/val.X") | classes("c", vehicles) | classes("d/images") | classes("d/annotations")
                   | classes("e/x") | classes("e/y"))  # fmt: skip
-    with pytest.raises(DataError, match=r"--opts DATA\.VAL_PATH .*a/test"):
-        opened(tmp_path / "a")
+    assert sum(map(len, opened(tmp_path / "a"))) == 12
     assert truths(opened(tmp_path / "a/test", trains=False)[1]) == NAMED
     assert list(map(len, opened(tmp_path / "b"))) == [24, 12]
-    assert (
-        len(opened(tmp_path / "a", {"DATA.TRAIN_FOLDERS": ["train", "test"], "DATA.VAL_PATH": tmp_path / "b"})[0]) == 24
-    )
     assert truths(*opened(tmp_path / "c", {"DATA.VAL_HOLDOUT": 0.6})) == {"car": {0}, "plane": {1}, "train": {2}}
     with pytest.raises(DataError, match="do not look like classes"):
         opened(tmp_path / "d", HOLDOUT)
-    opened(tmp_path / "e", HOLDOUT)
+    with pytest.raises(DataError, match="folders such as x/bolt may be groups"):
+        opened(tmp_path / "e", HOLDOUT)
     assert "are x, y, but its images lie deeper" in caplog.text
 
 
+def test_a_test_folder_that_is_named_for_training_is_trained_on(tmp_path):
+    write(tmp_path, {name: image(0) for split in ("a/train", "a/test", "b/val") for name in images(f"{split}/bolt/")})
+    keys = {"DATA.TRAIN_FOLDERS": ["train", "test"], "DATA.VAL_PATH": tmp_path / "b"}
+    assert len(opened(tmp_path / "a", keys)[0]) == 24
+
+
 def test_parquet_and_pipes_get_the_way_on(tmp_path):
-    layouts.write(tmp_path, {"data/train-00000.parquet": b""})
+    write(tmp_path, {"data/train-00000.parquet": b""})
     for settings in ({}, HOLDOUT):
         with pytest.raises(DataError, match="vitkiln pack"):
             opened(tmp_path, settings)
@@ -306,7 +321,7 @@ def test_a_number_is_one_class_however_it_is_written():
 def test_a_split_column_is_kept_to_whatever_reads_the_table(tmp_path):
     table = lines("p{n},{part},{split}", "id,kind,split").replace("p0,bolt,train", "p0,bolt,other")
     files = {name.replace("a/", f"part{n % 2}/"): data for n, (name, data) in enumerate(images("a/").items())}
-    layouts.write(tmp_path, files | {"labels.csv": table})
+    write(tmp_path, files | {"labels.csv": table})
     folders = {"DATA.TABLE.IMAGES": ["part0", "part1"]}
     for settings in ({}, {"DATA.TABLE.VAL": "labels.csv"}, {"DATA.UNLABELLED": True}):
         train_set, val_set = open_data(tiny_config(tmp_path, folders, settings), trains=True)

@@ -22,7 +22,7 @@ NAMES = ["bent", "dull", "worn"]
 MULTI = {"DATA.MULTI_LABEL": True}
 TAGS = [[n >> bit & 1 for bit in range(3)] for n in range(24)]
 ONE_HOT = [[int(n % 3 == place) for place in range(3)] for n in range(24)]
-PNG = png((9, 9, 9))
+PNG = {split: png((9, 9, 9), split) for split in ("train", "val")}
 
 
 def named(flags):
@@ -33,15 +33,21 @@ def write_table(root, titles, rows, splits=("train", "val")):
     text = io.StringIO()
     csv.writer(text).writerows([["file", *titles], *([f"{n}.png", *row] for n, row in enumerate(rows))])
     for split in splits:
-        layouts.write(root, {f"{split}.csv": text.getvalue()} | {f"{split}/{n}.png": PNG for n in range(len(rows))})
+        layouts.write(
+            root, {f"{split}.csv": text.getvalue()} | {f"{split}/{n}.png": PNG[split] for n in range(len(rows))}
+        )
     return root
 
 
 def write_shards(root, suffix, texts):
-    files = {
-        f"{n}.{kind}": data for n, text in enumerate(texts) for kind, data in (("png", PNG), (suffix, text.encode()))
-    }
-    return layouts.write(root, {f"{split}-0000.tar": layouts.tar_bytes(files) for split in ("train", "val")})
+    for split, image in PNG.items():
+        files = {
+            f"{n}.{kind}": data
+            for n, text in enumerate(texts)
+            for kind, data in (("png", image), (suffix, text.encode()))
+        }
+        layouts.write(root, {f"{split}-0000.tar": layouts.tar_bytes(files)})
+    return root
 
 
 def flags_in(dataset):
@@ -93,7 +99,10 @@ def test_json_has_real_lists_and_objects(tmp_path, spell, truth, keys):
         read(write_shards(tmp_path / "a", "json", [json.dumps({"label": spell(row)}) for row in truth]), keys) == truth
     )
     lines = "\n".join(json.dumps({"file": f"{n}.png", "label": spell(row)}) for n, row in enumerate(truth))
-    files = {f"{n}.png": PNG for n in range(24)} | {"train.jsonl": lines, "val.jsonl": lines}
+    files = {f"{split}/{n}.png": PNG[split] for split in PNG for n in range(24)} | {
+        "train.jsonl": lines,
+        "val.jsonl": lines,
+    }
     assert read(layouts.write(tmp_path / "b", files), keys) == truth
 
 
@@ -202,10 +211,9 @@ def test_labels_that_differ_by_a_slip_get_a_warning(tmp_path, caplog, slip):
     assert "differ only" in caplog.text and slip in caplog.text
 
 
-def test_a_run_of_the_release_reads_its_labels_as_it_did(tmp_path):
+def test_short_lists_of_zeros_and_ones_are_flags(tmp_path):
     root = write_shards(tmp_path, "json", [json.dumps({"labels": row}) for row in ([1, 0], [0, 1], [1, 1], [0, 0])])
     assert read(root, MULTI) == [[1, 0], [0, 1], [1, 1], [0, 0]]
-    assert read(root, MULTI, {"DATA.READ_VERSION": 2}) == [[1, 1], [1, 1], [1, 1], [0, 0]]
 
 
 def write_row_for_each_label(root, title, cell):

@@ -4,7 +4,7 @@ import dataclasses
 import shutil
 
 import pytest
-from support import ROOT, TINY, assert_same, checkpoint, words
+from support import TINY, assert_same, checkpoint, words
 
 from vitkiln.config import SCHEMA
 from vitkiln.engine import optimizer
@@ -12,17 +12,11 @@ from vitkiln.main import main
 from vitkiln.utils.config import files
 
 
-def test_the_list_of_shipped_recipes_is_complete():
-    present = {path.relative_to(ROOT / "configs").as_posix() for path in (ROOT / "configs").rglob("*.yaml")}
-    assert files._shipped_names() == present
-
-
 @pytest.fixture
 def recipe(tmp_path, monkeypatch):
     """A stand-in for a shipped recipe, which the test may change as an upgrade would."""
     (tmp_path / "configs").mkdir()
     monkeypatch.setattr(files, "SHIPPED", tmp_path / "configs")
-    monkeypatch.setattr(files, "_shipped_names", lambda: {"tiny.yaml", "other.yaml"})
     return shutil.copy(TINY, tmp_path / "configs/tiny.yaml")
 
 
@@ -52,7 +46,7 @@ def test_the_recipe_the_defaults_and_the_groups_yield_to_the_checkpoint(recipe, 
     for name, changes in {
         "TRAIN.WEIGHT_DECAY": {"default": 0.5},
         "AMP_DTYPE": {"default": "bfloat16"},
-        "DATA.SAMPLING": {"default": "sqrt", "former_default": "uniform"},
+        "DATA.SAMPLING": {"default": "sqrt"},
     }.items():
         monkeypatch.setitem(SCHEMA.keys, name, dataclasses.replace(SCHEMA.keys[name], **changes))
     grouped = optimizer._parameter_groups
@@ -63,10 +57,9 @@ def test_the_recipe_the_defaults_and_the_groups_yield_to_the_checkpoint(recipe, 
     assert not run(recipe, "new")["head.weight"].equal(whole["head.weight"])
 
 
-@pytest.mark.parametrize("how", ["opts", "own file", "own file among the shipped", "another recipe"])
+@pytest.mark.parametrize("how", ["opts", "own file", "another recipe"])
 def test_a_users_own_change_is_still_refused(recipe, run, tmp_path, how):
-    names = {"own file": "mine.yaml", "own file among the shipped": "configs/mine.yaml"}
-    changed = tmp_path / names.get(how, "configs/other.yaml")
+    changed = tmp_path / ("mine.yaml" if how == "own file" else "configs/other.yaml")
     changed.write_text(f"BASE: {recipe}\nTRAIN.BASE_LR: 0.3")
     run(recipe)
     with pytest.raises(SystemExit, match=r"changes the run.*\n.*TRAIN.BASE_LR: 0.1 in the checkpoint, 0.3"):

@@ -108,6 +108,6 @@ def test_images_that_changed_under_the_same_names_are_refused(tmp_path):
     data = bytearray((root / "train/bee/bee_002.bmp").read_bytes())
     data[-5] ^= 1
     (root / "train/bee/bee_002.bmp").write_bytes(data)
-    with pytest.raises(SystemExit, match=r"1 of 12 checked images have changed, such as .*bee_002\.bmp"):
+    with pytest.raises(SystemExit, match=r"1 of 12 images have changed, such as .*bee_002\.bmp"):
         train(root, tmp_path / "out")
     train(root, tmp_path / "out", flags=["--allow-changes"])

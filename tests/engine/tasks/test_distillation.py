@@ -211,7 +211,7 @@ def test_what_a_student_may_change(original):
 def test_an_image_replaced_in_a_large_set_is_refused_when_it_is_used(saved, monkeypatch):
     path = sorted(saved.data.glob("train/*/*"))[epoch_content(21, 0, 0)[-1]]
     Image.open(path).transpose(Image.FLIP_LEFT_RIGHT).save(path)
-    monkeypatch.setattr("vitkiln.data.logits.stored_images.IMAGES_CHECKED_AT_START", 1)
+    monkeypatch.setattr("vitkiln.data.logits.stored_images.MOST_READ", 1)
     loader = saved.loader({"DATA.BATCH_SIZE": 2})
     with pytest.raises(DataError, match=f"{path.name} is not the image that the teacher saw.*run save-logits"):
         list(loader)
@@ -263,7 +263,7 @@ def test_a_job_killed_inside_a_write_goes_on_with_other_ranks(saved):
     assert "epoch 0: already saved" in log
     assert "resuming at view 12" in log
     names = {path.name for path in saved.store.glob("[!.]*")}
-    assert names == {"manifest.json", "images_0.list", "epoch_0.logits", "epoch_1.logits"}
+    assert names == {"manifest.json", "images_0.ids", "teacher_splits.json", "epoch_0.logits", "epoch_1.logits"}
     saved.run("--check-saved-logits", {"DISTILL.CHECK_TOLERANCE": 1e-4})
 
 
@@ -366,8 +366,9 @@ def test_a_22k_teacher_is_mapped_by_wnid(tmp_path):
 
 
 def test_resnet18_store_from_two_ranks_checks_on_one_and_three(photos, tmp_path):
-    for split, count in (("train", 21), ("val", 2)):
-        for folder in sorted((photos / "val").iterdir())[:count]:
+    folders = sorted((photos / "val").iterdir())
+    for split, chosen in (("train", folders[:21]), ("val", folders[21:23])):
+        for folder in chosen:
             shutil.copytree(folder, tmp_path / "data" / split / folder.name)
     settings = {
         "DISTILL.TEACHER": "timm/resnet18.yaml",

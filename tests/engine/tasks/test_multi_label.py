@@ -3,11 +3,11 @@
 import csv
 import json
 
-import cv2
 import layouts
 import numpy as np
 import pytest
 import torch
+from measured import png
 from sklearn.metrics import average_precision_score, f1_score
 from support import NAFLEX, SGD, assert_same, launch, metrics, run_args, tiny_config, train, words
 
@@ -28,7 +28,7 @@ def write(root, title, row):
     files = {}
     for split in ("train", "val"):
         for n, tags in enumerate(SETS):
-            files[f"{split}/{n}.png"] = cv2.imencode(".png", image(tags)[..., ::-1])[1].tobytes()
+            files[f"{split}/{n}.png"] = png(image(tags)[0, 0], f"{split} {n}")
         files[f"{split}.csv"] = "\n".join([title, *(row(f"{n}.png", tags) for n, tags in enumerate(SETS))])
     return layouts.write(root, files)
 

@@ -117,7 +117,7 @@ def test_a_teacher_teaches_the_same_online_and_stored(data, run, tmp_path):
 
 
 def test_a_student_learns_the_teachers_units_from_unlabelled_images(data, run, tmp_path):
-    train(data / "train", tmp_path, LEARNS, {"DISTILL.TEACHER": run / "config.yaml", "DATA.VAL_HOLDOUT": 0.2})
+    train(data / "val", tmp_path, LEARNS, {"DISTILL.TEACHER": run / "config.yaml", "DATA.VAL_HOLDOUT": 0.2})
     student = load(tmp_path / "naflexvit/default")
     assert student.classes == TITLES and r2_score(TRUTH, student.predict(list(map(swatch, LEVELS)))) > 0.8
 

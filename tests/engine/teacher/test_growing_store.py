@@ -24,9 +24,10 @@ from support import (
     write_teacher,
 )
 
-from vitkiln.data import DataError, DistillDataset, ImageDataset, build_loader
-from vitkiln.data.datasets.contents import CONTENT, match_contents
+from vitkiln.data import DataError, DistillDataset, build_loader
 from vitkiln.data.logits.writer import EpochWriter
+from vitkiln.data.sources import identity
+from vitkiln.data.sources.index import IDENTITY
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.main import main
 
@@ -164,7 +165,7 @@ def test_training_says_what_the_store_lacks_and_never_shows_a_removed_image(proj
 def test_each_fold_sees_only_its_own_images(project):
     shutil.rmtree(project.data / "val")
     project.add(16)
-    folds = [{"DATA.FOLDS": 4, "DATA.FOLD": fold} for fold in (0, 1)]
+    folds = [{"DATA.FOLDS": 6, "DATA.FOLD": fold} for fold in (0, 1)]
     own = []
     for fold in folds:
         train = build_loader(tiny_config(project.data, fold))[0]
@@ -240,14 +241,20 @@ def test_an_unchanged_set_is_not_read_again(project, monkeypatch, tmp_path):
     project.run("save-logits --skip-eval")
     project.add(2)
     project.run("save-logits --skip-eval")
-    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "another machine"))
-    read, raw = [], ImageDataset.raw
-    monkeypatch.setattr(ImageDataset, "raw", lambda dataset, image: read.append(image) or raw(dataset, image))
+    read, hashed = [], identity.id_and_checksum
+    monkeypatch.setattr(identity, "id_and_checksum", lambda encoded: read.append(encoded) or hashed(encoded))
     project.run("save-logits --skip-eval")
     project.loader()
     assert not read
     project.add(1)
     project.run("save-logits --skip-eval")
+    assert len(read) == 1
+
+    # Another machine reads a small set once, and a large one not at all.
+    for module in ("sources.identity", "logits.stored_images", "datasets.separation", "datasets.splits"):
+        monkeypatch.setattr(f"vitkiln.data.{module}.MOST_READ", 1)
+    monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "another machine"))
+    project.loader()
     assert len(read) == 1
 
 
@@ -307,11 +314,13 @@ def test_training_adds_new_images_itself_if_it_is_to_save_what_is_missing(projec
 
 def test_copies_are_counted_and_a_checksum_alone_is_no_match():
     def rows(*each):
-        return np.array(list(each), CONTENT)
+        images = np.zeros(len(each), IDENTITY)
+        images["name"], images["id"], images["checksum"] = zip(*each, strict=True)
+        return images
 
-    earlier = rows((1, 10, 7, 5), (2, 11, 7, 5), (3, 12, 7, 5), (4, 13, 8, 5))
-    current = rows((9, 99, 7, 5), (8, 12, 7, 5), (7, 98, 8, 6))
-    assert match_contents(earlier, current).tolist() == [0, -1, 1, -1]
+    earlier = rows((10, 1, 7), (11, 1, 7), (12, 1, 7), (13, 2, 8))
+    current = rows((99, 1, 7), (12, 1, 7), (13, 3, 8))
+    assert identity.match_images(earlier, current).tolist() == [0, -1, 1, -1]
 
 
 def test_features_that_were_saved_without_labels_go_with_the_labels_loss(project):
@@ -331,6 +340,7 @@ def test_a_top_up_reaches_every_stored_epoch_that_the_run_plays(project):
 
 def test_training_saves_an_edited_validation_image_before_it_starts(project):
     settings = {"DATA.UNLABELLED": True, "DISTILL.SAVE_MISSING": True, "TRAIN.EPOCHS": 1}
+    settings["DATA.GROUP_PATTERN"] = r"(\w+)\.jpg"  # By its bytes, an edited image could change sides.
     shutil.rmtree(project.data / "val")
     project.run("train", settings)
     edited = build_loader(tiny_config(project.data, project.settings, settings))[1].name(0)

@@ -1,0 +1,144 @@
+"""Keeping the images that are scored apart from those that are trained on, now or by an earlier run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from yacs.config import CfgNode
+
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
+from vitkiln.utils.messages import indented
+
+from ..sources.entries import Found, is_number
+from ..sources.identity import MOST_READ, find_copies, is_known, with_ids
+from ..sources.layouts import Finder
+from ..sources.source import Source
+from ..sources.tables.groups import NO_GROUP
+from ..targets.class_names import all_in_imagenet
+from .grouping import check_groups_are_clear, check_shared_groups
+from .holdout import NEW, TRAIN, UNUSED, VAL, Holdout, choose_held_out, holds_out, name_lacking_classes
+from .split_record import Sides, SplitRecord
+
+MOST_RECORDED = 2_000_000  # Up to this many training images are recorded one by one, and read for a holdout.
+_NAMES_SHOWN = 20
+AS_GIVEN = "To take the splits as they are, add --opts DATA.ALLOW_OVERLAP true"
+
+FoundBySplit = Mapping[str, Found]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """How an earlier run or a store read and split the data, which is then done in the same way again."""
+
+    found: FoundBySplit = field(default_factory=dict)
+    split: SplitRecord | None = None  # Its images keep their sides.
+    history: Sequence[SplitRecord] = ()  # Its own record, and then those of its starting weights and teachers.
+    keeps_validation: bool = False  # Even images that were trained on, so that a run ends as it began.
+    reading: str = ""  # A migration's name for its `adjust`. Checkpoints keep it.
+    adjust: Callable[[Finder], Finder] | None = None
+
+    def holdout(self, config: CfgNode) -> Holdout | None:
+        return self.split.holdout if self.split else Holdout.of(config) if holds_out(config) else None
+
+
+NOTHING_EARLIER = Earlier()
+
+
+def allows_overlap(config: CfgNode, val: Source) -> bool:
+    """By default only on ImageNet itself, whose published figures count the few copies between its splits."""
+    if config.DATA.ALLOW_OVERLAP is not None or val.holdout or config.DATA.DATASET == "folder":
+        return bool(config.DATA.ALLOW_OVERLAP)
+    are_numbers = all(map(is_number, val.classes)) and val.index.numbers is not None
+    return len(val.classes) == 1000 and (all_in_imagenet(val.classes) or are_numbers)
+
+
+def separate(
+    pool: Source, val: Source | Holdout, test: Source | None, record: SplitRecord | None, config: CfgNode, trains: bool
+) -> tuple[Source, Source]:
+    """Returns the training and the validation split, without training's copies of validation and test images.
+
+    `val` is the split that is given, or the holdout to take from `pool`. The images of a `record` keep their sides.
+    Unless the caller `trains`, those that the record's run did not have are held out.
+    """
+    holdout, given = (val, None) if isinstance(val, Holdout) else (None, val)
+    if holdout and not record:
+        check_groups_are_clear(pool, config)
+    is_allowed = allows_overlap(config, given) if given else bool(config.DATA.ALLOW_OVERLAP)
+    is_small = len(pool) + len(given or ()) <= (MOST_RECORDED if holdout else MOST_READ)
+    if is_small or (record and record.is_complete) or not (is_allowed or len(pool) > MOST_RECORDED):
+        pool = _identified(pool, is_small, config, record)
+    given, test = (split and _identified(split, is_small, config, record) for split in (given, test))
+    scored = {title: split for title, split in (("validation", given), ("test", test)) if split and not is_allowed}
+
+    def divide() -> Sides:
+        sides, is_recorded = np.full(len(pool), NEW, np.uint8), bool(record and len(pool.identities))
+        if record and is_recorded:
+            sides, is_trained = record.pinned().find(pool, (TRAIN, VAL, UNUSED) if holdout else (TRAIN, UNUSED))
+            if not trains and (record.is_complete or not record.find(pool)[0].any()):
+                return np.where(sides == NEW, np.where(is_trained, TRAIN, VAL), sides)
+        for split in scored.values():
+            sides[(sides == NEW) & _belongs_to(pool, split, by_group=bool(config.DATA.UNLABELLED))] = UNUSED
+        if holdout and len(used := np.flatnonzero(sides != UNUSED)):
+            is_held = choose_held_out(pool.keeping(sides != UNUSED), holdout, sides[used] if is_recorded else None)
+            sides[used[is_held]] = VAL
+            if not is_known(pool.identities).any():  # Copies under other names have then drawn apart.
+                is_copy = find_copies(pool.keeping(sides == NEW), pool.keeping(sides == VAL))
+                sides[np.flatnonzero(sides == NEW)[is_copy]] = UNUSED
+        return np.where(sides == NEW, TRAIN, sides)
+
+    purpose = f"{holdout!r} {[split.cache_key for split in scored.values()]} {record and record.digest} {trains}"
+    side = selections(pool, f"{purpose} {config.DATA.UNLABELLED}", divide)
+    unused = side(UNUSED) if holdout or scored or record else None
+    train, val = side(TRAIN) if holdout or unused else pool, given or side(VAL)
+    if given and record and len(record.on(UNUSED)):
+        val = val.keeping(record.find(val, (VAL, UNUSED))[0] != UNUSED)
+    if trains and not len(train):
+        raise DataError(f"None of the images in {pool.origin} is left to train on, since all are scored. {AS_GIVEN}")
+    if not len(val):
+        raise DataError(f"The model was trained on all of the images in {pool.origin}. Score others, or --split train")
+
+    if holdout and len(train):
+        val.holdout, val.found["holdout"], scored["validation"] = holdout, holdout.share, val
+        groups = f", by {val.found.get('group column', 'group')}" if len(val.index.split_groups) else ""
+        log.info(f"val: {len(val)} of the {len(pool)} training images, {holdout}{groups}")
+        name_lacking_classes(train, val, holdout)
+    if unused:
+        _log_unused(unused, config, bool(record))
+    for title, split in scored.items():
+        check_shared_groups(train, split, title, config, refuses=not record)
+    return train, val
+
+
+def _identified(source: Source, is_small: bool, config: CfgNode, record: SplitRecord | None) -> Source:
+    is_asked = config.DATA.ALLOW_OVERLAP is False or bool(record and record.needs_checksums)
+    source = with_ids(source, reads=is_asked or (is_small and not source.makes_requests))
+    if not is_known(source.identities).any():
+        log.info(f"{source.origin} is not read for ids, so its images are known by their names and sizes")
+    return source
+
+
+def selections(source: Source, purpose: str, divide: Callable[[], Sides]) -> Callable[[int], Source]:
+    """Returns a function that selects the images of a side. They are cached, so a warm start does not `divide`."""
+    divide = cache(divide)
+    return lambda side: source.select(f"{purpose} {side}", lambda _: divide() == side)
+
+
+def _belongs_to(source: Source, scored: Source, by_group: bool) -> NDArray[np.bool_]:
+    """Whether each image is a copy of a scored one or, `by_group`, shares the group of one."""
+    found, groups = find_copies(source, scored), source.index.split_groups
+    if by_group and len(groups):
+        found |= np.isin(groups, scored.index.split_groups) & (groups != NO_GROUP)
+    return found
+
+
+def _log_unused(unused: Source, config: CfgNode, has_begun: bool) -> None:
+    names = [unused.location(image) for image in range(min(len(unused), _NAMES_SHOWN))]
+    if len(unused) > _NAMES_SHOWN:
+        names.append("and more. check-data lists all copies.")
+    cause = "that are copies of validation or test images"
+    cause += ", or share their groups" if config.DATA.UNLABELLED and len(unused.index.split_groups) else ""
+    cause += ", or that the run began without" if has_begun else ""
+    log.info(f"Leaving out {len(unused)} training images {cause}:{indented(names)}")

@@ -1,0 +1,102 @@
+"""Gives checkpoints, exports, manifests and lists of earlier formats the entries that today's have."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from vitkiln.config import config_values
+from vitkiln.utils.arrays import read_array, write_array
+from vitkiln.utils.cache import cache_folder, writing_to_cache
+from vitkiln.utils.config.schema import nest
+from vitkiln.utils.files import sha256_of, stamp_of
+
+from ..sources.index import IDENTITY
+
+_LISTED = np.dtype([("stamp", "<u8"), ("name", "<u4"), ("checksum", "<u4"), ("sides", "<u4")])
+
+
+def upgrade_config(saved: str) -> str:
+    """For the YAML of a saved config. Text that is no config stays as it is."""
+    if not (values := config_values(saved)):
+        return saved
+    values = yaml.safe_load(Path(__file__).with_name("unsaved_keys.yaml").read_bytes()) | values
+    if values["DATA.UNLABELLED"] and values.get("DISTILL.TEACHER_LOGITS_PATH"):
+        values["DISTILL.HARD_LABEL_WEIGHT"] = 0.0  # It was ignored then, and is refused now.
+    return yaml.safe_dump(nest(values))
+
+
+def upgrade_checkpoint(contents: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Its split needs the data, so `splits.with_recorded_split` adds that later."""
+    if contents.get("format_version") != 1:
+        return contents
+    best = contents.get("best") or {"metric": "acc1", "mode": "max", "value": contents.get("best_acc1")}
+    contents = contents | {"best": {"line": _logged_line(path.parent, contents.get("step"))} | best}
+    if isinstance(contents.get("config"), str):
+        contents["config"] = upgrade_config(contents["config"])
+    return contents
+
+
+def _logged_line(folder: Path, step: int | None) -> dict[str, float]:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        for line in map(json.loads, (folder / "metrics.jsonl").read_bytes().splitlines()):
+            if (line["split"], line["step"]) == ("val", step) and "scored" not in line:
+                return {name: value for name, value in line.items() if name not in ("split", "epoch", "step")}
+    return {}
+
+
+def group_parameters_as_before(checkpoint: dict[str, Any], model: Any) -> None:
+    """A checkpoint that does not name its optimiser's parameters grouped those of a transformers model otherwise."""
+
+    def depths(module: Any, coarse: bool = False) -> Any:
+        blocks, found = set[str](), {}
+        for name, _ in module.named_parameters():
+            blocks.update(re.findall(r"^.*?\.(?:layers?|blocks?)\.\d+", name))
+            found[name] = len(blocks) + name.startswith(tuple(module.classifier_names))
+        return found.__getitem__
+
+    for module in model.modules() if "parameter_names" not in checkpoint else ():
+        if type(module).__name__ == "HuggingFaceModel":
+            module.no_weight_decay_keywords = {"position_embedding", "_token"}.copy
+            module.group_matcher = partial(depths, module)
+
+
+def exported_files(entry: dict[str, Any], described: Path) -> dict[str, str]:
+    """The hashes of an exported folder's files. The first exports have none, and wrote their files within a minute."""
+    if "files" in entry:
+        return dict(entry["files"])
+    paths = (path for path in described.parent.iterdir() if path.suffix in (".safetensors", ".json"))
+    return {path.name: sha256_of(path) for path in paths if abs(path.stat().st_mtime - described.stat().st_mtime) < 60}
+
+
+def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields["format_version"] < 5:
+        fields["content"] = {"DATA.SAMPLING": "uniform"} | fields["content"]
+        if accuracy := fields.get("teacher_accuracy"):
+            # The identity of a split was its size alone, or ended in a checksum of a sample.
+            accuracy["of"] = re.sub(
+                r"^(\d+ [0-9a-f]{16}) \w+$", r"\1", accuracy.get("of", f"{accuracy.get('samples')} ")
+            )
+        if fields["probes"].get("read_version", 1) == 1:  # It decoded some kinds of file otherwise.
+            pixels = fields["probes"]["pixels"].items()
+            fields["probes"]["pixels"] = {name: text for name, text in pixels if not name.startswith("decoding")}
+    return fields
+
+
+def upgraded_list(path: Path) -> Path:
+    """The path to read a store's list of images from. One with checksums and no ids is converted in the cache."""
+    if path.exists() or not (earlier := path.with_suffix(".list")).exists():
+        return path
+    path = cache_folder() / f"list-1-{hashlib.sha256(ascii((earlier, stamp_of(earlier))).encode()).hexdigest()[:24]}"
+    with writing_to_cache(path):
+        if not path.exists():
+            rows = np.zeros(len(listed := read_array(earlier, _LISTED)), IDENTITY)
+            rows["checksum"] = listed["checksum"]
+            write_array(path, rows)
+    return path
