@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 from yacs.config import CfgNode
 
-from vitkiln.utils.config.files import find_config_file, read_config_files, shipped_name
-from vitkiln.utils.config.flags import read_flags, read_opts
+from vitkiln.utils.config.files import find_config_file, read_config_files, read_flags, read_opts, shipped_name
 from vitkiln.utils.config.rules import (
     Values,
     conflict_error,

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from yacs.config import CfgNode
 
 from vitkiln.config import get_config, with_values
-from vitkiln.scripts.arguments import parse_args, useless_flags
-from vitkiln.scripts.commands import COMMANDS
+from vitkiln.scripts.commands import COMMANDS, parse_args, useless_flags
+from vitkiln.utils.errors import code_not_given
 from vitkiln.utils.launcher import note_launcher
-from vitkiln.utils.messages import code_not_given
 from vitkiln.utils.storage.urls import without_secrets
 
 # Whatever needs torch is imported inside the functions: `--help` should not wait for it, and spawned loader workers

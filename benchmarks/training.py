@@ -30,11 +30,10 @@ from benchmarks.peers import Job, timms
 from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread, synthetic_photos
 from vitkiln.data import build_loader
 from vitkiln.engine.checkpoint.state import Best, TrainState
-from vitkiln.engine.kernels import kernel_settings
 from vitkiln.engine.loop import Loop
 from vitkiln.engine.optimizer import build_optimizer, build_scheduler
 from vitkiln.engine.parallelize import place_model, use_channels_last
-from vitkiln.engine.precision import Precision, build_precision
+from vitkiln.engine.precision import Precision, build_precision, kernel_settings
 from vitkiln.engine.tasks.classification import Classification
 from vitkiln.models import build_model
 from vitkiln.utils.machine import cores_worth_using

@@ -1,8 +1,7 @@
 """The data pipeline. The names below are its public interface."""
 
+from vitkiln.data.adapters.collate import MultiImageCollate, PromptCollate
 from vitkiln.data.adapters.distill import DistillDataset
-from vitkiln.data.adapters.multi_image import MultiImageCollate
-from vitkiln.data.adapters.prompts import PromptCollate
 from vitkiln.data.adapters.sampler import DistributedSampler
 from vitkiln.data.build import build_loader
 from vitkiln.data.datasets.images import ImageDataset
@@ -10,9 +9,8 @@ from vitkiln.data.datasets.streams import Shard
 from vitkiln.data.datasets.wrappers import SampledIterable, SharedList, map_dataset
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import Loader
-from vitkiln.data.loading.parts import BatchPart
+from vitkiln.data.loading.parts import BatchPart, Prompts
 from vitkiln.data.loading.prefetch import Prefetcher
-from vitkiln.data.loading.text import Prompts
 from vitkiln.data.render.canvas import Normalisation, Pixels
 from vitkiln.data.sampling.buckets import group_by_aspect
 from vitkiln.utils.errors import DataError

@@ -15,30 +15,24 @@ from vitkiln.utils.machine import usable_cores
 from vitkiln.utils.storage.places import begin_session
 
 from .augment.recipe import SMALL_IMAGE, Recipe, build_recipe
-from .datasets.history import leave_out_trained
 from .datasets.images import ImageDataset, Images
-from .datasets.separation import NOTHING_EARLIER, Earlier
+from .datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
 from .datasets.streams import StreamImages
-from .loading.builder import BatchBuilder
+from .loading.builder import BatchBuilder, EvalRenderer, TrainRenderer, WholeStream
 from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader, describe_images
-from .loading.parts import BatchPart, RequiredLabels, StoredLogits, TeacherInput
+from .loading.parts import BatchPart, Prompts, RequiredLabels, StoredLogits, TeacherInput, TextPart
 from .loading.prefetch import default_device
-from .loading.renderers import EvalRenderer, TrainRenderer
-from .loading.streams import WholeStream
-from .loading.text import Prompts, TextPart
 from .loading.workers import LoaderOptions, start_method_for
-from .logits.opening import check_epochs, open_store, reusable_epochs
 from .logits.outputs import taught_outputs
-from .logits.store import LogitStore
+from .logits.store import LogitStore, check_epochs, open_store, reusable_epochs
 from .migrations.splits import split_of_state
 from .pack.cache import CachedImages, with_decoded_cache
 from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
-from .render.evaluation import EvalCrop
+from .render.frames import EvalCrop
 from .resolve import SETTLED_BY_DATA, follow_store, open_as_given
 from .sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler, bucket_shapes
-from .sampling.plan import EpochOrder, StepKind, naflex_step_kinds
+from .sampling.plan import EpochOrder, ShapeSchedule, StepKind, naflex_step_kinds
 from .sampling.samplers import EvalSampler, StepSampler, SweepSampler
-from .sampling.shape_schedule import ShapeSchedule
 from .shapes import Patches, Shape, Square
 
 

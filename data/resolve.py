@@ -10,12 +10,12 @@ from vitkiln.config import with_values
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
-from .datasets.added_unlabelled import add_unlabelled
 from .datasets.factory import open_data
 from .datasets.holdout import holds_out
 from .datasets.images import ImageDataset, Images
 from .datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
 from .datasets.split_record import SplitRecord
+from .datasets.unlabelled import add_unlabelled
 from .logits.manifest import existing_manifest, store_folder, teacher_history
 from .logits.outputs import projection_width
 from .logits.stored_images import list_path

@@ -16,12 +16,10 @@ from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.storage.places import local_path
 
-from .checkpoint.files import BEST, checkpoint_name
-from .checkpoint.writer import CheckpointWriter
+from .checkpoint.files import BEST, CheckpointWriter, checkpoint_name
 from .evaluate import evaluate, scored_classes
-from .guards.bad_images import list_bad_images
-from .guards.signals import Stopped, StopRequests
-from .guards.storage import StorageFailed
+from .guards.images import list_bad_images
+from .guards.stopping import Stopped, StopRequests, StorageFailed
 from .loop import Loop
 from .tasks.base import Task
 

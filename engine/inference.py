@@ -15,19 +15,19 @@ from vitkiln.models.example import example_samples
 from vitkiln.models.head import drop_head
 from vitkiln.models.huggingface import create_huggingface
 from vitkiln.models.outputs import EMBEDDING, outputs_of
-from vitkiln.models.timm_by_name import create_by_name
+from vitkiln.models.timm_models import create_by_name
 from vitkiln.models.units import drop_units, use_units
-from vitkiln.models.weights.class_list import (
+from vitkiln.models.weights.load import (
     check_class_count,
+    check_finite,
+    load_as_trained,
     named_or_listed,
     warn_of_unnamed_classes,
     with_class_list,
 )
-from vitkiln.models.weights.load import check_finite, load_as_trained
 from vitkiln.models.weights.read import Weights, WeightsReader
-from vitkiln.utils.errors import ModelError, RunError
+from vitkiln.utils.errors import ModelError, RunError, code_not_given, differences
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import code_not_given, differences
 from vitkiln.utils.torch_internals import tree_map
 
 from .checkpoint.files import is_ours

@@ -14,8 +14,8 @@ from yacs.config import CfgNode
 from vitkiln.data import Batch
 from vitkiln.models.naflex import prewarm_patch_sizes
 from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, world_size
+from vitkiln.utils.errors import duration
 from vitkiln.utils.log import log, progress
-from vitkiln.utils.messages import duration
 from vitkiln.utils.meters import RunningSums, Stopwatch, TimeLeft
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.random import Draws
@@ -23,14 +23,12 @@ from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.torch_internals import allow_recompiles, step_unless
 from vitkiln.utils.user_code import user_code
 
-from .batch_norm import freeze_batch_norm
 from .checkpoint.state import TrainState
-from .forward import describe_batch
+from .evaluate import describe_batch
 from .freezing import Freezer
-from .guards.first_loss import FirstLoss
-from .guards.non_finite import NonFiniteGuard
-from .guards.storage import whole_steps
-from .parallelize import TrainStep, parallelize
+from .guards.losses import FirstLoss, NonFiniteGuard
+from .guards.stopping import whole_steps
+from .parallelize import TrainStep, freeze_batch_norm, parallelize
 from .precision import Precision
 from .tasks.base import Sums, Task
 from .teacher.feed import TeacherFeed

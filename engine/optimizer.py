@@ -28,7 +28,7 @@ from vitkiln.models.head import head_layers
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
-from .batch_norm import has_batch_norm
+from .parallelize import has_batch_norm
 
 REFERENCE_BATCH = 512  # The config's learning rates are for this global batch.
 SQRT_BATCH = 32  # Here both kinds of scaling agree, so that choosing `sqrt` keeps a rate that was tuned on one GPU.

@@ -1,5 +1,7 @@
-"""Mixed precision: the floating-point type of the forward pass, and the loss scaler that float16 needs."""
+"""How a run computes: the type of the forward pass, the loss scaler for float16, and torch's choices of GPU kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,3 +72,22 @@ def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, r
 def _has_bfloat16(device: torch.device) -> bool:
     backend = torch.get_device_module(device)
     return hasattr(backend, "is_bf16_supported") and bool(backend.is_bf16_supported(including_emulation=False))
+
+
+@contextmanager
+def kernel_settings(config: CfgNode) -> Iterator[None]:
+    cuda, cudnn, data = torch.backends.cuda, torch.backends.cudnn, config.DATA
+    before = cuda.cudnn_sdp_enabled(), cudnn.benchmark, cuda.matmul.allow_tf32
+    # With a mask, cuDNN's attention can give NaN gradients if the length modulo 128 is 64, as 576 is
+    # (github.com/pytorch/pytorch/issues/196678). Register tokens and texts make the length hard to foresee, so any run
+    # with masks leaves them to torch's other kernels.
+    if data.NAFLEX.ENABLED or config.TEXT.ENABLED:
+        cuda.enable_cudnn_sdp(False)
+    # Timing the convolution kernels for each new shape only pays if the same shapes keep coming.
+    cudnn.benchmark = not (data.NAFLEX.ENABLED or data.ASPECT_BUCKETS)
+    cuda.matmul.allow_tf32 = True  # Convolutions allow it by default.
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(before[0])
+        cudnn.benchmark, cuda.matmul.allow_tf32 = before[1:]

@@ -1,7 +1,8 @@
-"""`Predictor`: a trained model with its preprocessing. The commands `predict`, `embed` and `--eval` run through it."""
+"""`load` and its `Predictor`: a trained model with its preprocessing. `predict`, `embed` and `--eval` use it too."""
 
 import math
-from collections.abc import Iterator
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,40 +12,42 @@ from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import with_data_path, with_values
+from vitkiln.config import get_config, with_data_path, with_values
 from vitkiln.data.build import build_eval_loader, eval_shape
-from vitkiln.data.datasets.given_images import GivenImages
+from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.data.loading.prefetch import default_device
 from vitkiln.data.shapes import Patches, Square, patch_grid
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
-from vitkiln.models.feature_maps import resampled
 from vitkiln.models.onnx import OnnxModel
-from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of
+from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of, resampled
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import wait_for_slow_start
-from vitkiln.utils.errors import DataError, ModelError
+from vitkiln.utils.errors import DataError, ModelError, code_not_given
 from vitkiln.utils.log import library_logging, log
+from vitkiln.utils.storage.places import begin_session, local_weights
 from vitkiln.utils.torch_internals import tree_map
 
-from .checkpoint.compatibility import validated_on
-from .checkpoint.state import load_exactly
-from .evaluate import Evaluation, evaluate, scored_classes
-from .forward import checked_finite, run_over
-from .guards.crop import warn_of_lost_edges
-from .inference import TrainedModel
+from .checkpoint.files import BEST
+from .checkpoint.resume import validated_on
+from .checkpoint.state import is_by_ema, load_exactly
+from .evaluate import Evaluation, checked_finite, evaluate, run_over, scored_classes
+from .guards.images import warn_of_lost_edges
+from .inference import TrainedModel, load_trained
 from .objectives.build import objective_for
 from .precision import build_precision
 from .resolve import ResolvedRun, resolve
 from .scores import accuracy_interval, has_predictions
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
-from .tasks.embedding import NearestNeighbours
-from .teacher.unlabelled import validation_parts
+from .tasks.features import NearestNeighbours
+from .teacher.feed import validation_parts
+from .weights_config import config_of_weights
 
 
 class Scored(NamedTuple):
@@ -202,3 +205,28 @@ def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
             f"Validation has {present} of the model's {known} classes, and is scored among all {known}. Figures for "
             "subsets such as ImageNet-R and -A are usually published with TEST.PRESENT_CLASSES_ONLY true."
         )
+
+
+def load(
+    weights: str | Path, opts: Sequence[Any] | Mapping[str, Any] | None = None, *, cfg: str | Path | None = None
+) -> Predictor:
+    """`weights` is a checkpoint, a run's folder, an export, a name in timm, `timm:NAME` or `transformers:NAME`.
+
+    `opts` (KEY, VALUE, KEY, VALUE, ...) win over what the weights record. Weights that do not describe their model,
+    such as a bare state dict, need its `cfg` file. A run's folder stands for the weights that set its best score.
+    """
+    # Spawned workers would import the caller's script again.
+    given = [word for pair in opts.items() for word in pair] if isinstance(opts, Mapping) else opts or ()
+    begin_session(None)
+    weights = local_weights(weights)
+    args = Namespace(cfg=cfg, resume=str(weights), opts=["DATA.START_METHOD", "default", *given])
+    with library_logging():
+        reader = WeightsReader()
+        if (best := Path(weights, BEST).expanduser()).is_file():
+            args.resume = str(best)
+            args.opts[:0] = ["TEST.USE_EMA", True] if is_by_ema(reader.read(best).contents) else []
+        config, withheld = (get_config(args), {}) if cfg else config_of_weights(args, reader)
+        if task := withheld.get("TRAIN.TASK"):
+            log.warning(f"`evaluate` will give the usual metrics. {code_not_given(args.resume, {'TRAIN.TASK': task})}")
+        device = torch.device("cpu") if config.ONLY_CPU else default_device()
+        return Predictor(load_trained(config, device, reader, also_ema=True), device)

@@ -14,12 +14,11 @@ from vitkiln.data.build import build_input_format
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.data.targets.build import TARGET_KEYS
 from vitkiln.models.huggingface import describe_processor
-from vitkiln.models.timm_by_name import describe_pretrained
+from vitkiln.models.timm_models import describe_pretrained
 from vitkiln.models.weights.read import Weights, WeightsReader
-from vitkiln.utils.config.flags import read_opts
-from vitkiln.utils.errors import ModelError
+from vitkiln.utils.config.files import read_opts
+from vitkiln.utils.errors import ModelError, differences
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import differences
 
 from .checkpoint.files import is_ours
 

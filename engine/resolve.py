@@ -14,37 +14,33 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, origin_of, with_values
 from vitkiln.data.build import build_input_format, eval_shape, eval_size
-from vitkiln.data.datasets.history import leave_out_trained
 from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.loader import SEGMENTS
 from vitkiln.data.logits.manifest import existing_manifest, store_folder, teacher_history
-from vitkiln.data.logits.opening import open_store
 from vitkiln.data.logits.outputs import projection_width, taught_outputs
 from vitkiln.data.logits.segments import Pin
-from vitkiln.data.logits.store import LogitStore
+from vitkiln.data.logits.store import LogitStore, open_store
 from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import wait_for_slow_start
-from vitkiln.utils.errors import RunError
+from vitkiln.utils.errors import RunError, differences, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import differences, indented
 
-from .checkpoint.compatibility import describe_origins, restore_config
 from .checkpoint.files import is_ours
+from .checkpoint.resume import describe_origins, restore_config
 from .inference import TrainedModel
 from .precision import build_precision
 from .preprocessing import follow_for_probing, follow_for_training, published_run
 from .scored_data import is_same_path, open_for_scoring
 from .teacher.feed import runs_online
-from .teacher.members import classes_of, load_members, with_stored_outputs
+from .teacher.members import check_stores_teacher, classes_of, load_members, with_stored_outputs
 from .teacher.model import Teacher
-from .teacher.stored import check_stores_teacher
 
 _NOT_FOR_PROBING = ("MODEL.RESUME", "TRAIN.TASK", "TRAIN.SIZE_SCHEDULE", "DATA.UNLABELLED", "DATA.UNLABELLED_PATH")
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from vitkiln.data.loading.loader import Loader
+from vitkiln.utils.errors import duration
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import duration
 from vitkiln.utils.meters import Stopwatch
 
 SECONDS_TO_MEASURE = 5.0

@@ -24,8 +24,7 @@ from vitkiln.data.build import (
     keep_copies,
 )
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader
-from vitkiln.data.loading.shared_memory import bytes_in_flight, check_shared_memory
+from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader, bytes_in_flight, check_shared_memory
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
 from vitkiln.models.classes import check_coverage
@@ -33,41 +32,36 @@ from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
 from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
-from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import library_logging, log, log_to_file, muted
 from vitkiln.utils.metrics import Metrics
+from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path, local_weights, session, writing
 from vitkiln.utils.user_code import user_code
 
-from .batch_norm import synchronise_batch_norm
-from .checkpoint.compatibility import restore_config
 from .checkpoint.description import describe_run
-from .checkpoint.files import check_saveable, is_ours, save_config
-from .checkpoint.resume import find_checkpoint, resume, take_over_folder
+from .checkpoint.files import CheckpointWriter, check_saveable, is_ours, save_config
+from .checkpoint.resume import find_checkpoint, restore_config, resume, take_over_folder
 from .checkpoint.state import Best, TrainState
-from .checkpoint.writer import CheckpointWriter
 from .epochs import Epochs
 from .evaluate import scored_classes
-from .guards.crop import warn_of_lost_edges
+from .guards.images import warn_of_lost_edges
 from .guards.rank_agreement import check_same_config, check_same_inputs
-from .guards.signals import StopRequests
-from .kernels import kernel_settings
+from .guards.stopping import StopRequests
 from .loop import Loop
 from .objectives.base import Start
 from .objectives.build import objective_for
 from .optimizer import build_optimizer, build_scheduler
-from .parallelize import place_model
-from .precision import STEPS_IN_BFLOAT16, Precision, build_precision, steps_in_bfloat16
+from .parallelize import place_model, synchronise_batch_norm
+from .precision import STEPS_IN_BFLOAT16, Precision, build_precision, kernel_settings, steps_in_bfloat16
 from .preprocessing import follow_for_training
-from .probe.head_start import fit_head_if_asked
+from .probe.probing import fit_head_if_asked
 from .reports.files import list_held_out
 from .resolve import ResolvedRun, pin_of, resolve
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
 from .tasks.features import with_features
-from .teacher.feed import open_teacher_feed
-from .teacher.missing import lacks_views, save_missing
-from .teacher.unlabelled import check_has_teacher, some_labels, validation_parts
+from .teacher.feed import check_has_teacher, open_teacher_feed, some_labels, validation_parts
+from .teacher.saving import lacks_views, save_missing
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,16 @@ from .factory import adapt_custom_model, create_from_factory
 from .huggingface import HuggingFaceModel, create_huggingface
 from .image_text import ImageTextModel
 from .naflex import accept_dropped_tokens
-from .timm_by_name import create_by_name
-from .timm_types import create_by_type
-from .weights.class_list import named_or_listed, warn_of_unnamed_classes, with_class_list
-from .weights.load import load_for_fine_tuning, load_head, load_whole, start_new_head
+from .timm_models import create_by_name, create_by_type
+from .weights.load import (
+    load_for_fine_tuning,
+    load_head,
+    load_whole,
+    named_or_listed,
+    start_new_head,
+    warn_of_unnamed_classes,
+    with_class_list,
+)
 from .weights.read import Weights, WeightsReader, read_weights
 
 _TIMM_LOADING_ARGUMENTS = ("checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")

@@ -13,7 +13,7 @@ from vitkiln.utils.user_code import load_function, user_code
 
 from .example import example_samples
 from .naflex import TokenDropNaFlexVit
-from .timm_by_name import create_by_name
+from .timm_models import create_by_name
 
 
 def create_from_factory(config: CfgNode) -> nn.Module:

@@ -20,8 +20,8 @@ from vitkiln.engine.resolve import resolve_for_probing
 from vitkiln.models.linear_head import copy_of_head
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
+from vitkiln.utils.run_files import lock_folder
 
 from .job import Job
 

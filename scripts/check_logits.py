@@ -10,20 +10,17 @@ from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import StoredLogits
 from vitkiln.data.logits.manifest import read_manifest, store_folder
-from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.outputs import EMBEDDING, PATCHES
 from vitkiln.data.logits.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
 from vitkiln.data.logits.records import TopK, TopKFormat
-from vitkiln.data.logits.store import LogitStore
+from vitkiln.data.logits.store import LogitStore, epochs_to_store
 from vitkiln.data.sampling.samplers import SweepSampler
-from vitkiln.engine.forward import checked_finite
+from vitkiln.engine.evaluate import checked_finite
 from vitkiln.engine.resolve import resolve
-from vitkiln.engine.teacher.configs import warn_of_students_flags
+from vitkiln.engine.teacher.members import teacher_changes, warn_of_students_flags
 from vitkiln.engine.teacher.model import Teacher
-from vitkiln.engine.teacher.stored import teacher_changes
-from vitkiln.utils.errors import RunError
+from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import indented
 from vitkiln.utils.meters import RunningSums
 from vitkiln.utils.random import Draws
 

@@ -13,19 +13,19 @@ from vitkiln.config import SCHEMA, config_values, with_values
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.migrations.files import upgrade_config
-from vitkiln.engine.checkpoint.compatibility import validated_on
 from vitkiln.engine.checkpoint.files import BEST, save_config
+from vitkiln.engine.checkpoint.resume import validated_on
 from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.reports.files import list_held_out, write_csv
 from vitkiln.utils.config import validators
-from vitkiln.utils.config.flags import read_opts
+from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics, own_val_lines
+from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.tables import to_columns
 from vitkiln.utils.user_code import user_code

@@ -11,8 +11,7 @@ from vitkiln.data.shapes import frame_size
 from vitkiln.engine.export.description import Reloaded
 from vitkiln.engine.export.folder import FILES, TOLERANCE, is_in_our_folder, write_folder
 from vitkiln.engine.export.int8 import Int8Export
-from vitkiln.engine.export.onnx import is_our_onnx, write_onnx
-from vitkiln.engine.export.preprocessing_graph import add_preprocessing, check_can_preprocess
+from vitkiln.engine.export.onnx import add_preprocessing, check_can_preprocess, is_our_onnx, write_onnx
 from vitkiln.engine.inference import load_trained
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples

@@ -8,17 +8,22 @@ from vitkiln.data.build import build_loader_options
 from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.datasets.finding import data_root
 from vitkiln.data.datasets.separation import Earlier
-from vitkiln.data.pack.parquet import ParquetSplit, find_parquet
-from vitkiln.data.pack.shards import DEFAULT_DECODED_SIDE, Conversion, ShardWriter
-from vitkiln.data.pack.splits import Packable
-from vitkiln.data.pack.writing import check_room, describe, write_description, write_shards
+from vitkiln.data.pack.shards import (
+    DEFAULT_DECODED_SIDE,
+    Conversion,
+    ShardWriter,
+    check_room,
+    describe,
+    write_description,
+    write_shards,
+)
+from vitkiln.data.pack.splits import Packable, ParquetSplit, find_parquet
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description
 from vitkiln.utils.distributed import world_size
-from vitkiln.utils.errors import RunError
-from vitkiln.utils.lock import lock_folder
+from vitkiln.utils.errors import RunError, differences
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import differences
+from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path, publish, remove, storage_of, writing
 from vitkiln.utils.storage.urls import without_secrets
 

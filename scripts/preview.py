@@ -5,14 +5,14 @@ import itertools
 from vitkiln.config import with_values
 from vitkiln.data.build import build_train_loader
 from vitkiln.data.loading.preview import draw_sheet
-from vitkiln.data.logits.opening import open_store
+from vitkiln.data.logits.store import open_store
 from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.reports.files import write_picture
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
+from vitkiln.utils.metrics import EventFile
 from vitkiln.utils.storage.places import local_path
-from vitkiln.utils.tensorboard import EventFile
 
 from .job import Job
 

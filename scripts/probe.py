@@ -17,9 +17,9 @@ from vitkiln.engine.resolve import resolve_for_probing
 from vitkiln.models.linear_head import copy_of_head, write_head
 from vitkiln.utils.distributed import rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.lock import lock_folder
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
+from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path
 
 from .job import Job

@@ -1,7 +1,7 @@
 """`save-logits`: runs the teacher once on every view of each epoch."""
 
 from vitkiln.config import origin_of
-from vitkiln.engine.teacher.configs import warn_of_students_flags
+from vitkiln.engine.teacher.members import warn_of_students_flags
 from vitkiln.engine.teacher.saving import save_store
 from vitkiln.utils.errors import RunError
 

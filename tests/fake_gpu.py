@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
 from vitkiln.engine import evaluate
-from vitkiln.engine.guards.non_finite import NonFiniteGuard
+from vitkiln.engine.guards.losses import NonFiniteGuard
 from vitkiln.engine.loop import Loop
 from vitkiln.engine.trainer import prepared_run
 from vitkiln.models.weights.read import WeightsReader
@@ -73,7 +73,7 @@ def steps_on_fake_gpu(config, monkeypatch):
     monkeypatch.setattr("torch.autograd.backward", backward)
     # These read values on purpose: at the start, after an error, at a log line, and at the end of an evaluation.
     monkeypatch.setattr("vitkiln.engine.teacher.model.identity_of", lambda _: {})
-    for module in ("loop", "forward"):  # Reading the ids would hide a step's own error.
+    for module in ("loop", "evaluate"):  # Reading the ids would hide a step's own error.
         monkeypatch.setattr(f"vitkiln.engine.{module}.describe_batch", lambda *_: "")
     monkeypatch.setattr(Loop, "_report", lambda *_: None)
     monkeypatch.setattr(NonFiniteGuard, "review", lambda _: None)

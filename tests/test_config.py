@@ -5,7 +5,7 @@ import pytest
 from support import ROOT
 
 from vitkiln.config import SCHEMA, config_values, dump_config, get_config, load_config
-from vitkiln.scripts.arguments import parse_args
+from vitkiln.scripts.commands import parse_args
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.log import log_to_console

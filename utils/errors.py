@@ -1,4 +1,9 @@
-"""The errors that vitkiln raises when the input, and not the code, is at fault."""
+"""The errors that vitkiln raises when the input, and not the code, is at fault, and wording that they share."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 
 class VitkilnError(Exception):
@@ -23,3 +28,62 @@ class RunError(VitkilnError, RuntimeError):
 
 class StorageError(VitkilnError, RuntimeError):
     """A bucket or server has failed, or an object in it has changed. It is never an image's fault."""
+
+
+def indented(lines: Iterable[str]) -> str:
+    """Each on a line of its own, to follow a colon."""
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def differences(
+    stored: Mapping[str, Any], current: Mapping[str, Any], where_stored: str, where_current: str = "in this config"
+) -> dict[str, str]:
+    """For each name whose values differ, a line such as "SEED: 8 in the checkpoint, 4 in this config".
+
+    A name that only one side has is skipped: it was added or dropped by another release.
+    """
+    return {
+        name: f"{name}: {value!s:.200} {where_stored}, {current[name]!s:.200} {where_current}"
+        for name, value in stored.items()
+        if name in current and current[name] != value
+    }
+
+
+def class_difference(stored: list[str], current: list[str], where_stored: str) -> str:
+    unshared = ", ".join(sorted(set(stored) ^ set(current))[:5])
+    detail = f"only one side has {unshared}" if unshared else "their order differs"
+    return f"{len(stored)} {where_stored}, {len(current)} in this data; {detail}"
+
+
+def format_too_new(origin: str | Path, version: int, known: int) -> DataError:
+    return DataError(f"{origin} has format {version}, and this vitkiln reads up to format {known}. Upgrade vitkiln.")
+
+
+def too_many_bad_images(messages: list[str], budget: int) -> DataError:
+    return DataError(
+        f"More unreadable images than DATA.MAX_BAD_IMAGES ({budget}):{indented(messages[-20:])}\n"
+        "check-data lists them all."
+    )
+
+
+def code_not_given(origin: str, keys: Mapping[str, str]) -> ConfigError:
+    """The values come from a file and go into a command line, so they are quoted."""
+    opts = shlex.join(word for key, value in keys.items() for word in (key, str(value)))
+    in_script = any(str(value).startswith("__main__") for value in keys.values())
+    advice = " `__main__` was a script or notebook: put its functions in a module, and name that." if in_script else ""
+    return ConfigError(
+        f"{origin} was trained with code that is not vitkiln's, and a checkpoint never chooses code to import.{advice} "
+        f"If you trust that code, run the command from the folder that holds it, and add: --opts {opts}"
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 2 * 86400 else f"{seconds / 86400:.1f} days"
+
+
+def disk_size(size: float) -> str:
+    return f"{size / 1e6:,.1f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"

@@ -1,16 +1,32 @@
-"""Files in a run's folder. A user may keep a file of the same name there, which is then set aside and not replaced."""
+"""A run's folder: one job at a time writes to it. A file that a user keeps there is set aside, and never replaced."""
 
 import itertools
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from .files import atomic_write, sha256_of
+from .distributed import from_first_rank, rank
+from .errors import RunError
+from .files import atomic_write, remove_drafts, sha256_of, try_lock
 from .log import log
 
 _WRITTEN = ".written.json"  # The hash of each file as we last wrote it.
+
+
+@contextmanager
+def lock_folder(folder: Path, flags: str = "--tag or --output") -> Iterator[None]:
+    """Rank 0 holds the lock, which ends with its process at the latest. The error suggests `flags` to use elsewhere."""
+    with ExitStack() as stack:
+        ours = False
+        if rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            if ours := try_lock(stack.enter_context(open(folder / ".lock", "wb"))):
+                remove_drafts(folder)
+        if not from_first_rank(ours):
+            raise RunError(f"Another job is writing to {folder}. Wait for it, or use another {flags}.")
+        yield
 
 
 @contextmanager

@@ -13,12 +13,11 @@ from vitkiln.utils.torch_internals import tree_map
 from ..build import build_input_format, eval_shape
 from ..datasets.images import Images
 from ..loading.batch import to_batch
-from ..loading.builder import BatchBuilder
+from ..loading.builder import BatchBuilder, TrainRenderer
 from ..loading.parts import StoredLogits
 from ..loading.prefetch import Prefetcher
-from ..loading.renderers import TrainRenderer
-from ..logits.opening import check_epochs, open_store, reusable_epochs
 from ..logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
+from ..logits.store import check_epochs, open_store, reusable_epochs
 from ..sampling.plan import Step, replayed_epoch
 from ..sampling.samplers import BatchRequest
 

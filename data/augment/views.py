@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from vitkiln.utils.random import Draws
 
 from ..shapes import Box
-from .policy import Op, draw_ops
-from .recipe import Mixing, Recipe
+from .recipe import Mixing, Op, Recipe, draw_ops
 
 PADDING = 4
 ERASE_AREA = (0.02, 1 / 3)

@@ -1,7 +1,8 @@
-"""Users' own data sets as `Images`."""
+"""Users' own data sets, and the images that they give to predict on, as `Images`."""
 
+import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import cv2
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import torch
 from numpy.typing import NDArray
 
@@ -17,7 +19,9 @@ from vitkiln.utils.user_code import user_code
 
 from ..shapes import Image, Wanted
 from ..sources.decode import Decoding, cut_region, on_background, to_eight_bits
+from ..sources.entries import Scan, report_skipped, walk
 from ..targets.base import UNLABELLED, Label, Target
+from ..targets.no_labels import Unlabelled
 from .images import Images, Sample
 
 
@@ -147,3 +151,40 @@ class CustomImages(Images):
             return self.target.from_item(label, self._label_of)
         except ValueError as problem:
             raise DataError(f"The data set's {self.name(index)} has the label {label!r:.80}, {problem}") from None
+
+
+class GivenImages(CustomImages):
+    """In the order given. A folder stands for the images below it."""
+
+    def __init__(self, images: Any, decoding: Decoding) -> None:
+        is_one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3)
+        is_one = is_one_array or isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable)
+        found = [each for image in ([images] if is_one else images) for each in _expanded(image, decoding)]
+        super().__init__(found, [], decoding, Unlabelled())
+
+    def name(self, index: int) -> str:
+        return image if isinstance(image := self.dataset[index], str) else f"image {index}"
+
+    def sample(self, index: int, needed: Wanted | None = None) -> Sample:
+        image = self.dataset[index]
+        if isinstance(image, str):
+            return self.decoded(index, UNLABELLED, Path(image).read_bytes, needed)
+        return self.to_sample(index, (image, None), needed)
+
+
+def _expanded(image: Any, decoding: Decoding) -> list[Any]:
+    if isinstance(image, PIL.Image.Image):
+        # This also reads a lazily opened file, whose position forked workers would otherwise share.
+        return [PIL.ImageOps.exif_transpose(image) if decoding.exif else image.copy()]
+    if isinstance(image, io.IOBase):
+        return [image.read()]
+    if not isinstance(image, str | os.PathLike):
+        return [image]
+    path, scan = os.path.expanduser(os.fsdecode(image)), Scan()
+    if not os.path.exists(path):
+        raise DataError(f"There is no {path}.")
+    found = [os.path.join(path, name) for name in walk(path, scan)] if os.path.isdir(path) else [path]
+    report_skipped(path, scan.skipped)
+    if not found:
+        raise DataError(f"{path} holds no images.")
+    return found

@@ -15,8 +15,7 @@ from ..sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit
 from ..sources.layouts import Finder, folders_listing
 from ..sources.source import Source, open_source
 from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
-from ..sources.tables.downloads import download_table
-from ..sources.tables.table import Table
+from ..sources.tables.table import Table, download_table
 from ..sources.unlabelled import holds_images, unlabelled_listing
 from ..targets.no_labels import Unlabelled
 from .grouping import with_groups

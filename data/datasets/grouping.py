@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 from yacs.config import CfgNode
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import indented
 from vitkiln.utils.storage.places import local_path
 
 from ..sources.entries import FILE, NO_CLASS, as_opts, is_number

@@ -1,25 +1,115 @@
-"""The workers' job: turning a `BatchRequest` into one batch of uint8 pixels."""
+"""The workers' job: reading and rendering the images of a `BatchRequest` into one batch of uint8 pixels."""
 
+import itertools
+import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, ClassVar
 
 import numpy as np
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from vitkiln.utils.errors import DataError, StorageError, VitkilnError
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.user_code import user_code
 
+from ..augment.recipe import Recipe
+from ..augment.views import draw_crop, draw_uncropped_views
 from ..datasets.images import Images, Sample
+from ..datasets.streams import StreamImages
 from ..render.canvas import Canvas, InputFormat
+from ..render.frames import EvalCrop, cut, eval_region, paint_for_evaluation
+from ..render.paint import Crop, paint
+from ..sampling.plan import Step
 from ..sampling.samplers import BatchRequest
-from ..shapes import Shape
+from ..shapes import Box, Patches, Region, Shape, frame_size
 from ..targets.base import Label
 from .batch import RESERVED_FIELDS, Fields
 from .parts import BatchPart, StoredLogits
-from .renderers import EvalRenderer, TrainRenderer
+
+# A mixed pair shares a NaFlex grid. With the usual range of crop aspects, that stretches a side by up to this much.
+_PAIR_STRETCH = 1.16
+
+
+@dataclass(frozen=True)
+class TrainRenderer:
+    recipe: Recipe
+    bad_image_hint: ClassVar[str] = "Replace it, or set DATA.MAX_BAD_IMAGES to train without it."
+
+    @property
+    def decodes_regions(self) -> bool:
+        """With repeats, one decode of the whole image serves several crops."""
+        return self.recipe.repeats == 1
+
+    def load(self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None) -> Iterator[Sample]:
+        """Each sample's image is its crop, fine enough for all of `shapes`. Without `shapes` it is the whole image."""
+        ids = request.ids.tolist()
+        if shapes is None:
+            # The views of an image are neighbours, with at most its partner's in between, so two cached images suffice.
+            return map(lru_cache(2)(dataset.sample) if self.recipe.repeats > 1 else dataset.sample, ids)
+
+        def wanted(position: int, aspect: float) -> Region:
+            box = draw_crop(self.recipe, request.epoch, position, aspect)
+            height, width = map(
+                max, zip(*(frame_size(shape, aspect * box.width / box.height) for shape in shapes), strict=True)
+            )
+            stretch = 1.0
+            if self.recipe.mixing and any(isinstance(shape, Patches) for shape in shapes):
+                stretch = math.inf if self.recipe.follow_aspect else _PAIR_STRETCH
+            return Region(box, stretch * height, stretch * width)
+
+        return map(dataset.sample, ids, (partial(wanted, position) for position in request.positions.tolist()))
+
+    def render(
+        self, request: BatchRequest, samples: Iterator[Sample], canvases: Sequence[Canvas], whole: bool
+    ) -> Fields:
+        """Draws each view once, and paints it on every canvas. `whole` says that the images are not yet cropped."""
+        group_size = 2 if self.recipe.mixing else 1
+        mix_weights: list[float] = []
+        views = draw_uncropped_views(self.recipe, request.epoch, request.positions.tolist(), request.step.start)
+        # If the decoder has already cut the crop, its box is only needed to choose a NaFlex grid.
+        needs_crops = whole or any(isinstance(canvas.shape, Patches) for canvas in canvases)
+        for slot in range(0, len(request.ids), group_size):
+            group, crops = [next(samples) for _ in range(group_size)], []
+            for view, sample in zip(views[slot : slot + group_size], group, strict=True):
+                if needs_crops:
+                    view = replace(view, crop=draw_crop(self.recipe, *view.place[1:], sample.aspect))
+                if group[0].error or group[-1].error:  # Never mix the blank of an unreadable image into its partner.
+                    view = replace(view, mix=None)
+                crops.append(Crop(cut(sample.image, view.crop) if whole else sample.image, sample.aspect, view))
+            mix_weights += paint(canvases[0], slot, crops, self.recipe)
+            for canvas in canvases[1:]:
+                paint(canvas, slot, crops, self.recipe)
+        return {"mix_weights": np.array(mix_weights, np.float32)} if self.recipe.mixing else {}
+
+
+@dataclass(frozen=True)
+class EvalRenderer:
+    crops: Sequence[EvalCrop]  # One for each rendering of the batch. The last also serves any further ones.
+    bad_image_hint: ClassVar[str] = "Replace or remove it: evaluation skips no image."
+    decodes_regions: ClassVar[bool] = True
+
+    def load(self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None) -> Iterator[Sample]:
+        """Each sample's image is whole, and fine enough for all of `shapes`. Without `shapes` it has its full size."""
+
+        def wanted(aspect: float) -> Region:
+            regions = [eval_region(shape, self._crop(number), aspect) for number, shape in enumerate(shapes or ())]
+            return Region(Box(), max(region.height for region in regions), max(region.width for region in regions))
+
+        return (dataset.sample(index, wanted if shapes else None) for index in request.ids.tolist())
+
+    def render(
+        self, request: BatchRequest, samples: Iterator[Sample], canvases: Sequence[Canvas], whole: bool
+    ) -> Fields:
+        for slot, sample in enumerate(samples):
+            for number, canvas in enumerate(canvases):
+                paint_for_evaluation(canvas, slot, sample.image, sample.size, self._crop(number))
+        return {}
+
+    def _crop(self, rendering: int) -> EvalCrop:
+        return self.crops[min(rendering, len(self.crops) - 1)]
 
 
 @dataclass
@@ -108,3 +198,20 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
                 )
             fields |= added
         return fields
+
+
+class WholeStream(IterableDataset[Fields | VitkilnError]):
+    """The batches of one pass. It takes the place of a sampler, since no requests can be made ahead of reading."""
+
+    def __init__(self, builder: BatchBuilder, stream: StreamImages, shape: Shape, batch_size: int) -> None:
+        self._builder, self._stream, self._shape, self._batch_size = builder, stream, shape, batch_size
+
+    def set_epoch(self, epoch: int) -> None:
+        """Evaluation is the same in every epoch, but training loops call this on both loaders."""
+
+    def __iter__(self) -> Iterator[Fields | VitkilnError]:
+        items = enumerate(self._stream.one_pass())
+        while chunk := list(itertools.islice(items, self._batch_size)):
+            ids = np.array([index for index, _ in chunk])
+            request = BatchRequest(0, Step(chunk[0][0], len(ids), self._shape), ids, ids)
+            yield self._builder.build(request, itertools.starmap(self._stream.to_sample, chunk))

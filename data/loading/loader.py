@@ -1,18 +1,21 @@
 """The loaders that `build_loader` returns."""
 
 import itertools
+import math
+import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.data import Sampler
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, RunError, differences, disk_size, too_many_bad_images
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import differences, too_many_bad_images
+from vitkiln.utils.machine import ranks_on_machine
 from vitkiln.utils.random import Draws
 from vitkiln.utils.torch_internals import kill_workers
 
@@ -24,11 +27,11 @@ from ..logits.segments import Segment
 from ..sampling.buckets import BucketStepSampler
 from ..sampling.plan import replayed_epoch
 from ..sampling.samplers import BatchRequest, EvalSampler, StepSampler
+from ..shapes import Patches, Shape, frame_size
 from .batch import Batch, to_batch
-from .builder import BatchBuilder
+from .builder import BatchBuilder, WholeStream
 from .parts import StoredLogits
 from .prefetch import Prefetcher
-from .streams import WholeStream
 from .workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
 
 STATE_VERSION = 1
@@ -36,6 +39,8 @@ SEGMENTS = "store_segments"
 _PASS_STATE = "To go on with the store as it was, pass the state to build_loader."
 
 SamplerT = TypeVar("SamplerT", bound=Sampler[BatchRequest] | WholeStream, covariant=True)
+SHARED_MEMORY = Path("/dev/shm")
+_BATCHES_A_WORKER = 3  # Two are fetched ahead, and the caller still has one.
 
 
 class Loader(Prefetcher, Generic[SamplerT]):
@@ -235,3 +240,30 @@ class TrainLoader(Loader[StepSampler]):
 
 def describe_images(dataset: Images) -> str:
     return f"{len(dataset)} with fingerprint {dataset.fingerprint}"
+
+
+def bytes_in_flight(loader: Loader[Any], batch_size: int, shape: Shape) -> int:
+    """For one rank, whose batches have at most as many pixels as `batch_size` images of that shape."""
+    shapes = [shape, *(other for part in loader.batches.parts for other, _ in part.renderings().values())]
+    sampler, workers = loader.sampler, loader.loader.num_workers
+    batches = _BATCHES_A_WORKER * workers
+    if hasattr(sampler, "__len__") and not isinstance(sampler, StepSampler):  # Training reads on into the next epoch.
+        batches = min(batches, len(sampler))
+    channels = len(loader.batches.input_format.normalisation.mean)
+    return int(batches * batch_size * channels * sum(map(_pixels, shapes)))
+
+
+def _pixels(shape: Shape) -> int:
+    return shape.seq_len * shape.patch_size**2 if isinstance(shape, Patches) else math.prod(frame_size(shape, 1))
+
+
+def check_shared_memory(of_each_loader: Sequence[int]) -> int:
+    """Returns what all ranks of this machine need together."""
+    needed = sum(of_each_loader) * ranks_on_machine()
+    if SHARED_MEMORY.is_dir() and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
+        raise RunError(
+            f"The loaders of this machine need about {disk_size(needed)} of shared memory, and {SHARED_MEMORY} has "
+            f"{disk_size(free)} free. Start the container with --shm-size {math.ceil(1.25 * needed / 2**30)}g, or "
+            "lower DATA.NUM_WORKERS or --batch-size."
+        )
+    return needed

@@ -1,12 +1,16 @@
-"""Batch parts: what a batch holds besides images and labels. The text part is in text.py."""
+"""Batch parts: what a batch holds besides images and labels, such as a teacher's outputs or text."""
 
+import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.random import Draws
 
 from ..datasets.images import Images, Sample
 from ..logits.patches import PatchFormat
@@ -16,7 +20,11 @@ from ..logits.validation import ValidationOutputs
 from ..render.canvas import InputFormat
 from ..sampling.samplers import BatchRequest
 from ..shapes import Shape
-from .batch import Fields
+from ..targets.base import UNLABELLED
+from ..targets.class_names import readable
+from .batch import DistinctTexts, Fields
+
+TOKENIZER, TEMPLATE, LENGTH = "openai/clip-vit-base-patch16", "this is a photo of <>.", 77
 
 
 class BatchPart:
@@ -106,3 +114,83 @@ class StoredLogits(BatchPart):
         for format in self.store.formats.values() if isinstance(self.store, StoreReader) else ():
             if isinstance(format, PatchFormat):
                 fields[format.field] = format.expand(fields[format.field])
+
+
+class Prompts:
+    """Every class in every template, tokenised once. `<>` in a template stands for the class's name."""
+
+    def __init__(
+        self,
+        classes: Sequence[str],
+        tokenizer: str = TOKENIZER,
+        templates: Sequence[str] = (TEMPLATE,),
+        length: int = LENGTH,
+    ) -> None:
+        if not templates or isinstance(templates, str) or any("<>" not in template for template in templates):
+            raise DataError(f"Give a list of templates that each hold <>, not {templates!r}.")
+        self.tokenizer, self.length = _load_tokenizer(tokenizer), length
+        texts = [template.replace("<>", readable(name)) for name in classes for template in templates]
+        # Indexed by: 0 for the ids or 1 for the mask, then class, template and token.
+        self.table = self.tokenise(texts).reshape(2, len(classes), len(templates), length)
+
+    def tokenise(self, texts: list[str]) -> NDArray[np.int32]:
+        tokens = self.tokenizer(
+            texts, padding="max_length", truncation=True, max_length=self.length, return_tensors="np"
+        )
+        # SigLIP's tokeniser gives no mask, because its tower was trained to attend to the padding too.
+        mask = tokens.get("attention_mask", np.ones_like(tokens["input_ids"]))
+        return np.stack([tokens["input_ids"], mask]).astype(np.int32)
+
+    def for_samples(self, labels: Sequence[int], captions: Sequence[str | None], draws: Sequence[Draws]) -> Any:
+        """Ids and masks, `[2, B, length]`: the caption where there is one, else a drawn template."""
+        tokens = self.table[:, labels, [draw.below(self.table.shape[2]) for draw in draws]]
+        if captioned := [slot for slot, caption in enumerate(captions) if caption]:
+            tokens[:, captioned] = self.tokenise([str(captions[slot]) for slot in captioned])
+        return tokens.astype(np.int64)
+
+
+def _load_tokenizer(name: str) -> Any:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Its threads do not survive the fork of a worker.
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise DataError("Image-text batches need an extra. In vitkiln's folder, run: pip install '.[text]'") from None
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(name, padding_side="right", trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise DataError(f"TEXT.TOKENIZER: cannot load {name} as a hub id or a folder: {error}") from None
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class TextPart(BatchPart):
+    """The tokens of each image's caption or, without one, of a prompt drawn for its class."""
+
+    needs_whole_image = False
+    prompts: Prompts
+    seed: int
+    few_shapes: bool = False  # Rounds the number and length of the distinct texts up to powers of two, for compiling.
+
+    def keep(self, sample: Sample) -> tuple[int, str | None]:
+        return sample.label, sample.caption
+
+    def fields(self, request: BatchRequest, kept: Sequence[tuple[int, str | None]]) -> Fields:
+        labels, captions = [label for label, _ in kept], [caption for _, caption in kept]
+        draws = [Draws("template", self.seed, request.epoch, position) for position in request.positions.tolist()]
+        ids, mask = self.prompts.for_samples(labels, captions, draws)
+        _, first_uses, rows = np.unique(ids, return_index=True, return_inverse=True, axis=0)
+        longest = int(mask.sum(1).max())
+        if self.few_shapes:
+            first_uses = np.resize(
+                first_uses, 1 << (len(first_uses) - 1).bit_length()
+            )  # No sample uses the extra rows.
+            longest = max(16, 1 << (longest - 1).bit_length())
+        # A caption's group is a negative hash of its tokens. It has 23 bits, because the ranks exchange it as float32.
+        groups = [
+            label if label != UNLABELLED else -1 - (zlib.crc32(tokens.tobytes()) >> 9)
+            for label, tokens in zip(labels, ids, strict=True)
+        ]
+        # These are arrays until the prefetcher turns them into tensors.
+        arrays: list[Any] = [ids[first_uses, :longest], mask[first_uses, :longest], rows.ravel(), np.array(groups)]
+        return {"input_ids_text": ids, "attention_mask_text": mask, "texts": DistinctTexts(*arrays)}

@@ -8,8 +8,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.messages import format_too_new
+from vitkiln.utils.errors import DataError, format_too_new
 from vitkiln.utils.random import DRAWS_VERSION
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import UNFOLLOWED

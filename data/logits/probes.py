@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from vitkiln.utils.errors import DataError
 
-from ..augment.policy import Op
-from ..augment.recipe import Recipe
+from ..augment.recipe import Op, Recipe
 from ..augment.views import View, draw_view
 from ..datasets.images import Images
 from ..render.canvas import Canvas, InputFormat, Normalisation

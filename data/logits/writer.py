@@ -22,7 +22,6 @@ from ..datasets.images import ImageDataset, Images
 from ..datasets.split_record import SplitRecord
 from ..sampling.plan import EpochOrder
 from ..sources.identity import NO_MATCH
-from .live_order import LiveOrder
 from .manifest import (
     MANIFEST,
     TEACHER_SPLITS,
@@ -36,7 +35,7 @@ from .outputs import EMBEDDING, LOGITS
 from .patches import PROJECTION
 from .probes import take_probes
 from .records import Records, record_checks
-from .segments import MEMBER, POSITION_BITS, Segment, list_segments, segment_path
+from .segments import MEMBER, POSITION_BITS, LiveOrder, Segment, list_segments, segment_path
 from .store import LogitStore, can_be_listed
 from .stored_images import Growth, list_path, read_ids
 from .validation import validation_identity

@@ -7,8 +7,8 @@ from typing import Any
 from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label
 from ..sources.layouts import Finder
 from ..targets.cells import TAG_SEPARATORS, split_cell
+from ..targets.label_lists import choose_separators, given_separator
 from ..targets.one_class import OneClass
-from ..targets.separators import choose_separators, given_separator
 from ..targets.tags import Tags, cleaned_tag
 
 Rows = Iterable[tuple[Place, ImageT, Written]]

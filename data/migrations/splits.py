@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, merge_settings, with_values
-from vitkiln.utils.config.flags import read_opts
+from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.log import muted

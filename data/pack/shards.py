@@ -1,14 +1,15 @@
-"""Writing one shard and its index: a WebDataset tar of encoded images, or a file of pixels."""
+"""Writing a split's shards in parallel, each with its index: WebDataset tars of encoded images, or files of pixels."""
 
 import base64
 import functools
 import io
+import itertools
 import json
 import math
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
@@ -16,16 +17,20 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from torch.utils.data import Dataset
 
-from vitkiln.utils.errors import DataError, VitkilnError
-from vitkiln.utils.files import atomic_write
+from vitkiln.utils.errors import DataError, VitkilnError, duration, too_many_bad_images
+from vitkiln.utils.files import atomic_write, free_bytes
+from vitkiln.utils.log import log, progress
+from vitkiln.utils.meters import TimeLeft
+from vitkiln.utils.storage.places import publish
 
 from ..datasets.images import ImageDataset
+from ..loading.workers import LoaderOptions, run_in_workers
 from ..render.frames import resize
 from ..shapes import Box, Region
 from ..sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy
 from ..sources.decode import Decoding, decode_region, read_header, unzipped
 from ..sources.identity import PACKED_ID, id_and_checksum
-from ..sources.packed import read_shard_index, shard_path
+from ..sources.packed import DESCRIPTION, read_shard_index, shard_path
 from .splits import Item, Packable, PackableSplit
 
 SHARD_IMAGES = 2048
@@ -34,6 +39,7 @@ DEFAULT_DECODED_SIDE = 320
 _TAR_OVERHEAD = 1792  # For each image: two headers, the label's block and half a block of padding.
 
 Append = Callable[[str, bytes], list[int]]  # Adds a named file to a shard, and returns its offset and size.
+_ESTIMATED_FROM = 64  # Images.
 
 
 @dataclass(frozen=True)
@@ -176,3 +182,65 @@ def _concatenating(file: BinaryIO) -> Iterator[Append]:
 def _add_to_checksum(checksum: int, item: Item) -> int:
     described = (item.label, item.name, item.caption, *item.values, *([item.split_group] if item.split_group else []))
     return zlib.crc32(item.encoded, zlib.crc32(ascii(described).encode(), checksum))
+
+
+def describe(writer: ShardWriter) -> dict[str, Any]:
+    """The contents of the split's pack.json."""
+    split = writer.split
+    contents = {
+        "source": split.fingerprint,
+        "shards": split.parts,
+        "captions": split.captions,
+        "classes": split.classes,
+    }
+    return writer.convert.describe() | contents | split.description
+
+
+def write_description(writer: ShardWriter, name: str = DESCRIPTION) -> None:
+    """An unchanged file is left alone, so that the indexes which watch it stay valid."""
+    path, encoded = writer.folder / name, json.dumps(describe(writer), indent=1).encode()
+    writer.folder.mkdir(parents=True, exist_ok=True)
+    if not path.exists() or path.read_bytes() != encoded:
+        with atomic_write(path) as file:
+            file.write(encoded)
+
+
+def check_room(writers: Sequence[ShardWriter], advice: str) -> None:
+    """Estimates the size of the shards that are not there yet, and refuses if it is not free."""
+    count, needed = 0, 0.0
+    for writer in writers:
+        missing = sum(not writer.path(part).with_suffix(".json").exists() for part in range(writer.split.parts))
+        count += missing
+        needed += missing and _estimate_bytes(writer) * missing / writer.split.parts
+    free = free_bytes(writers[0].folder.parent)
+    if count:
+        log.info(f"{count} shards left, about {needed / 1e6:,.1f} MB; {free / 1e6:,.0f} MB free")
+    if needed > free:
+        raise DataError(f"{writers[0].folder.parent} has too little room for about {needed / 1e6:,.0f} MB. {advice}")
+
+
+def write_shards(writer: ShardWriter, options: LoaderOptions, max_bad_images: int) -> None:
+    parts, left_out = range(writer.split.parts), []
+    clock = TimeLeft()
+    for done, result in enumerate(progress(run_in_workers(writer, parts, options), writer.folder.name), 1):
+        if isinstance(result, Exception):
+            raise result
+        publish(writer.folder, [shard := writer.path(done - 1), shard.with_suffix(".json")])
+        for message in result:
+            log.warning(f"{message} It is left out.")
+            left_out.append(message)
+        if len(left_out) > max_bad_images:
+            raise too_many_bad_images(left_out, max_bad_images)
+        if clock.line_is_due():
+            left = duration(clock.seconds(done, len(parts) - done))
+            log.info(f"{writer.folder}: {done} of {len(parts)} shards, about {left} left")
+
+
+def _estimate_bytes(writer: ShardWriter) -> float:
+    """From the first images of shards all over the split, since unshuffled shards hold one class or two."""
+    parts, sizes = range(0, writer.split.parts, max(1, writer.split.parts // 16)), []
+    for part in parts:
+        for item in itertools.islice(writer.split.items(part), max(1, _ESTIMATED_FROM // len(parts))):
+            with suppress(DataError):
+                sizes.append(writer.convert.stored_size(item.encoded))
+    return writer.split.count * sum(sizes) / max(1, len(sizes))

@@ -1,19 +1,26 @@
-"""What can be packed: a split in parts, each of which becomes a shard."""
+"""What can be packed: a split on disk or in Hugging Face's parquet files, in parts that each become a shard."""
 
+import hashlib
+import json
 import math
+import re
 import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of
 from vitkiln.utils.random import Draws
 
 from ..datasets.images import ImageDataset
+from ..sources.entries import SPLIT_NAMES, is_hidden
 from ..sources.identity import with_ids
 from ..sources.packed import FOUND
 from ..sources.reading import is_images_fault
+from ..targets.class_names import from_label_texts
 
 
 class Item(NamedTuple):
@@ -92,3 +99,73 @@ class PackableSplit:
         return zlib.crc32(
             ascii([(item, self._dataset.source.stamp(index)) for index, item in self._described(part)]).encode()
         )
+
+
+def find_parquet(root: Path) -> dict[str, list[Path]]:
+    """Each split's files, in `root` or up to two folders below."""
+    found = [path for depth in range(3) for path in sorted(root.glob("*/" * depth + "*.parquet"))]
+    found = [path for path in found if not any(map(is_hidden, path.relative_to(root).parts))]
+
+    def named(*names: str) -> list[Path]:
+        return [path for path in found if set(names) & set(re.split(r"[\W_]", str(path.relative_to(root)).lower()))]
+
+    train, val = named(*SPLIT_NAMES["train"]), named(*SPLIT_NAMES["val"])
+    splits = {"train": train, "val": val, "test": [path for path in named("test") if path not in (*train, *val)]}
+    if found and not (train and (val or splits["test"])):
+        raise DataError(f"{root} has parquet files, but not both train-*.parquet and validation-*.parquet (or test-*).")
+    if found and len({path.parent for path in splits["train"]}) > 1:
+        raise DataError(f"{root} has training parquet files in several folders. Pass --data-path one of them.")
+    return {name: paths for name, paths in splits.items() if paths}
+
+
+def _open(path: Path) -> Any:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise DataError("Parquet files need an extra. In vitkiln's folder, run: pip install '.[parquet]'") from None
+    try:
+        return pyarrow.parquet.ParquetFile(path)
+    except pyarrow.ArrowException as error:
+        raise DataError(f"{path} is damaged or cut short: {error}") from None
+
+
+class ParquetSplit:
+    """A shard for each file."""
+
+    captions = False
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files, self.parts = files, len(files)
+        self.description: dict[str, Any] = {}
+        self.count = sum(_open(path).metadata.num_rows for path in files)
+        names_and_sizes = [(path.name, path.stat().st_size) for path in files]
+        self.fingerprint = hashlib.sha256(str(names_and_sizes).encode()).hexdigest()[:16]
+
+        metadata = json.loads((_open(files[0]).schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+        features = metadata.get("info", {}).get("features", {})
+        types = {name: feature.get("_type") for name, feature in features.items() if isinstance(feature, dict)}
+        images = [name for name in types if types[name] == "Image"]
+        labels = [name for name in types if types[name] == "ClassLabel"]
+        labels = [name for name in labels if name in ("label", "fine_label")] or labels
+        if len(images) != 1 or len(labels) != 1:
+            raise DataError(f"{files[0]} must have one Image and one ClassLabel feature; it has {types or 'none'}.")
+        self._columns, self.classes = [images[0], labels[0]], from_label_texts(features[labels[0]]["names"])
+
+    def has_labels(self) -> bool:
+        """Test splits are often published with -1 in their place."""
+        columns = (_open(path).read(columns=self._columns[1:]).column(0).to_pylist() for path in self._files)
+        return all(label is not None and label >= 0 for column in columns for label in column)
+
+    def stamp(self, part: int) -> int:
+        return zlib.crc32(str(stamp_of(self._files[part])).encode())
+
+    def items(self, part: int) -> Iterator[Item]:
+        path = self._files[part]
+        rows = (row for batch in _open(path).iter_batches(64, columns=self._columns) for row in batch.to_pylist())
+        for number, row in enumerate(rows):
+            image, label = (row[column] for column in self._columns)
+            if label is None or not 0 <= label < len(self.classes):
+                raise DataError(f"{path}, row {number}, has no label ({label}). Only labelled splits can be packed.")
+            image = image or {}
+            name, where = image.get("path") or f"{path.stem}-{number}", f"{path}, row {number}"
+            yield Item(label, name, where, image.get("bytes") or b"", sidecars=(("cls", str(label)),))

@@ -1,15 +1,65 @@
-"""Puts the stages of rendering a training view together: frames, mixing and erasing."""
+"""Puts the stages of rendering a training view together: frames, mixing and erasing.
+
+For random erasing, workers list the pixels and their fill, and the prefetcher writes them after normalising.
+The fill is looked up in a fixed table of normal noise, so it replays exactly and needs no generator on the device.
+"""
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
+from vitkiln.utils.random import Draws
+
 from ..augment.recipe import Recipe
-from ..augment.views import View, draw_kept_tokens
-from ..shapes import Image, Patches, frame_size
+from ..augment.views import Erase, View, draw_kept_tokens
+from ..shapes import Image, Patches, Shape, frame_size
 from .canvas import Canvas
-from .erasing import erased_pixels
 from .frames import mix_frames, render_view
+
+NOISE_ROWS = 1 << 15  # A power of two, so that a mask can stand in for the much slower remainder.
+
+
+@cache
+def fill_table(channels: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """`NOISE_ROWS` standard normal colours, then a row of zeros (index -1), which is the mean colour."""
+    uniform = ((Draws("noise").words(NOISE_ROWS * 3) >> np.uint64(12)) + 0.5) * 2.0**-52
+    noise = torch.special.ndtri(torch.from_numpy(uniform)).view(NOISE_ROWS, 3)
+    return torch.cat([noise, torch.zeros(1, 3)])[:, :channels].to(device, dtype).contiguous()
+
+
+def erased_pixels(erase: Erase, mode: str, height: int, width: int, shape: Shape) -> tuple[Image, Image]:
+    """The offset of each erased pixel within its sample, and the row of `fill_table` to write there."""
+    draws = Draws("fill", erase.key)
+    # A NaFlex sample is stored patch by patch. A plain image is the same with patches of one pixel.
+    side = shape.patch_size if isinstance(shape, Patches) else 1
+    parts = []
+    if erase.patch_share:
+        count = height * width // side**2
+        chosen = draws.permutation(count)[: max(1, round(count * erase.patch_share))]
+        parts.append((chosen[:, None] * side**2 + np.arange(side**2)).ravel())
+    for box in erase.boxes:
+        rows, columns = box.pixels(height, width)
+        y, x = np.arange(rows.start, rows.stop), np.arange(columns.start, columns.stop)
+        row_offsets = y // side * width * side + y % side * side
+        column_offsets = x // side * side**2 + x % side
+        parts.append(np.add.outer(row_offsets, column_offsets).ravel())
+
+    fills = []
+    for part in parts:
+        first = -1 if mode == "const" else draws.below(NOISE_ROWS)
+        fills.append(
+            np.arange(first, first + len(part)) & (NOISE_ROWS - 1) if mode == "pixel" else np.full(len(part), first)
+        )
+    if len(parts) == 1:
+        return parts[0], fills[0]
+    # Boxes may overlap. List each pixel once, because a scatter with repeated targets is not deterministic on a GPU.
+    nothing = [np.empty(0, np.int64)]
+    offsets, firsts = np.unique(np.concatenate(parts or nothing), return_index=True)
+    return offsets, np.concatenate(fills or nothing)[firsts]
 
 
 class Crop(NamedTuple):

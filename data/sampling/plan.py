@@ -1,11 +1,12 @@
 """The plan of an epoch, as pure functions of the seed and the epoch's number.
 
-The order says which image each position of the epoch shows. The schedule cuts those positions into optimiser steps.
-Neither depends on the number of ranks or workers.
+The order says which image each position of the epoch shows, and how often under `DATA.SAMPLING`. The schedule cuts
+those positions into optimiser steps, and gives each its shape. Neither depends on the number of ranks or workers.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,22 @@ from numpy.typing import NDArray
 
 from vitkiln.utils.random import Draws
 
-from ..shapes import Patches, Shape
+from ..datasets.images import Images
+from ..shapes import Patches, Rectangle, Shape, Square
+
+POWERS = {"balanced": 1.0, "sqrt": 0.5}
+
+
+def expected_showings(dataset: Images, sampling: str) -> NDArray[np.float64] | None:
+    """They add up to the number of images. A multi-label image counts as its rarest class."""
+    if sampling == "uniform":
+        return None
+    sets, of_image = dataset.label_sets()
+    counts, sizes = dataset.class_counts().tolist(), np.bincount(of_image, minlength=len(sets))
+    without_labels = sum(size for labels, size in zip(sets, sizes.tolist(), strict=True) if not labels)
+    rarest = np.array([max(1, min((counts[label] for label in labels), default=without_labels)) for labels in sets])
+    weights = 1 / (rarest if sampling == "balanced" else np.sqrt(rarest))
+    return np.asarray(weights[of_image] * (len(of_image) / math.fsum(weights * sizes)))
 
 
 class StepKind(NamedTuple):
@@ -143,3 +159,29 @@ def split_positions(start: int, size: int, part: int, parts: int, *, pair: bool 
     if part < extra:
         units += 1
     return range(first, first + units * unit)
+
+
+@dataclass(frozen=True)
+class ShapeSchedule:
+    """`TRAIN.SIZE_SCHEDULE` and `DATA.NAFLEX.TOKEN_DROP`. They change no view, so resumes and stores are unaffected."""
+
+    scales: tuple[float, ...]  # Factors on the input's side, each for an equal share of the run.
+    epochs: int
+    side_multiple: int
+    token_drop: float
+
+    def at(self, shape: Shape, epochs_done: float) -> Shape:
+        stage = min(int(epochs_done / self.epochs * len(self.scales)), len(self.scales) - 1)
+        return self.scaled(shape, self.scales[stage])
+
+    def scaled(self, shape: Shape, scale: float) -> Shape:
+        def side(full: int) -> int:
+            return full if scale == 1 else max(1, round(full * scale / self.side_multiple)) * self.side_multiple
+
+        if isinstance(shape, Square):
+            return Square(side(shape.size))
+        if isinstance(shape, Rectangle):
+            return Rectangle(side(shape.height), side(shape.width))
+        seq_len = max(1, round(shape.seq_len * scale**2))
+        kept = max(1, round(seq_len * (1 - self.token_drop))) if self.token_drop else None
+        return replace(shape, seq_len=seq_len, kept=kept)

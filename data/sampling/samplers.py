@@ -15,6 +15,7 @@ from ..shapes import Shape
 from .plan import (
     EpochOrder,
     EpochViews,
+    ShapeSchedule,
     Step,
     StepKind,
     epoch_schedule,
@@ -23,7 +24,6 @@ from .plan import (
     reshuffled_positions,
     split_positions,
 )
-from .shape_schedule import ShapeSchedule
 
 
 class BatchRequest(NamedTuple):

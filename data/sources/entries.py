@@ -1,4 +1,4 @@
-"""What a layout produces: an entry for each image, and the rules for names that all layouts share."""
+"""What a layout produces: an entry for each image, and the rules for names and folders that all layouts share."""
 
 import logging
 import os
@@ -214,3 +214,31 @@ def unlabelled(where: str) -> DataError:
 def canonical(name: str) -> str:
     """One spelling for a name, whatever the locale that read it. macOS stores accents as separate characters."""
     return unicodedata.normalize("NFC", name.encode("utf-8", "surrogateescape").decode("utf-8", "surrogateescape"))
+
+
+def walk(
+    folder: str,
+    scan: Scan,
+    wanted: Callable[[str], bool] = is_image,
+    prefix: str = "",
+    ancestors: frozenset[str] = frozenset(),
+) -> Iterator[str]:
+    """The path of each `wanted` file below `folder`, relative to it. Links are followed."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        raise DataError(f"{folder} links back to {real}, which holds it. Remove the link.")
+    scan.watch(folder)
+    for entry in visible(folder):
+        if entry.is_dir():
+            yield from walk(entry.path, scan, wanted, f"{prefix}{entry.name}/", ancestors | {real})
+        elif wanted(entry.name):
+            yield prefix + entry.name
+        else:
+            refuse_broken_link(entry)
+            scan.skip(entry.name)
+
+
+def refuse_broken_link(entry: os.DirEntry[str]) -> None:
+    """The link may be a class on a disk that is not mounted. Skipping it would shift the labels of later classes."""
+    if entry.is_symlink() and not os.path.exists(entry.path):
+        raise DataError(f"{entry.path} links to {os.readlink(entry.path)}, which is not there. Mend or remove it.")

@@ -6,9 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import indented
 
 from .entries import (
     IMAGE_WORDS,
@@ -23,15 +22,13 @@ from .entries import (
     unlabelled,
     visible,
 )
-from .flat import DEVKIT, SOLUTION, list_flat
-from .folder import list_folder, list_folders
+from .folder import DEVKIT, SOLUTION, list_flat, list_folder, list_folders
 from .labels import SPELLING, LabelReader
 from .packed import BEGUN, DESCRIPTION, list_packed, read_description
 from .split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
-from .tables.downloads import download_table
 from .tables.finding import only_one_with_labels, other_tables, table_at, tables_beside_images, tables_for
 from .tables.reader import columns_of, table_listing
-from .tables.table import TABLE_SUFFIXES, Table, with_keys
+from .tables.table import TABLE_SUFFIXES, Table, download_table, with_keys
 from .tar import COMPRESSED, compressed_tar, list_tar, read_members
 from .webdataset import Shards, are_shards, label_suffix, list_shards
 from .zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.messages import format_too_new
+from vitkiln.utils.errors import DataError, format_too_new
 
 from .entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
 from .index import from_stored_name

@@ -6,14 +6,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from .entries import FILE, NO_CLASS, SPAN, Entry, Listing, Scan, is_image
+from .entries import FILE, NO_CLASS, SPAN, Entry, Listing, Scan, is_image, walk
 from .index import stored_name
 from .layouts import Finder
 from .packed import DESCRIPTION
 from .tables.reader import table_listing
 from .tables.table import TEXT_SUFFIXES
 from .tar import COMPRESSED, compressed_tar, members, open_tar, read_members
-from .walking import walk
 from .zip import directory
 
 _ARCHIVES = (".tar", ".zip")

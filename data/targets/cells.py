@@ -1,13 +1,18 @@
-"""One cell that holds several things, as people and programs write it: a list, a vector or an object."""
+"""What a cell holds, as people and programs write it: a number, a flag, a list, a vector or an object of scores."""
 
 import ast
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..sources.tables.columns import LABEL_TITLES
 
+_BLANK = re.compile(r"|nan|na|n/a|#n/a|null|none|<na>", re.IGNORECASE)
+_LARGEST = float(np.finfo(np.float32).max)
 TAG_SEPARATORS = ",;|"
 MAX_OBJECT_LENGTH, MAX_NESTING = 1 << 20, 20
 # The fields in which annotation tools put the labels, most telling first.
@@ -16,6 +21,43 @@ _OUTER_FIELDS = (*LABEL_TITLES, "classes", "value", "result", "name")
 _SCORE_FIELDS = ("present", "presence", "is_present", "confidence", "score", "probability")
 _WRAPPER = re.compile(r"(?:\w+\.)?(?:array|tensor)\((\[.*\]|[-\d.]+)(?:,\s*\w+=[^,]+)*\)", re.DOTALL)
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)|np\.(True|False)_")
+
+
+def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}(?:[{grouping} '\u00a0\u202f\u2019]\d{{3}})+|\d+"
+    return re.compile(rf"([-+\u2212]?)(?=[{mark}]?\d)({whole})?(?:[{mark}](\d*))?([eE][-+]?\d+)?")
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def is_blank(cell: str) -> bool:
+    return bool(_BLANK.fullmatch(cell))
+
+
+def is_numeric(cell: str) -> bool:
+    return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
+
+
+def parse_number(cell: str, mark: str) -> float:
+    """NaN for a blank cell. The ValueError for any other that is no number says why."""
+    if is_blank(cell):
+        return math.nan
+    if not (parts := _PATTERNS[mark].fullmatch(cell)):
+        other_mark = f", whose decimal mark is {mark!r}" if is_numeric(cell) else ""
+        raise ValueError(f"{cell!r:.60} is not a number like the others{other_mark}")
+    sign, whole, fraction, exponent = parts.groups("")
+    digits = re.sub(r"\D", "", whole)
+    value = float(f"{digits}.{fraction}0{exponent}")
+    if value > _LARGEST:
+        raise ValueError(f"{cell} is too large for a 32-bit float")
+    return value if sign in ("", "+") else -value
+
+
+def decimal_mark(cells: Collection[str]) -> str | None:
+    """That of most of the cells that only one mark can read. None if there is no such cell."""
+    points, commas = ({cell for cell in cells if pattern.fullmatch(cell)} for pattern in _PATTERNS.values())
+    return None if points == commas else "," if len(commas) > len(points) else "."
 
 
 class Scores(NamedTuple):

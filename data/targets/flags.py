@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from ..sources.entries import UNSURE
-from .cells import Scores
-from .number_text import is_blank
+from .cells import Scores, is_blank
 
 _WORDS = dict.fromkeys(("true", "yes", "y", "t", "x", "\u2713"), 1.0) | dict.fromkeys(("false", "no", "n", "f"), 0.0)
 FLAGS, SIGNS, VOTES = "1 and 0", "1 and -1", "votes"

@@ -21,8 +21,7 @@ from ..sources.source import Source
 from ..sources.tables.columns import LABEL_TITLES, NEVER_LABELS, ColumnChooser
 from ..sources.tables.groups import is_group_title
 from .base import Label, PackedLabels, Target, as_python, mixed
-from .cells import is_bracketed, split_cell, unwrapped
-from .number_text import decimal_mark, is_blank, is_numeric, parse_number
+from .cells import decimal_mark, is_blank, is_bracketed, is_numeric, parse_number, split_cell, unwrapped
 
 UNTITLED = "value"
 _BOOKKEEPING = {"id", "idx", "index", "unnamed", "fold", "kfold", "row", "no", "nr"}  # Titles of what is no label.

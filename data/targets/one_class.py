@@ -11,17 +11,20 @@ import numpy as np
 import torch
 from yacs.config import CfgNode
 
+from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
+from ..sources.entries import is_number
 from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label, note_odd_labels
 from ..sources.source import Source
 from ..sources.tables.formats import HEAD_ROWS
 from .base import UNLABELLED, Label, Target, as_python, partners
-from .cells import TAG_SEPARATORS, Scores, is_bracketed, parse_bracketed, unwrapped
+from .cells import TAG_SEPARATORS, Scores, is_bracketed, is_numeric, parse_bracketed, unwrapped
 from .class_names import class_list, imagenet_wnids, labels_in, readable, validates_in_1k
 from .flags import parse_score
 from .label_lists import Split, names_in_item, read_lists
-from .measurements import check_for_measurements
+
+_LEAST_CLASSES = 8  # Fewer may well be grades, such as 1.5 and 2.5.
 
 
 class OneClass(Target):
@@ -176,3 +179,22 @@ def _warn_of_lists(source: Source) -> None:
                 "class of its own. If an image can have several labels, set DATA.MULTI_LABEL."
             )
             return
+
+
+def check_for_measurements(source: Source, config: CfgNode) -> None:
+    """Each value would become a class of its own, with an image or two."""
+    classes = source.classes
+    numeric = [name for name in classes if is_numeric(name)]
+    if config.DATA.REGRESSION is not None or len(numeric) < max(_LEAST_CLASSES, 0.9 * len(classes)):
+        return
+    are_fractions = 3 * sum(not is_number(name.removeprefix("-")) for name in numeric) > len(numeric)
+    mostly_differ = 2 * len(classes) > len(source)
+    message = (
+        f"The labels in {source.origin} look like measurements: {len(classes)} different values on {len(source)} "
+        f"images, such as {', '.join(numeric[:3])}. To predict them as numbers, use --cfg regression.yaml or add "
+        "--opts DATA.REGRESSION true. If they are classes, set that key to false."
+    )
+    if are_fractions and mostly_differ:
+        raise DataError(message)
+    if are_fractions or mostly_differ:
+        log.warning(message)

@@ -22,9 +22,8 @@ from ..sources.source import Source
 from .base import Label, PackedLabels, Target, as_python, mixed
 from .cells import TAG_SEPARATORS, split_cell
 from .class_names import readable, warn_of_slips
-from .label_lists import Split, names_in_item, read_lists
+from .label_lists import Split, choose_separators, names_in_item, read_lists
 from .one_class import OneClass
-from .separators import choose_separators
 
 
 class Tags(Target):

@@ -8,8 +8,7 @@ from typing import Any
 from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.run_files import write_run_file
 
-from ..reports.files import write_csv, write_picture
-from ..reports.pictures import MISTAKES, draw_contact_sheet
+from ..reports.files import MISTAKES, draw_contact_sheet, write_csv, write_picture
 from .findings import JudgedImage, Twins
 
 DOUBTFUL = 0.5

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vitkiln.config import dump_config
-from vitkiln.data.datasets.history import record_split
+from vitkiln.data.datasets.separation import record_split
 from vitkiln.data.loading.loader import TrainLoader, describe_images
 
 from ..resolve import ResolvedRun

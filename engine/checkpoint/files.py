@@ -1,13 +1,17 @@
-"""Checkpoint files: their names, atomic writing, finding the newest usable one, and pruning."""
+"""Checkpoint files: their names, writing them from a thread, finding the newest usable one, and pruning."""
 
+import concurrent.futures
+import copy
 import io
 import itertools
 import json
 import math
+import os
 import re
 import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import yaml
@@ -17,12 +21,11 @@ from yacs.config import CfgNode
 from vitkiln.config import dump_config
 from vitkiln.models.weights.read import Weights, WeightsReader, checksums_hold
 from vitkiln.utils.distributed import rank
-from vitkiln.utils.errors import ModelError, RunError
+from vitkiln.utils.errors import ModelError, RunError, format_too_new
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
-from vitkiln.utils.messages import format_too_new
 from vitkiln.utils.run_files import write_run_file
-from vitkiln.utils.storage.places import local_weights, move, remove
+from vitkiln.utils.storage.places import local_weights, move, publish, remove
 
 FORMAT_VERSION = 2
 BEST = "ckpt_best.pth"
@@ -33,6 +36,9 @@ _NEEDED_TO_RESUME = {
     **{"epoch_done": bool, "config": str, "classes": list},
 }
 _NAME = re.compile(r"ckpt_(?:step_(?P<step>\d+)_)?epoch_(?P<epoch>\d+)\.pth")
+_unfinished: set[Future[None]] = set()
+# A loader worker that was forked during a write would inherit the file with its buffer, and could flush that again.
+os.register_at_fork(before=lambda: concurrent.futures.wait(_unfinished.copy()))
 
 
 def checkpoint_name(epoch: int, step: int | None = None) -> str:
@@ -177,3 +183,54 @@ def set_aside(folder: Path, stale: list[Path], copies: list[Path]) -> None:
         if path.exists():
             shutil.copyfile(path, aside / path.name)
     log.warning("Moved an earlier run's checkpoints to %s", aside)
+
+
+class CheckpointWriter:
+    """Writes from a thread, one at a time, so that training only waits for the copy to host memory.
+
+    Leaving the `with` block, in whatever way, waits for the last write.
+    """
+
+    def __init__(self, folder: Path, keep: int, spare: str) -> None:
+        self._folder, self._keep, self._spare = folder, keep, spare
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def save(self, name: str, contents: dict[str, Any]) -> None:
+        self.wait()
+        self._pending = self._thread.submit(self._write, name, host_copy(contents))
+        _unfinished.add(self._pending)
+        self._pending.add_done_callback(_unfinished.discard)
+
+    def _write(self, name: str, contents: dict[str, Any]) -> None:
+        write_checkpoint(self._folder / name, contents)
+        publish(self._folder)  # Before pruning, so that a bucket always has a checkpoint.
+        prune(self._folder, self._keep, self._spare)
+
+    def raise_if_failed(self) -> None:
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Raises the error of the last write, if it had one."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._thread:
+            self.wait()
+
+
+def host_copy(value: Any) -> Any:
+    """A copy that the next steps cannot change. It is on the CPU, so `torch.load` also works without a GPU."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        copied = copy.copy(value)  # Keeps the `_metadata` of a state dict, by which modules tell old formats apart.
+        copied.update({name: host_copy(item) for name, item in value.items()})
+        return copied
+    return type(value)(map(host_copy, value)) if type(value) in (list, tuple) else value

@@ -1,21 +1,150 @@
-"""Which checkpoint a run starts from, and what becomes of the others in its folder."""
+"""Resuming: which checkpoint a run starts from, what may differ from its run, and what becomes of the others."""
 
 from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.data.datasets.images import Images
-from vitkiln.models.weights.class_list import with_class_list
-from vitkiln.models.weights.load import load_for_fine_tuning
+from vitkiln.config import SCHEMA, config_values, new_conflicts, provenance_of, recipe_values, with_values
+from vitkiln.data.build import global_batch
+from vitkiln.data.datasets.holdout import TRAIN, VAL
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.split_record import SplitRecord
+from vitkiln.data.sources.identity import differ
+from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
 from vitkiln.models.weights.read import Weights, WeightsReader
+from vitkiln.utils.config.files import read_opts, shipped_name
+from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import from_first_rank, rank
+from vitkiln.utils.errors import RunError, class_difference, differences, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.places import local_path, local_weights
 
-from .compatibility import check_changes, validated_on
 from .files import BEST, check_resumable, is_ours, is_probe, list_checkpoints, newest_usable, read_if_usable, set_aside
 from .state import TrainState
+
+
+def describe_origins(config: CfgNode) -> dict[str, Any]:
+    """The recipe in configs/ that the config builds on, if any, and the keys that the user has set."""
+    provenance = provenance_of(config)
+    origins, settings = (provenance.origins, provenance.settings) if provenance else ({}, [])
+    recipes = ["", *filter(None, map(shipped_name, dict.fromkeys(setting.origin for setting in settings)))]
+    return {"recipe": recipes[-1], "set by user": sorted(name for name in origins if not shipped_name(origins[name]))}
+
+
+def restore_config(config: CfgNode, checkpoint: dict[str, Any], origin: str) -> CfgNode:
+    """Gives the keys that affect the weights, and that the user has not set, the values of the resumed run."""
+    provenance, stored = provenance_of(config), config_values(str(checkpoint.get("config")))
+    then, now = checkpoint.get("resolved", {}), describe_origins(config)
+    if (
+        provenance is None
+        or stored.get("MODEL.NAME") != config.MODEL.NAME
+        or then.get("recipe") not in (None, "", now["recipe"])
+    ):
+        return config
+    current, of_recipe = config_values(config), recipe_values(provenance)
+    changes = differences(stored, current, "in the checkpoint")
+    # The smallest kind of step has the global batch, which another batch size may give on another number of ranks.
+    sizes = [size for size, _ in checkpoint.get("plan", {}).get("global batch (size, weight)", ())]
+
+    def is_kept(name: str) -> bool:
+        # A key that differs from the recipe's value without being set follows from one that the user has set.
+        if name in now["set by user"] or current[name] != of_recipe[name] or name == "MODEL.NUM_CLASSES":
+            return False
+        if not SCHEMA.has(name, Fact.SAFE | Fact.SAFE_FOR_SAME_DATA) or SCHEMA.has(name, Fact.PER_MACHINE):
+            return False
+        if name in ("DATA.BATCH_SIZE", "TRAIN.ACCUMULATION_STEPS"):
+            return global_batch(config) != min(sizes, default=0)
+        if SCHEMA.has(name, Fact.FOLLOWS_INPUT):
+            return name in provenance.origins
+        if SCHEMA.has(name, Fact.MAY_CHANGE):  # To leave out an earlier --only-cpu, say, is the user's own change.
+            return name not in then.get("set by user", [name])
+        if name in then.get("set by user", ()):
+            return not config.TRAIN.ALLOW_CHANGES  # With that, the user has taken the setting back on purpose.
+        return name != "TRAIN.EPOCHS"  # Editing that in a recipe extends the run.
+
+    pairs = [word for name in changes if is_kept(name) for word in (name, stored[name])]
+    kept = {name: value for name, value, _ in read_opts(pairs, SCHEMA, origin)}
+    while conflicts := new_conflicts(config, kept):  # The user's own change has made those values impossible.
+        blamed = (kept.keys() & conflicts[0][0]) or kept.keys()
+        kept = {name: value for name, value in kept.items() if name not in blamed}
+    if lines := [changes[name] for name in kept if name != "DATA.VAL_HOLDOUT"]:  # The data may have chosen that one.
+        log.warning(
+            "These keys are now left to the recipe or the defaults, which give other values than this run began with. "
+            f"It keeps the checkpoint's, unless you set them with --opts:{indented(lines)}"
+        )
+    return with_values(config, kept)
+
+
+def check_changes(
+    checkpoint: dict[str, Any], run: dict[str, Any], config: CfgNode, dataset: Images, path: Path
+) -> None:
+    """Refuses the changes that are not allowed, and warns of the others. `run` is this run's `describe_run`."""
+    if checkpoint["classes"] != run["classes"]:
+        difference = class_difference(checkpoint["classes"], run["classes"], "in the checkpoint")
+        raise RunError(f"{path} was trained on other classes: {difference}. Use another --tag for a new run.")
+
+    changes = differences(_what_is_learned(checkpoint), _what_is_learned(run), "in the checkpoint")
+    if "training images" not in changes:
+        changes |= _changed_images(checkpoint, run, dataset)
+    if run["compares_samples"]:
+        # Samples are only compared within one accumulation step, so the same global batch is not enough.
+        name = "TRAIN.ACCUMULATION_STEPS"
+        before, now = (config_values(side["config"]).get(name) for side in (checkpoint, run))
+        if before != now:
+            changes["global batch per pass"] = f"{name}: {before} in the checkpoint, {now} in this config"
+    if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= config.TRAIN.EPOCHS:
+        # No step is left, so a finished run may be started again on any number of ranks.
+        changes = {name: line for name, line in changes.items() if not name.startswith("global batch")}
+    if optimizer_changes := [line for name, line in changes.items() if SCHEMA.has(name, Fact.NEVER_CHANGES)]:
+        raise RunError(
+            f"{path} has another optimiser:{indented(optimizer_changes)}\n"
+            "Restore these, or start a new run with --pretrained."
+        )
+    if not config.TRAIN.ALLOW_CHANGES and not all(SCHEMA.has(name, Fact.CHANGE_WARNS) for name in changes):
+        raise RunError(
+            f"This config changes the run in {path}:{indented(changes.values())}\n"
+            "Restore these, pass --allow-changes to continue with them, or use another --tag for a new run."
+        )
+    for line in changes.values():
+        log.warning("Changed since the checkpoint: %s", line)
+
+
+def _changed_images(checkpoint: dict[str, Any], run: dict[str, Any], dataset: Images) -> dict[str, str]:
+    """The two list the same names and labels. A shrunk copy from `pack` has its original's id, but not its size."""
+    before, now = _recorded(checkpoint, TRAIN), _recorded(run, TRAIN)
+    if len(before) != len(now) or not isinstance(dataset, ImageDataset):
+        return {}
+    is_changed = differ(before, now) | ((before["size"] != now["size"]) & (before["size"] > 0) & (now["size"] > 0))
+    example = f", such as {dataset.name(int(is_changed.argmax()))}" if len(now) == len(dataset) else ""
+    return {"images": f"{is_changed.sum()} of {len(now)} images have changed{example}"} if is_changed.any() else {}
+
+
+def _recorded(checkpoint: dict[str, Any], side: int) -> Any:
+    return (SplitRecord.read(checkpoint["splits"][0]) if checkpoint.get("splits") else SplitRecord()).on(side)
+
+
+def validated_on(checkpoint: dict[str, Any], val_set: Images) -> bool:
+    """Whether the checkpoint's scores are of these images and labels. Without a record, they may well be."""
+    if checkpoint.get("val_fingerprint", val_set.fingerprint) != val_set.fingerprint:
+        return False
+    if not isinstance(val_set, ImageDataset):
+        return "val_identity" not in checkpoint or bool(checkpoint["val_identity"] == val_set.identity)
+    recorded, images = _recorded(checkpoint, VAL), val_set.source.identities
+    return len(recorded) != len(images) or not differ(recorded, images).any()
+
+
+def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
+    """Everything that affects the weights.
+
+    Paths and the split of a step into ranks are not among the keys. The plan and the teacher's identity stand in for
+    them, with the data's fingerprint, the global batch and a hash of the teacher's weights.
+    """
+    keys = {
+        name: value for name, value in config_values(run["config"]).items() if not SCHEMA.has(name, Fact.MAY_CHANGE)
+    }
+    teacher = {f"the teacher's {name}": value for name, value in run.get("teacher", {}).items() if name != "name"}
+    return {**keys, **run["plan"], **teacher}
 
 
 def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool) -> Path | None:

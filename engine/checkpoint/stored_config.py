@@ -15,7 +15,7 @@ from vitkiln.config import (
     read_file,
     read_source,
 )
-from vitkiln.utils.config.flags import read_flags, read_opts
+from vitkiln.utils.config.files import read_flags, read_opts
 from vitkiln.utils.config.rules import Values
 from vitkiln.utils.config.schema import Fact, Setting
 from vitkiln.utils.config.validators import as_list

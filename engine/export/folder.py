@@ -17,9 +17,8 @@ from vitkiln.data.build import build_eval_crop, eval_size
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.migrations.files import exported_files
 from vitkiln.data.targets.class_names import readable
-from vitkiln.models import huggingface_folder
-from vitkiln.models.huggingface import HuggingFaceModel
-from vitkiln.models.huggingface_folder import as_classifier
+from vitkiln.models import huggingface
+from vitkiln.models.huggingface import HuggingFaceModel, as_classifier
 from vitkiln.models.units import MEAN, STD, use_units, with_units_in_head
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.files import sha256_of
@@ -101,7 +100,7 @@ def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Sample
     model, notes = with_units_in_head(classifier, samples)
     assert isinstance(model, HuggingFaceModel)
     entry = our_entry(trained) | notes | {"preprocessing": describe_preprocessing(config)}
-    return huggingface_folder.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
+    return huggingface.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
 
 
 def _warn_of_transformers_input(trained: TrainedModel) -> None:

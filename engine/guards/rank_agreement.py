@@ -16,8 +16,7 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import from_all_ranks
-from vitkiln.utils.errors import RunError
-from vitkiln.utils.messages import differences, indented
+from vitkiln.utils.errors import RunError, differences, indented
 
 from ..precision import Precision
 

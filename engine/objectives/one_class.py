@@ -18,8 +18,7 @@ from vitkiln.data.targets.base import partners
 from vitkiln.data.targets.one_class import OneClass
 
 from ..tasks.base import Task, weighted_sum
-from ..tasks.classification import Classification
-from ..tasks.distillation import Distillation
+from ..tasks.classification import Classification, Distillation
 from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
 from .base import Objective, Prediction, Verdict, ranked
 

@@ -12,8 +12,8 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.tags import Tags
 
 from ..tasks.base import Task, weighted_sum
+from ..tasks.classification import MultiLabel, MultiLabelDistillation, where_known
 from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
-from ..tasks.multi_label import MultiLabel, MultiLabelDistillation, where_known
 from .base import Objective, Prediction, Verdict, ranked
 
 # A store keeps these logits in 8 bits, so their range must be bounded. This keeps them within 0.05 of the truth.

@@ -1,4 +1,4 @@
-"""What `probe` and `audit` share: a config's backbone with a head for its data, and scoring a head on features."""
+"""A config's backbone with a head for its data: for `probe` and `audit`, and for a run under `MODEL.HEAD_INIT`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,25 +9,33 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import with_values
+from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.models.classes import check_coverage
-from vitkiln.models.linear_head import copy_of_head
+from vitkiln.models.example import example_samples
+from vitkiln.models.head import head_tensors
+from vitkiln.models.linear_head import copy_of_head, head_inputs, write_head
 from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
+from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.log import log, muted
+from vitkiln.utils.torch_internals import tree_map
 
 from ..evaluate import Evaluation, evaluate, scored_classes
-from ..guards.crop import warn_of_lost_edges
+from ..guards.images import warn_of_lost_edges
 from ..objectives.base import Start
 from ..objectives.build import objective_for
-from ..parallelize import place_model
+from ..parallelize import has_batch_norm, place_model
 from ..precision import Precision, build_precision
 from ..preprocessing import published_name
 from ..resolve import ResolvedRun
 from ..tasks.base import Task
 from ..tasks.build import build_task
 from .features import Backbone, Features
-from .solver import batches_of
+from .fitting import Fitter, batches_of, ids_to_fit
+
+MAX_IMAGES = 10_000
 
 
 @dataclass
@@ -74,3 +82,44 @@ class Probing:
         return evaluate(
             self.task, head, classes, cast(EvalLoader, loader), Precision(self._device), among=among, name=name
         )
+
+
+def fit_head_if_asked(model: nn.Module, config: CfgNode, train_set: Images, precision: Precision) -> None:
+    """For a run's first start. A new head is all zeros."""
+    names = head_tensors(model, config.MODEL.NUM_CLASSES)
+    if (
+        not names
+        or config.MODEL.HEAD_INIT in ("random", "zeros")
+        or any(model.state_dict()[name].any() for name in names)
+    ):
+        return
+    if config.MODEL.HEAD_INIT == "auto":
+        # Training changes the statistics of batch norm, and with them the features that the head was fitted to.
+        has_features = (config.MODEL.PRETRAINED or published_name(config)) and not has_batch_norm(model)
+        if not (has_features and _suits_a_fitted_head(model, config, train_set, precision)):
+            return
+    elif not train_set.labelled:
+        raise RunError("MODEL.HEAD_INIT probe needs labels. Set it to zeros.")
+    ids = ids_to_fit(train_set, MAX_IMAGES)
+    features = Backbone(model, config, precision).features(train_set, "training", ids, config.DATA.MAX_BAD_IMAGES)
+    head = copy_of_head(model, config.MODEL.NUM_CLASSES)
+    fitted = Fitter(features, head, config).fit().head.cpu().state_dict() if rank() == 0 else {}
+    wait_for_slow_start()
+    head.load_state_dict(from_first_rank(fitted))
+    write_head(model, head)
+
+
+@torch.no_grad()
+def _suits_a_fitted_head(model: nn.Module, config: CfgNode, train_set: Images, precision: Precision) -> bool:
+    """Whether a head can be fitted, and to the loss that the run goes on with."""
+    if config.TRAIN.TASK or config.DISTILL.ENABLED or not isinstance(train_set, ImageDataset):
+        return False
+    samples = tree_map(lambda values: values.to(precision.device), example_samples(config, 2))
+    model.eval()
+    try:
+        head_inputs(model, samples, config.MODEL.NUM_CLASSES)
+    except ModelError:
+        return False
+    finally:
+        model.train()
+    return True

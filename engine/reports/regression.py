@@ -12,8 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from vitkiln.data.datasets.images import Images
 from vitkiln.utils.log import log
 
-from .files import write_csv, write_mistakes, write_picture
-from .pictures import MISTAKES, printable
+from .files import MISTAKES, printable, write_csv, write_mistakes, write_picture
 
 FIGURES = ("mae", "rmse", "r2")
 PLOTTED_COLUMNS, _PLOTS_IN_A_ROW, _PLOTTED_IMAGES = 12, 3, 20_000

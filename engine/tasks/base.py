@@ -13,7 +13,7 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.models.classes import as_logits
 from vitkiln.utils.errors import RunError
 
-from ..reports.single_label import warn_if_top1_flatters, write_single_label_report
+from ..reports.classification import warn_if_top1_flatters, write_single_label_report
 from ..scores import has_predictions, single_label_scores
 
 Sums = dict[str, torch.Tensor]

@@ -19,10 +19,8 @@ from vitkiln.utils.user_code import load_function, user_code
 from ..objectives.base import Objective
 from ..objectives.build import objective_for
 from .base import PerImage, Sums, Task
-from .classification import Classification
-from .distillation import Distillation
-from .embedding import EmbeddingDistillation
-from .features import PatchDistillation
+from .classification import Classification, Distillation
+from .features import EmbeddingDistillation, PatchDistillation
 from .image_text import ImageText
 
 # These names are taken in a line of metrics.jsonl.

@@ -8,7 +8,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.sampling.balance import POWERS
+from vitkiln.data.sampling.plan import POWERS
 from vitkiln.utils.config.validators import as_list
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log

@@ -14,7 +14,7 @@ from vitkiln.data.logits.patches import Projection, patch_record_type, projectio
 from vitkiln.utils.distributed import gather_on_first_rank, rank
 from vitkiln.utils.log import log
 
-from ..forward import checked_finite
+from ..evaluate import checked_finite
 from .model import Teacher
 
 VIEWS, _TOKENS_A_VIEW = 512, 64

@@ -12,8 +12,7 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_eval_crop, build_eval_loader, teacher_input
-from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.selection import Selection
+from vitkiln.data.datasets.images import Images, Selection
 from vitkiln.data.loading.batch import Batch, Samples
 from vitkiln.data.loading.loader import EvalLoader, Loader
 from vitkiln.data.loading.parts import BatchPart, ImageChecks, TeacherInput
@@ -22,24 +21,33 @@ from vitkiln.data.logits.patches import mean_patch
 from vitkiln.data.logits.records import RecordFormat, Records, record_format
 from vitkiln.data.logits.validation import VALIDATION_EPOCH
 from vitkiln.data.targets.build import target_for
-from vitkiln.models.classes import as_logits, in_classes
+from vitkiln.models.classes import as_logits, check_coverage, in_classes
 from vitkiln.models.example import example_samples
 from vitkiln.models.outputs import LOGITS, PATCHES, Outputs, recording
 from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError
+from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
 
-from ..evaluate import evaluate, scored_classes
-from ..forward import checked_finite, run_over
+from ..evaluate import checked_finite, evaluate, run_over, scored_classes
 from ..inference import TrainedModel
 from ..objectives.base import Objective
 from ..objectives.build import objective_for
 from ..precision import Precision
-from ..tasks.embedding import NearestNeighbours
-from ..tasks.features import width_of
-from .classes import in_classes_of
+from ..tasks.features import NearestNeighbours, width_of
 from .members import JOINER, identity_of
+
+
+def in_classes_of(dataset: Images, trained: TrainedModel) -> nn.Module:
+    """Images without labels have the classes of the teacher or, in an ensemble, of its first member."""
+    present = dataset.present_classes()
+    known = trained.classes_for(dataset.classes) if present else trained.output_names
+    if known != dataset.classes:
+        log.info(f"Mapping the teacher's {len(known)} classes to the data's {len(dataset.classes)} by name")
+    advice = "To ignore the data's labels, set DATA.UNLABELLED." if present else ""
+    check_coverage(known, present or dataset.classes, advice, dataset.target.may_lack_classes)
+    return in_classes(trained.model, known, dataset.classes)
 
 
 class _Ensemble(nn.Module):

@@ -1,4 +1,4 @@
-"""Saving a logit store: the teacher runs once on every view that it lacks."""
+"""Saving a logit store: the teacher runs once on every view that it lacks. Training may do so first."""
 
 import itertools
 import time
@@ -14,14 +14,15 @@ from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.separation import leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
-from vitkiln.data.logits.opening import epochs_to_store
 from vitkiln.data.logits.outputs import LOGITS, PATCHES, taught_outputs
 from vitkiln.data.logits.patches import patch_record_type
-from vitkiln.data.logits.segments import segment_path
-from vitkiln.data.logits.store import LogitStore
+from vitkiln.data.logits.segments import list_segments, segment_path
+from vitkiln.data.logits.store import LogitStore, epochs_to_store
+from vitkiln.data.logits.validation import gather_validation
 from vitkiln.data.logits.writer import (
     EpochWriter,
     check_folder_is_new,
@@ -32,26 +33,25 @@ from vitkiln.data.logits.writer import (
     write_segment,
 )
 from vitkiln.data.migrations.stores import list_images
+from vitkiln.data.resolve import open_for_training
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.models.outputs import Outputs
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank, wait_for_slow_start
-from vitkiln.utils.errors import DataError, RunError
+from vitkiln.utils.errors import DataError, RunError, disk_size, duration
 from vitkiln.utils.files import free_bytes, stamp_of
-from vitkiln.utils.log import log
-from vitkiln.utils.messages import disk_size, duration
+from vitkiln.utils.log import log, muted
 from vitkiln.utils.meters import TimeLeft
 from vitkiln.utils.storage.places import list_again, publish, writing
 
-from ..forward import checked_finite
-from ..kernels import kernel_settings
+from ..evaluate import checked_finite
+from ..precision import kernel_settings
 from ..resolve import resolve
 from ..step_timer import StepTimer, log_estimate
 from .compression import fit_projection, log_compression, patch_settings
-from .feed import is_accuracy_on
+from .feed import is_accuracy_on, store_validation_outputs
+from .members import teacher_changes
 from .model import Teacher
-from .stored import teacher_changes
-from .unlabelled import store_validation_outputs
 
 _SECONDS_BETWEEN_LOOKS = 30
 
@@ -274,3 +274,35 @@ def _save_step(
     by_rank = gather_on_first_rank(records)
     if writer:
         writer.append([np.concatenate(of_output) for of_output in zip(*by_rank, strict=True)])
+
+
+def lacks_views(config: CfgNode, is_pinned: bool) -> bool:
+    """A run that `is_pinned` goes on with the images that it began with, so only an epoch can be missing."""
+    return bool(config.DISTILL.SAVE_MISSING) and any(from_all_ranks(_lacks_views(config, is_pinned)))
+
+
+def _lacks_views(config: CfgNode, is_pinned: bool) -> bool:
+    if (manifest := existing_manifest(config)) is None:
+        return True
+    segments = list_segments(store_folder(config), manifest.first_size)
+    if not set(epochs_to_store(config)) <= {segment.epoch for segment in segments}:
+        return True
+    with muted():  # The run opens them again.
+        config, train, val, earlier = open_for_training(config)
+        assert train is not None
+        store = LogitStore(train, config)
+        val = leave_out_trained(val, earlier.history, config, earlier)
+        if not val.labelled and len(gather_validation(store.folder, val)[1]):
+            return True
+        return not is_pinned and bool(
+            store.find_images() or any(plan_segment(store, epoch) for epoch in epochs_to_store(config, store.epochs))
+        )
+
+
+def save_missing(config: CfgNode, device: torch.device, dry_run: bool = False) -> None:
+    if not config.DISTILL.TEACHER:
+        raise RunError(
+            f"DISTILL.SAVE_MISSING needs a teacher to fill {config.DISTILL.TEACHER_LOGITS_PATH}. Add --opts "
+            "DISTILL.TEACHER with its checkpoint, such as the one that `probe` writes."
+        )
+    save_store(config, device, WeightsReader(), dry_run, waits=True)

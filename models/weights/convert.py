@@ -16,8 +16,7 @@ from timm.models.tiny_vit import TinyVit
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
-from ..huggingface import HuggingFaceModel
-from ..huggingface_folder import for_backbone
+from ..huggingface import HuggingFaceModel, for_backbone
 from .read import Tensors
 
 _DEEPEST_PREFIX = 10

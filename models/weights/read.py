@@ -20,7 +20,7 @@ from vitkiln.data.migrations.files import upgrade_checkpoint
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.storage.places import local_weights
 
-from ..huggingface_folder import read_folder
+from ..huggingface import read_folder
 from ..onnx import OnnxModel
 from ..units import MEAN, STD, standardised
 

@@ -26,13 +26,13 @@ from support import (
 from vitkiln.data import DataError, build_loader
 from vitkiln.engine import load
 from vitkiln.main import main
-from vitkiln.utils.storage import client, lease
+from vitkiln.utils.storage import client, uploads
 
 
 def test_pack_writes_to_a_bucket_with_its_description_last(s3, small_set, packed, monkeypatch):
     monkeypatch.setattr("vitkiln.data.pack.shards.SHARD_IMAGES", 10)
     monkeypatch.setattr(client, "RETRIES", 0)
-    monkeypatch.setattr(lease, "SECONDS_UNTIL_STALE", 0)
+    monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 0)
     s3.proxy.fault = lambda method, path, _: 503 if method == "PUT" and "000003" in path else None
     with pytest.raises(SystemExit, match="Cannot write"):
         pack(small_set, url := f"{s3.url}/packed")
@@ -112,7 +112,7 @@ def test_a_store_in_a_bucket_grows_on_two_ranks(s3, tmp_path):
 
 
 def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packed, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS_UNTIL_STALE", 30)
+    monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 30)
     args = run_args(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 10_000, "SAVE_FREQ": 10_000, "TEST.FREQ": 10_000})
     s3.proxy.fault = lambda method, path, _: 0.5 if method == "PUT" and "ckpt" in path else None
     with started(*args, script="tests/programs/impatient.py", env=environment()) as process:
@@ -126,9 +126,9 @@ def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packe
 
 
 def test_a_job_that_was_replaced_writes_no_more(s3, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS_BETWEEN_RENEWALS", 1000)
-    monkeypatch.setattr(lease, "SECONDS_UNTIL_STALE", 0)
-    paused, later = (lease.Lease(client.Client(s3.url, None), "") for _ in range(2))
+    monkeypatch.setattr(uploads, "SECONDS_BETWEEN_RENEWALS", 1000)
+    monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 0)
+    paused, later = (uploads.Lease(client.Client(s3.url, None), "") for _ in range(2))
     with pytest.raises(RuntimeError, match="has taken over"):
         paused.confirm()
     paused.release()

@@ -29,8 +29,8 @@ from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.preprocessing import published_name
-from vitkiln.engine.tasks.embedding import NearestNeighbours
-from vitkiln.engine.teacher.configs import teacher_configs
+from vitkiln.engine.tasks.features import NearestNeighbours
+from vitkiln.engine.teacher.members import teacher_configs
 from vitkiln.main import main
 
 CLASSES = ["ant", "bee", "cat", "dog"]

@@ -12,11 +12,11 @@ from measured import REGRESSION, write_table
 from PIL import Image
 from support import launch, run_args, train
 
-from vitkiln.data.datasets.given_images import GivenImages
+from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
-from vitkiln.engine.audit import neighbours
-from vitkiln.engine.audit.twins import LEAST_SIMILARITY, similarity, thumbnail
+from vitkiln.engine.audit import findings
+from vitkiln.engine.audit.findings import LEAST_SIMILARITY, similarity, thumbnail
 
 LINEAR = {"MODEL.FACTORY": "programs.own_code:linear"}
 
@@ -98,7 +98,7 @@ def test_wrong_tags_and_numbers(tmp_path):
 
 
 def test_the_search_in_blocks_gives_what_the_whole_matrix_does(monkeypatch):
-    monkeypatch.setattr(neighbours, "_SIMILARITIES_AT_ONCE", 100)
+    monkeypatch.setattr(findings, "_SIMILARITIES_AT_ONCE", 100)
     features, sides = torch.randn(40, 5, generator=torch.Generator().manual_seed(0)), np.arange(40) // 30
     centred = features - features.mean(0)
     cosines = torch.cosine_similarity(centred[:, None], centred, dim=2).numpy()
@@ -109,7 +109,7 @@ def test_the_search_in_blocks_gives_what_the_whole_matrix_does(monkeypatch):
         for other in sorted(np.flatnonzero(sides == side), key=lambda each: -cosines[row, each])[:3]
         if other != row and cosines[row, other] >= 0.5
     }
-    assert set(map(tuple, neighbours.nearest_pairs(features, sides, 2, 0.5, torch.device("cpu")))) == expected
+    assert set(map(tuple, findings.nearest_pairs(features, sides, 2, 0.5, torch.device("cpu")))) == expected
 
 
 def test_copies_of_real_photos_are_twins_and_other_photos_are_not(photos, tmp_path):

@@ -21,9 +21,9 @@ from support import (
 )
 from torch.overrides import TorchFunctionMode
 
-from vitkiln.engine.guards.non_finite import NonFiniteGuard
-from vitkiln.engine.kernels import kernel_settings
+from vitkiln.engine.guards.losses import NonFiniteGuard
 from vitkiln.engine.loop import Loop
+from vitkiln.engine.precision import kernel_settings
 from vitkiln.main import main
 from vitkiln.models import build_model
 

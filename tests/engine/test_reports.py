@@ -13,8 +13,8 @@ from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.data.targets.one_class import OneClass
-from vitkiln.engine.reports.pictures import draw_confusion_matrix
-from vitkiln.engine.reports.single_label import warn_if_top1_flatters, write_single_label_report
+from vitkiln.engine.reports.classification import warn_if_top1_flatters, write_single_label_report
+from vitkiln.engine.reports.files import draw_confusion_matrix
 from vitkiln.engine.scores import multi_label_scores, single_label_scores
 
 

@@ -3,8 +3,8 @@
 import sys
 
 from vitkiln.main import main
-from vitkiln.utils.storage import client, lease
+from vitkiln.utils.storage import client, uploads
 
 if __name__ == "__main__":
-    client.RETRIES, lease.SECONDS_BETWEEN_RENEWALS, lease.SECONDS_UNTIL_STALE = 2, 0.2, 1
+    client.RETRIES, uploads.SECONDS_BETWEEN_RENEWALS, uploads.SECONDS_UNTIL_STALE = 2, 0.2, 1
     main(sys.argv[1:])

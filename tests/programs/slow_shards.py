@@ -2,7 +2,7 @@
 
 import time
 
-from vitkiln.data.pack.cache_shards import ShardMaker
+from vitkiln.data.pack.cache import ShardMaker
 from vitkiln.main import main
 
 make = ShardMaker.__getitem__

@@ -9,8 +9,7 @@ from support import ROOT, TINY, metrics, train
 
 from vitkiln.config import SCHEMA
 from vitkiln.main import main
-from vitkiln.scripts.arguments import parse_args
-from vitkiln.scripts.commands import COMMANDS
+from vitkiln.scripts.commands import COMMANDS, parse_args
 
 
 def help_of(capsys, *args):

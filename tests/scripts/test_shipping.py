@@ -15,9 +15,8 @@ from timm.data import create_transform
 
 from vitkiln.config import with_values
 from vitkiln.engine import load
-from vitkiln.engine.export import int8, quantisers
-from vitkiln.engine.export.onnx import write_onnx
-from vitkiln.engine.export.preprocessing_graph import _graph_text
+from vitkiln.engine.export import int8
+from vitkiln.engine.export.onnx import _graph_text, write_onnx
 from vitkiln.main import main
 from vitkiln.models.onnx import OnnxModel
 
@@ -88,12 +87,12 @@ def test_int8_falls_back_from_a_broken_file_or_writes_nothing(tmp_path, monkeypa
         weight.CopyFrom(onnx.numpy_helper.from_array(-9 * onnx.numpy_helper.to_array(weight) + 1, weight.name))
         onnx.save(model, target)
 
-    monkeypatch.setattr(quantisers, "_static", broken)
+    monkeypatch.setattr(int8, "_static", broken)
     export(checkpoint, tmp_path / "model.onnx", "--int8", "--with-preprocessing")
     assert "Keeping INT8 weights alone" in capsys.readouterr().err
     assert load(tmp_path / "model.onnx").evaluate(tmp_path / "data")["r2"] > load(checkpoint).evaluate()["r2"] - 0.01
 
-    monkeypatch.setattr(quantisers, "_weights_alone", broken)
+    monkeypatch.setattr(int8, "_weights_alone", broken)
     before = (tmp_path / "model.onnx").read_bytes()
     with pytest.raises(SystemExit, match="nothing was written"):
         export(checkpoint, tmp_path / "model.onnx", "--int8")
@@ -108,7 +107,7 @@ def test_each_quantiser_keeps_a_transformers_outputs(small_set, tmp_path):
         write_onnx(trained, source := tmp_path / "float.onnx")
     job = int8.Int8Export(trained)
     assert job._score(source) == {"R² against float": 100}
-    ways = quantisers.quantisers_for(source)
+    ways = int8.quantisers_for(source)
     assert len(ways) == 3
     for name, quantiser in ways.items():
         quantiser(source, target := tmp_path / "int8.onnx", job._feeds)

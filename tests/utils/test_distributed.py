@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 from support import launch, run_args
 
+from vitkiln.utils.distributed import fresh_store
 from vitkiln.utils.failures import describe_failure
-from vitkiln.utils.rendezvous import fresh_store
 
 
 def test_a_new_attempt_does_not_see_an_earlier_nccl_timeout():

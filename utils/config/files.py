@@ -1,5 +1,7 @@
-"""Settings from a config file and from the `BASE` files that it inherits."""
+"""Settings from a config file and from the `BASE` files that it inherits, and from flags and `--opts`."""
 
+from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -96,3 +98,37 @@ def _relative_to(config_file: Path, name: str) -> Path:
     """A file that a config names: relative to that config or, if it is not there, a shipped one."""
     path = config_file.parent / Path(name).expanduser()
     return SHIPPED / name if not path.exists() and (SHIPPED / name).is_file() else path
+
+
+def read_flags(args: Namespace, schema: Schema) -> list[Setting]:
+    """`--opts` first and then the flags, which therefore win. `args` may lack any of them."""
+    settings = read_opts(getattr(args, "opts", None) or [], schema)
+    for name, key in schema.keys.items():
+        value = getattr(args, key.flag, None) if key.flag else None
+        if isinstance(key.default, bool):
+            value = not key.default if value else None
+        if value not in (None, ""):
+            settings += schema.parse(name, str(value), "--" + key.flag.replace("_", "-"))
+    return settings
+
+
+def read_opts(opts: Sequence[Any], schema: Schema, origin: str = "--opts") -> list[Setting]:
+    """`KEY VALUE` pairs or `KEY=VALUE` words."""
+    settings: list[Setting] = []
+    words = iter(opts)
+    for word in words:
+        name, equals, raw = str(word).partition("=")
+        try:
+            settings += schema.parse(name, raw if equals else _as_text(next(words)), origin)
+        except StopIteration:
+            raise ConfigError(f"--opts: {name} has no value. Give KEY VALUE pairs, and quote a list") from None
+    return settings
+
+
+def _as_text(value: Any) -> Any:
+    """`load_config` also takes Python values. Validators expect them as text, as if they had been typed."""
+    if isinstance(value, dict):
+        return {name: _as_text(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_text(item) for item in value]
+    return str(value)

@@ -14,10 +14,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import VitkilnError
+from ..errors import VitkilnError, disk_size
 from ..files import free_bytes
 from ..log import log
-from ..messages import disk_size
 from .client import PART_BYTES, Client, Object, Span
 from .files import copy_name
 

@@ -16,9 +16,8 @@ from ..log import log
 from .client import import_obstore
 from .copies import exclusively
 from .files import LOCAL, Storage
-from .lease import Lease
 from .mirror import Mirror, download, home_of
-from .uploads import WritableMirror
+from .uploads import Lease, WritableMirror
 from .urls import UNFOLLOWED, is_bucket, is_url, secrets_of, without_secrets
 from .web import client_for
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.messages import indented
+from vitkiln.utils.errors import DataError, indented
 
 from ..entries import IMAGE_WORDS, SPLIT_WORDS, NoLabels, Scan, as_opts, is_image, is_number, words_of
 from .formats import Rows

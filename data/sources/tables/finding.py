@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.messages import indented
+from vitkiln.utils.errors import DataError, indented
 
 from ..entries import SPLIT_NAMES, NoLabels, as_opts, visible, words_of
 from .reader import columns_of

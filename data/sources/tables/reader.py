@@ -1,4 +1,4 @@
-"""A label table's rows as entries."""
+"""A label table's rows as entries, if they fit its titles. Otherwise a title would name the wrong column."""
 
 import itertools
 import logging
@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.messages import indented
+from vitkiln.utils.errors import DataError, indented
 
 from ..entries import (
     FILE,
@@ -31,16 +30,18 @@ from ..entries import (
     Scan,
     as_opts,
     is_number,
+    walk,
+    words_of,
 )
 from ..labels import LabelFile, Written, table_class_names
-from ..walking import walk
-from .columns import Columns, choose_columns, split_in_path
+from .columns import NEVER_LABELS, PATH_WORDS, Columns, choose_columns, is_flag, split_in_path
 from .formats import SPACES, Row, Rows, read_table
 from .groups import MAY_BE_GROUPS, NO_GROUP, group_key
-from .images import ImageFolders, as_path
-from .locating import locate
-from .shape import TOO_MANY_CELLS, with_fitting_titles
+from .images import ImageFolders, as_path, locate
 from .table import FOLDER, Table
+
+TOO_MANY_CELLS = "A label with a separator in it, or a number with a decimal comma, needs quotes."
+_NAMES_OF_IMAGES = {*PATH_WORDS, "id", "name", "photo", "picture", "sample", "scan", "frame", "ref", "slide"}
 
 
 def table_listing(table: Table) -> Listing:
@@ -291,3 +292,38 @@ def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
         if table.first_number and is_number(label):
             label = str(int(label) - table.first_number)
         yield Entry(label, name, folder, FILE, 0, 0, hint if may_be_numbered else None, None, group)
+
+
+def with_fitting_titles(rows: Rows, file: Path, scan: Scan, is_path: Callable[[Any], bool]) -> Rows:
+    """CelebA and R give the first column no title. Any other mismatch is refused."""
+    if not rows.titles or not rows.head or not rows.separator:
+        return rows
+    titles, first = rows.titles, rows.head[0][1]
+    if all(len(cells) == len(titles) + 1 for _, cells in rows.head) and _lacks_first_title(rows, is_path):
+        if is_path(first[0]):  # The title that is missing could also be the last.
+            scan.note(
+                f"{file} has one title less than it has columns. It is read as if the first column had none, so that "
+                f"{titles[0]} is {first[1]!r:.40} for {first[0]}. If that is wrong, give every column a title."
+            )
+        return rows._replace(titles=["", *titles])
+    longest = max(len(cells) for _, cells in rows.head)
+    for line, cells in rows.head:
+        if any(cells[len(titles) :]):
+            raise DataError(f"{file}, line {line}: it has more cells than the {len(titles)} titles. {TOO_MANY_CELLS}")
+    if any(title.lower() not in NEVER_LABELS for title in titles[longest:]) and len(first) > 1:
+        raise DataError(
+            f"{file} has {len(titles)} titles, but its rows have {longest} cells: {', '.join(titles):.200}. Give each "
+            "column one title, in quotes if it has a separator in it."
+        )
+    return rows
+
+
+def _lacks_first_title(rows: Rows, is_path: Callable[[Any], bool]) -> bool:
+    first = rows.head[0][1]
+    names_images = [bool(words_of(title) & _NAMES_OF_IMAGES) for title in rows.titles] + [False]
+    path = next((column for column, cell in enumerate(first) if is_path(cell)), 0)
+    if path:
+        return names_images[path - 1] and not names_images[path]
+    # With commas, the extra cell could also be the fraction of a number.
+    are_flags = all(is_flag(cell) for _, cells in rows.head for cell in cells[1:])
+    return not names_images[0] and any(cells[-1] for _, cells in rows.head) and (are_flags or rows.separator != ",")

@@ -8,7 +8,7 @@ import pytest
 from layouts import digests, file_names, write
 from support import tiny_config
 
-from vitkiln.data.datasets import history, separation, splits
+from vitkiln.data.datasets import separation, splits
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.resolve import open_as_given
 from vitkiln.data.sources import identity
@@ -153,7 +153,7 @@ def beyond(monkeypatch):
     """Makes the test's data count as larger than the limits that are named."""
 
     def lower(*limits):
-        for module in (identity, separation, splits, history):
+        for module in (identity, separation, splits):
             for limit in set(limits) & set(vars(module)):
                 monkeypatch.setattr(module, limit, 10)
 

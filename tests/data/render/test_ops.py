@@ -10,10 +10,9 @@ from timm.data import auto_augment
 from torchvision.transforms import functional as reference
 
 from vitkiln.data import build_loader
-from vitkiln.data.augment.policy import op_at_level
+from vitkiln.data.augment.recipe import op_at_level
 from vitkiln.data.augment.views import View
-from vitkiln.data.render.evaluation import EvalCrop, render_square
-from vitkiln.data.render.frames import cut, render_view, resize
+from vitkiln.data.render.frames import EvalCrop, cut, render_square, render_view, resize
 from vitkiln.data.render.ops import apply_op
 from vitkiln.data.shapes import FILL, Box
 

@@ -11,7 +11,7 @@ from support import NAFLEX, RESNET, SWIN, assert_same, checkpoint, metrics, tiny
 from torch import nn
 
 from vitkiln.data import build_loader
-from vitkiln.data.sampling.shape_schedule import ShapeSchedule
+from vitkiln.data.sampling.plan import ShapeSchedule
 from vitkiln.data.shapes import Patches, frame_size, patch_grid
 from vitkiln.engine import Classification
 from vitkiln.main import main

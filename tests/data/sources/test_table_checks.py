@@ -9,7 +9,6 @@ import pytest
 from support import tiny_config
 
 from vitkiln.data.datasets.splits import open_datasets
-from vitkiln.data.sources.tables import locating
 from vitkiln.utils.errors import DataError
 
 HOLDOUT = {"DATA.VAL_HOLDOUT": 0.3}
@@ -100,7 +99,7 @@ def test_images_in_several_folders_are_found_or_the_advice_finds_them(tmp_path, 
 
     expected = write(tmp_path / "a", [f"lot_{n % 2}/p{n}.jpg" for n in range(30)], "image,label", row)
     assert labels(tmp_path / "a", HOLDOUT) == expected
-    monkeypatch.setattr(locating, "ALL_CHECKED", 0)
+    monkeypatch.setattr("vitkiln.data.sources.tables.images.ALL_CHECKED", 0)
     paths = [f"{'images' if n < 600 else 'later, too' if n < 700 else 'more/deep'}/p{n}.jpg" for n in range(800)]
     expected = write(tmp_path / "b", paths, "image,label", row)
     assert labels_after_advice(tmp_path / "b", HOLDOUT) == expected

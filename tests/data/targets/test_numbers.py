@@ -11,7 +11,7 @@ from measured import LEVELS, REGRESSION, TITLES, png, swatch, values_of, write_t
 from support import assert_same, tiny_config, words
 
 from vitkiln.data.build import build_loader
-from vitkiln.data.targets.number_text import decimal_mark, parse_number
+from vitkiln.data.targets.cells import decimal_mark, parse_number
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
 

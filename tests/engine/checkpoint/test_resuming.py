@@ -9,7 +9,7 @@ import torch
 from support import checkpoint, metrics, run_args, train, write_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from vitkiln.engine.guards.signals import Agreed
+from vitkiln.engine.guards.stopping import Agreed
 from vitkiln.main import main
 
 RUN = "naflexvit/default"

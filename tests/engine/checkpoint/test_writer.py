@@ -7,15 +7,14 @@ import pytest
 import torch
 from support import train
 
-from vitkiln.engine.checkpoint.files import write_checkpoint
-from vitkiln.engine.checkpoint.writer import CheckpointWriter, host_copy
+from vitkiln.engine.checkpoint.files import CheckpointWriter, host_copy, write_checkpoint
 from vitkiln.engine.loop import Loop
 
 
 def test_training_goes_on_during_a_write_and_does_not_change_it(tmp_path, monkeypatch):
     may_finish, weights = threading.Event(), torch.zeros(3)
     monkeypatch.setattr(
-        "vitkiln.engine.checkpoint.writer.write_checkpoint",
+        "vitkiln.engine.checkpoint.files.write_checkpoint",
         lambda *args: may_finish.wait(60) and write_checkpoint(*args),
     )
     with pytest.raises(KeyboardInterrupt), CheckpointWriter(tmp_path, keep=0, spare="") as writer:

@@ -30,7 +30,7 @@ from vitkiln.data.logits.records import record_checks, record_type
 from vitkiln.data.render import ops
 from vitkiln.data.sampling.plan import epoch_content
 from vitkiln.data.targets.class_names import imagenet_wnids
-from vitkiln.engine.tasks.distillation import Distillation
+from vitkiln.engine.tasks.classification import Distillation
 from vitkiln.main import main
 from vitkiln.models.classes import SelectClasses
 

@@ -25,7 +25,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, CLIPConfig, CLIPM
 
 from vitkiln.data import DataError, PromptCollate, Prompts, build_loader
 from vitkiln.data.loading.batch import DistinctTexts
-from vitkiln.data.loading.text import TextPart
+from vitkiln.data.loading.parts import TextPart
 from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.main import main

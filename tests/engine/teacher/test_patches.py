@@ -28,9 +28,8 @@ from vitkiln.data import DataError, DistillDataset, build_loader
 from vitkiln.data.logits.patches import FeatureMap, PatchFormat, Projection
 from vitkiln.engine.tasks.features import patch_distances
 from vitkiln.main import main
-from vitkiln.models.feature_maps import as_feature_map, read_at
 from vitkiln.models.huggingface import HuggingFaceModel
-from vitkiln.models.outputs import outputs_of
+from vitkiln.models.outputs import as_feature_map, outputs_of, read_at
 from vitkiln.utils.errors import ConfigError, ModelError
 
 ALL = {"DISTILL.TARGET": ["logits", "embedding", "patches"]}

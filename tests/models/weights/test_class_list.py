@@ -4,7 +4,7 @@ import torch
 from support import RESNET, assert_same, checkpoint, metrics, tiny_config, train, write_folders
 
 from vitkiln.models import build_model
-from vitkiln.models.weights.class_list import read_class_list
+from vitkiln.models.weights.load import read_class_list
 from vitkiln.utils.errors import ModelError
 
 ORDER = sorted(map(str, range(12)))

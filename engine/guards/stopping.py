@@ -1,4 +1,4 @@
-"""Stopping on request: SIGTERM or SIGUSR1 to any rank ends the run on all, at the same step."""
+"""Ending a run on all ranks at the same step, where it can be saved: on SIGTERM or SIGUSR1, or when a bucket fails."""
 
 import signal
 import threading
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from vitkiln.utils.distributed import host_group, world_size
+from vitkiln.data.loading.batch import Batch
+from vitkiln.data.loading.loader import TrainLoader
+from vitkiln.utils.distributed import from_all_ranks, host_group, world_size
 from vitkiln.utils.errors import StorageError
 from vitkiln.utils.launcher import launcher_is_gone
-
-from .storage import agree_on_failure
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _ORPHANED = signal.SIGHUP  # Stands for the death of torchrun, which sends no signal. It gives the exit status.
@@ -21,6 +21,39 @@ _ORPHANED = signal.SIGHUP  # Stands for the death of torchrun, which sends no si
 _SECONDS_BETWEEN_EXCHANGES, _MOST_STEPS_BETWEEN = 1.0, 25
 
 T = TypeVar("T")
+
+
+class StorageFailed(StorageError):
+    """Every rank raises it at the same place."""
+
+
+def agree_on_failure(own: str) -> None:
+    """Every rank must call this, with its error's message or an empty one."""
+    has_failed = torch.tensor(int(bool(own)))
+    if world_size() > 1:
+        dist.all_reduce(has_failed, group=host_group())
+    if has_failed.numpy():
+        raise StorageFailed(next(filter(None, from_all_ranks(own))))
+
+
+def whole_steps(loader: TrainLoader) -> Iterator[Batch]:
+    """The loader's batches. None of a step's is given until every rank has all of its own."""
+    batches, sampler = iter(loader), loader.sampler
+    for step in list(sampler.steps):
+        taken: list[Batch] = []
+        failure = ""
+        try:
+            while not (taken and taken[-1].ends_step):
+                taken.append(next(batches))
+        except StorageError as error:
+            failure = str(error)
+        try:
+            agree_on_failure(failure)
+        except StorageFailed:
+            sampler.set_epoch(sampler.epoch, step.start)  # This rank's loader may have counted the step as given.
+            raise
+        yield from taken
+    yield from batches  # It has none, but must reach its end to keep what it has read ahead.
 
 
 class Agreed(NamedTuple):

@@ -1,17 +1,32 @@
-"""A central crop that misses most of each image. The model then never sees the rest."""
+"""Images that the model does not get to see: unreadable ones, and the edges that a central crop cuts off."""
 
 import statistics
+from pathlib import Path
 
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_eval_crop
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.utils.distributed import rank
+from vitkiln.data.loading.loader import TrainLoader
+from vitkiln.utils.distributed import from_all_ranks, rank
+from vitkiln.utils.errors import too_many_bad_images
 from vitkiln.utils.log import log
+from vitkiln.utils.run_files import write_run_file
 
 _IMAGES = 31
 _LEAST_SHARE = 0.4  # The usual crop keeps 57% of a 4:3 photo, and 43% at 16:9.
+
+
+def list_bad_images(loader: TrainLoader, path: Path) -> None:
+    """Every rank calls this at the same step, so that all stop together when their total exceeds the budget."""
+    errors = {error for of_rank in from_all_ranks(loader.bad_images) for error in of_rank.values()}
+    if errors and rank() == 0:
+        earlier = path.read_text("utf-8").splitlines() if path.exists() else []
+        with write_run_file(path) as file:
+            file.write("".join(f"{line}\n" for line in sorted({*earlier, *errors})).encode(errors="replace"))
+    if len(errors) > loader.batches.max_bad_images:
+        raise too_many_bad_images(sorted(errors), loader.batches.max_bad_images)
 
 
 def warn_of_lost_edges(config: CfgNode, val_set: Images) -> None:

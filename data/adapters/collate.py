@@ -1,4 +1,4 @@
-"""Collating samples of several images each: stereo pairs, frames, an image and its mask."""
+"""Collate functions for a user's own `DataLoader`: several images a sample, and image-text pairs."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -7,8 +7,11 @@ import torch
 from torch.utils.data import default_collate
 
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.random import Draws
 
+from ..loading.parts import Prompts
 from ..loading.stacking import stack_images
+from ..targets.base import UNLABELLED
 
 
 class MultiImageCollate:
@@ -37,3 +40,24 @@ class MultiImageCollate:
 def _stack(labels: list[Any]) -> Any:
     # default_collate would turn a batch of lists into a list of batches.
     return torch.tensor(labels) if isinstance(labels[0], list | tuple) else default_collate(labels)
+
+
+class PromptCollate:
+    """A `collate_fn` for `(image, label)` or `(image, label, caption)`, with images of one size."""
+
+    def __init__(self, prompts: Prompts) -> None:
+        self.prompts = prompts
+
+    def __call__(self, samples: Sequence[Sequence[Any]]) -> dict[str, torch.Tensor]:
+        labels = [UNLABELLED if sample[1] is None else int(sample[1]) for sample in samples]
+        captions = [sample[2] if len(sample) > 2 else None for sample in samples]
+        # A user's DataLoader gives no position to key the draw by, so draw from the generator that it has seeded.
+        draws = [Draws("template", int(torch.randint(1 << 62, ())))] * len(samples)
+        ids, mask = torch.from_numpy(self.prompts.for_samples(labels, captions, draws))
+        images = stack_images([sample[0] for sample in samples])
+        return {
+            "input_images": images,
+            "input_ids_text": ids,
+            "attention_mask_text": mask,
+            "labels": torch.tensor(labels),
+        }
