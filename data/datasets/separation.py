@@ -58,7 +58,8 @@ def allows_overlap(config: CfgNode, val: Source) -> bool:
     if config.DATA.ALLOW_OVERLAP is not None or val.holdout or config.DATA.DATASET == "folder":
         return bool(config.DATA.ALLOW_OVERLAP)
     are_numbers = all(map(is_number, val.classes)) and val.index.numbers is not None
-    return len(val.classes) == 1000 and (all_in_imagenet(val.classes) or are_numbers)
+    has_all_classes = len(val.classes) == 1000 and (all_in_imagenet(val.classes) or are_numbers)
+    return has_all_classes or config.DATA.DATASET == "imagenet22k"
 
 
 def separate(
@@ -74,8 +75,12 @@ def separate(
         check_groups_are_clear(pool, config)
     is_allowed = allows_overlap(config, given) if given else bool(config.DATA.ALLOW_OVERLAP)
     is_small = len(pool) + len(given or ()) <= (MOST_RECORDED if holdout else MOST_READ)
-    if is_small or (record and record.is_complete) or not (is_allowed or len(pool) > MOST_RECORDED):
+    needs_ids = is_small or config.DATA.ALLOW_OVERLAP is False or (record and record.is_complete)
+    if needs_ids or not (is_allowed or len(pool) > MOST_RECORDED):
         pool = _identified(pool, is_small, config, record)
+    elif not (is_allowed or holdout or config.DATA.UNLABELLED):
+        log.info(f"{pool.origin} is too large to search for copies, unless you set DATA.ALLOW_OVERLAP to false")
+    seeks_copies = not is_allowed and bool(len(pool.identities) or holdout or config.DATA.UNLABELLED)
     given, test = (split and _identified(split, is_small, config, record) for split in (given, test))
     scored = {title: split for title, split in (("validation", given), ("test", test)) if split and not is_allowed}
 
@@ -85,19 +90,19 @@ def separate(
             sides, is_trained = record.pinned().find(pool, (TRAIN, VAL, UNUSED) if holdout else (TRAIN, UNUSED))
             if not trains and (record.is_complete or not record.find(pool)[0].any()):
                 return np.where(sides == NEW, np.where(is_trained, TRAIN, VAL), sides)
-        for split in scored.values():
+        for split in scored.values() if seeks_copies else ():
             sides[(sides == NEW) & _belongs_to(pool, split, by_group=bool(config.DATA.UNLABELLED))] = UNUSED
         if holdout and len(used := np.flatnonzero(sides != UNUSED)):
             is_held = choose_held_out(pool.keeping(sides != UNUSED), holdout, sides[used] if is_recorded else None)
             sides[used[is_held]] = VAL
-            if not is_known(pool.identities).any():  # Copies under other names have then drawn apart.
+            if seeks_copies and not is_known(pool.identities).any():  # Copies under other names have drawn apart.
                 is_copy = find_copies(pool.keeping(sides == NEW), pool.keeping(sides == VAL))
                 sides[np.flatnonzero(sides == NEW)[is_copy]] = UNUSED
         return np.where(sides == NEW, TRAIN, sides)
 
     purpose = f"{holdout!r} {[split.cache_key for split in scored.values()]} {record and record.digest} {trains}"
     side = selections(pool, f"{purpose} {config.DATA.UNLABELLED}", divide)
-    unused = side(UNUSED) if holdout or scored or record else None
+    unused = side(UNUSED) if holdout or seeks_copies or (record and record.is_complete) else None
     train, val = side(TRAIN) if holdout or unused else pool, given or side(VAL)
     if given and record and len(record.on(UNUSED)):
         val = val.keeping(record.find(val, (VAL, UNUSED))[0] != UNUSED)

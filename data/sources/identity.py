@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -36,10 +36,11 @@ from .source import Source
 Identities = NDArray[Any]  # An `IDENTITY` for each image.
 NO_MATCH = -1
 MOST_READ = 200_000  # Up to this many images are read for their ids, and looked at again at each start.
-MOST_SIZED = 400_000  # Above this, even asking the disk for each file's size would slow the start too much.
+MOST_SIZED = 300_000  # Above this, even asking the disk for each file's size would slow the start too much.
 PACKED_ID = np.dtype([("offset", "<u8"), ("id", "<u8"), ("checksum", "<u4")])  # In the index of a pack's shard.
 
 _CACHED = np.dtype([("stamp", "<u8"), ("id", "<u8"), ("checksum", "<u4"), ("size", "<u4")])
+_MD5 = re.compile('"?([0-9a-f]{16})[0-9a-f]{16}"?')
 _MOST_CACHED, _IMAGES_PER_CHUNK = 50_000_000, 256
 
 
@@ -116,21 +117,27 @@ def _stamps(source: Source) -> tuple[NDArray[np.uint64], NDArray[np.uint32], NDA
     of_archives = [_hash(index.containers[records[row][0]], source.stamp(row)) for row in archived[firsts].tolist()]
     stamps[archived] = np.array(of_archives, np.uint64)[of_image] + records["offset"][archived]
 
-    files, folders = np.flatnonzero(records["kind"] == FILE), [name_bytes(f"{path}/") for path in index.containers]
-    names, ends = index.names.tobytes() if len(files) else b"", np.append(0, index.name_ends)
-    columns = (files, records["container"][files], ends[files], ends[files + 1])
-    for image, folder, start, end in zip(*(column.tolist() for column in columns), strict=True):
-        if source.makes_requests and len(stamp := list(source.stamp(image) or ())) == 2:
-            stamps[image], sizes[image] = _hash(source.location(image), stamp), stamp[0]
-            listed[image] = int(md5[1], 16) if (md5 := re.fullmatch('"?([0-9a-f]{16})[0-9a-f]{16}"?', stamp[1])) else 0
-            continue
-        try:
-            status = os.stat(path := folders[folder] + names[start:end])
-        except OSError:  # A missing file is reported when it is loaded.
-            continue
-        sizes[image] = status.st_size % 2**32
-        stamps[image] = hash((zlib.crc32(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)) % 2**64
+    files = np.flatnonzero(records["kind"] == FILE)
+    if source.makes_requests:
+        for image in files.tolist():
+            size, etag, *_ = stamp = source.stamp(image) or (0, "")
+            stamps[image], sizes[image] = _hash(source.location(image), stamp), size % 2**32
+            listed[image] = int(md5[1], 16) if (md5 := _MD5.fullmatch(str(etag))) else 0
+    elif len(files):
+        folders, names = [name_bytes(f"{path}/") for path in index.containers], index.names.tobytes()
+        ends = np.append(0, index.name_ends)
+        places = zip(records["container"][files].tolist(), ends[files].tolist(), ends[files + 1].tolist(), strict=True)
+        facts = (_stamp_and_size(folders[row] + names[start:end]) for row, start, end in places)
+        stamps[files], sizes[files] = np.fromiter(itertools.chain.from_iterable(facts), np.int64).reshape(-1, 2).T
     return stamps, sizes, listed
+
+
+def _stamp_and_size(path: bytes) -> tuple[int, int]:
+    try:
+        status = os.stat(path)
+    except OSError:  # A missing file is reported when it is loaded.
+        return 0, 0
+    return hash((zlib.crc32(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)), status.st_size
 
 
 def _hash(*things: object) -> int:
@@ -164,7 +171,7 @@ def _read(source: Source, images: NDArray[np.int64]) -> NDArray[Any]:
 
 
 def for_each_image(
-    source: Source, images: NDArray[np.int64], function: Callable[[int], Any], if_bad: Any, fetches: bool = True
+    source: Source, images: NDArray[np.int64], function: Callable[[int], Any], if_bad: Any, threads: int = 8
 ) -> list[Any]:
     """Calls `function` in threads. An unreadable image gives `if_bad`: training decides what to do about it."""
 
@@ -181,11 +188,11 @@ def for_each_image(
             return if_bad
 
     def of_chunk(chunk: NDArray[np.int64]) -> list[Any]:
-        with source.fetching(chunk.tolist()) if fetches else nullcontext():
+        with source.fetching(chunk.tolist()):
             return list(map(attempt, chunk.tolist()))
 
     chunks = np.array_split(images, max(8, len(images) // _IMAGES_PER_CHUNK))
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         return [
             result for results in progress(pool.map(of_chunk, chunks), "reading", len(chunks)) for result in results
         ]
@@ -254,8 +261,8 @@ def pair_up(wanted: NDArray[np.uint64], offered: NDArray[np.uint64]) -> NDArray[
 def find_copies(source: Source, other: Source) -> NDArray[np.bool_]:
     """Which images of `source` have the bytes of one in `other`, without reading either whole.
 
-    Only files of equal size can be copies. Those are compared by a few bytes from their middle, and then read. That is
-    done for all with the same path, and for up to a twentieth of the images besides, beginning with the rarest sizes.
+    Only files of equal size can be copies. Those are compared by their first bytes, and then read. That is
+    done for all with the same path, and for up to an eighth of the images besides, beginning with the rarest sizes.
     """
     sources = (source, other)
     rows = [each.identities if len(each.identities) else identities_of(each, reads=False) for each in sources]
@@ -267,19 +274,20 @@ def find_copies(source: Source, other: Source) -> NDArray[np.bool_]:
     is_shared = np.isin(values, keys[0]) & np.isin(values, keys[1])
     values, counts = values[is_shared], counts[is_shared]
     rarest = np.argsort(counts, kind="stable")
-    chosen = values[rarest[np.cumsum(counts[rarest]) <= max(64, len(source) // 20)]]
+    chosen = values[rarest[np.cumsum(counts[rarest]) <= max(64, len(source) // 8)]]
     places = [each["name"] + each["size"] * has_sizes for each in rows]
     suspects = [np.flatnonzero(np.isin(keys[n], chosen) | np.isin(places[n], places[1 - n])) for n in (0, 1)]
     log.info(
         f"Compared {sum(map(len, suspects)):,} of the {counts.sum():,} files that have the same "
         f"{'size' if has_sizes else 'name'} in both splits. DATA.ALLOW_OVERLAP false compares all files."
     )
-    middles = list(map(_middles, sources, suspects))
-    suspects = [suspects[n][np.isin(middles[n], middles[1 - n])] for n in (0, 1)]
+    heads = [_heads(sources[n], suspects[n]) << np.uint64(32) ^ keys[n][suspects[n]] for n in (0, 1)]
+    suspects = [suspects[n][np.isin(heads[n], heads[1 - n])] for n in (0, 1)]
     is_copy = np.zeros(len(source), bool)
     is_copy[suspects[0]] = is_among(*map(_read, sources, suspects))
     return is_copy
 
 
-def _middles(source: Source, images: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.array(for_each_image(source, images, lambda row: zlib.crc32(source.middle(row)), 0, fetches=False))
+def _heads(source: Source, images: NDArray[np.int64]) -> NDArray[np.uint64]:
+    threads = 8 if source.makes_requests else 1  # On a disk, switching between them would take longer than reading.
+    return np.array(for_each_image(source, images, lambda row: zlib.crc32(source.head(row)), 0, threads), np.uint64)

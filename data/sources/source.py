@@ -107,13 +107,13 @@ class Source:
         text = self._storages[container].read_span(path, offset, size, self._file.stamps[path])
         return bytes(text).decode("utf-8-sig", "replace").strip() or None
 
-    def middle(self, index: int, length: int = 256) -> bytes:
-        """Some bytes from the middle of the image's file, which tell files of one size apart."""
-        storage, (path, offset, size) = self._part(index)
-        if self.index.records["kind"][index] not in (FILE, SPAN, MAPPED):
-            return bytes((encoded := self.read(index))[len(encoded) // 2 :][:length])
-        size = storage.size(path) if size is None else size
-        return bytes(storage.read_span(path, offset + size // 2, min(length, size - size // 2), self.stamp(index)))
+    def head(self, index: int, length: int = 4096) -> bytes:
+        """The start of the image's file. Of a file on a disk, it reads no more."""
+        storage, (path, _, size) = self._part(index)
+        if size is not None or storage.makes_requests:
+            return bytes(self.read(index)[:length])
+        with open(path, "rb", 0) as file:
+            return file.read(length)
 
     def stamp(self, index: int) -> Any:
         """Changes whenever the image's file or archive does."""

@@ -101,7 +101,8 @@ def test_shards_without_ids_are_not_read_whole_and_their_copies_are_found(s3, tm
     reads, read = [], Source.read
     monkeypatch.setattr(Source, "read", lambda source, index: reads.append(index) or read(source, index))
     train_set, _ = layouts.datasets(f"{s3.url}/data", NO_CACHE)
-    assert layouts.file_names(train_set) == {f"{name}.jpg" for name in images} - {"t7.jpg"} and len(reads) == 2
+    assert layouts.file_names(train_set) == {f"{name}.jpg" for name in images} - {"t7.jpg"}
+    assert len(reads) == 4 + 2  # The starts of the two pairs of equal size, and then the pair that starts alike.
 
 
 def test_two_ranks_train_the_local_weights_with_no_copies_some_and_all(s3, packed, tmp_path):

@@ -170,8 +170,8 @@ LARGE = folder("train", range(200), of_its_own_size) | folder("val", range(200, 
 def test_a_large_set_reads_only_the_files_that_may_be_copies(tmp_path, reads, beyond):
     beyond("MOST_READ")
     others = {"train/b/copy.jpg": of_its_own_size(200), "train/a/same size.jpg": "x" * len(of_its_own_size(201))}
-    others["train/a/same middle.jpg"] = "x" + of_its_own_size(202)[1:]
-    expected = [names(range(200)) | {"same size.jpg", "same middle.jpg"}, names(range(200, 240))]
+    others |= {"train/a/same start.jpg": "y" * 5000 + "1", "val/a/long.jpg": "y" * 5000 + "2"}
+    expected = [names(range(200)) | {"same size.jpg", "same start.jpg"}, names(range(200, 240)) | {"long.jpg"}]
     assert sides(write(tmp_path, LARGE | others)) == expected and len(reads) == 4
     assert sides(tmp_path) == expected and len(reads) == 4
 
