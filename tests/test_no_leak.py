@@ -11,9 +11,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from PIL import Image
-from support import PLAIN, SGD, picture, run_args
+from support import PLAIN, SGD, metrics, picture, run_args, train, write_folders
 
 from vitkiln.data.loading.loader import Loader, TrainLoader
+from vitkiln.engine import load
 from vitkiln.main import main
 
 CLASSES, BITS = ("ant", "bee", "cat"), 10
@@ -119,16 +120,16 @@ def test_no_scored_image_was_trained_on(tmp_path, shown, seed):
         scores.append(len(shown["scored"]))
         return learned
 
-    def train(name, keys, *sources):
+    def train_on(name, keys, *sources):
         if learned := step(lambda: run_args(data.root, tmp_path / name, settings, keys), *sources):
             taught[next((tmp_path / name).rglob("ckpt_best.pth"))] = learned
 
-    train("first", {})
+    train_on("first", {})
     start = rng.choice(list(taught))
-    train("tuned", {"MODEL.PRETRAINED": start}, start)
+    train_on("tuned", {"MODEL.PRETRAINED": start}, start)
     teacher = rng.choice(list(taught))
     store = {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store", "DISTILL.SAVE_MISSING": True} if seed % 3 else {}
-    train("student", {"DISTILL.TEACHER": teacher} | store, teacher)
+    train_on("student", {"DISTILL.TEACHER": teacher} | store, teacher)
     exported = list(taught)[-1]
     main(["export", "--resume", str(exported), "--to", str(tmp_path / "export")])
     taught[tmp_path / "export"] = taught[exported]
@@ -136,3 +137,20 @@ def test_no_scored_image_was_trained_on(tmp_path, shown, seed):
         flags = ["--eval", "--resume", weights, "--output", tmp_path / "scored", "--only-cpu"]
         step(lambda flags=flags: [*flags, "--data-path", data.root, "--opts", "DATA.NUM_WORKERS", 0], weights)
     assert len(scores) >= 3
+
+
+def test_new_images_of_a_group_that_was_trained_on_are_not_scored(tmp_path):
+    data = write_folders(tmp_path / "data", train=30, val=0) / "train"
+    train(data, tmp_path / "out", SGD, {"DATA.VAL_HOLDOUT": 0.3, "DATA.GROUP_PATTERN": r"_(\d+)"})
+    for number, file in enumerate(sorted(data.rglob("*.jpg"))):
+        Image.fromarray(picture([9, number])).save(file.with_stem(f"{file.stem}_again"))
+    scored = load(tmp_path / "out/naflexvit/default").evaluate()["samples"]
+    assert scored == 2 * metrics(tmp_path / "out", "val")[0]["samples"]
+
+
+def test_an_exports_sketch_gives_the_holdout_of_many_small_classes(tmp_path):
+    data = write_folders(tmp_path / "data", train=4, val=0, classes=[f"c{number}" for number in range(120)]) / "train"
+    train(data, tmp_path / "out", SGD, {"DATA.VAL_HOLDOUT": 0.1, "DATA.BATCH_SIZE": 64})
+    main(["export", "--resume", str(tmp_path / "out/naflexvit/default"), "--to", str(tmp_path / "export")])
+    line, own = load(tmp_path / "export", {"DATA.NUM_WORKERS": 0}).evaluate(data), metrics(tmp_path / "out", "val")[0]
+    assert line["samples"] == own["samples"] >= 120 and line["loss"] == pytest.approx(own["loss"], abs=1e-4)

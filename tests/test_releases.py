@@ -144,11 +144,22 @@ def test_a_loader_state_brings_its_split(release, is_passed):
     ) == len(val)
 
 
-def test_a_holdout_by_position_is_not_guessed_for_changed_data():
+@pytest.mark.parametrize("path", ["data/folders", "moved"])
+def test_a_holdout_by_position_is_not_guessed_for_changed_data(path):
     weights = next(Path("028f589/out/holdout").rglob("ckpt_step*.pth"))
     next(Path("data/folders/train").rglob("*.png")).unlink()
     with pytest.raises(SystemExit, match="held out its images by their position"):
-        main(["--eval", "--resume", str(weights)])
+        main(["--eval", "--resume", str(weights), "--data-path", str(Path("data/folders").rename(path))])
+
+
+@pytest.mark.parametrize("release", ["373250c", "67210da"])
+def test_a_released_runs_checksums_find_its_images_under_new_names_among_new_ones(release):
+    weights = next(Path(release, "out/holdout").rglob("ckpt_step*.pth"))
+    for number, file in enumerate(sorted(Path("data/folders/train").rglob("*.png"))):
+        file.with_name(f"new{number}.png").write_bytes(file.read_bytes() + b"\0")
+        file.rename(file.with_name(f"renamed{number}.png"))
+    case = EXPECTED[release]["holdout"]
+    assert load(weights, {"DATA.NUM_WORKERS": 0}).evaluate()["samples"] == len(case["train"]) + 2 * len(case["val"])
 
 
 def test_a_released_run_notices_an_overwritten_image():

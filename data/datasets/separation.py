@@ -88,8 +88,8 @@ def separate(
         sides, is_recorded = np.full(len(pool), NEW, np.uint8), bool(record and len(pool.identities))
         if record and is_recorded:
             sides, is_trained = record.pinned().find(pool, (TRAIN, VAL, UNUSED) if holdout else (TRAIN, UNUSED))
-            if not trains and (record.is_complete or not record.find(pool)[0].any()):
-                return np.where(sides == NEW, np.where(is_trained, TRAIN, VAL), sides)
+            if not trains and (record.is_complete or not record.find(pool)[1].any()):
+                return np.where(sides == NEW, np.where(_with_their_groups(is_trained, pool), TRAIN, VAL), sides)
         for split in scored.values() if seeks_copies else ():
             sides[(sides == NEW) & _belongs_to(pool, split, by_group=bool(config.DATA.UNLABELLED))] = UNUSED
         if holdout and len(used := np.flatnonzero(sides != UNUSED)):
@@ -107,7 +107,7 @@ def separate(
     if given and record and len(record.on(UNUSED)):
         val = val.keeping(record.find(val, (VAL, UNUSED))[0] != UNUSED)
     if trains and not len(train):
-        raise DataError(f"None of the images in {pool.origin} is left to train on, since all are scored. {AS_GIVEN}")
+        raise DataError(f"None of the images in {pool.origin} is left to train on: all are scored too. {AS_GIVEN}")
     if not len(val):
         raise DataError(f"The model was trained on all of the images in {pool.origin}. Score others, or --split train")
 
@@ -116,7 +116,7 @@ def separate(
         groups = f", by {val.found.get('group column', 'group')}" if len(val.index.split_groups) else ""
         log.info(f"val: {len(val)} of the {len(pool)} training images, {holdout}{groups}")
         name_lacking_classes(train, val, holdout)
-    if unused:
+    if unused and trains:
         _log_unused(unused, config, bool(record))
     for title, split in scored.items():
         check_shared_groups(train, split, title, config, refuses=not record)
@@ -143,6 +143,11 @@ def _belongs_to(source: Source, scored: Source, by_group: bool) -> NDArray[np.bo
     if by_group and len(groups):
         found |= np.isin(groups, scored.index.split_groups) & (groups != NO_GROUP)
     return found
+
+
+def _with_their_groups(marked: NDArray[np.bool_], source: Source) -> NDArray[np.bool_]:
+    groups = source.index.split_groups
+    return marked | (np.isin(groups, groups[marked]) & (groups != NO_GROUP)) if len(groups) else marked
 
 
 def _log_unused(unused: Source, config: CfgNode, has_begun: bool) -> None:
@@ -201,7 +206,7 @@ def comparable_with(history: Sequence[SplitRecord], scored: Source) -> Source:
 
 def _find_trained(scored: Source, history: Sequence[SplitRecord], kept: SplitRecord | None) -> NDArray[np.bool_]:
     """The others of their groups count too. What the run of the record `kept` validated on never does."""
-    is_trained, groups = np.zeros(len(scored), bool), scored.index.split_groups
+    is_trained = np.zeros(len(scored), bool)
     may_go = kept.find(scored, (VAL,))[0] != VAL if kept else ~is_trained
     for record in history:
         sides, found = record.find(scored, (VAL, TRAIN, UNUSED))
@@ -212,9 +217,7 @@ def _find_trained(scored: Source, history: Sequence[SplitRecord], kept: SplitRec
                 "Their record holds only a sample, so the others cannot be left out. Score other images or, in place "
                 f"of an export, use its checkpoint. {AS_GIVEN}"
             )
-        if len(groups):
-            found |= np.isin(groups, groups[found]) & (groups != NO_GROUP) & (sides != VAL)
-        is_trained |= found & may_go
+        is_trained |= (found | (_with_their_groups(found, scored) & (sides != VAL))) & may_go
     return is_trained
 
 
@@ -224,4 +227,4 @@ def _check_enough_is_left(is_trained: NDArray[np.bool_], scored: Images, title: 
         fact = f"{_WERE_TRAINED} on {count} of the {len(scored)} {title} images, such as {example}"
         if len(scored) - count < min(_FEWEST_LEFT, count):
             raise DataError(f"{fact}. Too few are left to score. Use that run's holdout, or other images. {AS_GIVEN}")
-        log.info(f"{fact}. Leaving those out.")
+        (log.warning if 2 * count > len(scored) else log.info)(f"{fact}. Scoring the other {len(scored) - count}.")

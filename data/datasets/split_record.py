@@ -25,7 +25,8 @@ Sides = NDArray[np.uint8]
 ROW = np.dtype([*IDENTITY.descr, ("side", "u1"), ("is_forced", "?")])
 # The look of an image survives resizing: a bit for each of 8 x 8 cells, set if it is bright, and the mean colour.
 _LOOK = np.dtype([("name", "<u8"), ("side", "u1"), ("bits", "u1", 8), ("colour", "u1", 3)])
-_LOOKS_A_SIDE, _SAMPLED_IMAGES, _SKETCH = 16, 20_000, {TRAIN: 256, VAL: 32}
+_LOOKS_A_SIDE, _SAMPLED_IMAGES = 16, 20_000
+_SKETCH, _MOST_FORCED = {TRAIN: 256, VAL: 32}, 1024  # The rows of each side that an export keeps.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,18 +52,19 @@ class SplitRecord:
         return np.concatenate([self.rows[self.rows["side"] == side] for side in sides])
 
     def sketch(self) -> "SplitRecord":
-        """A sample of a fixed size, for an export. Images that are not where their draw says come first."""
-        parts = ((self.on(side), count) for side, count in _SKETCH.items())
-        rows = [own[np.lexsort((own["name"], own["id"], ~own["is_forced"]))[:count]] for own, count in parts]
-        is_complete = self.is_complete and len(self.on(TRAIN)) == len(rows[0])
+        """A small sample, for an export. It has the images that lie against their draw, to redraw the holdout."""
+        rows = []
+        for side, count in _SKETCH.items():
+            own = self.on(side)
+            own = own[np.lexsort((own["name"], own["id"]))]
+            rows += [own[own["is_forced"]][:_MOST_FORCED], own[~own["is_forced"]][:count]]
+        is_complete = self.is_complete and len(self.on(TRAIN)) == len(rows[0]) + len(rows[1])
         return replace(self, rows=np.concatenate(rows), is_complete=is_complete)
 
     def pinned(self) -> "SplitRecord":
         """The images whose sides are taken from the record. With only a sample, the others must be drawn again."""
-        if self.is_complete:
-            return self
-        has_all_forced = not self.on(TRAIN)["is_forced"].all()
-        return replace(self, rows=self.rows[self.rows["is_forced"] & has_all_forced])
+        has_all_forced = all(self.on(side)["is_forced"].sum() < _MOST_FORCED for side in _SKETCH)
+        return self if self.is_complete else replace(self, rows=self.rows[self.rows["is_forced"] & has_all_forced])
 
     def describe(self) -> dict[str, Any]:
         """As checkpoints, exports and stores hold it."""

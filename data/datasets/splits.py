@@ -130,7 +130,7 @@ def _open_with_holdout(
     _report_layouts(finder, data, {"train": listing})
     pool = open_source(listing, reindex)
     _check_labels(pool, listing, config, earlier, is_training=True)
-    test = open_test_images(config, finder, listing, pool.found) if _is_small(pool) else None
+    test = open_test_images(config, finder, listing, pool.found) if trains is not None and _is_small(pool) else None
     if not isinstance(holdout, Holdout):
         log.info(f"{root} has no validation split. Its test split is kept for --eval --split test.")
         holdout = default_holdout(config, len(pool), _DEFAULT_HOLDOUT)

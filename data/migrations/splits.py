@@ -19,7 +19,7 @@ from vitkiln.config import SCHEMA, config_values, merge_settings, with_values
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError, VitkilnError
-from vitkiln.utils.log import muted
+from vitkiln.utils.log import log, muted
 from vitkiln.utils.random import Draws
 
 from ..datasets.factory import open_data_path
@@ -29,7 +29,7 @@ from ..datasets.separation import MOST_RECORDED, Earlier, allows_overlap, select
 from ..datasets.split_record import SplitRecord, as_rows
 from ..datasets.splits import for_debugging
 from ..sources.entries import FILE, NO_CLASS, canonical
-from ..sources.identity import MOST_READ, is_among, with_ids
+from ..sources.identity import MOST_READ, NO_MATCH, is_among, match_images, with_ids
 from ..sources.index import IDENTITY, Index
 from ..sources.source import Source
 from ..sources.tables.groups import NO_GROUP
@@ -102,28 +102,43 @@ def with_recorded_split(contents: dict[str, Any], config: CfgNode) -> dict[str, 
     if not (found or is_same_path) and count <= MOST_READ and Path(own.DATA.DATA_PATH).exists():
         found = _find_run(contents, own, version, sample, False)
     if not found:
-        if version == 1 and is_same_path and holds_out(own) and not (config.DATA.ALLOW_OVERLAP or config.DATA.VAL_PATH):
-            _refuse_changed_data(own)
+        if version == 1 and holds_out(own) and not (config.DATA.ALLOW_OVERLAP or config.DATA.VAL_PATH):
+            _refuse_changed_data(here, contents, count, is_own=is_same_path or config.TRAIN.ALLOW_CHANGES)
         holdout = Holdout.of(own) if holds_out(own) else None
         record = SplitRecord(as_rows(sample, TRAIN), holdout=holdout, is_complete=len(sample) == count)
         return contents | {"splits": [record.describe()]}
 
-    record = found.record()
-    missed = sample[~is_among(sample, record.on(TRAIN))]
-    if len(found.train) == count and record.is_complete and not (found.train.packed or {}).get("short_side"):
+    records = _with_checksums(found, sample, count)
+    return contents | {"splits": [record.describe() for record in records], "reading": found.reading}
+
+
+def _with_checksums(split: _Split, sample: Any, count: int) -> list[SplitRecord]:
+    """Corrects the split by the checksums that the run took of some, or of all, of its `count` training images."""
+    record = split.record()
+    rows, match = record.rows, match_images(sample, record.rows)
+    if len(sample) == count and (match != NO_MATCH).all():
+        is_new = rows["side"] == TRAIN
+        rows["is_forced"][match] ^= rows["side"][match] == VAL
+        rows["side"][match], is_new[match] = TRAIN, False
+        return [replace(record, rows=rows[~is_new])]
+    is_missed = ~is_among(sample, record.on(TRAIN))
+    if len(split.train) == count and record.is_complete and not (split.train.packed or {}).get("short_side"):
         sampled = Draws("checksums").permutation(count)[: len(sample)]
-        changed = ~is_among(sample, record.on(TRAIN)) & (record.rows["checksum"][sampled] != 0)
-        record.rows["id"][sampled[changed]], record.rows["checksum"][sampled[changed]] = 0, sample["checksum"][changed]
-    records = [record, *[SplitRecord(as_rows(missed, TRAIN))] * bool(len(missed))]
-    return contents | {"splits": [each.describe() for each in records], "reading": found.reading}
+        changed = is_missed & (rows["checksum"][sampled] != 0)  # The resume check must see these as they were.
+        rows["id"][sampled[changed]], rows["checksum"][sampled[changed]] = 0, sample["checksum"][changed]
+    return [record, SplitRecord(as_rows(sample[is_missed], TRAIN))] if is_missed.any() else [record]
 
 
-def _refuse_changed_data(config: CfgNode) -> None:
-    if any(_candidates(config, {}, [1])):  # Otherwise opening the data names the cause.
-        raise DataError(
-            f"{config.DATA.DATA_PATH} has changed since this run held out its images by their position, so it is not "
-            "known which it was trained on. Restore the data, score other data, or add --opts DATA.ALLOW_OVERLAP true"
-        )
+def _refuse_changed_data(config: CfgNode, checkpoint: dict[str, Any], count: int, is_own: bool) -> None:
+    """Data with the run's classes, and about as many images, is taken for the run's."""
+    for split in _candidates(config, {}, [1]):
+        if is_own or (split.fits(checkpoint.get("classes", ())) and 0.8 < len(split.train) / count < 1.25):
+            raise DataError(
+                f"This run held out its images by their position, and {config.DATA.DATA_PATH} is not its data as it "
+                "was. So it is not known which images it was trained on. Restore the data or, if these are other "
+                "images, add --opts DATA.ALLOW_OVERLAP true"
+            )
+    log.warning("This run has no record of its images, and its data is gone. Make sure that these are other images.")
 
 
 def _find_run(checkpoint: dict[str, Any], config: CfgNode, version: int, sample: Any, is_own: bool) -> _Split | None:
@@ -138,7 +153,7 @@ def _find_run(checkpoint: dict[str, Any], config: CfgNode, version: int, sample:
     split = fitting[-1]
     if is_own or (split.holdout and split.val.fingerprint == checkpoint.get("val_fingerprint")):
         return split
-    if len(sample) and split.holdout and len(split.train) <= 2 * int(checkpoint["plan"]["training images"].split()[0]):
+    if len(sample) and split.holdout and len(split.train) <= MOST_RECORDED:
         return split if is_among(sample, with_ids(split.wholes[0], reads=True).identities).mean() > 0.5 else None
     return None
 
