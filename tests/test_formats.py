@@ -18,7 +18,8 @@ from vitkiln.engine import load
 from vitkiln.main import main
 
 V1 = Path(__file__).parent / "formats/v1"
-V2, V3, V4 = (V1.with_name(name) for name in ("v2", "v3", "v4"))
+V2, V3, V4, V5 = (V1.with_name(name) for name in ("v2", "v3", "v4", "v5"))
+TEACHER_OF_V5 = V1.with_name("releases") / "67210da/teacher.pth"
 EXPECTED = json.loads((V1 / "expected.json").read_text())
 STORE_OF_V1 = {"DISTILL.TEACHER_LOGITS_PATH": V1 / "logits", "DISTILL.REUSE_EPOCHS": True, "TRAIN.EPOCHS": 2}
 # Runs that SIGTERM stopped inside an epoch. Their commands work in this folder. The figures are those of the same
@@ -220,3 +221,21 @@ def test_a_released_store_is_adopted_and_grows_while_its_run_goes_on(tmp_path, c
     run("check-logits")
     run("train", "--resume", begun)
     assert_same(*(checkpoint(tmp_path / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "out")))
+
+
+def test_files_with_ids_go_on_and_know_their_images_under_other_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(V5, tmp_path / "v5"))
+    expected = json.loads((V5 / "expected.json").read_text())
+    main(["check-logits", "--cfg", "student.yaml", "--opts", "DISTILL.TEACHER", str(TEACHER_OF_V5)])
+    main(["--cfg", "student.yaml", "--resume", "checkpoint.pth", "--output", "out"])
+    assert [line["loss"] for line in metrics("out", "train")] == pytest.approx(expected["next_losses"], abs=1e-2)
+    loader = build_loader(load_config("student.yaml"))[2]
+    loader.load_state_dict(expected["loader_state"])
+    assert [batch.ids.tolist() for batch in loader] == expected["remaining"]
+
+    for number, file in enumerate(sorted(Path("data").rglob("*.png"))):
+        file.rename(file.with_name(f"renamed{number}.png"))
+    export = load("export", {"DATA.NUM_WORKERS": 0})
+    assert export.evaluate("data")["loss"] == pytest.approx(expected["val_loss"], abs=1e-3)
+    for model in (export, load("checkpoint.pth", {"DATA.NUM_WORKERS": 0})):
+        assert {model.evaluate(data)["samples"] for data in ("data", "pack")} == {len(expected["held_out"])}
