@@ -118,6 +118,8 @@ def separate(
         name_lacking_classes(train, val, holdout)
     if unused and trains:
         _log_unused(unused, config, bool(record))
+    elif trains and given and seeks_copies and is_small and is_known(pool.identities).any():
+        log.info("No training image is a copy of a validation image, so none is left out")
     for title, split in scored.items():
         check_shared_groups(train, split, title, config, refuses=not record)
     return train, val

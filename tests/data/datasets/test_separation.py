@@ -52,7 +52,7 @@ COPIES = {"train/a/of val.jpg": "image 20", "train/a/relabelled.png": "image 21"
 @pytest.mark.parametrize("keys", [{}, UNLABELLED])
 def test_training_leaves_out_and_names_its_copies_of_validation_and_test_images(tmp_path, caplog, keys):
     opened(write(tmp_path, FILES), keys)
-    assert "Leaving out" not in caplog.text
+    assert "Leaving out" not in caplog.text and "none is left out" in caplog.text
     write(tmp_path, COPIES | {"train/b/within training.jpg": "image 1"})
     (tmp_path / "train/a/link.jpg").symlink_to(tmp_path / "val/a/22.jpg")
     for _ in ("cold", "warm"):
