@@ -101,7 +101,7 @@ def separate(
         return np.where(sides == NEW, TRAIN, sides)
 
     purpose = f"{holdout!r} {[split.cache_key for split in scored.values()]} {record and record.digest} {trains}"
-    side = selections(pool, f"{purpose} {config.DATA.UNLABELLED}", divide)
+    side = selections(pool, f"{purpose} {config.DATA.UNLABELLED} {seeks_copies}", divide)
     unused = side(UNUSED) if holdout or seeks_copies or (record and record.is_complete) else None
     train, val = side(TRAIN) if holdout or unused else pool, given or side(VAL)
     if given and record and len(record.on(UNUSED)):

@@ -208,6 +208,7 @@ def test_a_holdout_too_large_to_read_scores_no_copy_of_a_training_image(tmp_path
     beyond("MOST_READ", "MOST_RECORDED", *([] if has_sizes else ["MOST_SIZED"]))
     name = "copy of {}" if has_sizes else "{}"
     copies = {f"train/{'ba'[n % 2]}/{name.format(n)}.jpg": of_its_own_size(n) for n in range(20)}
-    train, val = map(digests, opened(write(tmp_path, LARGE | copies), HOLDOUT))
+    opened(write(tmp_path, LARGE | copies), HOLDOUT, AS_GIVEN)  # Its cached sides must not serve the next start.
+    train, val = map(digests, opened(tmp_path, HOLDOUT))
     assert set(train).isdisjoint(val) and len(set(train + val)) == 200 and 40 < len(val) < 90
     assert 0 < len(reads) <= 40
