@@ -207,7 +207,7 @@ def comparable_with(history: Sequence[SplitRecord], scored: Source) -> Source:
 
 
 def _find_trained(scored: Source, history: Sequence[SplitRecord], kept: SplitRecord | None) -> NDArray[np.bool_]:
-    """The others of their groups count too. What the run of the record `kept` validated on never does."""
+    """Marks the images that were trained on, and the rest of their groups, but never `kept`'s validation images."""
     is_trained = np.zeros(len(scored), bool)
     may_go = kept.find(scored, (VAL,))[0] != VAL if kept else ~is_trained
     for record in history:

@@ -44,7 +44,7 @@ class SplitRecord:
             source = whole if len(whole.identities) else _sample(whole)
             rows.append(as_rows(source.identities, side))
             rows[-1]["is_forced"] = val.holdout.by_draw(source) != (side == VAL) if val.holdout else False
-            looks.append(_looks(source, _telling_images(source), side))
+            looks.append(_looks(source, _images_to_record_looks_of(source), side))
         rows += [as_rows(_unused(train, val), UNUSED)] if is_complete else []
         return cls(np.concatenate(rows), np.concatenate(looks), val.holdout, is_complete)
 
@@ -106,8 +106,8 @@ class SplitRecord:
     def _rows_to_seek_by_name(self, source: Source, rows: NDArray[Any]) -> tuple[NDArray[Any], bool]:
         """Names such as 0001.jpg are in many data sets, so they count only if their images still look as they did.
 
-        Where no look can be compared, they count only for files that were not read, and only with the file's size.
-        The second result says whether that is so.
+        Where no look can be compared, a name counts only for a file that was not read, and the size must match too.
+        Returns the rows whose names count, and whether their sizes must match.
         """
         agrees = {side: _looks_agree(self.looks[self.looks["side"] == side], source) for side in (TRAIN, VAL)}
         agrees[UNUSED] = agrees[TRAIN] or agrees[VAL]
@@ -148,8 +148,8 @@ def _sample(source: Source) -> Source:
     return with_ids(source.select(f"every {step}", lambda _: np.arange(len(source)) % step == 0), reads=False)
 
 
-def _telling_images(source: Source) -> NDArray[np.int64]:
-    """Some from all over, and the first ones of their classes, whose names another set is the most likely to have."""
+def _images_to_record_looks_of(source: Source) -> NDArray[np.int64]:
+    """Evenly spaced images, and the first of their classes: names such as 0001.jpg are the likeliest to recur."""
     spread, classes = np.linspace(0, len(source) - 1, _LOOKS_A_SIDE).astype(np.int64), source.index.group_rows
     return np.union1d(spread, np.searchsorted(classes, classes[spread[::2]]))
 

@@ -103,7 +103,7 @@ def with_recorded_split(contents: dict[str, Any], config: CfgNode) -> dict[str, 
         found = _find_run(contents, own, version, sample, False)
     if not found:
         if version == 1 and holds_out(own) and not (config.DATA.ALLOW_OVERLAP or config.DATA.VAL_PATH):
-            _refuse_changed_data(here, contents, count, is_own=is_same_path or config.TRAIN.ALLOW_CHANGES)
+            _check_is_other_data(here, contents, count, is_own=is_same_path or config.TRAIN.ALLOW_CHANGES)
         holdout = Holdout.of(own) if holds_out(own) else None
         record = SplitRecord(as_rows(sample, TRAIN), holdout=holdout, is_complete=len(sample) == count)
         return contents | {"splits": [record.describe()]}
@@ -129,8 +129,8 @@ def _with_checksums(split: _Split, sample: Any, count: int) -> list[SplitRecord]
     return [record, SplitRecord(as_rows(sample[is_missed], TRAIN))] if is_missed.any() else [record]
 
 
-def _refuse_changed_data(config: CfgNode, checkpoint: dict[str, Any], count: int, is_own: bool) -> None:
-    """Data with the run's classes, and about as many images, is taken for the run's."""
+def _check_is_other_data(config: CfgNode, checkpoint: dict[str, Any], count: int, is_own: bool) -> None:
+    """Refuses data with the run's classes and about as many images, which may be the run's own after a change."""
     for split in _candidates(config, {}, [1]):
         if is_own or (split.fits(checkpoint.get("classes", ())) and 0.8 < len(split.train) / count < 1.25):
             raise DataError(
