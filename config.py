@@ -28,6 +28,7 @@ from vitkiln.utils.config.schema import Fact, Schema, Setting, nest
 from vitkiln.utils.config.validators import (
     MODEL_BY_NAME,
     augment_policy,
+    auto_or,
     below_one,
     boolean,
     choice,
@@ -56,7 +57,6 @@ from vitkiln.utils.config.validators import (
     regular_expression,
     seed,
     text,
-    worker_count,
 )
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.machine import workers_per_rank
@@ -157,18 +157,20 @@ key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACH
 key("DATA.MULTI_LABEL", False, boolean, SAFE | SCORED,
     help="An image has any number of labels, or none. `MODEL.LABEL_SMOOTHING` is then 0 unless you set it.")
 key("DATA.REGRESSION", None, optional(boolean), SAFE | SCORED,
-    help="The labels are numbers to predict. Mixup and CutMix are then off unless you set them. False also accepts "
+    help="The labels are numbers to predict. Flips and mixing are then off unless you set them. False also accepts "
          "classes that look like measurements.")
 key("DATA.SAMPLING", "uniform", choice("uniform", "balanced", "sqrt"), SAFE, view="always",
     help="Each image once an epoch (`uniform`), each class equally often (`balanced`), or by the root of its size.")
 key("DATA.DEBUG", False, boolean, SAFE_FOR_SAME_DATA | SCORED, help="Use at most 2,048 images of each split.")
-key("DATA.APPLY_EXIF", True, boolean, SAFE | SCORED, view="always",
-    help="Turn photos upright by their EXIF orientation. Published ImageNet figures do not.")
-key("DATA.BACKGROUND", None, optional(colour), SAFE | SCORED, view="always",
-    help="The colour behind transparent pixels, such as `white`. None drops the alpha channel.")
-key("DATA.WHITE_LEVEL", None, optional(positive), SAFE | SCORED, view="always",
-    help="The value that means white in images of more than 8 bits, such as 4095 for 12-bit data. None: 65535, a PGM "
-         "file's own maximum, or 1 for floats.")
+key("DATA.APPLY_EXIF", "auto", auto_or(boolean), SAFE | SCORED, view="always",
+    help="Turn photos upright by their EXIF orientation. `auto`: all but those of ImageNet itself, as in its published "
+         "figures.")
+key("DATA.BACKGROUND", "auto", auto_or(optional(colour)), SAFE | SCORED, view="always",
+    help="The colour behind transparent pixels, such as `white`. `auto`: one on which the images show. None drops the "
+         "alpha channel.")
+key("DATA.WHITE_LEVEL", "auto", auto_or(optional(positive)), SAFE | SCORED, view="always",
+    help="The value that means white in images of more than 8 bits, such as 4095 for 12-bit data. `auto`: by the bits "
+         "that the images use. None: 65535, a PGM file's own maximum, or 1 for floats.")
 key("DATA.READ_VERSION", None, optional(choice(1, 2, 3)), MAY_CHANGE | NEVER_SAVED | NO_EFFECT,
     help="Does nothing: a run records its own split.")
 key("DATA.MAX_BAD_IMAGES", 0, integer(0), SAFE | MAY_CHANGE | TEACHER_INHERITS,
@@ -190,7 +192,7 @@ key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SCORED | FOLL
     help="The mean of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
 key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SCORED | FOLLOWS_INPUT,
     help="The standard deviation of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
-key("DATA.NUM_WORKERS", 8, worker_count, SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
+key("DATA.NUM_WORKERS", 8, auto_or(integer(0, 1024)), SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
     help="Loader processes per rank, capped at the number of cores. `auto` shares the cores among a machine's ranks. "
          "0 loads in the main process.")
 key("DATA.REMOTE_CACHE_GB", None, optional(number()), MAY_CHANGE | PER_MACHINE,
@@ -269,16 +271,18 @@ key("DATA.NAFLEX.PATCH_SIZE_PROBS", [], list_of(number()), SAFE,
 # Augmentation
 # ----------------------------------------------------------------------------------------------------------------------
 key("AUG.NO_AUG", False, boolean, SAFE, view="always",
-    help="Turns off all of `AUG`: train on the centre square, or for NaFlex the whole image.")
+    help="Turns off all of `AUG`: train on the centre square or, with NaFlex or `CROP_FOLLOWS_ASPECT`, on the whole "
+         "image.")
 key("AUG.SCALE", [0.08, 1.0], interval(number(0, 1, above=True)), SAFE, view="random crop",
     help="Range of the crop's share of the image's area.")
 key("AUG.RATIO", [3 / 4, 4 / 3], interval(positive), SAFE, view="random crop",
     help="Range of the crop's width over height.")
 key("AUG.CROP_FOLLOWS_ASPECT", False, boolean, SAFE, view="random crop",
-    help="Make `RATIO` relative to the image's own aspect ratio, for documents and panoramas.")
+    help="Make `RATIO` relative to the image's own aspect ratio. Unless you set a crop, true for wide or tall images.")
 key("AUG.REPEATS", 1, integer(1, 64), SAFE, view="repeats",
     help="Augmented views drawn from one decode of an image. An epoch keeps its length, so it shows fewer images.")
-key("AUG.HFLIP", 0.5, probability, SAFE, view="augmentation", help="Probability of a horizontal flip.")
+key("AUG.HFLIP", 0.5, probability, SAFE, view="augmentation",
+    help="Probability of a horizontal flip. Unless you set it, 0 for regression and for mirrored classes.")
 key("AUG.VFLIP", 0.0, probability, SAFE, view="augmentation", help="Probability of a vertical flip.")
 key("AUG.AUTO_AUGMENT", "rand-m9-mstd0.5-inc1", augment_policy, SAFE, view="augmentation",
     help="timm's RandAugment string, an AutoAugment policy (`v0`, `original`, `3a`) or `none`.")
@@ -539,7 +543,8 @@ key("TEXT.LR_SCALE", 0.1, positive, SAFE | NEVER_CHANGES,
 # Evaluation
 # ----------------------------------------------------------------------------------------------------------------------
 key("TEST.CROP", True, boolean, SAFE | MAY_CHANGE | SCORED,
-    help="Evaluate on a central crop. If false, on the whole image, which is squashed for a fixed-size model.")
+    help="Evaluate on a central crop. If false, on the whole image, which is squashed for a fixed-size model. "
+         "Unless you set a crop, false for wide or tall images.")
 key("TEST.CROP_PCT", None, optional(number(0.05, 2)), SAFE | MAY_CHANGE | SCORED,
     help="The share of the resized image's side that the crop keeps. None: as the weights say, else 0.875.")
 key("TEST.CROP_MODE", None, optional(choice("center", "squash", "border")), SAFE | MAY_CHANGE | SCORED,
@@ -657,6 +662,13 @@ def is_set(config: CfgNode, name: str) -> bool:
     """Whether the user chose the key's value, in a file, on the command line or by assigning to it."""
     value = functools.reduce(operator.getitem, name.split("."), config)
     return value is not None and (value != SCHEMA.keys[name].default or origin_of(config, name) is not None)
+
+
+def is_users_choice(config: CfgNode, name: str) -> bool:
+    """Unlike `is_set`, this does not count the value of a shipped recipe."""
+    provenance, origin = provenance_of(config), origin_of(config, name)
+    loaded = provenance.values[name] if provenance else SCHEMA.keys[name].default
+    return SCHEMA.flatten(config)[name] != loaded or (origin is not None and not shipped_name(origin))
 
 
 def with_values(config: CfgNode, values: Values) -> CfgNode:

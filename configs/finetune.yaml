@@ -1,7 +1,7 @@
 # Fine-tuning on your own class folders. MODEL.TIMM.NAME may be any timm model with pretrained weights.
 BASE: timm/resnet18.yaml
 TAG: finetune
-DATA: {DATASET: folder, BATCH_SIZE: 32, APPLY_EXIF: true}
+DATA: {DATASET: folder, BATCH_SIZE: 32}
 AUG: {SCALE: [0.35, 1], AUTO_AUGMENT: none, COLOR_JITTER: 0.2, MIXUP: 0, CUTMIX: 0, REPROB: 0}
 MODEL: {HEAD_INIT: auto}
 # At this batch of 32 on one GPU, the peak rate is 5e-4. It grows with the square root of the global batch, and is up

@@ -15,7 +15,6 @@ MODEL:
     REG_TOKENS: 4
 
 DATA:
-  APPLY_EXIF: false  # As for published ImageNet figures. Turn it on for your own photos.
   BATCH_SIZE: 64  # At 576 patches; 144 images at 256 and 288 at 128.
   NUM_WORKERS: auto
   NAFLEX:

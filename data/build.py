@@ -62,7 +62,8 @@ def build_loader(
 
     def build(earlier: Earlier, state: dict[str, Any] | None) -> tuple[Any, Images, Any, EvalLoader]:
         own_sets, fixed = (dataset_train, dataset_val), stored_classes or classes
-        resolved, train, val, earlier = open_as_given(followed, fixed, *own_sets, trains=trains, earlier=earlier)
+        opened = open_as_given(followed, fixed, *own_sets, trains=trains, earlier=earlier)
+        resolved, train, val, earlier = opened.inspected()
         val, settled = leave_out_trained(val, earlier.history, config, earlier), SCHEMA.flatten(resolved)
         for name in SETTLED_BY_DATA:
             set_value(config, name, settled[name])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from yacs.config import CfgNode
 
 from vitkiln.config import with_values
+from vitkiln.utils.config.rules import Values
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
@@ -16,7 +17,8 @@ from .datasets.images import ImageDataset, Images
 from .datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
 from .datasets.split_record import SplitRecord
 from .datasets.unlabelled import add_unlabelled
-from .logits.manifest import existing_manifest, store_folder, teacher_history
+from .inspection import BACKGROUND, CHOSEN_KEYS, FOLLOWS_ASPECT, WHITE_LEVEL, follow_images
+from .logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from .logits.outputs import projection_width
 from .logits.stored_images import list_path
 from .migrations.readings import READINGS
@@ -24,7 +26,7 @@ from .migrations.splits import split_of_store, with_recorded_split
 from .sources.entries import NoLabels, is_number
 
 # `build_loader` writes these back into its caller's config.
-SETTLED_BY_DATA = ("MODEL.NUM_CLASSES", "DATA.UNLABELLED", "DATA.VAL_HOLDOUT")
+SETTLED_BY_DATA = ("MODEL.NUM_CLASSES", "DATA.UNLABELLED", "DATA.VAL_HOLDOUT", *CHOSEN_KEYS)
 
 
 class OpenedData(NamedTuple):
@@ -37,6 +39,21 @@ class OpenedData(NamedTuple):
     def found(self) -> FoundBySplit:
         splits = {"train": self.train, "val": self.val}
         return {name: split.source.found for name, split in splits.items() if isinstance(split, ImageDataset)}
+
+    def inspected(self, names: Sequence[str] = CHOSEN_KEYS, recorded: Values | None = None) -> "OpenedData":
+        """With the keys that depend on what the images look like. What a run has `recorded` wins over its store."""
+        stored = _choices_of(existing_manifest(self.config)) if self.train else {}
+        return self._replace(config=follow_images(self.config, self.train, self.val, names, stored, recorded))
+
+
+def _choices_of(store: Manifest | None) -> Values:
+    if store is None:
+        return {}
+    # A store leaves out the keys that its release lacked, and those of a stage that is off.
+    unlisted = {BACKGROUND: None, WHITE_LEVEL: None} | (
+        {} if store.framing["keeps_aspect"] else {FOLLOWS_ASPECT: False}
+    )
+    return unlisted | {name: store.content[name] for name in CHOSEN_KEYS if name in store.content}
 
 
 def earlier_run(contents: dict[str, Any], config: CfgNode) -> Earlier:
@@ -82,18 +99,25 @@ def open_as_given(
 
 
 def open_for_training(
-    config: CfgNode, teacher_classes: Sequence[str] | None = None, earlier: Earlier = NOTHING_EARLIER
+    config: CfgNode,
+    teacher_classes: Sequence[str] | None = None,
+    earlier: Earlier = NOTHING_EARLIER,
+    recorded: Values | None = None,
 ) -> OpenedData:
-    """If the loss uses no labels and the data has none, it is read as unlabelled, in the `teacher_classes`."""
+    """If the loss uses no labels and the data has none, it is read as unlabelled, in the `teacher_classes`.
+
+    `recorded` is as in `OpenedData.inspected`.
+    """
     config, stored_classes = follow_store(config)
     teacher_classes = stored_classes or teacher_classes
     if config.DATA.UNLABELLED is None and _needs_no_labels(config):
         try:
-            return _open_if_labelled(config, teacher_classes, earlier)
+            return _open_if_labelled(config, teacher_classes, earlier).inspected(recorded=recorded)
         except NoLabels as cause:
             log.warning(f"Distilling without labels, as if DATA.UNLABELLED were set. To train with them: {cause}")
             config = with_values(config, {"DATA.UNLABELLED": True})
-    return open_as_given(config, teacher_classes if config.DATA.UNLABELLED else None, trains=True, earlier=earlier)
+    classes = teacher_classes if config.DATA.UNLABELLED else None
+    return open_as_given(config, classes, trains=True, earlier=earlier).inspected(recorded=recorded)
 
 
 def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:

@@ -11,12 +11,14 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, config_values, is_set, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
+from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, WHITE_LEVEL
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.data.targets.build import TARGET_KEYS
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_models import describe_pretrained
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.files import read_opts
+from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import ModelError, differences
 from vitkiln.utils.log import log
 
@@ -25,7 +27,6 @@ from .checkpoint.files import is_ours
 # What weights say about their input, by the names of our keys. `DATA.MEAN` and `DATA.STD` are always lists.
 Recorded = dict[str, Any]
 _PREDICTS_NUMBERS = "predicts numbers"
-_DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
 
 
 def recorded_by(weights: Weights) -> Recorded:
@@ -44,7 +45,7 @@ def recorded_by(weights: Weights) -> Recorded:
         values["DATA.REGRESSION"] = True
     if is_recorded:  # Other programs do not say what their models predict.
         values[_PREDICTS_NUMBERS] = bool(values.get("DATA.REGRESSION"))
-    recorded = {name: value for name, value in values.items() if value is not None}
+    recorded = {name: value for name, value in values.items() if value is not None or name in DECODING_KEYS}
     for name in recorded.keys() & {"DATA.MEAN", "DATA.STD"}:
         (setting,) = read_opts([name, recorded[name]], SCHEMA, weights.origin)
         recorded[name] = setting.value
@@ -57,6 +58,8 @@ def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
     entries |= {"crop_pct": "TEST.CROP_PCT", "crop_mode": "TEST.CROP_MODE", "crop_border_pixels": "TEST.CROP_BORDER"}
     recorded = {name: pretrained_cfg[entry] for entry, name in entries.items() if pretrained_cfg.get(entry)}
     recorded |= {name: pretrained_cfg[entry] for entry, name in EXPORTED_KEYS.items() if entry in pretrained_cfg}
+    if "apply_exif" in pretrained_cfg:  # One of our exports. Those of format 1 leave out a None.
+        recorded = {BACKGROUND: None, WHITE_LEVEL: None} | recorded
     if "bucket_size" in pretrained_cfg:
         recorded["DATA.IMG_SIZE"] = pretrained_cfg["bucket_size"]
     elif isinstance(size := pretrained_cfg.get("input_size"), list | tuple) and len(size) == 3:
@@ -123,13 +126,11 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
         recorded = recorded_by_publisher(config)
     else:
         return config
-    if not start:
-        warn_of_other_decoding(config, recorded, str(source))
     return _follow(config, recorded, [], str(source))
 
 
 def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
-    """A frozen backbone does best at its own size and crop. The kind of label and the split are the data's."""
+    """A frozen backbone does best at its own size and crop. Its labels, split and decoding are the data's."""
     if source := config.MODEL.PRETRAINED:
         recorded = recorded_by(reader.read(source))
     elif source := published_name(config):
@@ -141,7 +142,7 @@ def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
 
 def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
     """Those that follow the weights of a model that is not trained any further."""
-    names = ["DATA.INTERPOLATION", *_DECODING_KEYS, "TEST.CROP_BORDER"]
+    names = ["DATA.INTERPOLATION", "TEST.CROP_BORDER"]
     if config.MODEL.TYPE == "timm" and not config.DATA.NAFLEX.ENABLED:
         names.append("DATA.ASPECT_BUCKETS")
     if not (is_set(config, "TEST.CROP_PCT") or is_set(config, "TEST.CROP_MODE")):
@@ -156,7 +157,7 @@ def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
 
 
 def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
-    names = [*_input_keys(config, recorded), "TEST.THRESHOLD", *TARGET_KEYS]
+    names = [*_input_keys(config, recorded), *DECODING_KEYS, "TEST.THRESHOLD", *TARGET_KEYS]
     config = _follow(config, recorded, names, origin)
     is_known = _PREDICTS_NUMBERS in recorded or "DATA.REGRESSION" in recorded
     if is_known and bool(recorded.get("DATA.REGRESSION")) != bool(config.DATA.REGRESSION):
@@ -170,16 +171,21 @@ def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> Cf
 def warn_of_other_decoding(config: CfgNode, recorded: Recorded, subject: str) -> None:
     """If a model was made with a setting for decoding that `config` does not have."""
     current = config_values(config)
-    for name in _DECODING_KEYS:
-        if name in recorded and recorded[name] not in (SCHEMA.keys[name].default, current[name]):
+    for name in (BACKGROUND, WHITE_LEVEL):
+        if recorded.get(name) not in (None, AUTO) and current[name] not in (AUTO, recorded[name]):
             log.warning(f"{subject} was made for {name} {recorded[name]}, and this config has {current[name]}.")
 
 
 def _follow(config: CfgNode, recorded: Recorded, names: list[str], origin: str) -> CfgNode:
     """Takes the normalisation and those of the keys that are unset, and logs what this changes."""
+    current = config_values(config)
+
+    def is_given(name: str) -> bool:
+        return bool(current[name] != AUTO) if name in DECODING_KEYS else is_set(config, name)
+
     if not is_set(config, "DATA.MEAN_AND_STD_TYPE") and {"DATA.MEAN", "DATA.STD"} <= recorded.keys():
         names = ["DATA.MEAN", "DATA.STD", *names]
-    pairs = [word for name in names if name in recorded and not is_set(config, name) for word in (name, recorded[name])]
+    pairs = [word for name in names if name in recorded and not is_given(name) for word in (name, recorded[name])]
     taken, details = {name: value for name, value, _ in read_opts(pairs, SCHEMA, origin)}, {}
     if {"DATA.MEAN", "DATA.STD"} <= taken.keys():
         normalisation = Normalisation.for_channels(taken["DATA.MEAN"], taken["DATA.STD"], config.DATA.IN_CHANS)
@@ -187,7 +193,6 @@ def _follow(config: CfgNode, recorded: Recorded, names: list[str], origin: str) 
         if normalisation.name:
             taken = {"DATA.MEAN_AND_STD_TYPE": normalisation.name} | taken | {"DATA.MEAN": None, "DATA.STD": None}
             details["DATA.MEAN_AND_STD_TYPE"] = f" ({normalisation})"
-    current = config_values(config)
     if changes := [f"{name} {value}{details.get(name, '')}" for name, value in taken.items() if value != current[name]]:
         log.info(f"Preprocessing taken from {origin}: {', '.join(changes)}")
     return with_values(config, taken)

@@ -18,6 +18,7 @@ from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
+from vitkiln.data.inspection import BACKGROUND, CHOSEN_KEYS, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL
 from vitkiln.data.loading.loader import SEGMENTS
 from vitkiln.data.logits.manifest import existing_manifest, store_folder, teacher_history
 from vitkiln.data.logits.outputs import projection_width, taught_outputs
@@ -28,6 +29,8 @@ from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_fo
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.config.rules import Values
+from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import RunError, differences, indented
 from vitkiln.utils.log import log
@@ -120,7 +123,8 @@ def resolve(
             with_stored_outputs(config, stored), device, reader if only_teacher else WeightsReader(), begun_with
         )
     resumed.update(with_recorded_split(resumed, config))  # For the resume check too.
-    opened = open_for_training(config, classes_of(members), continuing(resumed, config))
+    chosen = _choices_of_run(resumed) if resumed or stored else _choices_of_teacher(members)
+    opened = open_for_training(config, classes_of(members), continuing(resumed, config), chosen)
     config, train_set, val_set, earlier = opened
     assert train_set is not None
     _warn_of_other_reading(earlier.found, opened)
@@ -158,6 +162,18 @@ def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
     return replace(earlier, keeps_validation=True)
 
 
+def _choices_of_run(checkpoint: dict[str, Any]) -> Values:
+    """What the images decided when the run began. They are not inspected again."""
+    stored, users = config_values(str(checkpoint.get("config"))), checkpoint.get("resolved", {}).get("set by user", ())
+    return {name: stored[name] for name in CHOSEN_KEYS if name in stored and name not in users}
+
+
+def _choices_of_teacher(members: Sequence[TrainedModel]) -> Values:
+    """A teacher sees the images that its student decodes."""
+    values = config_values(members[0].config) if members else {}
+    return {name: values[name] for name in (BACKGROUND, WHITE_LEVEL) if values.get(name) not in (None, AUTO)}
+
+
 def _starting_run(config: CfgNode, start: Path | None, reader: WeightsReader) -> dict[str, Any]:
     source = start or config.MODEL.PRETRAINED
     return reader.read(source).contents if source else published_run(config)
@@ -189,20 +205,21 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
         values["MODEL.LABEL_SMOOTHING"] = 0.0
     if config.DATA.SAMPLING != "uniform":  # Every image is used once, so weights must do what sampling would.
         values["TRAIN.CLASS_WEIGHTS"] = config.TRAIN.CLASS_WEIGHTS or config.DATA.SAMPLING
-    config = follow_for_probing(with_values(config, values), reader)
-    opened = open_as_given(with_values(config, {"DATA.IMG_SIZE": eval_size(config)}), trains=True)
+    opened = open_as_given(with_values(config, values), trains=True).inspected((*DECODING_KEYS, EVAL_CROP))
     assert opened.train is not None
+    config = follow_for_probing(opened.config, reader)
+    config = with_values(config, {"DATA.IMG_SIZE": eval_size(config)})
     history = _history_of([_starting_run(config, None, reader)], config)
     val_set = leave_out_trained(opened.val, history, config, NOTHING_EARLIER)
     wait_for_slow_start()
-    return ResolvedRun(opened.config, opened.train, val_set, opened.train.classes, opened.found, history=history)
+    return ResolvedRun(config, opened.train, val_set, opened.train.classes, opened.found, history=history)
 
 
 def _for_evaluation(
     config: CfgNode, device: torch.device, reader: WeightsReader, trained: TrainedModel, split: str
 ) -> ResolvedRun:
     fixed_classes = trained.fixed_classes if trained.classifies else None
-    opened = open_for_scoring(config, fixed_classes, trained.run, split)
+    opened = open_for_scoring(config, fixed_classes, trained.run, split).inspected(DECODING_KEYS)
     config, _, val_set, _ = opened
     if (
         split == "val"

@@ -14,9 +14,9 @@ from yacs.config import CfgNode
 from vitkiln.data import ImageDataset
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.datasets.factory import open_data_path, open_test_split
+from vitkiln.data.inspection import DECODING_KEYS, follow_images
 from vitkiln.data.loading.workers import run_in_workers
-from vitkiln.data.sources.copies import is_pixels
-from vitkiln.data.sources.decode import read_header, unzipped
+from vitkiln.data.sources.decode import unzipped
 from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_start, world_size
@@ -31,7 +31,7 @@ IMAGES_PER_CHUNK = 64
 CLASSES_SHOWN = 50
 FILES_SHOWN = 50  # For each kind of warning. The JSON report has them all.
 PERCENTILES = (0, 5, 50, 95, 100)
-BLANK_RANGE = 16  # An image is nearly blank if no channel spans more levels. 12 bits read as 16 span 15.
+BLANK_RANGE = 16  # An image is nearly blank if no channel spans more levels.
 
 _IMAGE = np.dtype([("index", "i8"), ("height", "i4"), ("width", "i4"), ("hash", "S16")])
 
@@ -62,17 +62,8 @@ class _ChunkChecker(Dataset[_Findings]):
                 messages["damaged"].append(f"{name} decodes, but may be damaged. The decoder says: {complaint}")
             if all(np.ptp(channel) <= BLANK_RANGE for channel in cv2.split(sample.image)):
                 levels = f"levels {sample.image.min()} to {sample.image.max()}"
-                messages["blank"].append(f"{name} is blank or nearly so ({levels}).{_why_blank(encoded)}")
+                messages["blank"].append(f"{name} is blank or nearly so ({levels}).")
         return _Findings(np.array(images, _IMAGE), messages)
-
-
-def _why_blank(encoded: bytes) -> str:
-    if encoded.startswith(JPEG_START) or is_pixels(encoded):
-        return ""
-    header = read_header(encoded)
-    if header.has_transparency_data or header.mode == "P":
-        return " If it is drawn on a transparent ground, set DATA.BACKGROUND, for example to white."
-    return " If it uses only part of its bit depth, set DATA.WHITE_LEVEL, for example to 4095 for 12 bits."
 
 
 def run(job: Job) -> None:
@@ -80,7 +71,8 @@ def run(job: Job) -> None:
         train, val = open_data_path(job.config, trains=None, reindex=rank() == 0, earlier=job.earlier())
     except NoLabels as error:
         raise NoLabels(f"{error}\nTo check images that have no labels, add --opts DATA.UNLABELLED true") from None
-    splits = {"train": train, "val": val, "test": open_test_split(job.config, train, val)}
+    config = follow_images(job.config, train, val, DECODING_KEYS)
+    splits = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     datasets = {split: dataset for split, dataset in splits.items() if dataset}
     findings = {split: _decode_all(split, dataset, job.config) for split, dataset in datasets.items()}
     if rank() != 0:

@@ -1,13 +1,17 @@
 """`pack`: turns a data set into indexed shards, of encoded images or of pixels."""
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
 
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_loader_options
+from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.datasets.finding import data_root
 from vitkiln.data.datasets.separation import Earlier
+from vitkiln.data.inspection import DECODING_KEYS, SAMPLE, follow_images, packed_decoding
 from vitkiln.data.pack.shards import (
     DEFAULT_DECODED_SIDE,
     Conversion,
@@ -20,6 +24,8 @@ from vitkiln.data.pack.shards import (
 from vitkiln.data.pack.splits import Packable, ParquetSplit, find_parquet
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description
+from vitkiln.data.targets.no_labels import Unlabelled
+from vitkiln.utils.config.rules import Values
 from vitkiln.utils.distributed import world_size
 from vitkiln.utils.errors import RunError, differences
 from vitkiln.utils.log import log
@@ -44,8 +50,8 @@ def run(job: Job) -> None:
         )
     short_side = args.short_side or (DEFAULT_DECODED_SIDE if args.decoded else None)
     convert = Conversion(short_side, Decoding.from_config(config), args.decoded, args.quality)
-    splits = _open_splits(config, convert, job.earlier())
     with writing(args.to, "--to"):
+        splits, convert = _open_splits(config, convert, job.earlier(), _begun_in(local_path(args.to)))
         _pack(splits, local_path(args.to), convert, config)
     log.info(f"Done. Train with --data-path {without_secrets(str(args.to))}")
 
@@ -73,15 +79,24 @@ def _pack(splits: dict[str, Packable], folder: Path, convert: Conversion, config
             remove(writer.folder / BEGUN)
 
 
-def _open_splits(config: CfgNode, convert: Conversion, earlier: Earlier) -> dict[str, Packable]:
+def _open_splits(
+    config: CfgNode, convert: Conversion, earlier: Earlier, begun: Values
+) -> tuple[dict[str, Packable], Conversion]:
+    """The conversion gets the decoding that the images need, or that the pack was `begun` with."""
     if files := find_parquet(data_root(config)):
         log.info(f"Reading {' and '.join(paths[0].name for paths in files.values())}, and the other files of each")
         splits = {name: ParquetSplit(paths) for name, paths in files.items()}
         if "test" in splits and not splits["test"].has_labels():
             log.warning("The test split is left out: it has no labels.")
             del splits["test"]
-        return dict(splits)
+        first = next(iter(splits.values()))
+        files_of = [(item.encoded, None) for item in itertools.islice(first.items(0), SAMPLE)]
+        sample = CustomImages(files_of, [], convert.decoding, Unlabelled())
+        follow_images(config, None, sample, DECODING_KEYS, begun)
+        return dict(splits), replace(convert, decoding=sample.decoding)
     train, val = open_data_path(config, trains=None, earlier=earlier)
+    config = follow_images(config, train, val, DECODING_KEYS, begun)
+    convert = replace(convert, decoding=val.decoding)
     datasets = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     for source in (dataset.source for dataset in datasets.values() if dataset):
         was_shrunk_with = source.packed if source.packed and source.packed["short_side"] else {}
@@ -90,7 +105,12 @@ def _open_splits(config: CfgNode, convert: Conversion, earlier: Earlier) -> dict
     packable: dict[str, Packable] = {name: convert.split_of(dataset) for name, dataset in datasets.items() if dataset}
     if val.source.holdout:
         packable["train"].description["holdout_seed"] = val.source.holdout.seed
-    return packable
+    return packable, convert
+
+
+def _begun_in(folder: Path) -> Values:
+    begun = [path for name in (DESCRIPTION, BEGUN) for path in sorted(folder.glob(f"*/{name}"))]
+    return packed_decoding(read_description(begun[0].parent, begun[0].name)) if begun else {}
 
 
 def _check_folder(writer: ShardWriter) -> None:

@@ -37,6 +37,12 @@ def small_set(tmp_path_factory):
     return write_folders(tmp_path_factory.mktemp("small"), train=17, val=(4, 3, 3))
 
 
+@pytest.fixture
+def no_inspection(monkeypatch):
+    """For tests that count reads. A start reads a sample of the images, which is all of a small set."""
+    monkeypatch.setattr("vitkiln.data.inspection.SAMPLE", 0)
+
+
 @pytest.fixture(autouse=True)
 def no_stale_log_handlers():
     """A command run in this process logs to a stream that pytest closes after the test."""

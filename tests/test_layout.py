@@ -21,6 +21,7 @@ ORDER = [
     "data.render",
     "data.logits",
     "data.migrations",
+    "data.inspection",
     "data.resolve",
     "data.loading",
     "data.pack",

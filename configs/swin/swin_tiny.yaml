@@ -1,3 +1,3 @@
 # The defaults of the keys are Swin-T and its ImageNet-1k recipe.
 MODEL: {TYPE: swin, NAME: swin_tiny_patch4_window7_224, DROP_PATH_RATE: 0.2}
-DATA: {APPLY_EXIF: false, NUM_WORKERS: auto}
+DATA: {NUM_WORKERS: auto}

@@ -1,5 +1,5 @@
 # timm's pretrained ResNet-18. With --eval it checks a data set and the pipeline against a known model.
-DATA: {APPLY_EXIF: false, NUM_WORKERS: auto}
+DATA: {NUM_WORKERS: auto}
 MODEL:
   TYPE: timm
   DROP_PATH_RATE: 0

@@ -167,7 +167,8 @@ class Framing:
 
 
 def config_framing(config: CfgNode) -> Framing:
-    return Framing(config.DATA.IMG_SIZE, bool(config.DATA.NAFLEX.ENABLED or config.DATA.ASPECT_BUCKETS))
+    keeps_aspect = config.DATA.NAFLEX.ENABLED or config.DATA.ASPECT_BUCKETS or config.AUG.CROP_FOLLOWS_ASPECT
+    return Framing(config.DATA.IMG_SIZE, bool(keeps_aspect))
 
 
 def build_recipe(config: CfgNode, framing: Framing | None = None) -> Recipe:

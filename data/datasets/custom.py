@@ -4,31 +4,36 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 import torch
 from numpy.typing import NDArray
 
+from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.user_code import user_code
 
 from ..shapes import Image, Wanted
-from ..sources.decode import Decoding, cut_region, on_background, to_eight_bits
+from ..sources.decode import Decoding, as_rgba, cut_region, decode, is_deep, open_with_pillow, read_header
 from ..sources.entries import Scan, report_skipped, walk
+from ..sources.jpeg import ORIENTATION, turned
+from ..sources.levels import on_background, to_eight_bits
 from ..targets.base import UNLABELLED, Label, Target
 from ..targets.no_labels import Unlabelled
 from .images import Images, Sample
+
+FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")  # Pillow's names of those that we read.
 
 
 def as_pixels(image: Any, decoding: Decoding | None = None) -> Image:
     """A PIL image, a channels-last array or a channels-first tensor as a `[H, W, 1 or 3]` uint8 array."""
     if isinstance(image, PIL.Image.Image):
-        image = _from_pillow(image, decoding or Decoding())
+        image = _from_pillow(image, decoding or Decoding(background=AUTO, white_level=AUTO))
     elif isinstance(image, torch.Tensor) and image.dtype == torch.uint8:
         image = image.numpy().transpose(1, 2, 0) if image.ndim == 3 else image.numpy()
     if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.size:
@@ -43,20 +48,46 @@ def as_pixels(image: Any, decoding: Decoding | None = None) -> Image:
 
 
 def _from_pillow(image: PIL.Image.Image, decoding: Decoding) -> Image:
-    # Pillow's own conversion clips deep images at 255 instead of scaling them.
-    if image.mode.startswith("I;16") and not decoding.white_level:
-        return np.asarray(np.array(image) >> 8, np.uint8)
-    if image.mode.startswith("I;16") or (image.mode in ("I", "F") and decoding.white_level):
-        return to_eight_bits(np.array(image), decoding.white_level)
-    if image.mode in ("I", "F") and np.array(image).max() > 255:
-        raise DataError(
-            f"The image's {image.mode} samples exceed 255. Set DATA.WHITE_LEVEL to the value that means white."
-        )
-    if image.mode == "F" and np.array(image).max() <= 1:
-        return to_eight_bits(np.array(image), 1)
-    if decoding.background and image.has_transparency_data:
-        return on_background(image, decoding.background)
-    return np.array(image if image.mode in ("L", "RGB") else image.convert("L" if image.mode == "1" else "RGB"))
+    white_level = decoding.white_level
+    if (encoded := _deep_file_of(image)) and (white_level or image.format == "PPM"):
+        pixels = decode(encoded, replace(decoding, exif=False))
+        return pixels[..., 0] if image.mode.startswith(("I", "F")) and not image.has_transparency_data else pixels
+    is_laid = bool(decoding.background) and image.has_transparency_data
+    if not image.mode.startswith(("I", "F")):
+        if is_laid:
+            return on_background(as_rgba(image), decoding.background)
+        return np.array(image if image.mode in ("L", "RGB") else image.convert("L" if image.mode == "1" else "RGB"))
+
+    values = np.array(image)  # Pillow's own conversion clips deep images at 255 instead of scaling them.
+    is_converted = image.mode in ("I", "F") and white_level in (None, AUTO) and values.max() <= 255
+    if is_converted and not (image.mode == "F" and values.max() <= 1):  # From 8 bits, as by `convert("F")`.
+        return np.array(image.convert("L"))
+    grey = to_eight_bits(values.astype(np.uint16) if image.mode.startswith("I;16") else values, white_level)
+    return on_background(np.dstack([grey] * 3 + [as_rgba(image)[..., 3]]), decoding.background) if is_laid else grey
+
+
+def _unread_file_of(image: Any) -> bytes | None:
+    """The file of an image that is still as `Image.open` returned it."""
+    is_untouched = getattr(image, "tile", None) and image.fp and not (image.tell() or image.decoderconfig)
+    if not is_untouched or image.format not in FORMATS:
+        return None
+    place = image.fp.tell()
+    image.fp.seek(0)
+    encoded = bytes(image.fp.read())
+    image.fp.seek(place)
+    return encoded
+
+
+def _deep_file_of(image: Any) -> bytes | None:
+    """The file of an unedited image of more than 8 bits. Pillow drops the low bits of colours, and rescales a PGM."""
+    if image.format not in ("PNG", "TIFF", "PPM") or not (image.format == "PPM" or image.mode in ("RGB", "RGBA")):
+        return None
+    encoded = unread = _unread_file_of(image)
+    if not unread and os.path.isfile(getattr(image, "filename", "")):
+        encoded = Path(image.filename).read_bytes()
+    if not (encoded and is_deep(encoded, read_header(encoded))):
+        return None
+    return encoded if unread or open_with_pillow(encoded).tobytes() == image.tobytes() else None
 
 
 def declared_classes(dataset: Any) -> list[str] | None:
@@ -120,8 +151,18 @@ class CustomImages(Images):
             raise DataError(f"The data set's {self.name(index)}: {error}") from None
         if pixels.shape[2] == 1:
             pixels = cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
-        region, size = cut_region(pixels, needed)
+        upright = pixels
+        if isinstance(image, PIL.Image.Image) and self.decoding.exif:
+            upright = np.ascontiguousarray(turned(pixels, image.getexif().get(ORIENTATION, 1)))
+        region, size = cut_region(upright, needed)
         return Sample(region, label, size, pixels.data, caption)
+
+    def undecoded(self, index: int) -> Any:
+        with user_code(f"the data set, at item {index}"):
+            image = unpack_item(self.dataset[index], self.name(index), may_be_bare=not self.labelled)[0]
+            if isinstance(image, PIL.Image.Image):
+                return _deep_file_of(image) or image.copy()
+        return Path(image).read_bytes() if isinstance(image, str | os.PathLike) else image
 
     def label_sets(self) -> tuple[list[tuple[int, ...]], NDArray[np.int64]]:
         targets = _targets_of(self.dataset)
@@ -159,7 +200,7 @@ class GivenImages(CustomImages):
     def __init__(self, images: Any, decoding: Decoding) -> None:
         is_one_array = isinstance(images, np.ndarray | torch.Tensor) and images.ndim in (2, 3)
         is_one = is_one_array or isinstance(images, str | bytes | io.IOBase) or not isinstance(images, Iterable)
-        found = [each for image in ([images] if is_one else images) for each in _expanded(image, decoding)]
+        found = [each for image in ([images] if is_one else images) for each in _expanded(image)]
         super().__init__(found, [], decoding, Unlabelled())
 
     def name(self, index: int) -> str:
@@ -172,10 +213,10 @@ class GivenImages(CustomImages):
         return self.to_sample(index, (image, None), needed)
 
 
-def _expanded(image: Any, decoding: Decoding) -> list[Any]:
+def _expanded(image: Any) -> list[Any]:
     if isinstance(image, PIL.Image.Image):
-        # This also reads a lazily opened file, whose position forked workers would otherwise share.
-        return [PIL.ImageOps.exif_transpose(image) if decoding.exif else image.copy()]
+        # Either way it is read now, because forked workers would share the position in its file.
+        return [_unread_file_of(image) or _deep_file_of(image) or image.copy()]
     if isinstance(image, io.IOBase):
         return [image.read()]
     if not isinstance(image, str | os.PathLike):

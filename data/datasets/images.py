@@ -100,6 +100,10 @@ class Images(Dataset[tuple[Image, int]]):
         """The sample's `raw` bytes. A subclass that can read them without decoding does so."""
         return self.sample(index).raw
 
+    def undecoded(self, index: int) -> Any:
+        """The bytes of its file or, from a user's data set, perhaps a PIL image or an array."""
+        return self.raw(index)
+
     def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
         """Says which images are read inside this block. Those in a bucket are then asked for all at once."""
         return nullcontext()
@@ -250,3 +254,6 @@ class Selection(Images):
 
     def raw(self, index: int) -> Any:
         return self.whole.raw(int(self.ids[index]))
+
+    def undecoded(self, index: int) -> Any:
+        return self.whole.undecoded(int(self.ids[index]))

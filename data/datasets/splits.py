@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
 
@@ -254,7 +255,7 @@ def _report_layouts(finder: Finder, data: CfgNode, listings: dict[str, Listing |
         log.info("%s: %s layout, %s", split, listing.layout, listing.origin)
         if listing.packed and listing.packed["short_side"]:
             for name in ("APPLY_EXIF", "BACKGROUND", "WHITE_LEVEL"):
-                if (packed_with := listing.packed.get(name.lower())) != data[name]:
+                if data[name] not in (AUTO, packed_with := listing.packed.get(name.lower())):
                     log.warning(
                         f"{listing.origin} was shrunk with DATA.{name} {packed_with}, which cannot be undone. "
                         f"For {data[name]} to take effect, pack the originals again."

@@ -13,16 +13,19 @@ import PIL.ImageOps
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 
 from ..shapes import Image, Wanted
 from .copies import Encoded, is_pixels, original_of, read_pixels
 from .jpeg import JPEG_END, JPEG_START, ORIENTATION, decode_plain_jpeg
+from .levels import Colour, on_background, to_eight_bits
 
 MAX_PIXELS = 178_956_970  # The same limit as that of Pillow, which reads the header for us.
 MAX_BYTES = 1 << 30
 
-_PHOTOMETRIC, _MIN_IS_WHITE = 0x106, 0  # A TIFF tag, and one of its values.
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _MIN_IS_WHITE = 0x102, 0x106, 0  # Two TIFF tags, and a value of the second.
+_PNG_METADATA = (b"iCCP", b"iTXt", b"tEXt", b"zTXt")
 _PNG_START, _GZIP_START, _TIFF_STARTS = b"\x89PNG", b"\x1f\x8b", (b"II*\0", b"MM\0*")
 # The last of the three numbers is the maximum.
 _PNM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
@@ -30,21 +33,21 @@ _PNM_HEADER = re.compile(rb"P([2356])(?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}")
 
 @dataclass(frozen=True)
 class Decoding:
-    """The settings that decide which pixels a file gives."""
+    """The settings that decide which pixels a file gives. One that is `AUTO` is chosen for each image by itself."""
 
     exif: bool = True
-    background: tuple[int, ...] | None = None  # Shows through transparent pixels. Without it, alpha is dropped.
-    white_level: float | None = None  # In images of more than 8 bits. By default 65535, or 1 for floats.
+    background: Colour | str | None = None  # Shows through transparent pixels. Without it, alpha is dropped.
+    white_level: float | str | None = None  # In images of more than 8 bits. By default 65535, or 1 for floats.
 
     @classmethod
     def from_config(cls, config: CfgNode) -> "Decoding":
         data = config.DATA
-        background = tuple(data.BACKGROUND) if data.BACKGROUND else None
-        return cls(data.APPLY_EXIF, background, data.WHITE_LEVEL)
+        background = tuple(data.BACKGROUND) if isinstance(data.BACKGROUND, list) else data.BACKGROUND
+        return cls(bool(data.APPLY_EXIF), background, data.WHITE_LEVEL)
 
     def describe(self) -> dict[str, Any]:
         """As pack.json has them."""
-        background = list(self.background) if self.background else None
+        background = list(self.background) if isinstance(self.background, tuple) else self.background
         return {"apply_exif": self.exif, "background": background, "white_level": self.white_level}
 
 
@@ -82,24 +85,26 @@ def cut_region(image: Image, wanted: Wanted | None) -> tuple[Image, tuple[int, i
 
 def _decode_any(encoded: bytes, decoding: Decoding) -> Image:
     header = read_header(encoded)
-    may_need_pillow = decoding.background or header.format == "AVIF"
-    if may_need_pillow and (image := _with_pillow(encoded, decoding)) is not None:
-        return image
+    is_laid = bool(decoding.background) and has_alpha(encoded, header)
+    if header.format != "AVIF" and not is_laid:
+        return _colours(encoded, header, decoding)
+    image = open_with_pillow(encoded)  # OpenCV gets transparency wrong, and the orientation of an AVIF.
+    image = PIL.ImageOps.exif_transpose(image) if decoding.exif else image
+    if not is_laid:
+        return np.array(image.convert("RGB"))
+    rgba = as_rgba(image)
+    if is_deep(encoded, header):  # Pillow cuts or clips deep samples to 8 bits.
+        rgba[..., :3] = _colours(encoded, header, decoding)
+    return on_background(rgba, decoding.background)
 
-    flags = cv2.IMREAD_COLOR_RGB | (0 if decoding.exif else cv2.IMREAD_IGNORE_ORIENTATION)
+
+def _colours(encoded: bytes, header: Any, decoding: Decoding) -> Image:
+    """Without the alpha channel."""
     pnm_maximum = _pnm_maximum(encoded)
-    if header.format == "TIFF" and header.mode in ("F", "I"):
-        image = _with_opencv(encoded, cv2.IMREAD_UNCHANGED)  # OpenCV cannot turn 32-bit grey into colour.
-    elif decoding.white_level or pnm_maximum:
-        image = _with_opencv(encoded, flags | cv2.IMREAD_ANYDEPTH)
-    else:
-        image = _with_opencv(encoded, flags)
-    if image is None and encoded.startswith(JPEG_START):
-        image = _decode_without_end(encoded, flags)
-    if image is None:
-        raise DataError("it is damaged or cut short")
+    image = read_samples(encoded, header, decoding.exif, keeps_depth=bool(decoding.white_level or pnm_maximum))
     if image.dtype != np.uint8:
-        image = to_eight_bits(image, decoding.white_level or pnm_maximum)
+        white_level = decoding.white_level
+        image = to_eight_bits(image, pnm_maximum if pnm_maximum and white_level in (None, AUTO) else white_level)
         if header.format == "TIFF" and header.tag_v2.get(_PHOTOMETRIC) == _MIN_IS_WHITE:
             image = 255 - image  # OpenCV only does this when it reduces the depth itself.
     elif pnm_maximum:
@@ -107,23 +112,70 @@ def _decode_any(encoded: bytes, decoding: Decoding) -> Image:
     return image if image.ndim == 3 else cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)
 
 
-def to_eight_bits(values: NDArray[Any], white_level: float | None) -> Image:
-    """Scales 0 to `white_level` to 0 to 255, and clips what lies outside."""
-    if not np.isfinite(values).all():
-        raise DataError("it has floating-point samples that are not finite")
-    if white_level is None:
-        white_level = 1 if values.dtype.kind == "f" else 65535
-        if values.min() < -0.01 * white_level or values.max() > 1.01 * white_level:
-            raise DataError(
-                f"its {8 * values.itemsize}-bit samples run from {values.min():g} to {values.max():g}. "
-                "Set DATA.WHITE_LEVEL to the value that means white"
-            )
-    return np.asarray((values * np.float32(255 / white_level)).round().clip(0, 255), np.uint8)
+def read_samples(encoded: bytes, header: Any, exif: bool = False, keeps_depth: bool = True) -> NDArray[Any]:
+    """The file's grey or RGB values."""
+    flags = cv2.IMREAD_COLOR_RGB | (0 if exif else cv2.IMREAD_IGNORE_ORIENTATION)
+    if header.format == "TIFF" and header.mode in ("F", "I"):
+        image = _with_opencv(encoded, cv2.IMREAD_UNCHANGED)  # OpenCV cannot turn 32-bit grey into colour.
+    else:
+        image = _with_opencv(encoded, flags | (cv2.IMREAD_ANYDEPTH if keeps_depth else 0))
+    if image is None and encoded.startswith(JPEG_START):
+        image = _decode_without_end(encoded, flags)
+    if image is None:
+        raise DataError("it is damaged or cut short")
+    return image
 
 
-def on_background(image: PIL.Image.Image, colour: tuple[int, ...]) -> Image:
-    ground = PIL.Image.new("RGBA", image.size, colour)
-    return np.array(PIL.Image.alpha_composite(ground, image.convert("RGBA")).convert("RGB"))
+def is_deep(encoded: bytes, header: Any) -> bool:
+    """Whether its samples have more than 8 bits."""
+    if header.format == "PNG":
+        return encoded[24] == 16
+    if header.format == "TIFF":
+        return bool(np.max(header.tag_v2.get(_BITS_PER_SAMPLE, 1)) > 8)
+    pnm = _PNM_HEADER.match(encoded[:4096])
+    return pnm is not None and int(pnm[2]) > 255
+
+
+def needs_white_level(encoded: bytes, header: Any) -> bool:
+    return is_deep(encoded, header) and not _pnm_maximum(encoded)
+
+
+def has_alpha(encoded: bytes, header: Any) -> bool:
+    has_transparent_colour = header.format == "PNG" and b"tRNS" in encoded[: encoded.find(b"IDAT")]
+    return has_transparent_colour or bool(header.has_transparency_data)
+
+
+def as_rgba(image: PIL.Image.Image) -> Image:
+    """The colours of a deep image are not to be used."""
+    rgba = np.array(image.convert("RGBA"))
+    if image.mode.startswith("I") and "transparency" in image.info:  # Pillow compares the clipped values.
+        rgba[..., 3] = np.where(np.array(image) == image.info["transparency"], 0, 255)
+    return rgba
+
+
+def open_with_pillow(encoded: bytes) -> PIL.Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = PIL.Image.open(io.BytesIO(_without_metadata(encoded)))
+            image.load()
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of Pillow's readers has its own way to fail.
+        raise DataError(f"it is damaged or cut short ({error})") from None
+    return image
+
+
+def _without_metadata(encoded: bytes) -> bytes:
+    """Pillow refuses a PNG with a large profile or text."""
+    if not encoded.startswith(_PNG_START):
+        return encoded
+    kept, start = [encoded[:8]], 8
+    while start < len(encoded):
+        end = start + 12 + int.from_bytes(encoded[start : start + 4])
+        if encoded[start + 4 : start + 8] not in _PNG_METADATA:
+            kept.append(encoded[start:end])
+        start = end
+    return b"".join(kept)
 
 
 def inflate(packed: bytes, window: int) -> bytes:
@@ -152,6 +204,8 @@ def read_header(encoded: bytes) -> Any:
             header = PIL.Image.open(io.BytesIO(encoded))
     except PIL.Image.DecompressionBombError:
         header = None
+    except MemoryError:
+        raise
     except Exception:  # Each of Pillow's readers has its own way to fail. AVIF's is a RuntimeError.
         raise DataError(_why_unreadable(encoded)) from None
     if header is None or header.width * header.height > MAX_PIXELS:
@@ -194,43 +248,12 @@ def _pnm_maximum(encoded: bytes) -> int | None:
     return None if maximum in (255, 65535) or (is_text and maximum < 255) else maximum
 
 
-def _with_pillow(encoded: bytes, decoding: Decoding) -> Image | None:
-    """For what OpenCV gets wrong: transparency, and the orientation of an AVIF. None for any other image."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            image = PIL.Image.open(io.BytesIO(encoded))
-            background = decoding.background if image.has_transparency_data else None
-            if not background and image.format != "AVIF":
-                return None
-            upright = PIL.ImageOps.exif_transpose(image) if decoding.exif else image
-            if not background:
-                return np.array(upright.convert("RGB"))
-            may_be_deep = image.mode.startswith("I") or (decoding.white_level and image.format in ("PNG", "TIFF"))
-            return on_background(_scaled_with_alpha(encoded, upright, decoding) if may_be_deep else upright, background)
-    except DataError:
-        raise
-    except Exception as error:
-        raise DataError(f"it is damaged or cut short ({error})") from None
-
-
-def _scaled_with_alpha(encoded: bytes, image: PIL.Image.Image, decoding: Decoding) -> PIL.Image.Image:
-    """Pillow cuts or clips deep samples to 8 bits, so the colours come from OpenCV and only the alpha from `image`."""
-    if image.mode.startswith("I"):
-        grey = np.array(image)
-        alpha = np.where(grey == image.info["transparency"], 0, 255).astype(np.uint8)
-        return PIL.Image.fromarray(np.dstack([to_eight_bits(grey, decoding.white_level), alpha]))
-    flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH | (0 if decoding.exif else cv2.IMREAD_IGNORE_ORIENTATION)
-    deep = _with_opencv(encoded, flags)
-    if deep is None or deep.dtype == np.uint8:
-        return image
-    alpha = np.array(image.convert("RGBA").getchannel("A"))
-    return PIL.Image.fromarray(np.dstack([to_eight_bits(deep, decoding.white_level), alpha]))
-
-
 def _with_opencv(encoded: bytes, flags: int) -> Image | None:
     try:
         return cv2.imdecode(np.frombuffer(encoded, np.uint8), flags)
-    except cv2.error:
+    except cv2.error as error:
+        if error.code == cv2.Error.StsNoMem:
+            raise MemoryError from None
         return None
 
 

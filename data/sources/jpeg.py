@@ -54,7 +54,7 @@ def decode_plain_jpeg(
 
     # Find the crop in the upright image, and then the last stored row that it touches.
     stored = np.empty((math.ceil(height / scale), math.ceil(width / scale), 3), np.uint8)
-    upright = _turned(stored, header.orientation)
+    upright = turned(stored, header.orientation)
     rows, columns = region.box.pixels(upright.shape[0], upright.shape[1], least=1)
     span = columns if header.orientation > 4 else rows
     last = len(stored) - span.start if header.orientation in (3, 4, 6, 7) else span.stop
@@ -100,7 +100,7 @@ def _decode_rows(encoded: bytes, header: _Header, rows: int, scale: int, out: Im
     return bool(decoded.shape == shape and out[shape[0] - 1, -1].tobytes() != _UNWRITTEN.tobytes())
 
 
-def _turned(stored: Image, orientation: int) -> Image:
+def turned(stored: Image, orientation: int) -> Image:
     """A view of the stored pixels that is upright."""
     if orientation in (3, 4, 6, 7):
         stored = stored[::-1]

@@ -10,6 +10,7 @@ from vitkiln.data.build import global_batch
 from vitkiln.data.datasets.holdout import TRAIN, VAL
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.split_record import SplitRecord
+from vitkiln.data.resolve import SETTLED_BY_DATA
 from vitkiln.data.sources.identity import differ
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
 from vitkiln.models.weights.read import Weights, WeightsReader
@@ -68,7 +69,7 @@ def restore_config(config: CfgNode, checkpoint: dict[str, Any], origin: str) -> 
     while conflicts := new_conflicts(config, kept):  # The user's own change has made those values impossible.
         blamed = (kept.keys() & conflicts[0][0]) or kept.keys()
         kept = {name: value for name, value in kept.items() if name not in blamed}
-    if lines := [changes[name] for name in kept if name != "DATA.VAL_HOLDOUT"]:  # The data may have chosen that one.
+    if lines := [changes[name] for name in kept if name not in SETTLED_BY_DATA]:
         log.warning(
             "These keys are now left to the recipe or the defaults, which give other values than this run began with. "
             f"It keeps the checkpoint's, unless you set them with --opts:{indented(lines)}"

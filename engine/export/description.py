@@ -8,6 +8,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
 from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes, eval_size
+from vitkiln.data.inspection import DECODING_KEYS
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.resolve import earlier_run
 from vitkiln.data.shapes import frame_size
@@ -38,9 +39,11 @@ def describe_preprocessing(config: CfgNode) -> dict[str, Any]:
 def our_entry(trained: TrainedModel) -> dict[str, Any]:
     """What timm's terms cannot say."""
     config = trained.config
-    entry = {"format_version": FORMAT_VERSION, "apply_exif": config.DATA.APPLY_EXIF}
+    entry: dict[str, Any] = {"format_version": FORMAT_VERSION}
     values = config_values(config)
-    entry |= {name: values[key] for name, key in EXPORTED_KEYS.items() if values[key] != SCHEMA.keys[key].default}
+    for name, key in EXPORTED_KEYS.items():
+        if key in DECODING_KEYS or values[key] != SCHEMA.keys[key].default:
+            entry[name] = values[key]
     if config.DATA.NAFLEX.ENABLED:
         entry["naflex"] = {"seq_len": config.DATA.NAFLEX.EVAL_SEQ_LEN, "patch_size": config.DATA.NAFLEX.PATCH_SIZE}
     if config.DATA.ASPECT_BUCKETS:

@@ -124,7 +124,7 @@ def _statistics(labels: Any, titles: list[str]) -> tuple[torch.Tensor, torch.Ten
 
 def _warn_of_augmentation(config: CfgNode) -> None:
     aug = config.AUG
-    in_use = {"HFLIP": aug.HFLIP, "SCALE": aug.SCALE[0] < 0.75, "AUTO_AUGMENT": aug.AUTO_AUGMENT != "none"}
+    in_use = {"SCALE": aug.SCALE[0] < 0.75, "AUTO_AUGMENT": aug.AUTO_AUGMENT != "none"}
     origins = {f"AUG.{name}": origin_of(config, f"AUG.{name}") for name, is_on in in_use.items() if is_on}
     if (unchosen := [key for key, origin in origins.items() if not origin or shipped_name(origin)]) and not aug.NO_AUG:
         log.warning(

@@ -77,6 +77,7 @@ def images_read(s3):
 
 @pytest.mark.parametrize("keys", [{}, {"DATA.VAL_HOLDOUT": 0.3}], ids=["given", "holdout"])
 @pytest.mark.parametrize("flags", [None, [], ["--decoded", "--short-side", "32"]], ids=["files", "pack", "decoded"])
+@pytest.mark.usefixtures("no_inspection")
 def test_ids_come_from_etags_or_a_packs_index_and_give_the_local_split(s3, small_set, tmp_path, flags, keys):
     local = shutil.copytree(small_set, tmp_path / "data")
     shutil.copy(local / "val/ant/ant_100.jpg", local / "train/bee/copy.jpg")
@@ -90,6 +91,7 @@ def test_ids_come_from_etags_or_a_packs_index_and_give_the_local_split(s3, small
         assert sorted(dataset.source.identities["id"].tolist()) == sorted(map(ids.get, layouts.file_names(dataset)))
 
 
+@pytest.mark.usefixtures("no_inspection")
 def test_shards_without_ids_are_not_read_whole_and_their_copies_are_found(s3, tmp_path, monkeypatch):
     def shard(images):
         pairs = ({f"{name}.jpg": data, f"{name}.cls": b"%d" % (len(data) % 2)} for name, data in images.items())

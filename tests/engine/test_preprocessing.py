@@ -141,9 +141,8 @@ def test_decoding_follows_the_weights_or_gets_a_warning(small_set, tmp_path, cap
     saved = load_config(tmp_path / "eval/naflexvit/default/config.yaml").DATA
     assert (saved.APPLY_EXIF, saved.BACKGROUND) == (False, [255, 255, 255])
     assert "was made for" not in capsys.readouterr().out
-    for number, use in enumerate([{"MODEL.PRETRAINED": exported}, {"DISTILL.TEACHER": folder / "config.yaml"}]):
-        train(small_set, tmp_path / str(number), once, use)
-        assert "made for DATA.BACKGROUND [255, 255, 255], and this config has None" in capsys.readouterr().out
+    train(small_set, tmp_path / "student", once, {"DISTILL.TEACHER": folder / "config.yaml", "DATA.BACKGROUND": "none"})
+    assert "made for DATA.BACKGROUND [255, 255, 255], and this config has None" in capsys.readouterr().out
     main(["pack", "--cfg", TINY, "--data-path", str(small_set), "--to", str(tmp_path / "small"), "--short-side", "24"])
     train(tmp_path / "small", tmp_path / "eval", flags=["--eval", "--resume", exported])
-    assert "was shrunk with DATA.BACKGROUND None" in capsys.readouterr().out
+    assert "was shrunk with DATA.BACKGROUND auto" in capsys.readouterr().out

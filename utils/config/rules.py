@@ -57,6 +57,7 @@ def fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
 def defaults_of_the_target(values: Values, given: Collection[str]) -> Values:
     off = ["MODEL.LABEL_SMOOTHING"] if values["DATA.MULTI_LABEL"] or values["DATA.REGRESSION"] else []
     off += ["AUG.MIXUP", "AUG.CUTMIX"] if values["TEXT.ENABLED"] or values["DATA.REGRESSION"] else []
+    off += ["AUG.HFLIP"] if values["DATA.REGRESSION"] else []
     return {name: 0.0 for name in off if name not in given}
 
 

@@ -16,6 +16,7 @@ from ..storage.urls import is_url, without_secrets
 from .yaml_text import parse_yaml
 
 Validator = Callable[[Any], Any]
+AUTO = "auto"
 
 
 def is_none(raw: Any) -> bool:
@@ -135,11 +136,14 @@ def integer(low: int = 1, high: int = 10**9) -> Validator:
     return parse
 
 
-def worker_count(raw: Any) -> int | str:
-    try:
-        return "auto" if str(raw).strip().lower() == "auto" else int(integer(0, 1024)(raw))
-    except ValueError as expected:
-        raise ValueError(f"auto or {expected}") from None
+def auto_or(validator: Validator) -> Validator:
+    def parse(raw: Any) -> Any:
+        try:
+            return AUTO if str(raw).strip().lower() == AUTO else validator(raw)
+        except ValueError as expected:
+            raise ValueError(f"auto or {expected}") from None
+
+    return parse
 
 
 def choice(*choices: Any) -> Validator:

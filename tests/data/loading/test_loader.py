@@ -163,6 +163,7 @@ def test_kept_batches_are_not_overwritten_and_the_global_generator_is_left_alone
 
 
 @pytest.mark.parametrize(("settings", "pattern"), [(PLAIN, "aaabbbcccddd"), ({}, "abababcdcdcd")])
+@pytest.mark.usefixtures("no_inspection")
 def test_repeats_are_different_views_of_one_decode(small_set, monkeypatch, settings, pattern):
     decodes = []
     monkeypatch.setattr(

@@ -155,9 +155,8 @@ def test_check_data_names_damaged_blank_and_identical_files_and_passes(tmp_path,
     main(["check-data", *run_args(layouts.write(root, extra), tmp_path / "out")])
     printed = capsys.readouterr().out
     assert re.search(r"cut\.jpg decodes, but may be damaged.*premature end", printed)
-    assert re.search(r"ink\.png is blank.*DATA\.BACKGROUND", printed)
-    assert re.search(r"deep\.png is blank.*DATA\.WHITE_LEVEL", printed)
-    assert "1 may be damaged, 2 are blank or nearly so, and 2 have a copy" in printed
+    assert "ink.png is blank" in printed and "deep.png" not in printed
+    assert "1 may be damaged, 1 are blank or nearly so, and 2 have a copy" in printed
     report = json.loads(next(tmp_path.glob("out/*/*/check_data.json")).read_text())
     assert [[Path(name).name for name in names] for names in report["identical"]] == [
         ["ant_000.jpg", "leak.jpg"],

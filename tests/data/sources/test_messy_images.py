@@ -64,7 +64,9 @@ def test_batches_do_not_depend_on_that_shortcut(small_set, monkeypatch):
         "vitkiln.data.sources.decode.decode_plain_jpeg",
         lambda *args: shortcuts.append(decode_plain_jpeg(*args)) or shortcuts[-1],
     )
-    fast = list(map(tuple, build_loader(tiny_config(small_set))[2]))
+    loader = build_loader(tiny_config(small_set))[2]
+    shortcuts.clear()
+    fast = list(map(tuple, loader))
     assert sum(each is not None for each in shortcuts) == 48
     monkeypatch.setattr("vitkiln.data.sources.decode.decode_plain_jpeg", lambda *_: None)
     torch.testing.assert_close(fast, list(map(tuple, build_loader(tiny_config(small_set))[2])), rtol=0, atol=0)

@@ -1,0 +1,229 @@
+"""Sets the keys that depend on what a data set's images look like, from a keyed sample of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from yacs.config import CfgNode
+
+from vitkiln.config import SCHEMA, is_set, is_users_choice, with_values
+from vitkiln.utils.config.rules import Values
+from vitkiln.utils.config.validators import AUTO
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
+from vitkiln.utils.random import Draws
+
+from .datasets.images import ImageDataset, Images
+from .datasets.streams import StreamImages
+from .shapes import Box, Image, Region
+from .sources.copies import is_pixels
+from .sources.decode import (
+    Decoding,
+    as_rgba,
+    has_alpha,
+    needs_white_level,
+    open_with_pillow,
+    read_header,
+    read_samples,
+    unzipped,
+)
+from .sources.jpeg import JPEG_START
+from .sources.levels import bits_used, choose_background, contrasts, is_transparent, white_level_for
+from .targets.class_names import all_in_imagenet
+
+EXIF, BACKGROUND, WHITE_LEVEL = DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
+FLIP, FOLLOWS_ASPECT, EVAL_CROP = "AUG.HFLIP", "AUG.CROP_FOLLOWS_ASPECT", "TEST.CROP"
+CHOSEN_KEYS = (*DECODING_KEYS, FLIP, FOLLOWS_ASPECT, EVAL_CROP)
+
+SAMPLE = 256
+_FEWEST, _MOST_BYTES = 32, 64 << 20  # A sample of large files ends early.
+WIDE = 1.6  # Between 3:2 and 16:9.
+_SIDE = 64  # Of the thumbnails that are tested for mirrored classes.
+_CHANCE = 0.005  # At most this share of the data sets without mirrored classes lose their flips.
+
+
+def follow_images(
+    config: CfgNode,
+    train: Images | None,
+    val: Images,
+    names: Sequence[str],
+    stored: Values | None = None,
+    resumed: Values | None = None,
+) -> CfgNode:
+    """Sets those of the keys `names` that the user has not, and gives the data sets their decoding.
+
+    It keeps to the choices of the run that is `resumed`, and then to those that are `stored` with a store or pack.
+    """
+    images, is_imagenets = train or val, is_imagenet(val, config.DATA.DATASET)
+    current, recorded = SCHEMA.flatten(config), _as_packed(images) | (stored or {})
+    if is_imagenets and not recorded.get(EXIF):
+        recorded[EXIF] = AUTO  # It is off for these images, but the model must turn its users' photos.
+    recorded |= resumed or {}
+    unset = [name for name in names if name in DECODING_KEYS and current[name] == AUTO]
+    unset += [name for name in names if name not in DECODING_KEYS and not is_users_choice(config, name)]
+    chosen = {name: recorded[name] for name in unset if name in recorded}
+    undecided = {name for name in unset if name not in chosen}
+    if _asks_for_a_crop(config) or chosen.get(FOLLOWS_ASPECT) is False:
+        undecided -= {FOLLOWS_ASPECT, EVAL_CROP}
+    if config.AUG.NO_AUG or is_set(config, FLIP) or not images.labelled:
+        undecided.discard(FLIP)
+    if EXIF in undecided:
+        chosen[EXIF] = True
+    if is_imagenets or isinstance(images, StreamImages):
+        undecided.clear()
+
+    if undecided & {BACKGROUND, WHITE_LEVEL}:
+        chosen |= _choose_decoding(images, undecided)
+    decoding = Decoding.from_config(config := with_values(config, chosen))
+    _decode_with(
+        replace(decoding, exif=False) if config.DATA.APPLY_EXIF == AUTO and is_imagenets else decoding, train, val
+    )
+    return with_values(config, _choose_framing(images, undecided))
+
+
+def is_imagenet(val: Images, dataset: str) -> bool:
+    """Numbered classes only count in a split of the size of ImageNet's."""
+    if dataset == "imagenet22k" or not isinstance(val, ImageDataset):
+        return dataset == "imagenet22k"
+    classes = val.source.classes
+    return len(classes) == 1000 and (all_in_imagenet(classes) or len(val) == 50_000)
+
+
+def _as_packed(images: Images) -> Values:
+    """The small files of a shrunk pack must be decoded as its large ones were."""
+    packed = images.source.packed if isinstance(images, ImageDataset) else None
+    return packed_decoding(packed) if packed and packed["short_side"] else {}
+
+
+def packed_decoding(description: dict[str, Any]) -> Values:
+    """From the contents of a pack.json."""
+    return {name: description.get(name.removeprefix("DATA.").lower()) for name in DECODING_KEYS}
+
+
+def _decode_with(decoding: Decoding, *datasets: Any) -> None:
+    for dataset in datasets:
+        while dataset is not None:
+            dataset.decoding, dataset = decoding, getattr(dataset, "whole", None)
+
+
+def _sample(images: Images) -> Iterator[int]:
+    ids = Draws("inspection").permutation(len(images))[:SAMPLE].tolist()
+    return images.fetched(ids, _FEWEST)
+
+
+def _choose_decoding(images: Images, unset: set[str]) -> Values:
+    """A key stays `auto` if the sample has no image that needs it."""
+    transparent, depths, size = [], [], 0
+    for count, index in enumerate(_sample(images), 1):
+        with suppress(DataError, OSError):  # Training reports an unreadable image.
+            rgba, values = _alpha_and_depth(image := images.undecoded(index))
+            transparent += [contrasts(rgba)] if rgba is not None and is_transparent(rgba) else []
+            depths += [bits_used(values)] if values is not None and values.dtype.kind != "f" else []
+            size += len(image) if isinstance(image, bytes) else 0
+        if count >= _FEWEST and size > _MOST_BYTES:
+            break
+    chosen: Values = {}
+    if transparent and BACKGROUND in unset:
+        colour = choose_background(transparent)
+        chosen[BACKGROUND] = colour and list(colour)
+        log.info(f"Some images are transparent. They show best with DATA.BACKGROUND {chosen[BACKGROUND]}.")
+    if depths and WHITE_LEVEL in unset:
+        chosen[WHITE_LEVEL] = white_level_for(max(depths))
+        log.info(f"The images use {max(depths)} bits, so white is {2 ** max(depths) - 1}.")
+    return chosen
+
+
+def _alpha_and_depth(image: Any) -> tuple[Image | None, NDArray[Any] | None]:
+    """Its RGBA pixels if it has an alpha channel, and its samples if they need a white level."""
+    if isinstance(image, PIL.Image.Image):
+        rgba = as_rgba(image) if image.has_transparency_data else None
+        return rgba, np.array(image) if image.mode.startswith("I") else None
+    if not isinstance(image, bytes) or image.startswith(JPEG_START) or is_pixels(image):
+        return None, None
+    header = read_header(image := unzipped(image))
+    rgba = as_rgba(open_with_pillow(image)) if has_alpha(image, header) else None
+    return rgba, read_samples(image, header) if needs_white_level(image, header) else None
+
+
+class Glance(NamedTuple):
+    thumbnail: Image
+    aspect: float
+    label: str
+
+
+def _choose_framing(images: Images, unset: set[str]) -> Values:
+    glances = list(_glance_at(images)) if unset & {FLIP, FOLLOWS_ASPECT, EVAL_CROP} else []
+    chosen: Values = {}
+    stretch = np.median([max(glance.aspect, 1 / glance.aspect) for glance in glances] or [1])
+    if stretch > WIDE and unset & {FOLLOWS_ASPECT, EVAL_CROP}:
+        log.info(f"The typical image's sides are {stretch:.1f} to 1, so training and scoring use all of it.")
+        chosen |= {FOLLOWS_ASPECT: True, EVAL_CROP: False}
+    if FLIP in unset and (_name_sides(images.classes) or mirror_confuses(glances)):
+        log.info("A mirror changes the class of these images, so they are not flipped.")
+        chosen[FLIP] = 0.0
+    return {name: value for name, value in chosen.items() if name in unset}
+
+
+def _glance_at(images: Images) -> Iterator[Glance]:
+    size = 0
+    for count, index in enumerate(_sample(images), 1):
+        sample = images.sample(index, lambda _: Region(Box(), _SIDE, _SIDE))
+        if not sample.error:
+            thumbnail = cv2.resize(sample.image, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+            is_labelled = index < len(images) - images.added_unlabelled
+            yield Glance(thumbnail, sample.aspect, str(sample.label) if is_labelled else "")
+        size += memoryview(sample.raw).nbytes
+        if count >= _FEWEST and size > _MOST_BYTES:
+            break
+
+
+def _asks_for_a_crop(config: CfgNode) -> bool:
+    asks = {
+        EVAL_CROP: config.TEST.CROP,
+        "TEST.CROP_PCT": config.TEST.CROP,
+        "TEST.CROP_MODE": config.TEST.CROP,
+        FOLLOWS_ASPECT: not config.AUG.CROP_FOLLOWS_ASPECT,
+        "AUG.RATIO": not config.AUG.CROP_FOLLOWS_ASPECT,
+    }
+    return any(crops and is_users_choice(config, name) for name, crops in asks.items())
+
+
+def _name_sides(classes: Sequence[str]) -> bool:
+    """Whether two classes differ only in left and right. A sample of many classes may hold too few of their images."""
+    names = {name.lower() for name in classes}
+    return any(name.replace("left", "right") in names for name in names if "left" in name)
+
+
+def mirror_confuses(glances: Sequence[Glance]) -> bool:
+    """Whether an image's nearest neighbour has its label less often after a flip, by McNemar's exact test."""
+    glances = [glance for glance in glances if glance.label]
+    if len(glances) < 2:
+        return False
+    labels = np.array([glance.label for glance in glances])
+    plain = np.stack([_describe(glance.thumbnail) for glance in glances])
+    flipped = np.stack([_describe(cv2.flip(glance.thumbnail, 1)) for glance in glances])
+
+    def hits(queries: NDArray[Any]) -> Any:
+        distances = np.square(plain).sum(1) - 2 * queries @ plain.T
+        np.fill_diagonal(distances, np.inf)
+        return labels[distances.argmin(1)] == labels
+
+    before, after = hits(plain), hits(flipped)
+    lost, changed = int((before & ~after).sum()), int((before != after).sum())
+    return bool(sum(math.comb(changed, count) for count in range(lost, changed + 1)) / 2**changed < _CHANCE)
+
+
+def _describe(thumbnail: Image) -> NDArray[np.float64]:
+    """Which way its edges face in each quarter, and a coarse map of its colours."""
+    down, across = np.gradient(thumbnail.mean(2))
+    angles = np.arange(8) * np.pi / 4
+    facing = np.maximum(across[..., None] * np.cos(angles) + down[..., None] * np.sin(angles), 0)
+    edges = np.square(facing).reshape(2, _SIDE // 2, 2, _SIDE // 2, 8).mean((1, 3)).ravel() ** 0.5
+    colours = cv2.resize(thumbnail, (4, 4), interpolation=cv2.INTER_AREA).ravel() / 255
+    return np.concatenate([edges / (np.linalg.norm(edges) + 1e-6), colours / 4])

@@ -1,0 +1,82 @@
+"""Turning transparent images, and those of more than 8 bits, into 8-bit colours that show what is in them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+
+from vitkiln.utils.config.validators import AUTO
+from vitkiln.utils.errors import DataError
+
+from ..shapes import Image
+
+Colour = tuple[int, ...]
+
+BACKGROUNDS: tuple[Colour, ...] = ((255, 255, 255), (0, 0, 0), (128, 128, 128))  # In order of preference.
+_LEAST_CONTRAST = 0.25  # As a share of an image's contrast on the background that suits it best.
+_STUCK_SHARE = 0.01  # Fewer samples than this at 65535 are faulty pixels or gaps, and say nothing of the depth.
+
+
+def is_transparent(rgba: Image) -> bool:
+    return bool(rgba[..., 3].min() < 255)
+
+
+def on_background(rgba: Image, colour: Colour | str | None) -> Image:
+    if is_transparent(rgba) and (colour := choose_background([contrasts(rgba)]) if colour == AUTO else colour):
+        image = PIL.Image.fromarray(rgba)
+        rgba = np.array(PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, colour), image))
+    return np.ascontiguousarray(rgba[..., :3])
+
+
+def contrasts(rgba: Image) -> list[float]:
+    """The spread of its levels on each of `BACKGROUNDS`, and last without its alpha channel."""
+    step = max(1, min(rgba.shape[:2]) // 256)
+    small = np.ascontiguousarray(rgba[::step, ::step])
+    return [float(on_background(small, colour).std(axis=(0, 1)).max()) for colour in (*BACKGROUNDS, None)]
+
+
+def choose_background(images: Sequence[Sequence[float]]) -> Colour | None:
+    """The first colour on which all images show, given their `contrasts`. None if alpha hides all that they hold."""
+    on_colours, without_alpha = np.array(images)[:, :-1], np.array(images)[:, -1]
+    best = on_colours.max(axis=1)
+    if np.mean((best == 0) & (without_alpha > 0)) > 0.5:
+        return None
+    least = (on_colours[best > 0] / best[best > 0, None]).min(axis=0, initial=1)
+    return BACKGROUNDS[int(np.minimum(least, _LEAST_CONTRAST).argmax())]
+
+
+def bits_used(values: NDArray[Any]) -> int:
+    """The depth of the sensor that gave these integers, from 8 to 16."""
+    is_stuck = values == 65535
+    highest = values.max() if is_stuck.mean() >= _STUCK_SHARE else values.max(where=~is_stuck, initial=0)
+    return min(max(int(highest).bit_length(), 8), 16)
+
+
+def white_level_for(bits: int) -> float | None:
+    return float(2**bits - 1) if bits < 16 else None
+
+
+def to_eight_bits(values: NDArray[Any], white_level: float | str | None) -> Image:
+    """Scales 0 to `white_level` to 0 to 255, and clips what lies outside."""
+    if not np.isfinite(values).all():
+        raise DataError("it has floating-point samples that are not finite")
+    is_float, may_clip = values.dtype.kind == "f", isinstance(white_level, int | float)
+    if isinstance(white_level, str):
+        white_level = None if is_float else white_level_for(bits_used(values))
+    if white_level is None and values.dtype == np.uint16:
+        return np.asarray(values >> 8, np.uint8)  # As OpenCV reduces them.
+    white_level = white_level or (1 if is_float else 65535)
+    if may_clip and np.mean(values > white_level) > 0.5:
+        raise DataError(
+            f"most of its samples are above the white level of {white_level:g}, and they reach {values.max():g}. "
+            "Set DATA.WHITE_LEVEL to the value that means white"
+        )
+    is_outside = values.min() < -0.01 * white_level or values.max() > 1.01 * (1 if is_float else 65535)
+    if is_outside and not may_clip:
+        raise DataError(
+            f"its {8 * values.itemsize}-bit samples run from {values.min():g} to {values.max():g}. "
+            "Set DATA.WHITE_LEVEL to the value that means white"
+        )
+    return np.asarray((values * np.float32(255 / white_level)).round().clip(0, 255), np.uint8)
