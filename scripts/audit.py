@@ -11,7 +11,7 @@ from vitkiln.data.datasets.factory import open_test_split
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.engine.audit.findings import Twins, find_twins, judge_labels, ranked_twins
-from vitkiln.engine.audit.report import DOUBTFUL, write_labels, write_summary, write_twins
+from vitkiln.engine.audit.report import DOUBTFUL, FILES, write_labels, write_summary, write_twins
 from vitkiln.engine.checkpoint.files import is_ours, is_probe
 from vitkiln.engine.probe.features import Features
 from vitkiln.engine.probe.fitting import Fitter, ids_to_fit
@@ -21,9 +21,10 @@ from vitkiln.models.linear_head import copy_of_head
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-from vitkiln.utils.run_files import lock_folder
+from vitkiln.utils.run_files import write_result
 
 from .job import Job
+from .outputs import maker_from_backbone
 
 MAX_IMAGES = 500_000  # Every image's features are in memory, and are compared with every other's.
 
@@ -31,6 +32,12 @@ MAX_IMAGES = 500_000  # Every image's features are in memory, and are compared w
 def run(job: Job) -> None:
     if (folder := job.args.to) is None or (folder.exists() and not folder.is_dir()):
         raise RunError("Usage: audit --cfg BACKBONE --data-path DATA --to FOLDER")
+    data_path = job.config.DATA.DATA_PATH
+    if data_path and folder.resolve() == Path(data_path).resolve() and not job.args.overwrite:
+        raise RunError(
+            f"--to: {folder} is the data's own folder, where labels.csv would be taken for the data's labels. Use "
+            "another --to, or pass --overwrite."
+        )
     as_given = with_values(job.config, {"DATA.ALLOW_OVERLAP": True})  # The copies are among what it looks for.
     probing = Probing(resolve_for_probing(as_given, job.reader), job.device, job.reader)
     config, datasets = probing.config, _datasets(probing, folder)
@@ -42,7 +49,7 @@ def run(job: Job) -> None:
             f"{weights.origin} has been trained on these classes, and may have learned their wrong labels too. To find "
             "those, audit with a pretrained backbone, such as --cfg transformers:facebook/dinov2-small"
         )
-    with lock_folder(folder, "--to"):
+    with write_result(folder, FILES, maker_from_backbone("audit", probing), job.args.overwrite) as drafts:
         splits = {
             name: probing.backbone.features(dataset, name, None, config.DATA.MAX_BAD_IMAGES)
             for name, dataset in datasets.items()
@@ -56,8 +63,8 @@ def run(job: Job) -> None:
             fitter = Fitter(train.select(np.isin(train.ids, ids_to_fit(train.dataset))), new_head, config, in_training)
             suspects = judge_labels(splits, fitter, fit := fitter.fit(), config)
             head, twins = head if has_own_head else fit.head, ranked_twins(alike, suspects)
-            write_labels(suspects, folder)
-            write_twins(twins, folder)
+            write_labels(suspects, drafts)
+            write_twins(twins, drafts)
             summary |= _count(sum(suspect.verdict.score > DOUBTFUL for suspect in suspects), twins)
         wait_for_slow_start()
         summary["scored"] = weights.origin if weights and has_own_head else "a linear probe"
@@ -65,7 +72,7 @@ def run(job: Job) -> None:
         for name in [name for name in splits if name != "train"]:
             summary |= _scores(probing, head, name, splits[name], twins)
         if rank() == 0:
-            write_summary(summary, folder)
+            write_summary(summary, drafts)
     log.info(f"Wrote labels.csv, duplicates.csv, their pictures and summary.json in {folder}")
 
 

@@ -61,7 +61,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--dry-run": _switch("check everything, time a few steps, and print the expected duration and disk; save nothing"),
     "--format": {"type": str.lower},
     "--to": {"type": Path, "metavar": "PATH"},
-    "--overwrite": _switch("replace files that are not an earlier output of this command"),
+    "--overwrite": _switch("also replace files that are edited, or are not this job's own earlier result"),
     "--with-preprocessing": _switch("ONNX: take one uint8 RGB image of any size, and give probabilities or values"),
     "--patches": _switch("also write the array patches: each image's last feature map, as [rows, columns, width]"),
     "--int8": _switch("ONNX: quantise, and keep the file only if it scores within a point of float on validation"),
@@ -115,7 +115,7 @@ COMMANDS = {
     ),
     "probe": Command(
         "Fit a linear head to a frozen backbone's features. It is far quicker than training, and often as good.",
-        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} --pretrained --use-wandb",
+        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} --pretrained --use-wandb --overwrite",
         imports=("MODEL.FACTORY", "DATA.FACTORY"),
     ),
     "evaluate": Command(
@@ -165,7 +165,7 @@ COMMANDS = {
     ),
     "audit": Command(
         "List the labels that are probably wrong and the near-duplicate images, from a backbone's features.",
-        f"{_CONFIG} {_DATA} {_COMPUTE} --pretrained --to",
+        f"{_CONFIG} {_DATA} {_COMPUTE} --pretrained --to --overwrite",
         {"--to": "the folder for the tables and pictures"},
         has_run_folder=False,
         imports=("MODEL.FACTORY", "DATA.FACTORY"),

@@ -1,14 +1,17 @@
 """`embed`: a model's pooled features for image files, and perhaps its feature maps, as an .npz file."""
 
 import itertools
+import os
 import tempfile
 import zipfile
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from vitkiln.data.build import build_eval_loader
+from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import EMBEDDING, PATCHES
@@ -17,48 +20,58 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
 from .job import Job
-from .outputs import check_replaceable, open_output
+from .outputs import maker_from_model, open_output
 
-_MARK = b"vitkiln embeddings 1"  # The zip's comment, with the format's version.
+_VERSION = b"vitkiln embeddings 1"  # The zip's comment.
+_ARRAYS = {EMBEDDING: "embeddings", "name": "names", PATCHES: "patches"}
 
 
 def run(job: Job) -> None:
     args = job.args
     if not args.paths or not args.to:
         raise RunError("Usage: embed --resume CHECKPOINT FILE_OR_FOLDER... --to FILE.npz")
-    check_replaceable(args.to, _is_embeddings, args.overwrite)
     predictor = Predictor(load_trained(job.config, job.device, job.reader), job.device)
-    images = predictor.open(args.paths)
-    loader = build_eval_loader(predictor.config, images)
-    # Every rank takes part in every gathering, even after its own last batch.
     outputs = [EMBEDDING, PATCHES] if args.patches else [EMBEDDING]
-    steps = itertools.zip_longest(predictor.run_for(loader, outputs), range(max(from_all_ranks(len(loader)))))
-    batches = (batch for own, _ in steps for batch in gather_on_first_rank(own) if batch and rank() == 0)
-    if (first := next(batches, None)) is None:
-        return
-
-    args.to.parent.mkdir(parents=True, exist_ok=True)
-    # The rows come out of order and may not fit in memory. So they are collected in a file, which NumPy then streams.
-    with tempfile.TemporaryFile(dir=args.to.parent) as scratch, open_output(args.to) as file:
-        fields = [(output, "<f4", values.shape[1:]) for output, values in first[1].items()]
-        row = np.dtype([*fields, ("name", f"<U{max(map(len, images.dataset))}")])
-        rows = np.memmap(scratch, row, "w+", shape=len(images))
-        for ids, of_batch in itertools.chain([first], batches):
-            rows["name"][ids] = list(map(images.name, ids))
-            for output, values in of_batch.items():
-                rows[output][ids] = values.numpy()
-        maps: dict[str, Any] = {"patches": rows[PATCHES]} if args.patches else {}
-        np.savez(file, embeddings=rows[EMBEDDING], names=rows["name"], **maps)
-        if file.readable():
-            with zipfile.ZipFile(file, "a") as archive:
-                archive.comment = _MARK
-    shown = " and their feature maps of {} x {} x {}".format(*row[PATCHES].shape) if args.patches else ""
-    log.info(f"Wrote {len(images)} embeddings of {row[EMBEDDING].shape[0]} values{shown} to {args.to}")
+    with open_output(args.to, maker_from_model(args, predictor.trained), args.overwrite) as file:
+        loader = build_eval_loader(predictor.config, predictor.open(args.paths))
+        # The rows come out of order and may not fit in memory, so they are collected in a file. It is not written
+        # through a memory map, because a full disk would then kill the process.
+        with tempfile.TemporaryFile(dir=os.path.dirname(file.name) if os.path.isfile(file.name) else None) as scratch:
+            for batch in _batches(predictor, loader, outputs):
+                scratch.write(batch.tobytes())
+            if rank() == 0:
+                rows = np.memmap(scratch, batch.dtype, "r")
+                _write_arrays(file, rows)
+    if rank() == 0:
+        shown = " and their feature maps of {} x {} x {}".format(*rows.dtype[PATCHES].shape) if args.patches else ""
+        log.info(f"Wrote {len(rows)} embeddings of {rows.dtype[EMBEDDING].shape[0]} values{shown} to {args.to}")
 
 
-def _is_embeddings(path: Path) -> bool:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.comment == _MARK
-    except zipfile.BadZipFile:
-        return False
+def _batches(predictor: Predictor, loader: EvalLoader, outputs: list[str]) -> Iterator[NDArray[Any]]:
+    """The first rank gets those of all ranks, with a record for each image."""
+    images = loader.dataset
+    longest_name = max(len(images.name(index)) for index in range(len(images)))
+    # Every rank takes part in every gathering, even after its own last batch.
+    for own, _ in itertools.zip_longest(predictor.run_for(loader, outputs), range(max(from_all_ranks(len(loader))))):
+        gathered = gather_on_first_rank(own)
+        for ids, values in filter(None, gathered if rank() == 0 else ()):
+            fields = [(output, "<f4", values[output].shape[1:]) for output in outputs]
+            batch = np.zeros(len(ids), [("id", "<i8"), ("name", f"<U{longest_name}"), *fields])
+            batch["id"], batch["name"] = ids, list(map(images.name, ids))
+            for output in outputs:
+                batch[output] = values[output].numpy()
+            yield batch
+
+
+def _write_arrays(file: BinaryIO, rows: NDArray[Any]) -> None:
+    """As `np.savez` does, but a row at a time, in the order of the images."""
+    order = rows["id"].argsort().tolist()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = _VERSION
+        for field in (field for field in _ARRAYS if field in (rows.dtype.names or ())):
+            column = np.asarray(rows[field])
+            with archive.open(f"{_ARRAYS[field]}.npy", "w", force_zip64=True) as member:
+                header = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+                np.lib.format.write_array_header_1_0(member, header)
+                for row in order:
+                    member.write(column[row : row + 1].tobytes())

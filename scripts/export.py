@@ -1,6 +1,5 @@
 """`export`: a folder with safetensors weights, or an ONNX file. Each is loaded again and compared before it is kept."""
 
-import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,25 +8,26 @@ import torch
 from vitkiln.data.build import eval_shapes
 from vitkiln.data.shapes import frame_size
 from vitkiln.engine.export.description import Reloaded
-from vitkiln.engine.export.folder import FILES, TOLERANCE, is_in_our_folder, write_folder
+from vitkiln.engine.export.folder import FILES, TOLERANCE, write_folder
 from vitkiln.engine.export.int8 import Int8Export
-from vitkiln.engine.export.onnx import add_preprocessing, check_can_preprocess, is_our_onnx, write_onnx
-from vitkiln.engine.inference import load_trained
+from vitkiln.engine.export.onnx import add_preprocessing, check_can_preprocess, write_onnx
+from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel
 from vitkiln.utils.distributed import rank, world_size
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
+from vitkiln.utils.run_files import write_result
 from vitkiln.utils.user_code import user_code
 
 from .job import Job
-from .outputs import check_replaceable
+from .outputs import maker_from_model
 
 
 @torch.no_grad()
 def run(job: Job) -> None:
-    config, to = job.config, job.args.to
+    to = job.args.to
     names_onnx_file = to is not None and to.suffix.lower() == ".onnx"
     needs_onnx = job.args.int8 or job.args.with_preprocessing
     format = job.args.format or ("onnx" if names_onnx_file or needs_onnx else "safetensors")
@@ -42,19 +42,28 @@ def run(job: Job) -> None:
     folder, onnx_name = (to.parent, to.name) if names_onnx_file else (to, "model.onnx")
     if folder.exists() and not folder.is_dir():
         raise RunError(f"--to: {folder} is a file. Name a folder, or a file that ends in .onnx.")
-    for name in (onnx_name, f"{onnx_name}.data") if format == "onnx" else FILES:
-        check_replaceable(folder / name, is_our_onnx if format == "onnx" else is_in_our_folder, job.args.overwrite)
-    trained = load_trained(config, torch.device("cpu"), job.reader)
-    config = trained.config
+    trained = load_trained(job.config, torch.device("cpu"), job.reader)
     if isinstance(trained.model, OnnxModel):
         raise RunError(f"{trained.origin} is an ONNX file. Export from the checkpoint that it was made from.")
-    if rank() != 0:
-        return
+    names = (onnx_name, f"{onnx_name}.data") if format == "onnx" else FILES
+    with write_result(folder, names, maker_from_model(job.args, trained), job.args.overwrite) as drafts:
+        if rank() == 0:
+            _write(
+                trained, drafts / onnx_name if format == "onnx" else drafts, job.args.int8, job.args.with_preprocessing
+            )
+    for path in (folder / name for name in names):
+        if path.exists():
+            log.info(f"Wrote {path}")
+
+
+def _write(trained: TrainedModel, draft: Path, quantises: bool, with_preprocessing: bool) -> None:
+    """`draft` is an empty folder, or the name of an ONNX file."""
+    config = trained.config
     if not trained.classifies:
         trained.drop_head()
-    if job.args.with_preprocessing:
+    if with_preprocessing:
         check_can_preprocess(config)
-    int8 = Int8Export(trained) if job.args.int8 else None
+    int8 = Int8Export(trained) if quantises else None
 
     # The check uses another batch size than the ONNX trace, which shows that the size was not baked in.
     examples = [example_samples(config, 3, shape) for shape in eval_shapes(config)]
@@ -70,21 +79,13 @@ def run(job: Job) -> None:
     def gap_of(reloaded: Reloaded) -> float:
         return float((torch.cat(list(map(reloaded, examples))) - expected).abs().max() / (1 + expected.abs().max()))
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".export") as draft_name:
-        draft = Path(draft_name)
-        if format == "onnx":
-            gap = gap_of(write_onnx(trained, draft / onnx_name))
-        else:
-            gap = write_folder(trained, draft, examples[0], gap_of)
-        if not gap <= TOLERANCE:  # Written so that NaN fails too.
-            raise RunError(
-                f"The exported model's logits differ by {gap:.2%} from the original's. Nothing was written. An "
-                "export holds only tensors: does the model draw random numbers, or depend on other state?"
-            )
-        if int8:
-            int8.quantise(draft / onnx_name)
-        if job.args.with_preprocessing:
-            add_preprocessing(draft / onnx_name, trained)
-        for path in sorted(draft.iterdir()):
-            log.info(f"Wrote {path.replace(folder / path.name)}")
+    gap = write_folder(trained, draft, examples[0], gap_of) if draft.is_dir() else gap_of(write_onnx(trained, draft))
+    if not gap <= TOLERANCE:  # Written so that NaN fails too.
+        raise RunError(
+            f"The exported model's logits differ by {gap:.2%} from the original's. Nothing was written. An "
+            "export holds only tensors: does the model draw random numbers, or depend on other state?"
+        )
+    if int8:
+        int8.quantise(draft)
+    if with_preprocessing:
+        add_preprocessing(draft, trained)

@@ -1,46 +1,62 @@
-"""Files at a path that the user names. Only our own earlier output is replaced, unless `--overwrite` is given."""
+"""What makes two jobs the same, so that one may replace the other's result, and opening the file that `--to` names."""
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
-from vitkiln.utils.cache import cache_folder
-from vitkiln.utils.errors import RunError
-from vitkiln.utils.files import atomic_write
+from vitkiln.config import config_values
+from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.probe.probing import Probing
+from vitkiln.utils.distributed import rank
+from vitkiln.utils.files import naming
+from vitkiln.utils.run_files import Maker, write_result
+from vitkiln.utils.storage.places import with_urls
+
+_BACKBONE_KEYS = ("MODEL.TYPE", "MODEL.NAME", "MODEL.FACTORY", "MODEL.TIMM.NAME", "MODEL.TRANSFORMERS.NAME")
+_DATA_KEYS = ("DATA.FACTORY", "DATA.TABLE.TRAIN", "DATA.TABLE.LABEL_COLUMN", "DATA.FOLD")
 
 
-def check_replaceable(path: Path, is_ours: Callable[[Path], bool], overwrite: bool) -> None:
-    if path.is_dir():
-        raise RunError(f"--to: {path} is a folder. Name a file.")
-    if path.is_file() and path.stat().st_size and not overwrite and not is_ours(path):
-        raise RunError(
-            f"--to: {path} exists, and is not an earlier output of this command. Name another, or pass --overwrite."
-        )
+def maker_from_model(args: Namespace, trained: TrainedModel) -> Maker:
+    """A run's folder may have been emptied and used for other data, so the data that it was trained on counts too."""
+    trained_on = config_values(str(trained.run.get("config"))).get("DATA.DATA_PATH")
+    inputs = [os.path.abspath(os.path.expanduser(path)) for path in args.paths]
+    return Maker(_digest(args.command, _run_of(trained.origin), trained_on), inputs)
 
 
-def remember(contents: bytes) -> None:
-    """For output that a user's own file could look exactly like, such as a table of numbers."""
-    _marker(contents).touch()
+def maker_from_backbone(command: str, probing: Probing) -> Maker:
+    values, weights = config_values(probing.config), probing.pretrained and _run_of(probing.pretrained.origin)
+    keys = [values[name] for name in (*_BACKBONE_KEYS, *_DATA_KEYS)]
+    return Maker(_digest(command, weights, _location(values["DATA.DATA_PATH"]), keys))
 
 
-def is_remembered(path: Path) -> bool:
-    return _marker(path.read_bytes()).exists()
+def _run_of(weights: str) -> str:
+    """All checkpoints of a run stand for that run."""
+    folder, _, name = (location := _location(weights)).rpartition("/")
+    return folder if Path(name).match("ckpt_*.pth") else location
 
 
-def _marker(contents: bytes) -> Path:
-    return cache_folder() / f"written-{hashlib.sha256(contents).hexdigest()[:32]}"
+def _location(name: str) -> str:
+    """The same from any working folder. A URL or a model's name stays as it is."""
+    name = with_urls(name)
+    return os.path.realpath(name) if os.path.exists(name) else name
+
+
+def _digest(*facts: object) -> str:
+    """A result may be handed to others, so its record does not show where the model was."""
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
 @contextmanager
-def open_output(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():  # Such as /dev/stdout, which a rename would replace.
-        with open(path, "wb") as stream:
-            yield stream
-        return
-    path = Path(os.path.realpath(path))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as file:
-        yield file
+def open_output(path: Path, maker: Maker, overwrite: bool) -> Iterator[BinaryIO]:
+    """Every rank must enter this. What the others write goes nowhere."""
+    is_stream = path.exists() and not (path.is_file() or path.is_dir())  # Such as /dev/stdout or a pipe.
+    if path.is_symlink() and not is_stream:
+        path = path.resolve()
+    with nullcontext() if is_stream else write_result(path.parent, [path.name], maker, overwrite) as drafts:
+        target = drafts / path.name if drafts else path
+        with naming(path), open(target if rank() == 0 else os.devnull, "wb") as file:
+            yield file

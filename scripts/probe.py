@@ -1,10 +1,11 @@
 """`probe`: fits a linear head to a frozen backbone's features, and saves the two as an ordinary checkpoint."""
 
+from pathlib import Path
+
 from vitkiln.engine.checkpoint.description import describe_probe
 from vitkiln.engine.checkpoint.files import (
     BEST,
     check_saveable,
-    is_probe,
     list_checkpoints,
     save_config,
     write_checkpoint,
@@ -18,40 +19,55 @@ from vitkiln.models.linear_head import copy_of_head, write_head
 from vitkiln.utils.distributed import rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-from vitkiln.utils.metrics import Metrics
-from vitkiln.utils.run_files import lock_folder
-from vitkiln.utils.storage.places import local_path
+from vitkiln.utils.metrics import Metrics, discard_metrics
+from vitkiln.utils.run_files import discard_run_files, discard_run_folder, lock_folder, write_result
+from vitkiln.utils.storage.places import local_path, local_weights
 
 from .job import Job
+from .outputs import maker_from_backbone
 
 
 def run(job: Job) -> None:
     folder = local_path(job.config.OUTPUT)
     with lock_folder(folder):
-        if list_checkpoints(folder) or ((folder / BEST).exists() and not is_probe(job.reader.read(folder / BEST))):
+        if list_checkpoints(folder):
             raise RunError(f"{folder} holds a training run. Give the probe a folder of its own, as with --tag probe")
         resolved = resolve_for_probing(job.config, job.reader)
         probing = Probing(resolved, job.device, job.reader)
         config, model, backbone, train_set = probing.config, probing.model, probing.backbone, probing.train_set
         check_saveable(model)
         head = copy_of_head(model, config.MODEL.NUM_CLASSES)
-        val = backbone.features(probing.val_set, "validation")
-        train = backbone.features(train_set, "training", ids_to_fit(train_set), config.DATA.MAX_BAD_IMAGES)
-        if rank() == 0:
-            head, penalty = Fitter(train, head, config).fit()
-        wait_for_slow_start()
-        result = probing.score(head, val)
-        if rank() != 0:
-            return
+        if replaces_a_probe := (folder / BEST).exists():
+            local_weights(folder / BEST)  # From a bucket, it is fetched to be checked.
+        maker = maker_from_backbone("probe", probing)
+        with write_result(folder, [BEST], maker, job.args.overwrite, "--tag or --output") as drafts:
+            val = backbone.features(probing.val_set, "validation")
+            train = backbone.features(train_set, "training", ids_to_fit(train_set), config.DATA.MAX_BAD_IMAGES)
+            if rank() == 0:
+                head, penalty = Fitter(train, head, config).fit()
+            wait_for_slow_start()
+            result = probing.score(head, val)
+            if rank() != 0:
+                return
 
-        write_head(model, head)
-        best, description = Best(*probing.task.best_metric), describe_probe(resolved, penalty, len(train.ids))
-        best.update(result.metrics)
-        state = {"model": model.state_dict(), "epoch": 0, "step": 0, **best.state_dict()}
-        write_checkpoint(folder / BEST, state | description)
+            write_head(model, head)
+            best, description = Best(*probing.task.best_metric), describe_probe(resolved, penalty, len(train.ids))
+            best.update(result.metrics)
+            state = {"model": model.state_dict(), "epoch": 0, "step": 0, **best.state_dict()}
+            write_checkpoint(drafts / BEST, state | description)
+        if replaces_a_probe:
+            _discard_reports(folder)
         save_config(config, folder, description["resolved"])
         list_held_out(probing.val_set, folder)
         with Metrics(folder, resume_step=0, redo_val=True, wandb=config if config.USE_WANDB else None) as metrics:
             metrics.write("val", 0, 0, result.metrics)
         probing.task.write_report(result.totals, probing.val_set, folder)
     log.info(f"Done. {str(best).capitalize()}. The model is {folder / BEST}")
+
+
+def _discard_reports(folder: Path) -> None:
+    """Those of the earlier probe and of its evaluations. What `check-data` and `preview` wrote is about the data."""
+    discard_run_files([path for path in folder.iterdir() if path.name not in ("check_data.json", "preview.png")])
+    for evaluation in folder.glob("eval_*/"):
+        discard_run_folder(evaluation)
+    discard_metrics(folder)

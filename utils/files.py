@@ -48,7 +48,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 def remove_drafts(folder: Path) -> None:
     """Deletes the drafts that killed jobs left behind. Only the job that holds the folder's lock may call this."""
     for draft in folder.glob(f".*{_DRAFT}"):
-        draft.unlink()
+        draft.unlink(missing_ok=True)
 
 
 def try_lock(file: BinaryIO) -> bool:
@@ -75,6 +75,32 @@ def file_lock(path: Path) -> Iterator[None]:
         while not try_lock(file):
             time.sleep(0.05)
         yield
+
+
+@contextmanager
+def temporary_lock(path: Path, waits: bool = False) -> Iterator[bool]:
+    """Yields whether this process holds the lock for `path`. The lock's own file is deleted afterwards."""
+    lock = path.with_name(f"{path.name}.vitkiln-lock")
+    while True:
+        with open(lock, "ab") as file:
+            is_locked = try_lock(file)
+            if is_locked and _is_at(lock, file):  # Its last holder may have deleted it since it was opened.
+                try:
+                    yield True
+                finally:
+                    lock.unlink(missing_ok=True)
+                return
+        if not is_locked and not waits:
+            yield False
+            return
+        time.sleep(0.05)
+
+
+def _is_at(path: Path, file: BinaryIO) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def stamp_of(file: str | Path | int) -> list[int] | None:

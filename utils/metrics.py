@@ -4,6 +4,7 @@ import importlib
 import json
 import math
 import os
+import re
 import time
 import uuid
 from collections.abc import Hashable, Iterator
@@ -24,6 +25,7 @@ from .distributed import rank
 from .errors import RunError
 from .files import appending, atomic_write
 from .run_files import keep_aside
+from .storage.places import remove
 
 _LINE_START = b'{"split": "'
 
@@ -161,6 +163,14 @@ def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
         raise RunError(f"--use-wandb: {error}") from None
     run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume.
     return run
+
+
+def discard_metrics(folder: Path) -> None:
+    for path in folder.glob("events.out.tfevents.*"):
+        if re.fullmatch(r"events\.out\.tfevents\.\d+\.\d+", path.name):  # Other programs add the machine's name.
+            remove(path)
+    if (path := folder / "metrics.jsonl").exists() and _is_ours(path):
+        remove(path)
 
 
 def own_val_lines(folder: Path) -> list[dict[str, Any]]:

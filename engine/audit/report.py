@@ -11,6 +11,7 @@ from vitkiln.utils.run_files import write_run_file
 from ..reports.files import MISTAKES, draw_contact_sheet, write_csv, write_picture
 from .findings import JudgedImage, Twins
 
+FILES = ("labels.csv", "labels.png", "duplicates.csv", "duplicates.png", "summary.json")
 DOUBTFUL = 0.5
 
 

@@ -17,7 +17,7 @@ from vitkiln.data.sources.entries import name_bytes
 from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.log import log
-from vitkiln.utils.run_files import write_run_file
+from vitkiln.utils.run_files import discard_run_files, write_run_file
 from vitkiln.utils.tables import csv_lines
 
 MATRIX_CLASSES, MISTAKES = 40, 48
@@ -120,3 +120,5 @@ def list_held_out(val_set: Images, folder: Path) -> None:
     if isinstance(val_set, ImageDataset) and val_set.source.holdout and rank() == 0:
         with write_run_file(folder / "held_out.txt") as file:
             file.writelines(name_bytes(f"{val_set.name(index)}\n") for index in range(len(val_set)))
+    elif rank() == 0:
+        discard_run_files([folder / "held_out.txt"])

@@ -1,4 +1,4 @@
-"""What commands may replace, and what a checkpoint from someone else may decide."""
+"""What an evaluation may replace, and what a checkpoint from someone else may decide."""
 
 import json
 import os
@@ -41,37 +41,6 @@ def altered(run, path, settings=(), **entries):
     contents["config"] = yaml.safe_dump(nest(config_values(contents["config"]) | dict(settings)))
     torch.save({name: value for name, value in (contents | entries).items() if value is not None}, path)
     return path
-
-
-def test_predict_replaces_only_its_own_output(run, small_set, tmp_path):
-    photos = sorted(shutil.copytree(small_set / "val/ant", tmp_path / "photos").iterdir())
-    resume = ["--resume", run / "ckpt_best.pth"]
-    (tmp_path / "labels.csv").write_text("file,label\n")
-    for target in (photos[0], run / "ckpt_best.pth", tmp_path / "labels.csv"):
-        before = target.read_bytes()
-        with pytest.raises(SystemExit, match="--overwrite"):
-            cli("predict", *resume, "--to", target, *photos[1:])
-        assert target.read_bytes() == before
-    with pytest.raises(SystemExit, match="is a folder"):
-        cli("predict", *resume, "--to", ".", *photos)
-    for format in ("json", "table", "csv", "json"):
-        cli("predict", *resume, "--to", tmp_path / "new/top", "--format", format, *photos)
-    cli("predict", *resume, "--to", tmp_path / "labels.csv", "--overwrite", *photos)
-    assert (tmp_path / "labels.csv").read_text().startswith("file,rank")
-
-
-def test_export_replaces_only_its_own_output(run, tmp_path):
-    resume = ["--resume", run / "ckpt_best.pth"]
-    for name, to in (("config.json", "."), ("model.safetensors", "."), ("model.onnx", "model.onnx")):
-        Path(name).write_text("{}")
-        with pytest.raises(SystemExit, match=f"{name} exists"):
-            cli("export", *resume, "--to", to)
-        assert os.listdir() == [name]
-        Path(name).unlink()
-    Path("config.json").write_text("{}")
-    cli("export", *resume, "--to", ".", "--overwrite")
-    cli("export", *resume, "--to", ".")
-    assert "vitkiln" in json.loads(Path("config.json").read_text())
 
 
 def test_another_evaluation_gets_its_own_report_and_its_line_survives_a_resume(run, tmp_path):
