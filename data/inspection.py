@@ -34,7 +34,7 @@ from .sources.decode import (
     unzipped,
 )
 from .sources.jpeg import JPEG_START
-from .sources.levels import bits_used, choose_background, contrasts, is_transparent, white_level_for
+from .sources.levels import bits_used, choose_background, contrasts, is_transparent
 from .targets.class_names import all_in_imagenet
 
 EXIF, BACKGROUND, WHITE_LEVEL = DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
@@ -134,8 +134,8 @@ def _choose_decoding(images: Images, unset: set[str]) -> Values:
         chosen[BACKGROUND] = colour and list(colour)
         log.info(f"Some images are transparent. They show best with DATA.BACKGROUND {chosen[BACKGROUND]}.")
     if depths and WHITE_LEVEL in unset:
-        chosen[WHITE_LEVEL] = white_level_for(max(depths))
-        log.info(f"The images use {max(depths)} bits, so white is {2 ** max(depths) - 1}.")
+        chosen[WHITE_LEVEL] = 2.0 ** max(depths) - 1
+        log.info(f"The images use {max(depths)} bits, so white is {chosen[WHITE_LEVEL]:g}.")
     return chosen
 
 

@@ -54,17 +54,13 @@ def bits_used(values: NDArray[Any]) -> int:
     return min(max(int(highest).bit_length(), 8), 16)
 
 
-def white_level_for(bits: int) -> float | None:
-    return float(2**bits - 1) if bits < 16 else None
-
-
 def to_eight_bits(values: NDArray[Any], white_level: float | str | None) -> Image:
     """Scales 0 to `white_level` to 0 to 255, and clips what lies outside."""
     if not np.isfinite(values).all():
         raise DataError("it has floating-point samples that are not finite")
     is_float, may_clip = values.dtype.kind == "f", isinstance(white_level, int | float)
     if isinstance(white_level, str):
-        white_level = None if is_float else white_level_for(bits_used(values))
+        white_level = None if is_float else 2 ** bits_used(values) - 1
     if white_level is None and values.dtype == np.uint16:
         return np.asarray(values >> 8, np.uint8)  # As OpenCV reduces them.
     white_level = white_level or (1 if is_float else 65535)

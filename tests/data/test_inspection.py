@@ -105,7 +105,7 @@ def test_the_white_level_is_that_of_the_whole_set(tmp_path, bits, channels):
     dark[0, 0] = 65535  # A stuck pixel.
     cv2.imwrite(str(root / "train/a/a_dark.png"), dark)
     config, train_set, *_ = chosen(root)
-    assert (2**bits - 1 if bits < 16 else None) == config.DATA.WHITE_LEVEL
+    assert 2**bits - 1 == config.DATA.WHITE_LEVEL
     assert np.median(train_set[0][0]) == 32
     assert np.percentile(train_set[-1][0], [0, 100]) == pytest.approx((77, 231), abs=2)
 
