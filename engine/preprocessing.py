@@ -56,6 +56,7 @@ def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
     """It may also have the entries of an export's `vitkiln` section."""
     entries = {"mean": "DATA.MEAN", "std": "DATA.STD", "interpolation": "DATA.INTERPOLATION"}
     entries |= {"crop_pct": "TEST.CROP_PCT", "crop_mode": "TEST.CROP_MODE", "crop_border_pixels": "TEST.CROP_BORDER"}
+    entries |= {"resize_filter": "DATA.INTERPOLATION"}  # In an export that offers timm no transform.
     recorded = {name: pretrained_cfg[entry] for entry, name in entries.items() if pretrained_cfg.get(entry)}
     recorded |= {name: pretrained_cfg[entry] for entry, name in EXPORTED_KEYS.items() if entry in pretrained_cfg}
     if "apply_exif" in pretrained_cfg:  # One of our exports. Those of format 1 leave out a None.

@@ -13,9 +13,10 @@ from safetensors.torch import save_file
 from timm.models import save_for_hf
 
 from vitkiln.config import with_values
-from vitkiln.data.build import build_eval_crop, eval_size
+from vitkiln.data.build import build_eval_crop, eval_shapes, eval_size
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.migrations.files import exported_files
+from vitkiln.data.shapes import frame_size
 from vitkiln.data.targets.class_names import readable
 from vitkiln.models import huggingface
 from vitkiln.models.huggingface import HuggingFaceModel, as_classifier
@@ -26,9 +27,12 @@ from vitkiln.utils.log import log
 
 from ..inference import TrainedModel, from_weights
 from ..objectives.build import objective_for
+from ..preprocessing import published_name
 from .description import Reloaded, describe_preprocessing, our_entry
 
 FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
+# What timm says of the weights that it publishes for an architecture.
+_OF_PUBLISHED_WEIGHTS = ("tag", "license", "description", "origin_url", "paper_name", "paper_ids", "notes")
 TOLERANCE = 1e-3  # Of the difference between exported and original logits, relative to the largest logit plus one.
 
 
@@ -71,7 +75,7 @@ def _write_for_its_library(
         write = _write_for_transformers if is_transformers else _write_for_timm
         if (is_timms or is_transformers) and (gap := gap_of(write(trained, folder, samples))) <= TOLERANCE:
             if is_transformers:
-                _warn_of_transformers_input(trained)
+                _check_transformers_input(trained, folder)
             return gap
     if is_transformers:
         log.warning(
@@ -85,10 +89,27 @@ def _write_for_timm(trained: TrainedModel, folder: Path, samples: Samples) -> Re
     model, notes = with_units_in_head(trained.model, samples)
     described = _description(trained, notes)
     described["vitkiln"].pop("factory", None)  # timm can rebuild it without.
-    save_for_hf(
-        model, str(folder), described, safe_serialization=True, data_config=describe_preprocessing(trained.config)
-    )
+    preprocessing = describe_preprocessing(trained.config)
+    if trained.origin != published_name(trained.config):
+        described["pretrained_cfg"] = dict.fromkeys(_OF_PUBLISHED_WEIGHTS)
+    if needs := _beyond_timms_transform(trained):
+        # timm makes up whatever is left out. Only a filter that it lacks stops it, with an error that shows this name.
+        described["vitkiln"]["resize_filter"] = preprocessing["interpolation"]
+        preprocessing["interpolation"] = f"none, because timm's transform does not give what this model takes: {needs}"
+        log.info(f"timm loads this model, but offers no transform for it. It takes {needs}.")
+    save_for_hf(model, str(folder), described, safe_serialization=True, data_config=preprocessing)
     return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+
+
+def _beyond_timms_transform(trained: TrainedModel) -> str:
+    """What the model takes, unless timm's evaluation transform gives it."""
+    config, shapes = trained.config, eval_shapes(trained.config)
+    if config.DATA.NAFLEX.ENABLED:
+        return "NaFlex patches"
+    if len(shapes) > 1:
+        sizes = ", ".join("{}x{}".format(*frame_size(shape, 1)) for shape in shapes)
+        return f"each image resized to the nearest of the aspect buckets {sizes} (height x width)"
+    return f"images without a border of {config.TEST.CROP_BORDER} pixels" if config.TEST.CROP_BORDER else ""
 
 
 def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Samples) -> Reloaded:
@@ -103,12 +124,13 @@ def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Sample
     return huggingface.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
 
 
-def _warn_of_transformers_input(trained: TrainedModel) -> None:
+def _check_transformers_input(trained: TrainedModel, folder: Path) -> None:
     config, model = trained.config, trained.model
     assert isinstance(model, HuggingFaceModel)
     crop, size = build_eval_crop(config), eval_size(config)
     if crop.mode == "border" or crop.border or config.DATA.IN_CHANS == 1:
-        log.warning("Its image processor neither pads, trims a border nor turns images grey. Do that to them first.")
+        (folder / "preprocessor_config.json").unlink()
+        log.warning("The folder has no image processor, since none pads, trims a border or turns images grey.")
     try:
         model.network(pixel_values=torch.zeros(1, getattr(model.network.config, "num_channels", 3), size, size))
     except (ValueError, RuntimeError):

@@ -1,4 +1,4 @@
-"""`export --int8`: quantises an ONNX file, and keeps the result only if it scores as the float file does."""
+"""`export --int8`: quantises an ONNX file, and keeps the result only if it agrees with the float file."""
 
 import itertools
 import logging
@@ -24,25 +24,22 @@ from vitkiln.models.onnx import named_inputs
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.errors import DataError, ModelError, RunError
-from vitkiln.utils.log import log, muted
+from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns
-from vitkiln.utils.torch_internals import cpu_has_vnni
 
 from ..inference import TrainedModel
 from ..predictor import Predictor
 from ..scored_data import open_for_calibration
-from ..tasks.base import PERCENTAGES
 
 Feeds = Callable[[], Iterator[dict[str, NDArray[Any]]]]  # Each call gives the calibration images' batches anew.
 Quantiser = Callable[[Path, Path, Feeds], None]  # From the first file to the second.
 
 _WITH_WEIGHTS = ("Conv", "Gemm", "MatMul")
-MOST_POINTS_LOST = 1.0
-# A model that never names a rare class can have the same top-1. The mean over classes shows that, but is noisier.
-_BY_CLASS, MOST_POINTS_LOST_BY_CLASS = ("balanced_acc", "f1_macro"), 3.0
+LEAST_AGREEMENT = 99.0
+# A file that never names a rare class agrees on nearly all images. The mean over classes shows that, but is noisier.
+_BY_CLASS, LEAST_AGREEMENT_BY_CLASS = "by class", 97.0
 CALIBRATION_IMAGES, _CALIBRATION_BATCH = 256, 8
-_POINTS_PER_UNIT = {"r2": 100, "acc1": 1} | dict.fromkeys(PERCENTAGES, 1)
-_FEW_IMAGES, _COMPARED_IMAGES = 100, 2000
+FEWEST_IMAGES, _COMPARED_IMAGES = 100, 2000
 
 
 def quantisers_for(path: Path) -> dict[str, Quantiser]:
@@ -67,7 +64,7 @@ def _static(source: Path, target: Path, feeds: Feeds) -> None:
             target,
             reader,
             per_channel=True,
-            reduce_range=not cpu_has_vnni(),  # Such a CPU's sums of 8-bit products saturate, so weights get 7 bits.
+            reduce_range=True,  # Weights get 7 bits. On a CPU without VNNI, sums of 8-bit products saturate.
             activation_type=quantization.QuantType.QUInt8,
             nodes_to_exclude=_head_and_after(source),
         )
@@ -79,7 +76,7 @@ def _dynamic(source: Path, target: Path, feeds: Feeds) -> None:
     model = _load(source)
     del model.graph.value_info[:]  # The quantiser transposes the weights of a Gemm, and then trips over these shapes.
     with _quiet():
-        quantization.quantize_dynamic(model, target, ["MatMul"], per_channel=True)
+        quantization.quantize_dynamic(model, target, ["MatMul"], per_channel=True, reduce_range=True)
 
 
 def _weights_alone(source: Path, target: Path, feeds: Feeds) -> None:
@@ -138,6 +135,34 @@ def _quiet() -> Iterator[None]:
         root.removeHandler(handler)
 
 
+def agreement(exact: torch.Tensor, other: torch.Tensor, threshold: float | None) -> dict[str, float]:
+    """How far two files' probabilities give the same answers, in percent, over all images and as a mean over classes.
+
+    It is the F1 score of `other` against `exact`, in which a changed answer counts by how clear the exact one was. So a
+    near tie costs little, and the clearest tenth of the answers cost in full. Tags have a `threshold`.
+    """
+    if threshold is None:
+        theirs, ours = (torch.zeros_like(exact).scatter(1, each.argmax(1, True), 1).bool() for each in (exact, other))
+        margins = (exact - exact.topk(2).values.mean(1, True)).abs()
+    else:
+        theirs, ours, margins = exact >= threshold, other >= threshold, (exact - threshold).abs()
+    clear = (margins[theirs] if theirs.any() else margins).quantile(0.9).clamp(min=1e-12)
+    costs, answers = ((margins / clear).clamp(max=1) * (theirs != ours)).sum(0), theirs.sum(0) + ours.sum(0)
+    by_class = (costs / answers.clamp(min=1)).sum() / answers.count_nonzero().clamp(min=1)
+    return {
+        "agreement": 100 * float(1 - costs.sum() / answers.sum().clamp(min=1)),
+        _BY_CLASS: 100 * float(1 - by_class),
+    }
+
+
+def explained_variance(exact: torch.Tensor, other: torch.Tensor, by_column: bool) -> dict[str, float]:
+    """100 x R². Columns that have their own units are judged by the worst of them."""
+    errors, spread = (other - exact).square().sum(0), (exact - exact.mean(0)).square().sum(0)
+    if not by_column:
+        errors, spread = errors.sum(), spread.sum()
+    return {"R²": 100 * float(1 - (errors / spread.clamp(min=1e-20)).max())}
+
+
 class Int8Export:
     def __init__(self, trained: TrainedModel) -> None:
         """Opens the data, so that its absence is noticed before anything is exported."""
@@ -147,38 +172,37 @@ class Int8Export:
         self._trained = replace(trained, config=config, ema=None)
         classes = trained.fixed_classes if trained.classifies else None
         self._train_set, self._val_set = open_for_calibration(config, classes, trained.run)
-        if not isinstance(self._val_set, StreamImages) and len(self._val_set) < _FEW_IMAGES:
-            log.warning(f"With {len(self._val_set)} validation images, a loss of one point cannot be measured.")
-        self._float_outputs: torch.Tensor | None = None
-        self._allowed: dict[str, float] = {}
 
     def quantise(self, path: Path) -> None:
         """Replaces the float file at `path`, or raises."""
         if path.with_name(f"{path.name}.data").exists():
             raise RunError("--int8 is for models whose ONNX file is under 2 GB.")
-        reference, candidate = self._score(path), path.with_name("int8-candidate.onnx")
-        rows, chosen = [["float", *self._describe(path, reference)]], None
+        exact, candidate = self.outputs(path), path.with_name("int8-candidate.onnx")
+        if len(exact) < FEWEST_IMAGES:
+            raise RunError(
+                f"--int8 needs {FEWEST_IMAGES} validation images to compare the files on, and there are {len(exact)}. "
+                "They need no labels: add --opts DATA.VAL_PATH OTHER_PHOTOS DATA.UNLABELLED true"
+            )
+        scores = self.compare(exact, exact)
+        titles, rows, chosen = ["file", *scores, "MB", "ms an image"], [["float", *self._describe(path, scores)]], None
         for name, quantiser in quantisers_for(path).items():
             log.info(f"Trying INT8 {name}")
             try:
                 quantiser(path, candidate, self._feeds)
-                scores = self._score(candidate)
+                scores = self.compare(exact, self.outputs(candidate))
             except (ModelError, ValueError, RuntimeError, AssertionError, KeyError) as error:
                 log.info(f"That fails for this model: {str(error)[:200]}")
                 continue
             rows.append([f"INT8 {name}", *self._describe(candidate, scores)])
-            # Written so that NaN fails too.
-            if all(
-                scores[metric] >= score - self._allowed.get(metric, MOST_POINTS_LOST)
-                for metric, score in reference.items()
-            ):
+            least = dict.fromkeys(scores, LEAST_AGREEMENT) | {_BY_CLASS: LEAST_AGREEMENT_BY_CLASS}
+            if all(score >= least[title] for title, score in scores.items()):  # Written so that NaN fails too.
                 chosen = name
                 break
-        log.info(f"On validation:\n{to_columns(['file', *reference, 'MB', 'ms an image'], rows)}")
+        log.info(f"On {len(exact)} validation images, against float:\n{to_columns(titles, rows)}")
         if chosen is None:
             raise RunError(
-                f"Every kind of INT8 loses more than {MOST_POINTS_LOST:g} point on this model, or "
-                f"{MOST_POINTS_LOST_BY_CLASS:g} in the mean over its classes, so nothing was written. "
+                f"No kind of INT8 agrees with float to {LEAST_AGREEMENT:g}% on this model, and to "
+                f"{LEAST_AGREEMENT_BY_CLASS:g}% in the mean over its classes, so nothing was written. "
                 "Export it without --int8, or train a model that quantises well, such as a ResNet."
             )
         log.info(f"Keeping INT8 {chosen}")
@@ -200,34 +224,19 @@ class Int8Export:
         assert model is not None
         return Predictor(replace(self._trained, model=model), torch.device("cpu"))
 
-    def _score(self, path: Path) -> dict[str, float]:
-        """In points: the task's own figure, the one that chose the best checkpoint, and a mean over the classes."""
-        predictor = self._predictor(path)
-        has_labels = self._trained.classifies and self._val_set.labelled
-        return (self._against_labels(predictor) if has_labels else {}) or {
-            "R² against float": self._agreement(predictor)
-        }
-
-    def _against_labels(self, predictor: Predictor) -> dict[str, float]:
-        config = with_values(predictor.config, {"TRAIN.TASK": ""})
-        with muted():
-            scored = predictor.score(config)
-        figures = scored.result.metrics
-        chosen = [name for name in (scored.task.best_metric[0], config.TEST.BEST_METRIC) if name in _POINTS_PER_UNIT]
-        by_class = next((name for name in _BY_CLASS if name in figures), "")
-        self._allowed = {by_class: MOST_POINTS_LOST_BY_CLASS} | dict.fromkeys(chosen, MOST_POINTS_LOST)
-        names = [*chosen, by_class]
-        return {name: figures[name] * _POINTS_PER_UNIT[name] for name in names if name in figures}
-
-    def _agreement(self, predictor: Predictor) -> float:
-        """Without labels or a head, the outputs are compared with those of the first file, which is the float one."""
+    def outputs(self, path: Path) -> torch.Tensor:
+        """The file's probabilities, values or embeddings for validation images."""
+        predictor, output = self._predictor(path), LOGITS if self._trained.classifies else EMBEDDING
         loader = build_eval_loader(predictor.config, _some_of(self._val_set, _COMPARED_IMAGES), alone=True)
-        outputs = torch.cat(
-            [rows for _, rows in predictor.run(loader, LOGITS if self._trained.classifies else EMBEDDING)]
+        return torch.cat([rows for _, rows in predictor.run(loader, output)])
+
+    def compare(self, exact: torch.Tensor, other: torch.Tensor) -> dict[str, float]:
+        config, classifies = self._trained.config, self._trained.classifies
+        if config.DATA.REGRESSION or not classifies:
+            return explained_variance(exact, other, by_column=classifies)
+        return agreement(
+            exact, other, config.TEST.THRESHOLD if config.DATA.MULTI_LABEL or exact.shape[1] == 1 else None
         )
-        exact = self._float_outputs = outputs if self._float_outputs is None else self._float_outputs
-        spread = (exact - exact.mean(0)).square().sum().clamp(min=1e-20)
-        return float(100 * (1 - (outputs - exact).square().sum() / spread))
 
     def _describe(self, path: Path, scores: dict[str, float]) -> list[str]:
         model, samples = self._predictor(path).model, example_samples(self._trained.config, 1)

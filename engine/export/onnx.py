@@ -1,7 +1,6 @@
 """An export as an ONNX file, with or without the preprocessing in its graph."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +13,21 @@ from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes,
 from vitkiln.data.logits.probes import probe_chart
 from vitkiln.data.render.canvas import Canvas
 from vitkiln.data.render.frames import paint_for_evaluation, resize
-from vitkiln.data.shapes import Square
+from vitkiln.data.shapes import Image, Square
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.sources.levels import on_background, to_eight_bits
 from vitkiln.models.example import example_samples
 from vitkiln.models.naflex import make_positions_traceable
 from vitkiln.models.onnx import INNER_OUTPUT, OnnxModel, named_inputs, start_session
 from vitkiln.models.units import described_scale
 from vitkiln.utils.errors import RunError
+from vitkiln.utils.log import log
 
 from ..inference import TrainedModel
 from ..objectives.build import objective_for
 from .description import Reloaded, describe_preprocessing, our_entry
+from .preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
 
-_MODES = {"bicubic": "cubic", "bilinear": "linear", "random": "linear"}
 _CHECKED_SIZES = ((301, 402), (333, 250), (37, 61))
 _MOST_LEVELS = 1.0  # By which the graph's pixels may differ from the loader's, on average.
 
@@ -70,7 +72,7 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
             input_names=list(inputs),
             output_names=[objective_for(config).output_name if trained.classifies else "embeddings"],
             dynamic_shapes=(tuple(dimensions for _ in inputs),),
-            opset_version=20,
+            opset_version=OPSET,
             dynamo=True,
             verbose=False,
         )
@@ -82,6 +84,7 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
         "vitkiln": our_entry(trained) | described_scale(trained.model),
     }
     program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
+    program.model.ir_version = IR_VERSION
     _forget_sources(program.model)
     program.save(path)
     reloaded = OnnxModel(path)
@@ -109,10 +112,17 @@ def check_can_preprocess(config: CfgNode) -> None:
             f"--with-preprocessing is for models of one input size, and this one uses {kind}, where the size follows "
             "each image. Export without the flag, and run the file with vitkiln.engine.load."
         )
-    if config.DATA.INTERPOLATION not in _MODES:
+    if config.DATA.INTERPOLATION not in FILTERS:
         raise RunError(
-            f"--with-preprocessing: ONNX cannot resize with {config.DATA.INTERPOLATION}. Add --opts DATA.INTERPOLATION "
+            f"--with-preprocessing cannot resize with {config.DATA.INTERPOLATION}. Add --opts DATA.INTERPOLATION "
             "bicubic, and check the score with --eval."
+        )
+    background, white_level = settled_levels(Decoding.from_config(config))
+    if white_level and (background or white_level % 1 or not 255 <= white_level <= 65535):
+        raise RunError(
+            f"--with-preprocessing applies a white level only to opaque images of 16 bits, and this model has "
+            f"DATA.WHITE_LEVEL {white_level:g} and DATA.BACKGROUND {config.DATA.BACKGROUND}. To scale the images to 8 "
+            "bits in your own program, add --opts DATA.WHITE_LEVEL none"
         )
 
 
@@ -124,8 +134,7 @@ def add_preprocessing(path: Path, trained: TrainedModel) -> None:
         raise RunError("--with-preprocessing is for models whose ONNX file is under 2 GB.")
     model, config = onnx.load(path, format="protobuf"), trained.config
     graph, inner = model.graph, model.graph.output[0].name
-    header = f'<ir_version: {model.ir_version}, opset_import: ["" : 20]>'
-    before = onnx.parser.parse_model(header + _graph_text(config))
+    before = onnx.parser.parse_model(graph_text(config))
     nodes = [*before.graph.node, *graph.node]
     activation = objective_for(config).onnx_activation(trained.num_outputs) if trained.classifies else None
     if activation:
@@ -142,74 +151,11 @@ def add_preprocessing(path: Path, trained: TrainedModel) -> None:
     onnx.save(model, path, format="protobuf")
     _check(path, start_session(before.SerializeToString()), trained)
 
-
-def _graph_text(config: CfgNode) -> str:
-    """`paint_for_evaluation` and the prefetcher's normalisation, in ONNX's text form. Sizes are [height, width]."""
-    crop, size, normalisation = build_eval_crop(config), eval_size(config), build_input_format(config).normalisation
-    scaled, mean, std = (
-        math.floor(size / crop.pct),
-        255 * np.array(normalisation.mean),
-        255 * np.array(normalisation.std),
-    )
-    fill = np.resize(mean.round(), 3) if crop.mode == "border" else np.zeros(3)
-    resized_size = {
-        "squash": "_exact = Expand(_scaled, _two)",
-        "center": "_side = ReduceMin(_sides) _up = Mul(_sides, _scaled) _real = Div(_up, _side) _exact = Floor(_real)",
-        "border": "_side = ReduceMax(_sides) _by = Div(_side, _scaled) _real = Div(_sides, _by) _exact = Round(_real)",
-    }[crop.mode]
-    to_grey = "_weighted = Mul(_frame, _luma) _sum = ReduceSum(_weighted, _one) _levels = Round(_sum)"
-
-    def constant(name: str, kind: str, values: Any, shape: str = "") -> str:
-        listed = ", ".join(map(str, np.ravel(values).tolist()))
-        return f"{name} = Constant <value = {kind}[{shape or np.size(values)}] {{{listed}}}> ()"
-
-    constants = [
-        *(constant(name, "int64", value) for name, value in (("_zero", 0), ("_one", 1), ("_two", 2), ("_size", size))),
-        constant("_border", "int64", crop.border),
-        constant("_first_axes", "int64", [0, 1]),
-        constant("_last_axes", "int64", [2, 3]),
-        constant("_scaled", "double", float(scaled)),
-        constant("_half", "double", 0.5),
-        constant("_black", "float", 0.0),
-        constant("_white", "float", 255.0),
-        constant("_fill", "float", fill, "1, 3, 1, 1"),
-        constant("_luma", "float", [0.299, 0.587, 0.114], "1, 3, 1, 1") if config.DATA.IN_CHANS == 1 else "",
-        *(constant(name, "float", value, f"1, {len(value)}, 1, 1") for name, value in (("_mean", mean), ("_std", std))),
-    ]
-    return f"""
-    preprocessing (uint8[height, width, 3] image) => (float[1, {len(mean)}, {size}, {size}] images) {{
-        {" ".join(constants)}
-        # Trim the border, but never all of the image.
-        _whole = Shape <end = 2> (image)
-        _short = ReduceMin(_whole) _spare = Sub(_short, _one) _most = Div(_spare, _two) _trim = Min(_border, _most)
-        _starts = Expand(_trim, _two) _ends = Sub(_whole, _trim)
-        _trimmed = Slice(image, _starts, _ends, _first_axes)
-
-        _kept = Sub(_ends, _starts) _sides = Cast <to = 11> (_kept)
-        {resized_size}
-        _rounded = Cast <to = 7> (_exact) _new = Max(_rounded, _one)
-        _planes = Transpose <perm = [2, 0, 1]> (_trimmed) _batch = Unsqueeze(_planes, _zero)
-        _floats = Cast <to = 1> (_batch) _leading = Shape <end = 2> (_floats)
-        _shape = Concat <axis = 0> (_leading, _new)
-        _resized = Resize <mode = "{_MODES[config.DATA.INTERPOLATION]}", antialias = 1, cubic_coeff_a = -0.5,
-                           exclude_outside = 1> (_floats, , , _shape)
-        _whole_levels = Round(_resized) _above = Max(_whole_levels, _black) _pixels = Min(_above, _white)
-
-        # Pad a side that is too short. Pad takes one value for all channels, so the fill is taken off and added again.
-        _padded_size = Max(_new, _size) _missing = Sub(_padded_size, _new)
-        _before = Div(_missing, _two) _after = Sub(_missing, _before)
-        # They are given for all four axes, because onnxruntime mishandles Pad's `axes` in front of INT8 convolutions.
-        _pads = Concat <axis = 0> (_zero, _zero, _before, _zero, _zero, _after)
-        _shifted = Sub(_pixels, _fill) _grown = Pad(_shifted, _pads) _padded = Add(_grown, _fill)
-
-        _margin = Sub(_padded_size, _size) _real_margin = Cast <to = 11> (_margin) _centre = Mul(_real_margin, _half)
-        _corner = {"Floor" if crop.rounds_down else "Round"}(_centre)
-        _top_left = Cast <to = 7> (_corner) _bottom_right = Add(_top_left, _size)
-        _frame = Slice(_padded, _top_left, _bottom_right, _last_axes)
-
-        {to_grey if config.DATA.IN_CHANS == 1 else "_levels = Identity(_frame)"}
-        _centred = Sub(_levels, _mean) images = Div(_centred, _std)
-    }}"""
+    background, white_level = settled_levels(Decoding.from_config(config))
+    if white_level:
+        log.warning(f"This file takes uint16 RGB samples, and not uint8. It applies DATA.WHITE_LEVEL {white_level:g}.")
+    elif background:
+        log.warning(f"This file takes RGBA pixels, and not RGB. It applies DATA.BACKGROUND {list(background)}.")
 
 
 def _check(path: Path, preprocessing: Any, trained: TrainedModel) -> None:
@@ -217,11 +163,22 @@ def _check(path: Path, preprocessing: Any, trained: TrainedModel) -> None:
     input_format = build_input_format(config)
     mean, std = (255 * np.array(values) for values in (input_format.normalisation.mean, input_format.normalisation.std))
     for size in _CHECKED_SIZES:
-        chart, canvas = resize(probe_chart(), *size, "bicubic"), Canvas(1, Square(eval_size(config)), input_format)
-        paint_for_evaluation(canvas, 0, chart, size, build_eval_crop(config))
-        (samples,) = preprocessing.run(None, {"image": chart})
+        given, decoded = _example(size, Decoding.from_config(config))
+        canvas = Canvas(1, Square(eval_size(config)), input_format)
+        paint_for_evaluation(canvas, 0, decoded, size, build_eval_crop(config))
+        (samples,) = preprocessing.run(None, {"image": given})
         gap = np.abs(samples.transpose(0, 2, 3, 1) * std + mean - canvas.finish().values.numpy()).mean()
         outputs = inner(torch.from_numpy(samples))
         expected = objective_for(config).activate(outputs) if trained.classifies else outputs
-        if not (gap <= _MOST_LEVELS and np.allclose(whole.run(None, {"image": chart})[0], expected, 1e-2, 1e-2)):
+        if not (gap <= _MOST_LEVELS and np.allclose(whole.run(None, {"image": given})[0], expected, 1e-2, 1e-2)):
             raise RunError("This version of onnxruntime preprocesses otherwise than vitkiln. Nothing was written.")
+
+
+def _example(size: tuple[int, int], decoding: Decoding) -> tuple[Any, Image]:
+    """An input for the graph, and the pixels that decoding makes of it."""
+    chart, (background, white_level) = resize(probe_chart(), *size, "bicubic"), settled_levels(decoding)
+    if white_level:
+        return (deep := (chart * (white_level / 255)).astype(np.uint16)), to_eight_bits(deep, white_level)
+    if background:
+        return (rgba := np.dstack([chart, chart[::-1, :, 0]])), on_background(rgba, background)
+    return chart, chart

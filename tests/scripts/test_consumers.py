@@ -34,6 +34,28 @@ def test_an_export_of_a_bucket_model_reproduces_its_predictions(small_set, tmp_p
         prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
         theirs = model(torch.stack([prepare(Image.open(file)) for file in files])).softmax(1)
         assert theirs.detach().numpy() == pytest.approx(expected, abs=0.02)
+    else:
+        with pytest.raises(KeyError, match="nearest of the aspect buckets"):
+            timms_transform(tmp_path / "folder")
+
+
+def timms_transform(folder):
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True)
+    return timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+
+def test_a_naflex_export_offers_no_squares_and_no_other_models_tag_or_licence(small_set, tmp_path):
+    train(small_set, tmp_path, NAFLEX, SGD, {"DATA.INTERPOLATION": "bilinear"})
+    folder, files = export(run := tmp_path / "naflexvit/default", tmp_path / "export"), small_set / "val"
+    with pytest.raises(KeyError, match="NaFlex patches"):
+        timms_transform(folder)
+    assert load(folder).predict(files) == pytest.approx(load(run).predict(files), abs=1e-5)
+    for exported, expected in (
+        (folder, [None, None]),
+        (export("resnet18.a1_in1k", tmp_path / "same"), ["a1_in1k", "apache-2.0"]),
+    ):
+        described = timm.create_model(f"local-dir:{exported}", pretrained=True).pretrained_cfg
+        assert [described.get("tag"), described.get("license")] == expected
 
 
 def test_a_timm_vit_under_naflex_keeps_its_positions_in_onnx_and_no_local_path(small_set, tmp_path):
@@ -103,11 +125,11 @@ def test_a_checkpoint_teaches_and_a_store_must_be_the_named_teachers(small_set, 
     assert "holds the outputs of teacher1, but DISTILL.TEACHER names resnet26d" in capsys.readouterr().out
 
 
-def test_a_crop_that_misses_most_of_each_image_gets_a_warning_whose_advice_ends_it(tmp_path, capsys):
+def test_a_chosen_crop_that_misses_most_of_each_image_gets_a_warning_whose_advice_ends_it(tmp_path, capsys):
     data = write_folders(tmp_path / "data")
     for path in data.rglob("*.jpg"):
         Image.open(path).resize((160, 40)).save(path)
-    train(data, tmp_path / "a", SGD)
+    train(data, tmp_path / "a", SGD, {"TEST.CROP": True})
     advice = re.search(r"keeps only 19% of the typical image.*--opts (.*)", capsys.readouterr().out)[1].split()
     train(data, tmp_path / "b", SGD, dict(zip(advice[::2], advice[1::2], strict=True)))
     assert "crop keeps" not in capsys.readouterr().out
