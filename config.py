@@ -216,6 +216,9 @@ key("DATA.TRAIN_FOLDERS", [], paths, TABLE_KEY,
     help="Folders of classes, relative to the data path, that together are the training split.")
 key("DATA.COMPACT_LABELS", False, boolean, TABLE_KEY,
     help="Give the head only the class numbers that occur, and not all from 0 to the largest.")
+key("DATA.ALLOW", [], list_of(choice("similar_labels", "odd_labels", "tag_lists", "numbered_classes", "unknown_splits",
+                                     "partial_train", "partial_val", "partial_test")), TABLE_KEY,
+    help="Names of checks on the data that are only to warn, and not to stop the run. Each error gives its name.")
 key("DATA.TABLE.TRAIN", "", path, TABLE_KEY, help="The training split's label table, relative to the data path.")
 key("DATA.TABLE.VAL", "", path, TABLE_KEY, help="The validation split's. Empty: found, or taken by `SPLIT_COLUMN`.")
 key("DATA.TABLE.TEST", "", path, TABLE_KEY, help="The test split's, for `--eval --split test` and `pack`.")
@@ -225,7 +228,8 @@ key("DATA.TABLE.PATH_COLUMN", "", text, TABLE_KEY, help="The images' column: its
 key("DATA.TABLE.LABEL_COLUMN", "", text, TABLE_KEY,
     help="The labels' column, or their field in a shard's `.json`. `folder`: each image's folder. Several titles with "
          "commas between them: one-hot columns, or the numbers to predict.")
-key("DATA.TABLE.SPLIT_COLUMN", "", text, TABLE_KEY, help="The column that gives each row's split, or `none`.")
+key("DATA.TABLE.SPLIT_COLUMN", "", text, TABLE_KEY,
+    help="The column that gives each row's split, `folder` for the folders in its path, or `none`.")
 key("DATA.TABLE.TRAIN_VALUES", ["train", "training"], list_of(text), TABLE_KEY, help="Its values that mean training.")
 key("DATA.TABLE.VAL_VALUES", ["val", "validation", "valid"], list_of(text), TABLE_KEY,
     help="Its values that mean validation.")
@@ -236,7 +240,8 @@ key("DATA.TABLE.GROUP_COLUMN", "", text, TABLE_KEY,
 key("DATA.TABLE.TAG_SEPARATOR", "", text, TABLE_KEY,
     help="What separates several labels in one cell: a character, `space` or `none`. Empty: found from the labels.")
 key("DATA.TABLE.UNCERTAIN", None, optional(choice("negative", "positive", "ignore")), TABLE_KEY,
-    help="What a flag of -1 means beside 0 or blanks, as in CheXpert. `ignore` leaves it out of the loss and scores.")
+    help="What `n/a` among flags means, or -1 beside 0 or blanks, as in CheXpert. `ignore` leaves it out of the loss "
+         "and scores, and leaves out images with tied votes.")
 key("DATA.TABLE.MIN_SCORE", None, optional(positive), TABLE_KEY,
     help="The least count of votes, probability or confidence at which an image has a label.")
 key("DATA.TABLE.SCORE_COLUMN", "", text, TABLE_KEY,
