@@ -58,7 +58,7 @@ class Epochs:
             self._save_before_stopping()
             wait_for_all_ranks()
             raise StorageError(
-                f"{failure}\nThe run is saved after step {state.step}. Run the same command to resume."
+                f"{failure}\n  The run is saved after step {state.step}. Run the same command to resume."
             ) from None
         except Stopped as stopped:
             self._save_before_stopping()

@@ -70,7 +70,7 @@ def run(job: Job) -> None:
     try:
         train, val = open_data_path(job.config, trains=None, reindex=rank() == 0, earlier=job.earlier())
     except NoLabels as error:
-        raise NoLabels(f"{error}\nTo check images that have no labels, add --opts DATA.UNLABELLED true") from None
+        raise NoLabels(f"{error}\n  To check images that have no labels, add --opts DATA.UNLABELLED true") from None
     config = follow_images(job.config, train, val, DECODING_KEYS)
     splits = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     datasets = {split: dataset for split, dataset in splits.items() if dataset}
@@ -121,7 +121,8 @@ def _report(split: str, dataset: ImageDataset, findings: _Findings) -> dict[str,
     log.info(f"{split}: {len(dataset)} images {extent}, {len(report['bad'])} bad")
     if len(present) > CLASSES_SHOWN:
         by_size = sorted(present, key=lambda item: item[1])
-        log.info(f"  smallest classes: {_with_counts(by_size[:5])}\n  largest classes: {_with_counts(by_size[-5:])}")
+        log.info(f"  smallest classes: {_with_counts(by_size[:5])}")
+        log.info(f"  largest classes: {_with_counts(by_size[-5:])}")
     else:
         log.info(f"  {'classes' if dataset.target.has_classes else 'labels'}: {_with_counts(present)}")
     heights, widths = findings.images["height"], findings.images["width"]

@@ -22,7 +22,7 @@ from vitkiln.utils.config import validators
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import rank
-from vitkiln.utils.errors import RunError
+from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics, own_val_lines
 from vitkiln.utils.run_files import lock_folder
@@ -56,7 +56,7 @@ def _score_each_size(job: Job) -> None:
         path = Path(local_path(config.OUTPUT), "" if is_runs_own or not scored else scored["report"], "sizes.csv")
         header, rows = list(lines[0]), [list(line.values()) for line in lines]
         write_csv(path, header, rows)
-        log.info(f"Wrote {path}:\n{to_columns(header, rows)}")
+        log.info(f"Wrote {path}:{indented(to_columns(header, rows).splitlines())}")
 
 
 def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:

@@ -1,9 +1,13 @@
 """The errors that vitkiln raises when the input, and not the code, is at fault, and wording that they share."""
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_INDENTED_LINES = re.compile(r"((?:\n  .*)+\n?)")
 
 
 class VitkilnError(Exception):
@@ -30,9 +34,21 @@ class StorageError(VitkilnError, RuntimeError):
     """A bucket or server has failed, or an object in it has changed. It is never an image's fault."""
 
 
+def escaped(text: str, keeps: str = "\t") -> str:
+    """With control characters spelled out, so that a name neither starts a line nor commands a terminal."""
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keeps else ascii(found[0])[1:-1], text)
+
+
+def escaped_message(message: str) -> str:
+    """It keeps the line breaks that we write, which are those before and after indented lines."""
+    return "".join(
+        escaped(part, "\t\n" if number % 2 else "\t") for number, part in enumerate(_INDENTED_LINES.split(message))
+    )
+
+
 def indented(lines: Iterable[str]) -> str:
     """Each on a line of its own, to follow a colon."""
-    return "".join(f"\n  {line}" for line in lines)
+    return "".join(f"\n  {escaped(line)}" for line in lines)
 
 
 def differences(

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistError
 
-from .errors import VitkilnError
+from .errors import VitkilnError, indented
 from .torch_internals import was_receiving_a_tensor
 from .user_code import user_code_report
 
@@ -21,10 +21,16 @@ def describe_failure(error: Exception) -> str | None:
         is_torchs = (
             isinstance(error, torch.OutOfMemoryError) or text.startswith("DataLoader worker") or "/gloo/" in text
         )
-        return (explain(error) if is_torchs or isinstance(error, DistError) else None) or report
+        return (explain(error) if is_torchs or isinstance(error, DistError) else None) or _in_lines(report)
     if isinstance(error, RuntimeError | OSError | EOFError):
         return explain(error) or (str(error) if isinstance(error, OSError) else None)
     return None
+
+
+def _in_lines(text: str) -> str:
+    """Only indented lines stay lines in the log."""
+    first, *others = text.strip().split("\n")
+    return first + indented(others)
 
 
 def explain(error: Exception) -> str | None:
@@ -39,7 +45,7 @@ def explain(error: Exception) -> str | None:
         return f"A loader process died, most often from {cause}. Lower DATA.NUM_WORKERS or --batch-size. {text}"
     if isinstance(error, RuntimeError) and "NCCL" in text:
         # The first line only names NCCL's source file. The cause, such as a GPU used twice, comes last.
-        return f"NCCL failed; set NCCL_DEBUG=WARN for more. {str(error).strip()}"
+        return f"NCCL failed; set NCCL_DEBUG=WARN for more. {_in_lines(str(error))}"
     if isinstance(error, RuntimeError) and re.search("closed by peer|reset by peer|Broken pipe", text):
         return f"Another rank has died; its own message tells why. {text}"
     if "Timed out waiting" in text:
@@ -47,7 +53,7 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, dist.DistNetworkError | dist.DistStoreError):
         return f"The ranks cannot reach each other. Check the other machines' output, and the network. {text}"
     if isinstance(error, DistError):
-        return f"Communication between the ranks failed. {str(error).strip()}"
+        return f"Communication between the ranks failed. {_in_lines(str(error))}"
     if isinstance(error, torch.OutOfMemoryError):
         return f"Lower --batch-size and raise --accumulation-steps, or pass --use-checkpoint. {text}"
     return None

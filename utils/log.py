@@ -11,10 +11,20 @@ from termcolor import colored
 from tqdm import tqdm
 
 from .distributed import rank
+from .errors import escaped_message
 
 T = TypeVar("T")
 
 log = logging.getLogger("vitkiln")
+
+
+def _escape(record: logging.LogRecord) -> bool:
+    """The names of files and classes in a message may hold anything."""
+    record.msg, record.args = escaped_message(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_escape)
 
 
 class _Console(logging.Handler):
@@ -79,7 +89,7 @@ def log_to_file(folder: Path) -> None:
 def fail(cause: object) -> NoReturn:
     """Ends the process, with the cause on stderr and in this rank's log file."""
     log.error("%s", cause)
-    sys.exit(f"Error: {cause}")
+    sys.exit(f"Error: {escaped_message(str(cause))}")
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

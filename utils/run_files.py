@@ -8,13 +8,13 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from .distributed import from_first_rank, rank
-from .errors import RunError
+from .errors import RunError, escaped
 from .files import atomic_write, remove_drafts, sha256_of, temporary_lock, try_lock
 from .log import log
 from .storage.places import remove
@@ -75,6 +75,12 @@ def write_run_file(path: Path, looks_ours: Callable[[bytes], bool] | None = None
             keep_aside(path)
         record.add(path, draft)
         record.save()
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """A list in a run's folder. A file's name stays on its line, and keeps any bytes that are not UTF-8."""
+    with write_run_file(path) as file:
+        file.writelines(f"{escaped(line)}\n".encode(errors="surrogateescape") for line in lines)
 
 
 def keep_aside(path: Path) -> None:

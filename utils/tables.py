@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\x85\u2028\u2029]")
+from .errors import escaped
+
+_NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 
 
 def csv_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
@@ -23,8 +25,9 @@ def csv_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[
 
 def _as_text(cell: str) -> str:
     """Some readers end a line at other control characters too, even within quotes. Those are escaped."""
-    cell = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], cell)
-    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell
+    cell = escaped(cell, keeps="\t\n\r")
+    is_formula = cell.startswith(tuple("=+-@\t\r")) and not _NEGATIVE_NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -32,9 +35,6 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def to_columns(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    lines = [
-        [re.sub(r"[\x00-\x1f\x7f]", lambda found: ascii(found[0])[1:-1], str(cell)) for cell in row]
-        for row in (header, *rows)
-    ]
+    lines = [[escaped(str(cell), keeps="") for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)

@@ -13,7 +13,7 @@ from vitkiln.models.units import MEAN
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.run_files import write_run_file
+from vitkiln.utils.run_files import write_lines
 from vitkiln.utils.torch_internals import BatchNorm, copy_all
 
 from ..tasks.base import Task
@@ -108,8 +108,7 @@ class NonFiniteGuard:
         of_this_rank = [self._dataset.name(index) for index in torch.cat(step.ids).tolist()]
         names = list(dict.fromkeys(name for of_rank in gather_on_first_rank(of_this_rank) for name in of_rank))
         if rank() == 0:
-            with write_run_file(self.listing) as file:
-                file.write("".join(f"{name}\n" for name in names).encode(errors="surrogateescape"))
+            write_lines(self.listing, names)
         wait_for_all_ranks()
         return RunError(
             f"The loss or gradient was not finite for {self._limit} steps in a row, up to step {step.number}. None of "

@@ -13,11 +13,10 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.data.sources.entries import name_bytes
 from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.log import log
-from vitkiln.utils.run_files import discard_run_files, write_run_file
+from vitkiln.utils.run_files import discard_run_files, write_lines, write_run_file
 from vitkiln.utils.tables import csv_lines
 
 MATRIX_CLASSES, MISTAKES = 40, 48
@@ -118,7 +117,6 @@ def log_absent_classes(counts: Sequence[float], classes: list[str]) -> None:
 
 def list_held_out(val_set: Images, folder: Path) -> None:
     if isinstance(val_set, ImageDataset) and val_set.source.holdout and rank() == 0:
-        with write_run_file(folder / "held_out.txt") as file:
-            file.writelines(name_bytes(f"{val_set.name(index)}\n") for index in range(len(val_set)))
+        write_lines(folder / "held_out.txt", map(val_set.name, range(len(val_set))))
     elif rank() == 0:
         discard_run_files([folder / "held_out.txt"])
