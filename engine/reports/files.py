@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
@@ -80,7 +80,8 @@ def draw_contact_sheet(tiles: Sequence[tuple[Images, int, str]], if_empty: str) 
         pen.text((6, 6), if_empty, "black", font)
     for number, (dataset, index, caption) in enumerate(tiles):
         left, top = 6 + number % _COLUMNS * (_TILE + 6), 4 + number // _COLUMNS * height
-        tile = ImageOps.contain(Image.fromarray(dataset.sample(index).image), (_TILE, _TILE))
+        image = Image.fromarray(dataset.sample(index).image)
+        tile = image.resize([max(1, round(side * _TILE / max(image.size))) for side in image.size])
         sheet.paste(tile, (left, top + _TILE - tile.height))
         name = "/".join(dataset.name(index).split(" in /")[0].split("/")[-2:])[-56:]
         lines = [*caption.split("\n"), name[:28], name[28:]]

@@ -13,7 +13,10 @@ import pytest
 from PIL import Image
 from support import SGD, launch, metrics, picture, run_args, started, train, wait_until, write_folders
 
+from vitkiln.data.datasets.custom import GivenImages
+from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
+from vitkiln.engine.reports.files import draw_contact_sheet
 from vitkiln.main import main
 from vitkiln.scripts import predict
 from vitkiln.utils.run_files import Maker, write_result
@@ -195,3 +198,8 @@ def test_all_ranks_are_refused():
     main(line("embed"))
     said = launch(*line("embed", model="second"), ranks=2, fails=True)
     assert "--overwrite" in said and "has died" not in said
+
+
+def test_a_very_thin_image_fits_a_contact_sheet():
+    sheet = draw_contact_sheet([(GivenImages(np.zeros((4, 4000, 3), np.uint8), Decoding()), 0, "")], "")
+    assert (np.array(sheet).max(2) == 0).sum(1).max() == 180
