@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from .errors import DataError, RunError
-from .files import file_lock
+from .files import file_lock, remove_old_drafts
 
 
 def cache_folder() -> Path:
@@ -25,6 +25,7 @@ def writing_to_cache(path: Path) -> Iterator[None]:
     """Holds the lock for making `path`, so that other processes wait instead of making it too."""
     try:
         with file_lock(path.with_name(f"{path.name}.lock")):
+            remove_old_drafts(path.parent)
             yield
     except (OSError, RunError) as error:
         raise DataError(f"Cannot write to the cache {path.parent}: {error} Point VITKILN_CACHE elsewhere.") from None

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -49,6 +49,14 @@ def remove_drafts(folder: Path) -> None:
     """Deletes the drafts that killed jobs left behind. Only the job that holds the folder's lock may call this."""
     for draft in folder.glob(f".*{_DRAFT}"):
         draft.unlink(missing_ok=True)
+
+
+def remove_old_drafts(folder: Path) -> None:
+    """For a folder that many jobs write to, and its subfolders. No job is still writing a draft from yesterday."""
+    for draft in (*folder.glob(f".*{_DRAFT}"), *folder.glob(f"*/.*{_DRAFT}")):
+        with suppress(FileNotFoundError, PermissionError):
+            if time.time() - draft.stat().st_mtime > 86400:
+                draft.unlink()
 
 
 def try_lock(file: BinaryIO) -> bool:

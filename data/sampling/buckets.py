@@ -4,14 +4,16 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
-from vitkiln.utils.files import atomic_write
+from vitkiln.utils.errors import DataError
 
 from ..datasets.images import ImageDataset, Images
 from ..shapes import Rectangle
@@ -62,12 +64,12 @@ def bucket_shapes(aspects: Sequence[float], size: int) -> list[Rectangle]:
 def _cached_aspects(dataset: Images) -> NDArray[np.float32]:
     if not isinstance(dataset, ImageDataset):
         return _read_aspects(dataset, threads=1)  # A user's data set has no cache key, and may not be thread-safe.
-    path = cache_folder() / f"aspects-{dataset.source.cache_key}-{dataset.decoding.exif}"
+    path = cache_folder() / f"aspects-{dataset.source.cache_key}-{dataset.decoding.exif}-2"
     with writing_to_cache(path):
-        if not path.exists() or path.stat().st_size != 4 * len(dataset):
-            with atomic_write(path) as file:
-                file.write(_read_aspects(dataset, threads=8).tobytes())
-    return np.fromfile(path, np.float32)
+        with suppress(FileNotFoundError, DataError):
+            return np.array(read_array(path, np.float32))
+        write_array(path, aspects := _read_aspects(dataset, threads=8))
+    return aspects
 
 
 def _read_aspects(dataset: Images, threads: int) -> NDArray[np.float32]:

@@ -5,6 +5,7 @@ A folder of the cache belongs to a backbone with its preprocessing, and a row to
 
 import hashlib
 import inspect
+import io
 import itertools
 import uuid
 import zipfile
@@ -33,7 +34,7 @@ from vitkiln.models.units import MEAN, STD
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.distributed import from_first_rank, gather_on_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import DataError, ModelError, too_many_bad_images
-from vitkiln.utils.files import atomic_write
+from vitkiln.utils.files import atomic_write, remove_drafts
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function
 
@@ -55,11 +56,14 @@ class FeatureCache:
         found: dict[int, NDArray[np.float32]] = {}
         for path in sorted(self.folder.glob("*.npz")):
             try:
-                with open(path, "rb") as file, np.load(file) as saved:
-                    stored = saved["keys"].tolist()
+                with zipfile.ZipFile(path) as archive:
+                    stored = _read_checked(archive, "keys").tolist()
                     if rows := [row for row, key in enumerate(stored) if key in keys]:
-                        found.update(zip((stored[row] for row in rows), saved["features"][rows], strict=True))
-            except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+                        features = _read_checked(archive, "features")[rows]
+                        found.update(zip((stored[row] for row in rows), features, strict=True))
+            except (MemoryError, PermissionError):
+                raise
+            except Exception:  # Damaged bytes can make zipfile raise nearly anything.
                 log.warning(f"{path} is damaged, so its images are run again.")
                 path.unlink(missing_ok=True)
         return found
@@ -67,8 +71,14 @@ class FeatureCache:
     def add(self, keys: NDArray[np.uint64], features: NDArray[np.float32]) -> None:
         with writing_to_cache(self.folder):
             self.folder.mkdir(exist_ok=True)
+            remove_drafts(self.folder)
             with atomic_write(Path(self.folder, f"{uuid.uuid4().hex}.npz")) as file:
                 np.savez(file, keys=keys, features=features)
+
+
+def _read_checked(archive: zipfile.ZipFile, name: str) -> Any:
+    """zipfile checks a member only at its end, which `np.load` never reaches if the array's header is damaged."""
+    return np.load(io.BytesIO(archive.read(f"{name}.npy")))
 
 
 def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
