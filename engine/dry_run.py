@@ -31,7 +31,6 @@ from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.storage.files import merged_runs
 from vitkiln.utils.storage.places import cache_limit, local_path
 
-from .checkpoint.files import BEST, write_checkpoint
 from .checkpoint.resume import find_checkpoint
 from .epochs import is_evaluated
 from .evaluate import evaluate, scored_classes
@@ -109,8 +108,9 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
         evaluations = sum(is_evaluated(config, epoch) for epoch in range(first_epoch, total))
         evaluation = evaluations * max(from_all_ranks(_time_evaluation(run)))
         log_traffic(state.loader, run.val_loader)
-        write_checkpoint(Path(scratch, BEST), state.state_dict() | run.description)
-        checkpoint_size = Path(scratch, BEST).stat().st_size
+        with tempfile.TemporaryFile() as file:  # It has no name, so even a kill leaves nothing of it.
+            torch.save(state.state_dict() | run.description, file)
+            checkpoint_size = file.tell()
 
     epoch_files = math.ceil((total - first_epoch) / config.SAVE_FREQ)
     files = 1 + min(epoch_files, config.TRAIN.KEEP_CHECKPOINTS or epoch_files)

@@ -1,5 +1,7 @@
 """Turning an exception into the message that the command line ends with."""
 
+import errno
+import os
 import re
 
 import torch
@@ -10,11 +12,17 @@ from .errors import VitkilnError, indented
 from .torch_internals import was_receiving_a_tensor
 from .user_code import user_code_report
 
+# Libraries and loader workers report these under types of their own, so only the text tells.
+_NO_MEMORY = re.compile(r"MemoryError|[Cc]an(no|')t allocate memory|Insufficient memory|bad_alloc")
+_NO_ROOM = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))))
+
 
 def describe_failure(error: Exception) -> str | None:
     """None for what looks like a bug in vitkiln, which should end in a plain traceback."""
     if isinstance(error, VitkilnError):
         return str(error)
+    if _NO_MEMORY.search(f"{type(error).__name__} {error}") and not isinstance(error, torch.OutOfMemoryError):
+        return "Memory has run out. Lower --batch-size or DATA.NUM_WORKERS, or shrink any very large images."
     if report := user_code_report(error):
         # A user's model is also where memory runs out, and where the death of a worker or of a rank is noticed.
         text = str(error)
@@ -22,9 +30,12 @@ def describe_failure(error: Exception) -> str | None:
             isinstance(error, torch.OutOfMemoryError) or text.startswith("DataLoader worker") or "/gloo/" in text
         )
         return (explain(error) if is_torchs or isinstance(error, DistError) else None) or _in_lines(report)
-    if isinstance(error, RuntimeError | OSError | EOFError):
-        return explain(error) or (str(error) if isinstance(error, OSError) else None)
-    return None
+    if isinstance(error, RuntimeError | OSError | EOFError) and (cause := explain(error)):
+        return cause
+    if isinstance(error, OSError) or _NO_ROOM.search(str(error)):
+        return str(error)
+    # torch.save hides a full disk behind an error of its own.
+    return str(error.__context__) if _NO_ROOM.search(str(error.__context__)) else None
 
 
 def _in_lines(text: str) -> str:

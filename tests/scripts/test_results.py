@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import resource
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from support import SGD, launch, metrics, picture, run_args, started, train, wait_until, write_folders
 
@@ -19,6 +21,7 @@ from vitkiln.engine import load
 from vitkiln.engine.reports.files import draw_contact_sheet
 from vitkiln.main import main
 from vitkiln.scripts import predict
+from vitkiln.utils.log import muted
 from vitkiln.utils.run_files import Maker, write_result
 
 RUN = "naflexvit/default"
@@ -203,3 +206,30 @@ def test_all_ranks_are_refused():
 def test_a_very_thin_image_fits_a_contact_sheet():
     sheet = draw_contact_sheet([(GivenImages(np.zeros((4, 4000, 3), np.uint8), Decoding()), 0, "")], "")
     assert (np.array(sheet).max(2) == 0).sum(1).max() == 180
+
+
+@pytest.mark.parametrize("command", WATCHED)
+def test_a_full_disk_is_a_plain_error_and_keeps_the_earlier_result(command):
+    main(line(command))
+    before, most = contents(), Path(WATCHED[command]).stat().st_size // 2
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with muted(), pytest.raises(SystemExit, match="File too large"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, limits[1]))
+        try:
+            main(line(command))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents() == before
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda: np.empty(1 << 60, np.uint8), lambda: torch.empty(1 << 58), lambda: bytearray(1 << 60)],
+    ids=["numpy", "torch", "python"],
+)
+def test_no_memory_is_a_plain_error(monkeypatch, workers, allocate):
+    monkeypatch.setattr("vitkiln.data.datasets.images.decode_region", lambda *_: allocate())
+    with pytest.raises(SystemExit, match=r"^Error: Memory has run out"):
+        main(line("predict", "--opts", "DATA.NUM_WORKERS", str(workers), "DATA.START_METHOD", "fork"))
+    assert not contents()
