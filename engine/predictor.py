@@ -28,7 +28,7 @@ from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of, resampled
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import wait_for_slow_start
-from vitkiln.utils.errors import DataError, ModelError, code_not_given
+from vitkiln.utils.errors import DataError, ModelError, code_not_given, unreadable_images
 from vitkiln.utils.log import library_logging, log
 from vitkiln.utils.storage.places import begin_session, local_weights
 from vitkiln.utils.torch_internals import tree_map
@@ -99,8 +99,17 @@ class Predictor:
     def open(self, images: Any) -> GivenImages:
         return GivenImages(images, Decoding.from_config(self.config))
 
+    def loader(self, images: Any, alone: bool = False) -> EvalLoader:
+        """It goes past unreadable images, and lists them in its `bad_images`. If `alone`, this rank gets all images."""
+        config, given = self.config, self.open(images)
+        if not len(given):
+            raise DataError("There are no images in that sequence.")
+        if len(given) <= config.DATA.BATCH_SIZE:  # A worker would take longer to start than to do its one batch.
+            config = with_values(config, {"DATA.NUM_WORKERS": 0})
+        return build_eval_loader(config, given, alone=alone, max_bad_images=len(given))
+
     def run(self, loader: EvalLoader, output: str) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """Each batch's indices and rows, on the CPU. Logits come activated."""
+        """The indices and rows of each batch's readable images, on the CPU. Logits come activated."""
         for ids, outputs in self.run_for(loader, [output]):
             yield ids, outputs[output]
 
@@ -121,7 +130,8 @@ class Predictor:
             checked_finite(outputs, batch, loader.dataset)
             if LOGITS in names:
                 outputs[LOGITS] = self.objective.activate(outputs[LOGITS])
-            yield batch.ids.tolist(), {name: rows.float().cpu() for name, rows in outputs.items()}
+            readable = slice(None) if batch.weights is None else batch.weights > 0
+            yield batch.ids[readable].tolist(), {name: rows[readable].float().cpu() for name, rows in outputs.items()}
 
     @torch.no_grad()
     def _patch_grid(self) -> tuple[int, int]:
@@ -133,12 +143,10 @@ class Predictor:
         return len(places[:, 0].unique()), len(places[:, 1].unique())
 
     def _rows(self, images: Any, output: str) -> NDArray[np.float32]:
-        config, given = self.config, self.open(images)
-        if not len(given):
-            raise DataError("There are no images in that sequence.")
-        if len(given) <= config.DATA.BATCH_SIZE:  # A worker would take longer to start than to do its one batch.
-            config = with_values(config, {"DATA.NUM_WORKERS": 0})
-        ids, rows = zip(*self.run(build_eval_loader(config, given, alone=True), output), strict=True)
+        loader = self.loader(images, alone=True)
+        ids, rows = zip(*self.run(loader, output), strict=True)
+        if loader.bad_images:
+            raise unreadable_images(loader.bad_images, len(loader.dataset))
         return torch.cat(rows).numpy()[np.concatenate(ids).argsort()]
 
     def score(self, config: CfgNode, split: str = "val") -> Scored:

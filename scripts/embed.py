@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from vitkiln.data.build import build_eval_loader
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference import load_trained
 from vitkiln.engine.predictor import Predictor
@@ -20,7 +19,7 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
 from .job import Job
-from .outputs import maker_from_model, open_output
+from .outputs import fail_if_unreadable, maker_from_model, open_output
 
 _VERSION = b"vitkiln embeddings 1"  # The zip's comment.
 _ARRAYS = {EMBEDDING: "embeddings", "name": "names", PATCHES: "patches"}
@@ -33,18 +32,20 @@ def run(job: Job) -> None:
     predictor = Predictor(load_trained(job.config, job.device, job.reader), job.device)
     outputs = [EMBEDDING, PATCHES] if args.patches else [EMBEDDING]
     with open_output(args.to, maker_from_model(args, predictor.trained), args.overwrite) as file:
-        loader = build_eval_loader(predictor.config, predictor.open(args.paths))
+        loader = predictor.loader(args.paths)
         # The rows come out of order and may not fit in memory, so they are collected in a file. It is not written
         # through a memory map, because a full disk would then kill the process.
         with tempfile.TemporaryFile(dir=os.path.dirname(file.name) if os.path.isfile(file.name) else None) as scratch:
             for batch in _batches(predictor, loader, outputs):
                 scratch.write(batch.tobytes())
+            fail_if_unreadable(loader, tolerated=len(loader.dataset) - 1)  # No result at all must not replace one.
             if rank() == 0:
                 rows = np.memmap(scratch, batch.dtype, "r")
                 _write_arrays(file, rows)
     if rank() == 0:
         shown = " and their feature maps of {} x {} x {}".format(*rows.dtype[PATCHES].shape) if args.patches else ""
         log.info(f"Wrote {len(rows)} embeddings of {rows.dtype[EMBEDDING].shape[0]} values{shown} to {args.to}")
+    fail_if_unreadable(loader)
 
 
 def _batches(predictor: Predictor, loader: EvalLoader, outputs: list[str]) -> Iterator[NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""What makes two jobs the same, so that one may replace the other's result, and opening the file that `--to` names."""
+"""What makes two jobs the same, so that one may replace the other's result, and how `predict` and `embed` end."""
 
 import hashlib
 import os
@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from vitkiln.config import config_values
+from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference import TrainedModel
 from vitkiln.engine.probe.probing import Probing
-from vitkiln.utils.distributed import rank
+from vitkiln.utils.distributed import from_all_ranks, rank, wait_for_slow_start
+from vitkiln.utils.errors import unreadable_images
 from vitkiln.utils.files import naming
 from vitkiln.utils.run_files import Maker, write_result
 from vitkiln.utils.storage.places import with_urls
@@ -48,6 +50,14 @@ def _location(name: str) -> str:
 def _digest(*facts: object) -> str:
     """A result may be handed to others, so its record does not show where the model was."""
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
+
+
+def fail_if_unreadable(loader: EvalLoader, tolerated: int = 0) -> None:
+    """Every rank must call this. None ends before the first has written its result, since torchrun would kill that."""
+    wait_for_slow_start()
+    messages = {index: message for of_rank in from_all_ranks(loader.bad_images) for index, message in of_rank.items()}
+    if len(messages) > tolerated:
+        raise unreadable_images(messages, len(loader.dataset))
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import sys
 from contextlib import nullcontext
 from typing import Any
 
-from vitkiln.data.build import build_eval_loader
+from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import LOGITS
@@ -15,7 +15,7 @@ from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns, to_csv
 
 from .job import Job
-from .outputs import maker_from_model, open_output
+from .outputs import fail_if_unreadable, maker_from_model, open_output
 
 FORMATS = ("table", "csv", "json")
 
@@ -30,19 +30,22 @@ def run(job: Job) -> None:
     predictor.trained.require_classifier()
     maker = maker_from_model(args, predictor.trained)
     with open_output(args.to, maker, args.overwrite) if args.to else nullcontext(sys.stdout.buffer) as file:
-        results = _predict(predictor, args.paths, args.top_k)
+        loader = predictor.loader(args.paths)
+        results = _predict(predictor, loader, args.top_k)
+        fail_if_unreadable(loader, tolerated=len(loader.dataset) - 1)  # No result at all must not replace one.
         if rank() == 0:
             file.write(_as_text(results, format, predictor).encode(errors="surrogateescape"))
             file.flush()
     if args.to:
         log.info(f"Wrote the predictions for {len(results)} images to {args.to}")
+    fail_if_unreadable(loader)
 
 
-def _predict(predictor: Predictor, paths: list[str], top_k: int | None) -> list[dict[str, Any]]:
+def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None) -> list[dict[str, Any]]:
     """The first rank gets the results of all, in the order of the images."""
-    images = predictor.open(paths)
+    images = loader.dataset
     results: dict[int, dict[str, Any]] = {}
-    for ids, values in predictor.run(build_eval_loader(predictor.config, images), LOGITS):
+    for ids, values in predictor.run(loader, LOGITS):
         predictions = predictor.objective.predictions(values, predictor.classes, predictor.config, top_k)
         results |= {index: {"file": images.name(index), **each} for index, each in zip(ids, predictions, strict=True)}
     by_index = {index: result for of_rank in gather_on_first_rank(results) for index, result in of_rank.items()}

@@ -82,6 +82,12 @@ def too_many_bad_images(messages: list[str], budget: int) -> DataError:
     )
 
 
+def unreadable_images(messages: Mapping[int, str], total: int) -> DataError:
+    """`messages` are by the images' indices."""
+    listed = indented(messages[index] for index in sorted(messages))
+    return DataError(f"Cannot read {len(messages)} of the {total} images:{listed}")
+
+
 def code_not_given(origin: str, keys: Mapping[str, str]) -> ConfigError:
     """The values come from a file and go into a command line, so they are quoted."""
     opts = shlex.join(word for key, value in keys.items() for word in (key, str(value)))

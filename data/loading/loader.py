@@ -109,7 +109,7 @@ class Loader(Prefetcher, Generic[SamplerT]):
     def _note_bad_images(self, errors: dict[int, str]) -> None:
         for index, error in errors.items():
             if index not in self.bad_images:
-                log.warning("%s It gets no weight.", error)
+                log.warning("%s It is left out.", error)
             self.bad_images[index] = error
         if len(self.bad_images) > self.batches.max_bad_images:
             raise too_many_bad_images(list(self.bad_images.values()), self.batches.max_bad_images)

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import resource
 import shutil
 import signal
@@ -15,6 +16,7 @@ import torch
 from PIL import Image
 from support import SGD, launch, metrics, picture, run_args, started, train, wait_until, write_folders
 
+from vitkiln import VitkilnError
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
@@ -231,5 +233,36 @@ def test_a_full_disk_is_a_plain_error_and_keeps_the_earlier_result(command):
 def test_no_memory_is_a_plain_error(monkeypatch, workers, allocate):
     monkeypatch.setattr("vitkiln.data.datasets.images.decode_region", lambda *_: allocate())
     with pytest.raises(SystemExit, match=r"^Error: Memory has run out"):
-        main(line("predict", "--opts", "DATA.NUM_WORKERS", str(workers), "DATA.START_METHOD", "fork"))
+        main(
+            line(
+                "predict", "--batch-size", "2", "--opts", "DATA.NUM_WORKERS", str(workers), "DATA.START_METHOD", "fork"
+            )
+        )
     assert not contents()
+
+
+def test_unreadable_files_are_listed_and_the_others_finished():
+    predictor = load(f"first/{RUN}")
+    names, embeddings = predictor.names("data/val"), predictor.embed("data/val")
+    bad = [Path(f"data/val/{name}.jpg") for name in ("ant/0", "ant/1", "cat/z")]
+    for path in bad:
+        path.write_bytes(Path(names[0]).read_bytes()[:300])
+    listed = "(?s)Cannot read 3 of the 9 images:" + "".join(f".*{path}" for path in bad)
+
+    with pytest.raises(SystemExit, match=listed):
+        main(line("predict", "--top-k", "1", "--batch-size", "2"))
+    assert [row["file"] for row in csv.DictReader(io.StringIO(Path("to/top.csv").read_text()))] == names
+    assert re.search(listed, launch(*line("embed", "--batch-size", "2"), ranks=2, fails=True))
+    with np.load("to/features.npz") as saved:
+        assert saved["names"].tolist() == names
+        np.testing.assert_allclose(saved["embeddings"], embeddings, atol=1e-5)
+    with pytest.raises(VitkilnError, match=listed):
+        predictor.predict("data/val")
+
+    before = contents()
+    for name in names:
+        Path(name).write_bytes(b"")
+    for command in ("predict", "embed"):
+        with pytest.raises(SystemExit, match="9 of the 9"):
+            main(line(command))
+    assert contents() == before
