@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from vitkiln.utils.errors import RunError
 from vitkiln.utils.storage.urls import is_url
 
 _USAGE = "vitkiln [COMMAND] [FLAGS]"
@@ -84,6 +85,8 @@ HIDDEN_FLAGS: dict[str, dict[str, Any]] = {
     "--fused_window_process": {"action": "store_true"},
     "--fused_layernorm": {"action": "store_true"},
 }
+# Ignoring one of these would give another result than the user asked for, so a command that lacks it refuses it.
+NEVER_IGNORED = ("--dry-run", "--ema", "--split", "--sizes", "--int8", "--overwrite")
 
 
 @dataclass(frozen=True)
@@ -194,7 +197,7 @@ COMMANDS = {
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
-    """Every command parses every flag, so that one which is out of place gets a warning and not an error."""
+    """Every command parses every flag, so that a harmless one that is out of place gets only a warning."""
     parser = argparse.ArgumentParser("vitkiln", usage=f"{_USAGE}; see vitkiln --help", add_help=False)
     parser.add_argument("command", nargs="?", choices=COMMANDS)
     parser.add_argument("paths", nargs="*")
@@ -229,7 +232,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
 
 
 def useless_flags(args: Namespace, command_name: str) -> list[str]:
-    """The flags that were given and do nothing for the command."""
+    """The flags that were given and do nothing for the command. It refuses those that are `NEVER_IGNORED`."""
     defaults = {spellings.split()[0]: options.get("default") for spellings, options in FLAGS.items()}
     defaults |= {flag: None for flag, name in COMMAND_FLAGS.items() if name != command_name}
     given = [
@@ -237,7 +240,12 @@ def useless_flags(args: Namespace, command_name: str) -> list[str]:
         for flag, default in defaults.items()
         if (value := getattr(args, _attribute(flag))) is not False and value != default
     ]
-    return [flag for flag in given if flag not in COMMANDS[command_name].flags.split()]
+    useless = [flag for flag in given if flag not in COMMANDS[command_name].flags.split()]
+    if refused := [flag for flag in useless if flag in NEVER_IGNORED]:
+        raise RunError(
+            f"{command_name} has no {refused[0]}. Nothing was done. `{command_name} --help` lists its flags."
+        )
+    return useless
 
 
 def _attribute(flag: str) -> str:

@@ -30,6 +30,7 @@ def run(job: Job) -> None:
     if not args.paths or not args.to:
         raise RunError("Usage: embed --resume CHECKPOINT FILE_OR_FOLDER... --to FILE.npz")
     predictor = Predictor(load_trained(job.config, job.device, job.reader), job.device)
+    job.check_flags_suit(predictor.trained)
     outputs = [EMBEDDING, PATCHES] if args.patches else [EMBEDDING]
     with open_output(args.to, maker_from_model(args, predictor.trained), args.overwrite) as file:
         loader = predictor.loader(args.paths)

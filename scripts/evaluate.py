@@ -64,6 +64,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
     config, folder, split = job.config, local_path(job.config.OUTPUT), job.args.split
     with lock_folder(folder):
         predictor = Predictor(load_trained(config, job.device, job.reader, also_ema=True), job.device)
+        job.check_flags_suit(predictor.trained)
         run, task, result = predictor.score(predictor.config, split)
         config, trained, val_set = run.config, predictor.trained, run.val_set
         if rank() != 0:

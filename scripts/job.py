@@ -7,8 +7,11 @@ import torch
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier
+from vitkiln.engine.inference import TrainedModel
 from vitkiln.engine.resolve import continuing
+from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,17 @@ class Job:
     device: torch.device
     args: Namespace  # For the flags that are no config keys, such as `--to`.
     reader: WeightsReader  # Already holds the checkpoint, if the config came from it.
+
+    def check_flags_suit(self, trained: TrainedModel) -> None:
+        args, config = self.args, trained.config
+        scores_own_task = args.command == "evaluate" and config.TRAIN.TASK  # It may read TEST.THRESHOLD.
+        if args.threshold is not None and not (config.DATA.MULTI_LABEL or scores_own_task):
+            raise RunError(f"--threshold is for multi-label models, and {trained.origin} is not one.")
+        if args.top_k is not None and config.DATA.REGRESSION:
+            raise RunError(f"--top-k is for classes, and {trained.origin} predicts numbers.")
+        if isinstance(trained.model, OnnxModel) and (args.sizes or args.patches):
+            flag = "--sizes" if args.sizes else "--patches"
+            raise RunError(f"{flag} is not for ONNX files. Use the checkpoint that {trained.origin} was made from.")
 
     def earlier(self) -> Earlier:
         """For commands that need no weights, but must split the data as the run of `--resume` did."""

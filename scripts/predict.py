@@ -28,6 +28,7 @@ def run(job: Job) -> None:
         raise RunError("Usage: predict --resume CHECKPOINT FILE_OR_FOLDER... [--top-k 5] [--format table|csv|json]")
     predictor = Predictor(load_trained(job.config, job.device, job.reader), job.device)
     predictor.trained.require_classifier()
+    job.check_flags_suit(predictor.trained)
     maker = maker_from_model(args, predictor.trained)
     with open_output(args.to, maker, args.overwrite) if args.to else nullcontext(sys.stdout.buffer) as file:
         loader = predictor.loader(args.paths)

@@ -5,7 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, TINY, metrics, train
+from measured import REGRESSION, write_table
+from support import RESNET, ROOT, TINY, metrics, train, write_folders
 
 from vitkiln.config import SCHEMA
 from vitkiln.main import main
@@ -52,3 +53,37 @@ def test_a_flag_that_does_nothing_gets_a_warning(small_set, tmp_path, capsys):
         train(small_set, tmp_path, flags=flags)
         assert re.findall(r"(--\S+) does nothing for", capsys.readouterr().out) == useless
     assert len(metrics(tmp_path, "val")) == 4
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["probe", "--split", "test"],
+        ["probe", "--ema"],
+        ["predict", "--sizes", "64"],
+        ["evaluate", "--int8"],
+        ["train", "--overwrite"],
+        ["probe", "--dry-run"],
+    ],
+)
+def test_a_flag_whose_loss_would_mislead_is_refused(small_set, tmp_path, flags):
+    with pytest.raises(SystemExit, match=f"{flags[0]} has no {flags[1]}"):
+        train(small_set, tmp_path, flags=flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_flag_that_does_not_suit_the_model_is_refused(tmp_path):
+    data, photos = write_table(tmp_path / "data"), str(tmp_path / "data/val")
+    train(data, tmp_path / "numbers", REGRESSION, flags=["probe"])
+    train(write_folders(tmp_path / "folders"), tmp_path / "classes", RESNET, flags=["probe"])
+    numbers, classes = (str(next(tmp_path.glob(f"{name}/*/*"))) for name in ("numbers", "classes"))
+    main(["export", "--resume", classes, "--to", onnx := str(tmp_path / "model.onnx")])
+    for weights, arguments in [
+        (classes, ["predict", "--threshold", "0.9", photos]),
+        (classes, ["evaluate", "--threshold", "0.9"]),
+        (numbers, ["predict", "--top-k", "1", photos]),
+        (onnx, ["evaluate", "--sizes", "32", "--output", str(tmp_path)]),
+        (onnx, ["embed", "--patches", "--to", str(tmp_path / "maps.npz"), photos]),
+    ]:
+        with pytest.raises(SystemExit, match=f"Error: {arguments[1]} is"):
+            main([*arguments, "--resume", weights])
