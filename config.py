@@ -157,7 +157,7 @@ key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACH
 key("DATA.MULTI_LABEL", False, boolean, SAFE | SCORED,
     help="An image has any number of labels, or none. `MODEL.LABEL_SMOOTHING` is then 0 unless you set it.")
 key("DATA.REGRESSION", None, optional(boolean), SAFE | SCORED,
-    help="The labels are numbers to predict. Flips and mixing are then off unless you set them. False also accepts "
+    help="The labels are numbers to predict. Only the augmentation that you set is then used. False also accepts "
          "classes that look like measurements.")
 key("DATA.SAMPLING", "uniform", choice("uniform", "balanced", "sqrt"), SAFE, view="always",
     help="Each image once an epoch (`uniform`), each class equally often (`balanced`), or by the root of its size.")
@@ -683,7 +683,7 @@ def with_values(config: CfgNode, values: Values) -> CfgNode:
     """
     provenance, current = provenance_of(config), SCHEMA.flatten(config) | values
     if values.get("DATA.REGRESSION") or values.get("DATA.MULTI_LABEL"):
-        values = defaults_of_the_target(current, provenance.origins if provenance else ()) | values
+        values = defaults_of_the_target(current, provenance.origins if provenance else {}) | values
     for names, problem in new_conflicts(config, values):
         origins = (provenance.origins if provenance else {}) | dict.fromkeys(values, "worked out for this run")
         raise conflict_error(provenance.file if provenance else "The config", names, problem, current, origins)

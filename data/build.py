@@ -9,6 +9,7 @@ import torch
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, set_value
+from vitkiln.utils.config.rules import KEEPING_VALUES
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.machine import usable_cores
@@ -65,7 +66,7 @@ def build_loader(
         opened = open_as_given(followed, fixed, *own_sets, trains=trains, earlier=earlier)
         resolved, train, val, earlier = opened.inspected()
         val, settled = leave_out_trained(val, earlier.history, config, earlier), SCHEMA.flatten(resolved)
-        for name in SETTLED_BY_DATA:
+        for name in (*SETTLED_BY_DATA, *KEEPING_VALUES):
             set_value(config, name, settled[name])
         if train is None:
             return None, val, None, build_eval_loader(config, val)

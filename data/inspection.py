@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, is_set, is_users_choice, with_values
-from vitkiln.utils.config.rules import Values
+from vitkiln.utils.config.rules import KEEPING_VALUES, Values
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
@@ -40,6 +40,7 @@ from .targets.class_names import all_in_imagenet
 EXIF, BACKGROUND, WHITE_LEVEL = DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
 FLIP, FOLLOWS_ASPECT, EVAL_CROP = "AUG.HFLIP", "AUG.CROP_FOLLOWS_ASPECT", "TEST.CROP"
 CHOSEN_KEYS = (*DECODING_KEYS, FLIP, FOLLOWS_ASPECT, EVAL_CROP)
+_WHOLE_IMAGE = {FOLLOWS_ASPECT: True, EVAL_CROP: False}
 
 SAMPLE = 256
 _FEWEST, _MOST_BYTES = 32, 64 << 20  # A sample of large files ends early.
@@ -65,6 +66,7 @@ def follow_images(
     if is_imagenets and not recorded.get(EXIF):
         recorded[EXIF] = AUTO  # It is off for these images, but the model must turn its users' photos.
     recorded |= resumed or {}
+    names = [*names, *KEEPING_VALUES] if config.DATA.REGRESSION and FLIP in names else names
     unset = [name for name in names if name in DECODING_KEYS and current[name] == AUTO]
     unset += [name for name in names if name not in DECODING_KEYS and not is_users_choice(config, name)]
     chosen = {name: recorded[name] for name in unset if name in recorded}
@@ -75,6 +77,9 @@ def follow_images(
         undecided.discard(FLIP)
     if EXIF in undecided:
         chosen[EXIF] = True
+    if config.DATA.REGRESSION:
+        chosen |= {name: value for name, value in _WHOLE_IMAGE.items() if name in undecided}
+        undecided -= _WHOLE_IMAGE.keys()
     if is_imagenets or isinstance(images, StreamImages):
         undecided.clear()
 
@@ -163,7 +168,7 @@ def _choose_framing(images: Images, unset: set[str]) -> Values:
     stretch = np.median([max(glance.aspect, 1 / glance.aspect) for glance in glances] or [1])
     if stretch > WIDE and unset & {FOLLOWS_ASPECT, EVAL_CROP}:
         log.info(f"The typical image's sides are {stretch:.1f} to 1, so training and scoring use all of it.")
-        chosen |= {FOLLOWS_ASPECT: True, EVAL_CROP: False}
+        chosen |= _WHOLE_IMAGE
     if FLIP in unset and (_name_sides(images.classes) or mirror_confuses(glances)):
         log.info("A mirror changes the class of these images, so they are not flipped.")
         chosen[FLIP] = 0.0

@@ -53,7 +53,7 @@ def _choices_of(store: Manifest | None) -> Values:
     unlisted = {BACKGROUND: None, WHITE_LEVEL: None} | (
         {} if store.framing["keeps_aspect"] else {FOLLOWS_ASPECT: False}
     )
-    return unlisted | {name: store.content[name] for name in CHOSEN_KEYS if name in store.content}
+    return unlisted | store.content
 
 
 def earlier_run(contents: dict[str, Any], config: CfgNode) -> Earlier:

@@ -18,9 +18,9 @@ from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
-from vitkiln.data.inspection import BACKGROUND, CHOSEN_KEYS, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL
+from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL
 from vitkiln.data.loading.loader import SEGMENTS
-from vitkiln.data.logits.manifest import existing_manifest, store_folder, teacher_history
+from vitkiln.data.logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from vitkiln.data.logits.outputs import projection_width, taught_outputs
 from vitkiln.data.logits.segments import Pin
 from vitkiln.data.logits.store import LogitStore, open_store
@@ -142,7 +142,8 @@ def resolve(
         teacher = Teacher(with_stored_outputs(config, stored), members, train_set, precision, classes)
         widths = teacher.widths
     width = projection_width(config, widths)
-    config = with_values(config, {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES})
+    used = {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES}
+    config = with_values(config, used | (_sizes_of(store.manifest) if store else {}))
     reading = earlier.reading
     classes = train_set.classes
     return ResolvedRun(
@@ -163,9 +164,16 @@ def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
 
 
 def _choices_of_run(checkpoint: dict[str, Any]) -> Values:
-    """What the images decided when the run began. They are not inspected again."""
+    """What the user left to be chosen when the run began. Its images are not inspected again."""
     stored, users = config_values(str(checkpoint.get("config"))), checkpoint.get("resolved", {}).get("set by user", ())
-    return {name: stored[name] for name in CHOSEN_KEYS if name in stored and name not in users}
+    return {name: value for name, value in stored.items() if name not in users}
+
+
+def _sizes_of(store: Manifest) -> Values:
+    """Training reads what the store holds, whatever these keys say. The saved config is to show that."""
+    sizes = {"DISTILL.LOGITS_TOPK": store.topk if LOGITS in store.outputs else 0}
+    sizes |= {f"DISTILL.PATCH_{name.upper()}": store.patches.get(name, 0) for name in ("tokens", "components")}
+    return {name: size for name, size in sizes.items() if size}
 
 
 def _choices_of_teacher(members: Sequence[TrainedModel]) -> Values:

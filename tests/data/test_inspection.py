@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import yaml
+from measured import REGRESSION, write_table
 from PIL import Image, PngImagePlugin
 from support import PLAIN, ROOT, checkpoint, metrics, picture, run_args, tiny_config, train, words, write_folders
 
@@ -227,12 +228,20 @@ def test_ordinary_photos_keep_their_crops_and_flips(outside_data):
     assert (config.TEST.CROP, config.AUG.CROP_FOLLOWS_ASPECT, config.AUG.HFLIP) == (True, False, 0.5)
 
 
-def test_mirrored_classes_and_numbers_are_not_flipped(tmp_path):
+def test_mirrored_classes_are_not_flipped(tmp_path):
     assert chosen(root := folders(tmp_path / "ramps", ramps))[0].AUG.HFLIP == 0
     assert chosen(root, {"AUG.HFLIP": 0.5})[0].AUG.HFLIP == 0.5
     assert chosen(write_folders(tmp_path / "hands", classes=("Left hand", "foot", "right hand")))[0].AUG.HFLIP == 0
     assert chosen(folders(tmp_path / "stripes", drawing((0, 0))))[0].AUG.HFLIP == 0.5
-    assert tiny_config(root, {"DATA.REGRESSION": True}).AUG.HFLIP == 0
+
+
+@pytest.mark.parametrize("recipe", ["vit_naflex.yaml", "finetune.yaml", "regression.yaml"])
+def test_regression_sees_the_image_as_it_is_under_any_recipe(tmp_path, recipe):
+    keys = {"DATA.DATA_PATH": write_table(tmp_path), "ONLY_CPU": True, "AUG.COLOR_JITTER": 0.1}
+    build_loader(config := load_config(ROOT / "configs" / recipe, words(REGRESSION, keys)))
+    aug = config.AUG
+    assert (aug.HFLIP, aug.MIXUP, aug.REPROB, aug.AUTO_AUGMENT, aug.SCALE[0]) == (0, 0, 0, "none", 0.9)
+    assert (aug.CROP_FOLLOWS_ASPECT, config.TEST.CROP, aug.COLOR_JITTER) == (True, False, 0.1)
 
 
 def test_streets_are_told_from_their_mirror_images(outside_data):
@@ -273,6 +282,7 @@ def test_a_store_decides_for_its_students(tmp_path):
     train(root, tmp_path / "student", keys)
     config = yaml.safe_load(checkpoint(tmp_path / "student", "ckpt_best.pth")["config"])
     assert (config["DATA"]["BACKGROUND"], config["AUG"]["HFLIP"]) == ([255, 0, 0], 0.25)
+    assert config["DISTILL"]["LOGITS_TOPK"] == 2
 
 
 def test_a_shrunk_pack_shows_its_drawings_and_records_their_ground(tmp_path):

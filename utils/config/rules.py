@@ -2,26 +2,35 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
 from ..machine import workers_per_rank
 from ..storage.urls import is_url
+from .files import shipped_name
 from .schema import Schema
 from .validators import as_list, path
 
 Values = dict[str, Any]
 Conflicts = Iterator[tuple[list[str], str]]  # Keys whose values are wrong together, and why.
 
+# The augmentation for regression. Flips, strong crops and changes of colour can change a size, a count or an angle.
+KEEPING_VALUES: Values = {
+    "AUG.SCALE": [0.9, 1.0],
+    "AUG.RATIO": [0.95, 1.05],
+    "AUG.AUTO_AUGMENT": "none",
+    **dict.fromkeys(["AUG.HFLIP", "AUG.COLOR_JITTER", "AUG.REPROB", "AUG.MIXUP", "AUG.CUTMIX"], 0.0),
+}
+
 
 def _model_type(values: Values) -> str:
     return "factory" if values["MODEL.FACTORY"] else str(values["MODEL.TYPE"])
 
 
-def fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
-    """Sets the keys whose default follows other keys. `given` are the keys that the user has set."""
+def fill_dependent_defaults(values: Values, given: Mapping[str, str]) -> None:
+    """Sets the keys whose default follows other keys. `given` has the origin of each key that is set."""
     model_type = _model_type(values)
     name_key = "MODEL.FACTORY" if model_type == "factory" else f"MODEL.{model_type.upper()}.NAME"
     model_name = values.get(name_key) or model_type
@@ -54,11 +63,14 @@ def fill_dependent_defaults(values: Values, given: Collection[str]) -> None:
                 values[follower] = values[leader]
 
 
-def defaults_of_the_target(values: Values, given: Collection[str]) -> Values:
+def defaults_of_the_target(values: Values, origins: Mapping[str, str]) -> Values:
     off = ["MODEL.LABEL_SMOOTHING"] if values["DATA.MULTI_LABEL"] or values["DATA.REGRESSION"] else []
-    off += ["AUG.MIXUP", "AUG.CUTMIX"] if values["TEXT.ENABLED"] or values["DATA.REGRESSION"] else []
-    off += ["AUG.HFLIP"] if values["DATA.REGRESSION"] else []
-    return {name: 0.0 for name in off if name not in given}
+    off += ["AUG.MIXUP", "AUG.CUTMIX"] if values["TEXT.ENABLED"] else []
+    defaults: Values = {name: 0.0 for name in off if name not in origins}
+    if values["DATA.REGRESSION"]:  # These win over a shipped recipe too, since that is for classes.
+        users = [name for name, origin in origins.items() if not shipped_name(origin)]
+        defaults |= {name: value for name, value in KEEPING_VALUES.items() if name not in users}
+    return defaults
 
 
 def _model_conflicts(schema: Schema, values: Values) -> Conflicts:
