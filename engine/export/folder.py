@@ -15,14 +15,12 @@ from timm.models import save_for_hf
 from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_crop, eval_shapes, eval_size
 from vitkiln.data.loading.batch import Samples
-from vitkiln.data.migrations.files import exported_files
 from vitkiln.data.shapes import frame_size
 from vitkiln.data.targets.class_names import readable
 from vitkiln.models import huggingface
 from vitkiln.models.huggingface import HuggingFaceModel, as_classifier
 from vitkiln.models.units import MEAN, STD, use_units, with_units_in_head
 from vitkiln.models.weights.read import read_weights
-from vitkiln.utils.files import sha256_of
 from vitkiln.utils.log import log
 
 from ..inference import TrainedModel, from_weights
@@ -36,18 +34,6 @@ _OF_PUBLISHED_WEIGHTS = ("tag", "license", "description", "origin_url", "paper_n
 TOLERANCE = 1e-3  # Of the difference between exported and original logits, relative to the largest logit plus one.
 
 
-def is_in_our_folder(path: Path) -> bool:
-    """Someone may have put other weights beside our config.json."""
-    described = path.with_name("config.json")
-    try:
-        ours = json.loads(described.read_bytes())["vitkiln"]
-        if path == described:
-            return "format_version" in ours
-        return exported_files(ours, described).get(path.name) == sha256_of(path)
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return False
-
-
 def write_folder(trained: TrainedModel, folder: Path, samples: Samples, gap_of: Callable[[Reloaded], float]) -> float:
     """Returns the `gap_of` the model as its consumer loads it."""
     gap = _write_for_its_library(trained, folder, samples, gap_of)
@@ -55,11 +41,6 @@ def write_folder(trained: TrainedModel, folder: Path, samples: Samples, gap_of: 
         for path in folder.iterdir():
             path.unlink()
         gap = gap_of(_write_state_dict(trained, folder, samples))
-    described = json.loads((folder / "config.json").read_bytes())
-    described["vitkiln"]["files"] = {
-        path.name: sha256_of(path) for path in folder.iterdir() if path.name != "config.json"
-    }
-    (folder / "config.json").write_text(json.dumps(described, indent=2))
     return gap
 
 

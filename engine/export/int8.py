@@ -23,7 +23,7 @@ from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import named_inputs
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.read import read_weights
-from vitkiln.utils.errors import DataError, ModelError, RunError
+from vitkiln.utils.errors import DataError, ModelError, RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns
 
@@ -198,7 +198,8 @@ class Int8Export:
             if all(score >= least[title] for title, score in scores.items()):  # Written so that NaN fails too.
                 chosen = name
                 break
-        log.info(f"On {len(exact)} validation images, against float:\n{to_columns(titles, rows)}")
+        table = to_columns(titles, rows).splitlines()
+        log.info(f"On {len(exact)} validation images, against float:{indented(table)}")
         if chosen is None:
             raise RunError(
                 f"No kind of INT8 agrees with float to {LEAST_AGREEMENT:g}% on this model, and to "

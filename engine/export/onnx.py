@@ -32,17 +32,6 @@ _CHECKED_SIZES = ((301, 402), (333, 250), (37, 61))
 _MOST_LEVELS = 1.0  # By which the graph's pixels may differ from the loader's, on average.
 
 
-def is_our_onnx(path: Path) -> bool:
-    """`path` may also be the file of weights beside a large model."""
-    import onnx
-
-    try:
-        model = onnx.load(str(path).removesuffix(".data"), format="protobuf", load_external_data=False)
-    except Exception:  # protobuf has its own error for a file that is no model.
-        return False
-    return any(entry.key == "vitkiln" for entry in model.metadata_props)
-
-
 class _TensorInputs(nn.Module):
     """ONNX inputs are plain tensors, where a NaFlex model takes a dict."""
 

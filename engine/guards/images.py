@@ -10,9 +10,9 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.loader import TrainLoader
 from vitkiln.utils.distributed import from_all_ranks, rank
-from vitkiln.utils.errors import too_many_bad_images
+from vitkiln.utils.errors import escaped, too_many_bad_images
 from vitkiln.utils.log import log
-from vitkiln.utils.run_files import write_run_file
+from vitkiln.utils.run_files import write_lines
 
 _IMAGES = 31
 _LEAST_SHARE = 0.4  # The usual crop keeps 57% of a 4:3 photo, and 43% at 16:9.
@@ -22,9 +22,8 @@ def list_bad_images(loader: TrainLoader, path: Path) -> None:
     """Every rank calls this at the same step, so that all stop together when their total exceeds the budget."""
     errors = {error for of_rank in from_all_ranks(loader.bad_images) for error in of_rank.values()}
     if errors and rank() == 0:
-        earlier = path.read_text("utf-8").splitlines() if path.exists() else []
-        with write_run_file(path) as file:
-            file.write("".join(f"{line}\n" for line in sorted({*earlier, *errors})).encode(errors="replace"))
+        earlier = path.read_text("utf-8", "surrogateescape").splitlines() if path.exists() else []
+        write_lines(path, sorted({*earlier, *map(escaped, errors)}))
     if len(errors) > loader.batches.max_bad_images:
         raise too_many_bad_images(sorted(errors), loader.batches.max_bad_images)
 
