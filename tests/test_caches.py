@@ -5,13 +5,12 @@ import random
 
 import numpy as np
 import pytest
-import torch
 from support import tiny_config
 
 from vitkiln.data import build_loader
 from vitkiln.data.sampling.buckets import Buckets
+from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine.probe.features import FeatureCache
-from vitkiln.models import build_model
 from vitkiln.utils.cache import writing_to_cache
 
 
@@ -22,8 +21,8 @@ def cache(tmp_path, monkeypatch):
 
 
 def test_no_changed_byte_in_the_feature_cache_gives_wrong_features():
-    config, values = tiny_config(""), np.random.default_rng(0).random((90, 32), np.float32)
-    features = FeatureCache(build_model(config), config, torch.float32)
+    values = np.random.default_rng(0).random((90, 32), np.float32)
+    features = FeatureCache("backbone", Decoding())
     features.add(np.arange(90, dtype=np.uint64), values)
     (path,) = features.folder.iterdir()
     original, dropped = path.read_bytes(), 0

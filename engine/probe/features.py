@@ -49,8 +49,10 @@ _RUN_BETWEEN_SAVES = 20_000  # A job that is killed loses the features of at mos
 class FeatureCache:
     """Files are only ever added, so any number of jobs may share it."""
 
-    def __init__(self, model: nn.Module, config: CfgNode, dtype: torch.dtype) -> None:
-        self.folder = cache_folder() / f"features-{_identity(model, config, dtype)}"
+    def __init__(self, backbone: str, decoding: Decoding) -> None:
+        """`backbone` is from `_identity`."""
+        name = hashlib.sha256(ascii((backbone, decoding)).encode()).hexdigest()[:24]
+        self.folder = cache_folder() / f"features-{name}"
 
     def read(self, keys: set[int]) -> dict[int, NDArray[np.float32]]:
         found: dict[int, NDArray[np.float32]] = {}
@@ -82,9 +84,9 @@ def _read_checked(archive: zipfile.ZipFile, name: str) -> Any:
 
 
 def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
-    """A hash of all that decides an image's features. The head is left out, since it changes with the classes."""
+    """A hash of all that decides a decoded image's features. The head, which follows the classes, is left out."""
     head = head_layers(model, config.MODEL.NUM_CLASSES)
-    preprocessing = (Decoding.from_config(config), eval_shapes(config), build_eval_crop(config))
+    preprocessing = (eval_shapes(config), build_eval_crop(config))
     # Another activation, say, changes no weight. So the layers, their settings and a user's code count too.
     layers = [(name, type(layer), _settings_of(layer)) for name, layer in model.named_modules() if name not in head]
     described = [FORMAT_VERSION, preprocessing, build_input_format(config), dtype, layers, version("timm")]
@@ -96,7 +98,7 @@ def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
         if name.rpartition(".")[0] not in head and name not in (MEAN, STD):
             is_tensor = isinstance(value, torch.Tensor)
             digest.update(value.cpu().flatten().view(torch.uint8).numpy().data if is_tensor else ascii(value).encode())
-    return digest.hexdigest()[:24]
+    return digest.hexdigest()
 
 
 def _settings_of(layer: nn.Module) -> list[Any]:
@@ -143,7 +145,7 @@ class Backbone:
 
     def __init__(self, model: nn.Module, config: CfgNode, precision: Precision) -> None:
         self._model, self._config, self._precision = model, config, precision
-        self._cache = FeatureCache(model, config, precision.dtype)
+        self._identity = _identity(model, config, precision.dtype)
 
     def features(
         self, dataset: Images, title: str, ids: NDArray[np.int64] | None = None, max_bad_images: int = 0
@@ -163,7 +165,7 @@ class Backbone:
             if isinstance(dataset, ImageDataset):
                 own: Identities = images[np.searchsorted(ids, rows.ids)]
                 is_same = own["checksum"] & 0xFFFF == rows.checks  # A file may have changed since it was looked up.
-                self._cache.add(content_keys(own[is_same]), rows.values[is_same])
+                FeatureCache(self._identity, dataset.decoding).add(content_keys(own[is_same]), rows.values[is_same])
             else:
                 labels.update(zip(rows.ids.tolist(), rows.labels, strict=True))
         ids = np.array(sorted(values), np.int64)
@@ -176,7 +178,8 @@ class Backbone:
     def _cached(self, dataset: ImageDataset, ids: NDArray[np.int64]) -> tuple[Identities, dict[int, Any]]:
         """Returns the identities of the images `ids`, and the features of those that are in the cache."""
         images = with_ids(dataset.source.keeping(np.isin(np.arange(len(dataset)), ids)), True, renews=True).identities
-        found = self._cache.read(set(keys := content_keys(images).tolist()))
+        keys = content_keys(images).tolist()
+        found = FeatureCache(self._identity, dataset.decoding).read(set(keys))
         return images, {index: found[key] for index, key in zip(ids.tolist(), keys, strict=True) if key in found}
 
     def _run(self, dataset: Images, ids: NDArray[np.int64], title: str, max_bad_images: int) -> Iterator[_Rows]:
