@@ -63,9 +63,11 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--format": {"type": str.lower},
     "--to": {"type": Path, "metavar": "PATH"},
     "--overwrite": _switch("also replace files that are edited, or are not this job's own earlier result"),
-    "--with-preprocessing": _switch("ONNX: take one uint8 RGB image of any size, and give probabilities or values"),
+    "--with-preprocessing": _switch("ONNX: take one image of any size, and give probabilities or values"),
     "--patches": _switch("also write the array patches: each image's last feature map, as [rows, columns, width]"),
-    "--int8": _switch("ONNX: quantise, and keep the file only if it scores within a point of float on validation"),
+    "--int8": _switch(
+        "ONNX: quantise, and keep the file only if it agrees with float on 100 or more validation images"
+    ),
     "--short-side": {"type": int, "metavar": "PIXELS", "help": "shrink larger images to this short side"},
     "--decoded": _switch("store pixels instead of JPEGs, at a short side of 320 unless --short-side is given"),
     "--quality": {

@@ -69,12 +69,9 @@ def _write(trained: TrainedModel, draft: Path, quantises: bool, with_preprocessi
     examples = [example_samples(config, 3, shape) for shape in eval_shapes(config)]
     with user_code("the model, on an example batch"):
         expected = torch.cat([as_logits(trained.model(samples), trained.num_outputs or None) for samples in examples])
-    if len(examples) > 1:
+    if len(examples) > 1 and not draft.is_dir():  # A folder's writer says what suits its library.
         shapes = ", ".join("{}x{}".format(*frame_size(shape, 1)) for shape in eval_shapes(config))
-        log.warning(
-            f"This model was scored in aspect buckets. For the same score, resize each image to the nearest of "
-            f"{shapes} (height x width), as vitkiln.engine.load does. timm's own transform knows only one of them."
-        )
+        log.info(f"Resize each image to the nearest of {shapes} (height x width), as vitkiln.engine.load does.")
 
     def gap_of(reloaded: Reloaded) -> float:
         return float((torch.cat(list(map(reloaded, examples))) - expected).abs().max() / (1 + expected.abs().max()))
