@@ -14,7 +14,6 @@ from vitkiln.engine.inference import TrainedModel
 from vitkiln.engine.probe.probing import Probing
 from vitkiln.utils.distributed import from_all_ranks, rank, wait_for_slow_start
 from vitkiln.utils.errors import unreadable_images
-from vitkiln.utils.files import naming
 from vitkiln.utils.run_files import Maker, write_result
 from vitkiln.utils.storage.places import with_urls
 
@@ -68,5 +67,5 @@ def open_output(path: Path, maker: Maker, overwrite: bool) -> Iterator[BinaryIO]
         path = path.resolve()
     with nullcontext() if is_stream else write_result(path.parent, [path.name], maker, overwrite) as drafts:
         target = drafts / path.name if drafts else path
-        with naming(path), open(target if rank() == 0 else os.devnull, "wb") as file:
+        with open(target if rank() == 0 else os.devnull, "wb") as file:
             yield file

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from .distributed import from_first_rank, rank
 from .errors import RunError, escaped
-from .files import atomic_write, remove_drafts, sha256_of, temporary_lock, try_lock
+from .files import atomic_write, naming, remove_drafts, sha256_of, temporary_lock, try_lock
 from .log import log
 from .storage.places import remove
 
@@ -136,7 +136,8 @@ def write_result(
                 refusal = str(error)
         if refusal := from_first_rank(refusal):
             raise RunError(refusal)
-        yield work
+        with naming(folder / names[0]):
+            yield work
         if rank() == 0:
             _check_replaceable(folder, names, maker, overwrite, flags)
             _move_in(work, names, maker)
