@@ -1,15 +1,18 @@
 """The two searches of an audit, over the images of all splits: for doubtful labels, and for the same picture twice.
 
-Features only nominate a pair, and pixels decide: features are also alike for two similar roses.
+Features and small sketches only nominate a pair, and pixels decide: features are also alike for two similar roses.
+A copy may have been retouched or recoloured. But the frames of a fixed camera are as alike as that, so where many
+images share a scene, two of them are copies only if they agree at every spot.
 """
 
 import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -18,7 +21,7 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.shapes import Box, Image, Region
+from vitkiln.data.shapes import Image
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.machine import usable_cores
 
@@ -26,80 +29,37 @@ from ..objectives.base import Verdict
 from ..objectives.build import objective_for
 from ..probe.features import Features
 from ..probe.fitting import Fit, Fitter
+from .pixels import Alignment, align, laid_over, largest_difference, sketch, thumbnail
 
 _SIMILARITIES_AT_ONCE = 1 << 26  # 256 MB on the device.
+NEIGHBOURS, LEAST_COSINE, LEAST_SKETCH_COSINE = 3, 0.4, 0.8
 LEAST_SIMILARITY = 0.8
-_SIDE, _MARGIN = 48, 6
-_RATIO = 1.05  # Between the magnifications that are tried, up to a crop that keeps three quarters of a side.
-_MOST_STEPS = 6
-NEIGHBOURS, LEAST_COSINE = 3, 0.4
-_ROWS_AT_ONCE, _THUMBNAILS_KEPT = 4096, 50_000
+_SCENE_SIMILARITY, _VIEWS_OF_A_SCENE = 0.65, 4  # An image shows a shared scene if it is so similar to so many others.
+MOST_DIFFERENCE = 18
+_ROWS_AT_ONCE, _THUMBNAILS_KEPT = 4096, 20_000
+
+Pair = tuple[int, int]
 
 
 def nearest_pairs(
-    features: torch.Tensor, sides: NDArray[np.int64], count: int, least: float, device: torch.device
-) -> NDArray[np.int64]:
-    """Each row with its `count` nearest on each side, such as a split, if their cosine is at least `least`.
+    queries: torch.Tensor, rows: torch.Tensor, sides: NDArray[np.int64], count: int, least: float
+) -> set[Pair]:
+    """Each row with the `count` nearest to its query on each side, such as a split, from a cosine of `least`.
 
-    Copies within one split therefore cannot crowd out a copy in another. A pair is listed once, lower row first.
+    Copies within one split therefore cannot crowd out a copy in another. A pair has its lower row first.
     """
-    # Without centring, all features after a ReLU point much the same way.
-    features = features.to(device)
-    features, pairs = F.normalize(features - features.mean(0)), [np.empty((0, 2), np.int64)]
+    # Without centring, all features after a ReLU point much the same way, and so do all frames of a fixed camera.
+    centre = rows.mean(0)
+    queries, rows = (F.normalize((each - centre).flatten(1)) for each in (queries, rows))
+    pairs: set[Pair] = set()
     for side in np.unique(sides):
-        columns = torch.from_numpy(np.flatnonzero(sides == side)).to(device)
-        others = features[columns].T
-        for rows in torch.arange(len(features), device=device).split(max(1, _SIMILARITIES_AT_ONCE // len(columns))):
-            cosines, nearest = (features[rows] @ others).topk(min(count + 1, len(columns)))
-            found = torch.stack([rows[:, None].expand_as(nearest), columns[nearest]], -1)[cosines >= least]
-            pairs.append(found[found[:, 0] != found[:, 1]].sort(1).values.cpu().numpy())
-    return np.unique(np.concatenate(pairs), axis=0)
-
-
-def thumbnail(dataset: Images, index: int) -> Image:
-    image = dataset.sample(index, lambda _: Region(Box(), 2 * _SIDE, 2 * _SIDE)).image
-    return cv2.resize(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY), (2 * _SIDE, 2 * _SIDE), interpolation=cv2.INTER_AREA)
-
-
-def similarity(first: Image, second: Image) -> float:
-    """The correlation of two thumbnails' details, at the shift and magnification at which it is highest."""
-    if np.array_equal(first, second):
-        return 1.0
-    details = [_details(first), _details(second)]
-    tried: dict[tuple[int, int], float] = {}
-
-    def correlation(steps: tuple[int, int]) -> float:
-        """A crop is magnified, so its thumbnail is shrunk. A negative step does that to the other image."""
-        if steps not in tried:
-            one, other = (
-                _shrunk(each, [_RATIO ** max(0, sign * step) for step in steps])
-                for each, sign in zip(details, (1, -1), strict=True)
-            )
-            inner, outer = (one, other) if one.size <= other.size else (other, one)
-            height, width = (min(sides) - 2 * _MARGIN for sides in zip(inner.shape, outer.shape, strict=True))
-            top, left = (len(inner) - height) // 2, (inner.shape[1] - width) // 2
-            centre = inner[top : top + height, left : left + width]
-            is_blank = centre.std() < 0.05  # OpenCV would call that a perfect match.
-            tried[steps] = 0 if is_blank else float(cv2.matchTemplate(outer, centre, cv2.TM_CCOEFF_NORMED).max())
-        return tried[steps]
-
-    coarse = range(-_MOST_STEPS + 1, _MOST_STEPS, 3)
-    starts = [(0, 0), *(steps for step in coarse for steps in ((step, step), (step, 0), (0, step)))]
-    best, last = max(starts, key=correlation), None
-    while best != last and correlation(best) > LEAST_SIMILARITY / 2:
-        last, around = best, [(best[0] + x, best[1] + y) for x in (0, -1, 1) for y in (0, -1, 1)]
-        best = max((steps for steps in around if max(map(abs, steps)) <= _MOST_STEPS), key=correlation)
-    return correlation(best)
-
-
-def _details(image: Image) -> NDArray[np.float32]:
-    """Without the slow changes, which unrelated photos often share, and the finest, which a JPEG loses."""
-    values = image.astype(np.float32)
-    return np.asarray(cv2.GaussianBlur(values, (0, 0), 1.2) - cv2.GaussianBlur(values, (0, 0), 3), np.float32)
-
-
-def _shrunk(details: NDArray[np.float32], factors: list[float]) -> NDArray[np.float32]:
-    return np.asarray(cv2.resize(details, [round(_SIDE / factor) for factor in factors]), np.float32)
+        columns = torch.from_numpy(np.flatnonzero(sides == side)).to(rows.device)
+        others = rows[columns].T
+        for block in torch.arange(len(rows), device=rows.device).split(max(1, _SIMILARITIES_AT_ONCE // len(columns))):
+            cosines, nearest = (queries[block] @ others).topk(min(count + 1, len(columns)))
+            found = torch.stack([block[:, None].expand_as(nearest), columns[nearest]], -1)[cosines >= least]
+            pairs.update((min(pair), max(pair)) for pair in found.tolist() if pair[0] != pair[1])
+    return pairs
 
 
 @dataclass(frozen=True)
@@ -163,25 +123,76 @@ class Alike(NamedTuple):
     similarity: float
 
 
+class _Search:
+    """The images of all splits, by their rows, and those pairs of them that have been found to be alike."""
+
+    def __init__(self, splits: dict[str, Features], device: torch.device) -> None:
+        images = [(features.dataset, index) for features in splits.values() for index in features.ids.tolist()]
+        self.sides = np.repeat(np.arange(len(splits)), [len(features.ids) for features in splits.values()])
+        self.thumbnail = lru_cache(_THUMBNAILS_KEPT)(lambda row: thumbnail(*images[row]))
+        self.alike: dict[Pair, Alignment] = {}
+        self._compared: set[Pair] = set()
+        self._device = device
+        self._threads = usable_cores() if isinstance(splits["train"].dataset, ImageDataset) else 1
+
+    def sketches(self, picture_of: Callable[[int], Image], rows: Sequence[int]) -> torch.Tensor:
+        sketches = self._map(lambda row: sketch(picture_of(row)), rows, "reading")
+        return torch.from_numpy(np.stack(sketches)).to(self._device)
+
+    def compare(self, nominated: set[Pair]) -> None:
+        pairs = sorted(nominated - self._compared)
+        self._compared.update(pairs)
+        log.info(f"Comparing the pixels of {len(pairs)} pairs of similar images")
+        alignments = self._map(lambda pair: align(*map(self.thumbnail, pair)), pairs, "comparing")
+        for pair, alignment in zip(pairs, alignments, strict=True):
+            if alignment.similarity >= _SCENE_SIMILARITY:
+                self.alike[pair] = alignment
+
+    def look_alikes(self) -> dict[int, list[int]]:
+        """Those of each image that has any. The first is neither cropped nor mirrored, as far as that can be told."""
+        others, in_place = defaultdict(list), Counter[int]()
+        for (first, second), alignment in self.alike.items():
+            others[first].append(second)
+            others[second].append(first)
+            if alignment.is_in_place:
+                in_place.update((first, second))
+        return {row: sorted(each, key=in_place.__getitem__, reverse=True) for row, each in others.items()}
+
+    def laid_over(self, row: int, other: int) -> Image:
+        warp = self.alike[row, other].warp if row < other else np.linalg.pinv(self.alike[other, row].warp)
+        return laid_over(self.thumbnail(row), self.thumbnail(other), warp)
+
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any], title: str) -> list[Any]:
+        chunks = [items[first : first + 256] for first in range(0, len(items), 256)]
+        with ThreadPoolExecutor(self._threads) as pool:
+            results = progress(pool.map(lambda chunk: list(map(function, chunk)), chunks), title)
+            return list(itertools.chain.from_iterable(results))
+
+
 def find_twins(splits: dict[str, Features], device: torch.device) -> list[Alike]:
-    images = [(features.dataset, index) for features in splits.values() for index in features.ids.tolist()]
+    search = _Search(splits, device)
+    features = torch.cat([each.values for each in splits.values()]).to(device)
+    sketches = search.sketches(search.thumbnail, range(len(features)))
+    search.compare(
+        nearest_pairs(features, features, search.sides, NEIGHBOURS, LEAST_COSINE)
+        | nearest_pairs(sketches, sketches, search.sides, 1, LEAST_SKETCH_COSINE)
+        | nearest_pairs(sketches.flip(2), sketches, search.sides, 1, LEAST_SKETCH_COSINE)
+    )
+    others = search.look_alikes()
+    if frames := {row for row in others if len(others[row]) >= _VIEWS_OF_A_SCENE}:
+        log.info(f"{len(frames)} images share a scene with several others, so they are twins only if no spot differs")
+        # A crop of one frame is about as near to every frame as to its own, until it is laid over the scene.
+        queries, rows = sketches.clone(), list(others)
+        queries[rows] = search.sketches(lambda row: search.laid_over(row, others[row][0]), rows)
+        search.compare(nearest_pairs(queries, sketches, search.sides, NEIGHBOURS, LEAST_SKETCH_COSINE))
 
-    @lru_cache(_THUMBNAILS_KEPT)
-    def thumbnail_of(row: int) -> Image:
-        return thumbnail(*images[row])
+    def are_twins(first: int, second: int) -> bool:
+        if frames.isdisjoint((first, second)):
+            return True
+        return largest_difference(search.laid_over(first, second), search.thumbnail(second)) <= MOST_DIFFERENCE
 
-    def compare(pairs: list[list[int]]) -> list[Alike]:
-        compared = (Alike(a, b, similarity(thumbnail_of(a), thumbnail_of(b))) for a, b in pairs)
-        return [pair for pair in compared if pair.similarity >= LEAST_SIMILARITY]
-
-    sides = np.repeat(np.arange(len(splits)), [len(features.ids) for features in splits.values()])
-    values = torch.cat([features.values for features in splits.values()])
-    pairs = nearest_pairs(values, sides, NEIGHBOURS, LEAST_COSINE, device)
-    log.info(f"Comparing the pixels of {len(pairs)} pairs of images with similar features")
-    chunks = [pairs[first : first + 256].tolist() for first in range(0, len(pairs), 256)]
-    is_thread_safe = isinstance(splits["train"].dataset, ImageDataset)
-    with ThreadPoolExecutor(usable_cores() if is_thread_safe else 1) as pool:
-        return list(itertools.chain.from_iterable(progress(pool.map(compare, chunks), "comparing")))
+    similar = [Alike(*pair, each.similarity) for pair, each in sorted(search.alike.items())]
+    return [pair for pair in similar if pair.similarity >= LEAST_SIMILARITY and are_twins(pair.earlier, pair.later)]
 
 
 def ranked_twins(pairs: list[Alike], judged: list[JudgedImage]) -> list[Twins]:

@@ -1,6 +1,7 @@
 """Fitting a linear head to features with torch's L-BFGS, under any task's loss, and choosing its penalty."""
 
 import copy
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -31,6 +32,7 @@ MAX_IMAGES = 100_000
 FOLDS = 5
 _MOST_IMAGES_FOR_ALL_FOLDS = 20_000  # With more, one fold is large enough to choose by.
 _LEAST_OF_A_CLASS = 5
+_MOST_TWINS = 10
 _PENALTIES = [10 ** (power / 2) for power in range(4, -15, -1)]
 _PENALTY_WITHOUT_FOLDS = 0.1
 
@@ -157,41 +159,47 @@ class Fitter:
         self._features = features
         self._solver = Solver(features, new_head, task.loss, config.MODEL.LABEL_SMOOTHING)
         self._folds = _assign_folds(features, objective.strata(features.labels), config.DATA.SEED, twins)
+        self._fold_solutions: list[torch.Tensor] = []  # From `fit`, for each fold that chose the penalty.
 
     def fit(self) -> Fit:
-        penalty, start = self._choose_penalty()
+        penalty, self._fold_solutions = self._choose_penalty()
+        start = self._fold_solutions[0] if self._fold_solutions else self._solver.zeros()
         solution = self._solver.solve(self._solver.batches(self._features), penalty, start)
         return Fit(self._solver.head(solution), penalty)
 
     @torch.no_grad()
     def heads_without_each_fold(self, penalty: float) -> list[tuple[NDArray[np.int64], nn.Linear]]:
-        """Each fold's images, with a head that has not seen them."""
+        """Each fold's images, with a head that has not seen them.
+
+        It goes on from the search's solutions: from zeros, a weak penalty lets L-BFGS stop at a head that fits noise.
+        """
         solver, features, heads = self._solver, self._features, []
-        for fold in np.unique(self._folds[self._folds >= 0]):
-            solution = solver.solve(solver.batches(features.select(self._folds != fold)), penalty, solver.zeros())
+        starts = itertools.chain(self._fold_solutions, itertools.repeat(solver.zeros()))
+        for fold, start in zip(np.unique(self._folds[self._folds >= 0]), starts, strict=False):
+            solution = solver.solve(solver.batches(features.select(self._folds != fold)), penalty, start)
             heads.append((features.ids[self._folds == fold], solver.head(solution)))
         return heads
 
     @torch.no_grad()
-    def _choose_penalty(self) -> tuple[float, torch.Tensor]:
+    def _choose_penalty(self) -> tuple[float, list[torch.Tensor]]:
         """It goes from strong to weak, each time from the last solution, until the held-out loss has risen twice."""
         solver, features, folds = self._solver, self._features, np.unique(self._folds[self._folds >= 0])
         if not len(folds):
             log.warning("There are too few images or groups for cross-validation, so the penalty is a guess.")
-            return _PENALTY_WITHOUT_FOLDS, solver.zeros()
+            return _PENALTY_WITHOUT_FOLDS, []
         folds = folds[: FOLDS if len(features.ids) <= _MOST_IMAGES_FOR_ALL_FOLDS else 1]
         splits = [
             [solver.batches(features.select(side)) for side in (self._folds != fold, self._folds == fold)]
             for fold in folds
         ]
         solutions, held_out = [solver.zeros()] * len(folds), np.isin(self._folds, folds).sum()
-        best = (np.inf, _PENALTY_WITHOUT_FOLDS, solver.zeros())
+        best = (np.inf, _PENALTY_WITHOUT_FOLDS, solutions)
         for penalty in _PENALTIES:
             solutions = [solver.solve(rest, penalty, last) for (rest, _), last in zip(splits, solutions, strict=True)]
             pairs = zip(splits, solutions, strict=True)
             loss = sum(float(solver.loss(each, batch)) for (_, fold), each in pairs for batch in fold) / held_out
             if loss < best[0]:
-                best = (loss, penalty, solutions[0])
+                best = (loss, penalty, solutions)
             elif penalty < best[1] / 5:
                 break
         log.info(
@@ -204,19 +212,27 @@ class Fitter:
 def _assign_folds(features: Features, strata: torch.Tensor, seed: int, twins: Pairs) -> NDArray[np.int64]:
     """Each row's fold, or -1 for a class that has only one group. Each class is spread evenly.
 
-    Groups stay whole. So do copies of an image, which would otherwise vouch for each other's labels.
+    Groups stay whole. So do copies of an image, and a few twins, which would otherwise vouch for each other's labels.
     """
     dataset, count = features.dataset, len(features.ids)
     groups = -1 - np.arange(count)
     if isinstance(dataset, ImageDataset) and len(given := dataset.source.index.split_groups):
         groups = np.where(given[features.ids] == 0, groups, given[features.ids])
     row_of = {image: row for row, image in enumerate(features.ids.tolist())} if twins else {}
-    pairs = _copies(features.values) + [(row_of[a], row_of[b]) for a, b in twins if a in row_of and b in row_of]
+    twin_rows = [(row_of[a], row_of[b]) for a, b in twins if a in row_of and b in row_of]
+    pairs = _copies(features.values) + _few_twins(twin_rows, strata.numpy())
     _, first_rows, group_of_row = np.unique(_joined(groups, pairs), return_index=True, return_inverse=True)
     dealt = np.lexsort((Draws("probe folds", seed).permutation(len(first_rows)), strata.numpy()[first_rows]))
     folds = (dealt.argsort() % FOLDS)[group_of_row]
     folds_of_stratum = np.bincount(np.unique(strata.numpy() * FOLDS + folds) // FOLDS)
     return np.where(folds_of_stratum[strata.numpy()] > 1, folds, -1)
+
+
+def _few_twins(twins: Pairs, strata: NDArray[np.int64]) -> list[tuple[int, int]]:
+    """Leave out large sets of twins. They are what their class looks like, and a head without them cannot learn it."""
+    sets = _joined(np.arange(len(strata)), twins)
+    is_few = np.bincount(sets)[sets] <= np.minimum(_MOST_TWINS, np.bincount(strata)[strata] / 2)
+    return [(first, second) for first, second in twins if is_few[first] and is_few[second]]
 
 
 def _copies(values: torch.Tensor) -> list[tuple[int, int]]:
@@ -234,15 +250,9 @@ def _overlapping(order: torch.Tensor, size: int = 4096) -> list[torch.Tensor]:
 
 def _joined(groups: NDArray[np.int64], pairs: Pairs) -> NDArray[np.int64]:
     """The two rows of each pair come into one group."""
-    merged_into: dict[int, int] = {}
+    from scipy.sparse import coo_array, csgraph  # Here, so that other runs need not load it.
 
-    def final(group: int) -> int:
-        while group in merged_into:
-            group = merged_into[group]
-        return group
-
-    for pair in pairs:
-        first, second = (final(int(groups[row])) for row in pair)
-        if first != second:
-            merged_into[second] = first
-    return np.array(list(map(final, groups.tolist())))
+    _, groups = np.unique(groups, return_inverse=True)
+    first, second = groups[np.array(pairs, np.int64).reshape(-1, 2).T]
+    links = coo_array((np.ones(len(pairs)), (first, second)), shape=(len(groups), len(groups)))
+    return np.asarray(csgraph.connected_components(links, directed=False)[1][groups], np.int64)

@@ -4,19 +4,21 @@ import csv
 import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from measured import REGRESSION, write_table
-from PIL import Image
+from PIL import Image, ImageDraw, ImageOps
 from support import launch, run_args, train
 
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
 from vitkiln.engine.audit import findings
-from vitkiln.engine.audit.findings import LEAST_SIMILARITY, similarity, thumbnail
+from vitkiln.engine.audit.findings import LEAST_SIMILARITY
+from vitkiln.engine.audit.pixels import align, thumbnail
 
 LINEAR = {"MODEL.FACTORY": "programs.own_code:linear"}
 
@@ -91,7 +93,7 @@ def test_wrong_tags_and_numbers(tmp_path):
 
     table = write_table(tmp_path / "numbers") / "train.csv"
     table.write_text(table.read_text().replace("\n1.png,1918.25", "\n1.png,1981.25"))
-    first = audit(table.parent, tmp_path / "audit", LINEAR, REGRESSION)[0][0]
+    first = audit(table.parent, tmp_path / "second", LINEAR, REGRESSION)[0][0]
     assert first["name"].endswith("train/1.png") and float(first["suggested"].split("|")[0]) == pytest.approx(
         1918, abs=4
     )
@@ -109,7 +111,7 @@ def test_the_search_in_blocks_gives_what_the_whole_matrix_does(monkeypatch):
         for other in sorted(np.flatnonzero(sides == side), key=lambda each: -cosines[row, each])[:3]
         if other != row and cosines[row, other] >= 0.5
     }
-    assert set(map(tuple, findings.nearest_pairs(features, sides, 2, 0.5, torch.device("cpu")))) == expected
+    assert findings.nearest_pairs(features, features, sides, 2, 0.5) == expected
 
 
 def test_copies_of_real_photos_are_twins_and_other_photos_are_not(photos, tmp_path):
@@ -118,13 +120,14 @@ def test_copies_of_real_photos_are_twins_and_other_photos_are_not(photos, tmp_pa
         image = Image.open(file).convert("RGB")
         left, top, right, bottom = np.random.default_rng(number).uniform(0, 0.08, 4) * np.tile(image.size, 2)
         cropped = image.crop((left, top, image.width - right, image.height - bottom))
+        cropped = ImageOps.mirror(cropped) if number % 2 else cropped
         cropped.reduce(2).save(tmp_path / f"{number:02}.jpg", quality=50)
     originals, copies = (
         [thumbnail(given, index) for index in range(30)]
         for given in (GivenImages(each, Decoding()) for each in (files, tmp_path))
     )
-    assert min(map(similarity, originals, copies)) >= LEAST_SIMILARITY
-    assert max(map(similarity, originals, copies[1:])) < LEAST_SIMILARITY - 0.2
+    assert min(each.similarity for each in map(align, originals, copies)) >= LEAST_SIMILARITY
+    assert max(each.similarity for each in map(align, originals, copies[1:])) < LEAST_SIMILARITY - 0.2
 
 
 def test_a_twin_does_not_vouch_for_a_wrong_label(tmp_path):
@@ -135,3 +138,50 @@ def test_a_twin_does_not_vouch_for_a_wrong_label(tmp_path):
     labels, _, summary = audit(data, tmp_path / "audit", LINEAR)
     assert summary["doubtful_labels"] == 5
     assert all("wrong" in row["name"] and float(row["score"]) > 0.7 for row in labels[:5])
+
+
+def write_frames(root, place_of):
+    """A fixed camera: one grey scene with sensor noise, and before it a square of the class's colour."""
+    rng = np.random.default_rng(0)
+    scene = Image.fromarray(rng.integers(40, 200, (20, 20), np.uint8)).resize((128, 128), Image.BICUBIC).convert("RGB")
+    for split, numbers in (("train", range(20)), ("val", range(20, 25))):
+        for label, name in enumerate(("red", "green", "blue")):
+            (root / split / name).mkdir(parents=True)
+            for number in numbers:
+                frame = Image.fromarray((scene + rng.normal(0, 3, (128, 128, 3))).clip(0, 255).astype(np.uint8))
+                x, y = place_of(number)
+                ImageDraw.Draw(frame).rectangle((x, y, x + 40, y + 40), tuple(40 + 180 * np.eye(3, dtype=int)[label]))
+                frame.save(root / split / name / f"{name}{number}.png")
+    (root / "train/red/red3.png").rename(root / "train/blue/wrong.png")
+    return root
+
+
+def test_among_the_frames_of_a_fixed_camera_only_copies_are_twins(tmp_path):
+    data = write_frames(tmp_path / "data", lambda number: (20 + 9 * (number % 5), 20 + 9 * (number // 5)))
+    edits = {
+        "green1": lambda frame: frame,
+        "green7": lambda frame: frame.resize((80, 80)),
+        "green9": lambda frame: frame.crop((7, 3, 124, 120)),
+        "green12": ImageOps.mirror,
+        "green18": lambda frame: ImageOps.mirror(frame.crop((2, 8, 120, 125))),
+    }
+    for name, edit in edits.items():
+        edit(Image.open(data / f"train/green/{name}.png")).save(data / f"val/green/{name}.jpg", quality=70)
+    labels, pairs, summary = audit(data, tmp_path / "audit", LINEAR)
+    found = sorted((Path(row["name"]).name, Path(row["other"]).name) for row in pairs)
+    assert found == sorted((f"{name}.jpg", f"{name}.png") for name in edits)
+    assert labels[0]["name"].endswith("wrong.png") and summary["doubtful_labels"] <= 3
+
+
+def test_a_class_whose_images_are_all_twins_is_still_learned(tmp_path):
+    labels, pairs, summary = audit(write_frames(tmp_path / "data", lambda _: (30, 50)), tmp_path / "audit", LINEAR)
+    assert labels[0]["name"].endswith("wrong.png") and summary["doubtful_labels"] == 1
+    colours = [{Path(row[side]).name.replace("wrong", "red")[:3] for side in ("name", "other")} for row in pairs]
+    assert {len(each) for each in colours} == {1}
+
+
+def test_a_mirrored_copy_is_found_whatever_its_features_are(tmp_path):
+    data = write_textures(tmp_path / "data")
+    ImageOps.mirror(Image.open(data / "train/red/red5.png")).save(data / "val/red/mirrored.jpg")
+    pairs = audit(data, tmp_path / "audit", LINEAR)[1]
+    assert [(Path(row["name"]).name, Path(row["other"]).name) for row in pairs] == [("mirrored.jpg", "red5.png")]
