@@ -122,6 +122,7 @@ def read_samples(encoded: bytes, header: Any, exif: bool = False, keeps_depth: b
     if image is None and encoded.startswith(JPEG_START):
         image = _decode_without_end(encoded, flags)
     if image is None:
+        np.empty((header.height, header.width, 12), np.uint8)  # libjpeg also gives up for lack of memory. This raises.
         raise DataError("it is damaged or cut short")
     return image
 

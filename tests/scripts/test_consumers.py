@@ -78,7 +78,7 @@ def test_foreign_weights_beside_our_description_are_not_replaced(small_set, tmp_
     train(small_set, tmp_path, SGD)
     folder = export(tmp_path / "naflexvit/default", tmp_path / "export")
     (folder / "model.safetensors").write_bytes(b"someone else's")
-    with pytest.raises(SystemExit, match="not an earlier output"):
+    with pytest.raises(SystemExit, match="has been changed since"):
         export(tmp_path / "naflexvit/default", folder)
     assert (folder / "model.safetensors").read_bytes() == b"someone else's"
 
