@@ -1,5 +1,6 @@
 """`audit`: lists the labels that are probably wrong and the images that are near-duplicates. It changes no data."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from torch import nn
 from vitkiln.config import with_values
 from vitkiln.data.datasets.factory import open_test_split
 from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.separation import comparable_with
+from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.engine.audit.findings import Twins, find_twins, judge_labels, ranked_twins
+from vitkiln.engine.audit.findings import JudgedImage, Twins, find_twins, judge_labels, ranked_twins
 from vitkiln.engine.audit.report import DOUBTFUL, FILES, write_labels, write_summary, write_twins
 from vitkiln.engine.checkpoint.files import is_ours, is_probe
 from vitkiln.engine.probe.features import Features
@@ -39,16 +42,13 @@ def run(job: Job) -> None:
             "another --to, or pass --overwrite."
         )
     as_given = with_values(job.config, {"DATA.ALLOW_OVERLAP": True})  # The copies are among what it looks for.
-    probing = Probing(resolve_for_probing(as_given, job.reader), job.device, job.reader)
+    resolved = resolve_for_probing(as_given, job.reader)
+    probing = Probing(resolved, job.device, job.reader)
     config, datasets = probing.config, _datasets(probing, folder)
     head, new_head = probing.loaded_head, copy_of_head(probing.model, config.MODEL.NUM_CLASSES)
     weights = probing.pretrained
     has_own_head = bool(weights and weights.classes == probing.train_set.classes)
-    if weights and has_own_head and is_ours(weights) and not is_probe(weights):
-        log.warning(
-            f"{weights.origin} has been trained on these classes, and may have learned their wrong labels too. To find "
-            "those, audit with a pretrained backbone, such as --cfg transformers:facebook/dinov2-small"
-        )
+    is_fine_tuned = weights and has_own_head and is_ours(weights) and not is_probe(weights)
     with write_result(folder, FILES, maker_from_backbone("audit", probing), job.args.overwrite) as drafts:
         splits = {
             name: probing.backbone.features(dataset, name, None, config.DATA.MAX_BAD_IMAGES)
@@ -63,9 +63,11 @@ def run(job: Job) -> None:
             fitter = Fitter(train.select(np.isin(train.ids, ids_to_fit(train.dataset))), new_head, config, in_training)
             suspects = judge_labels(splits, fitter, fit := fitter.fit(), config)
             head, twins = head if has_own_head else fit.head, ranked_twins(alike, suspects)
-            write_labels(suspects, drafts)
+            judged = _not_learned(suspects, datasets, resolved.history) if is_fine_tuned else suspects
+            summary["unjudged_labels"] = len(suspects) - len(judged)
+            write_labels(judged, drafts)
             write_twins(twins, drafts)
-            summary |= _count(sum(suspect.verdict.score > DOUBTFUL for suspect in suspects), twins)
+            summary |= _count(sum(suspect.verdict.score > DOUBTFUL for suspect in judged), twins)
         wait_for_slow_start()
         summary["scored"] = weights.origin if weights and has_own_head else "a linear probe"
         log.info(f"Scores of {summary['scored']}:")
@@ -92,6 +94,24 @@ def _datasets(probing: Probing, folder: Path) -> dict[str, Images]:
     if (count := sum(map(len, datasets.values()))) > MAX_IMAGES:
         raise RunError(f"audit takes at most {MAX_IMAGES:,} images, and this data has {count:,}. Audit a part of it.")
     return datasets
+
+
+def _not_learned(
+    suspects: list[JudgedImage], datasets: dict[str, Images], history: Sequence[SplitRecord]
+) -> list[JudgedImage]:
+    """A backbone would vouch for the wrong labels that it was trained on, so those images are not judged."""
+    is_trained = {name: np.full(len(dataset), name == "train") for name, dataset in datasets.items()}
+    for name, dataset in datasets.items():
+        if isinstance(dataset, ImageDataset) and history and all(record.is_complete for record in history):
+            source = comparable_with(history, dataset.source)
+            is_trained[name] = np.any([record.find(source)[1] for record in history], axis=0)
+    judged = [suspect for suspect in suspects if not is_trained[suspect.item.split][suspect.item.index]]
+    if count := len(suspects) - len(judged):
+        log.warning(
+            f"labels.csv leaves out the {count} images that this model was trained on, since it may have learned their "
+            "wrong labels. To check those, use a pretrained backbone, such as --cfg transformers:facebook/dinov2-small"
+        )
+    return judged
 
 
 def _count(doubtful: int, twins: list[Twins]) -> dict[str, int]:

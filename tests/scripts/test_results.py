@@ -266,3 +266,10 @@ def test_unreadable_files_are_listed_and_the_others_finished():
         with pytest.raises(SystemExit, match="9 of the 9"):
             main(line(command))
     assert contents() == before
+
+
+def test_audit_does_not_let_a_model_vouch_for_the_labels_that_it_learned():
+    Image.fromarray(picture(1)).save("data/train/ant/new.jpg")
+    main(line("audit"))
+    judged = {os.path.relpath(row["name"]) for row in csv.DictReader(io.StringIO(Path("to/labels.csv").read_text()))}
+    assert judged == {"data/train/ant/new.jpg", *map(str, Path("data/val").glob("*/*"))}
