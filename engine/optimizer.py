@@ -72,11 +72,19 @@ def build_optimizer(
     if config.TRAIN.HEAD_LR_SCALE != 1:
         peak += f", and {config.TRAIN.HEAD_LR_SCALE:g} times that for the head"
     log.info(f"Optimiser: {name}, with a peak learning rate of {peak}")
+    if "fused" in optimizer.defaults:
+        optimizer.register_load_state_dict_pre_hook(_keep_own_kernel)
     if isinstance(optimizer, Muon):
         # Say it in each parameter's state and not in new groups, so that a resumed run keeps what it began with.
         for parameter in _input_and_output_weights(model, config.MODEL.NUM_CLASSES):
             optimizer.state[parameter]["use_muon"] = False
     return optimizer
+
+
+def _keep_own_kernel(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Loading restores each group's settings. But `fused` depends on the device, and a run may resume on another."""
+    kernel = {name: optimizer.defaults[name] for name in ("fused", "foreach") if name in optimizer.defaults}
+    return saved | {"param_groups": [group | kernel for group in saved["param_groups"]]}
 
 
 def _scaled(rate: float, config: CfgNode) -> float:

@@ -78,7 +78,7 @@ def step_unless(optimizer: torch.optim.Optimizer, skip: torch.Tensor) -> None:
 
     A fused optimiser reads the flag on the device, as it does for `GradScaler`. For any other, the host must wait.
     """
-    if optimizer.defaults.get("fused"):
+    if all(group.get("fused") for group in optimizer.param_groups):
         optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
         optimizer.step()
     elif not skip:

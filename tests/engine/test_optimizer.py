@@ -8,6 +8,7 @@ from timm.optim import list_optimizers
 
 from vitkiln.engine.optimizer import build_optimizer, build_scheduler
 from vitkiln.models import build_model
+from vitkiln.utils.torch_internals import step_unless
 
 COSINE = 0.1 + 0.9 * (1 + math.cos(math.pi * 0.6)) / 2
 
@@ -137,3 +138,26 @@ def test_the_head_alone_gets_its_own_factor_on_top_of_layer_decay():
 
     plain = scales({})
     assert scales({"TRAIN.HEAD_LR_SCALE": 5}) == plain | {"head.weight": 5, "head.bias": 5}
+
+
+@pytest.mark.parametrize("scales_loss", [False, True])
+def test_an_unfused_state_as_from_apple_silicon_goes_on_as_torch_would(scales_loss):
+    model = torch.nn.Linear(2, 2)
+    twin = copy.deepcopy(model)
+    unfused = torch.optim.AdamW([{"params": [twin.bias], "weight_decay": 0}, {"params": [twin.weight]}], lr=0.1)
+    twin(torch.ones(2)).square().sum().backward()
+    unfused.step()
+    unfused.zero_grad()
+    model.load_state_dict(twin.state_dict())
+    optimizer = build_optimizer(tiny_config("unused"), model)
+    optimizer.load_state_dict(copy.deepcopy(unfused.state_dict()))
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=4, enabled=scales_loss)
+    scaler.scale(model(torch.ones(2)).square().sum()).backward()
+    if scales_loss:
+        scaler.step(optimizer)
+    else:
+        step_unless(optimizer, torch.tensor(False))
+    twin(torch.ones(2)).square().sum().backward()
+    unfused.step()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
