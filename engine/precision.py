@@ -70,6 +70,8 @@ def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, r
 
 
 def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
     backend = torch.get_device_module(device)
     return hasattr(backend, "is_bf16_supported") and bool(backend.is_bf16_supported(including_emulation=False))
 
@@ -77,7 +79,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 @contextmanager
 def kernel_settings(config: CfgNode) -> Iterator[None]:
     cuda, cudnn, data = torch.backends.cuda, torch.backends.cudnn, config.DATA
-    before = cuda.cudnn_sdp_enabled(), cudnn.benchmark, cuda.matmul.allow_tf32
+    before = cuda.cudnn_sdp_enabled(), cudnn.benchmark, cuda.matmul.fp32_precision
     # With a mask, cuDNN's attention can give NaN gradients if the length modulo 128 is 64, as 576 is
     # (github.com/pytorch/pytorch/issues/196678). Register tokens and texts make the length hard to foresee, so any run
     # with masks leaves them to torch's other kernels.
@@ -85,9 +87,12 @@ def kernel_settings(config: CfgNode) -> Iterator[None]:
         cuda.enable_cudnn_sdp(False)
     # Timing the convolution kernels for each new shape only pays if the same shapes keep coming.
     cudnn.benchmark = not (data.NAFLEX.ENABLED or data.ASPECT_BUCKETS)
-    cuda.matmul.allow_tf32 = True  # Convolutions allow it by default.
+    # Convolutions allow TF32 by default. torch has two flags for it, and reading the older one raises if they disagree.
+    # So read `fp32_precision`, and write `allow_tf32`, which sets both.
+    cuda.matmul.allow_tf32 = True
     try:
         yield
     finally:
         cuda.enable_cudnn_sdp(before[0])
-        cudnn.benchmark, cuda.matmul.allow_tf32 = before[1:]
+        cuda.matmul.allow_tf32 = before[2] == "tf32"
+        cudnn.benchmark, cuda.matmul.fp32_precision = before[1:]

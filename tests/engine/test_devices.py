@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from vitkiln.engine.guards.losses import NonFiniteGuard
 from vitkiln.engine.loop import Loop
-from vitkiln.engine.precision import kernel_settings
+from vitkiln.engine.precision import build_precision, kernel_settings
 from vitkiln.main import main
 from vitkiln.models import build_model
 
@@ -82,6 +82,24 @@ def test_kernel_settings_hold_for_the_run_only(settings, fixed_shapes):
     with kernel_settings(tiny_config("", settings)):
         assert (torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32) == (fixed_shapes, True)
     assert not (torch.backends.cudnn.benchmark or torch.backends.cuda.matmul.allow_tf32)
+
+
+@pytest.mark.parametrize("callers", ["tf32", "ieee"])
+def test_a_caller_may_have_set_torchs_newer_flag_for_tf32(callers):
+    matmul = torch.backends.cuda.matmul
+    matmul.fp32_precision = callers
+    try:
+        with kernel_settings(tiny_config("")):
+            assert (matmul.fp32_precision, matmul.allow_tf32) == ("tf32", True)
+        assert matmul.fp32_precision == callers
+    finally:
+        matmul.allow_tf32, matmul.fp32_precision = False, "none"
+
+
+@pytest.mark.parametrize(("macos", "dtype"), [((13, 6), torch.float16), ((14, 0), torch.bfloat16)])
+def test_apple_silicon_has_bfloat16_from_macos_14(macos, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *version: macos >= version)
+    assert build_precision(tiny_config("", {"AMP_ENABLE": True}), torch.device("mps")).dtype == dtype
 
 
 @pytest.mark.parametrize(("settings", "enabled"), [({}, True), (NAFLEX, False)])
