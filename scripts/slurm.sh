@@ -14,16 +14,36 @@
 set -u
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-port=$((20000 + SLURM_JOB_ID % 10000))     # Jobs may share a node.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240  # Seconds that torchrun gives the ranks to checkpoint.
-srun --cpus-per-task "$SLURM_CPUS_PER_TASK" \
-  torchrun --nnodes "$SLURM_NNODES" --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --max-restarts 3 \
+port=$((20000 + SLURM_JOB_ID % 10000)) # Jobs may share a node.
+
+# Runs on each node. When torchrun is signalled, it kills the ranks 30 seconds later, which may be too soon for a
+# checkpoint. So the ranks are signalled first, and get four minutes.
+launch() {
+  torchrun "$@" &
+  agent=$!
+  stop() {
+    ranks=$(pgrep -P "$agent")
+    kill -TERM $ranks 2>/dev/null
+    SECONDS=0
+    for rank in $ranks; do
+      while kill -0 "$rank" 2>/dev/null && ((SECONDS < 240)); do sleep 0.1; done
+    done
+    kill -TERM "$agent" 2>/dev/null
+    wait "$agent"
+    exit
+  }
+  trap stop TERM URG
+  wait "$agent"
+}
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" bash -c "$(declare -f launch)"'; launch "$@"' launch \
+  --nnodes "$SLURM_NNODES" --nproc_per_node "${SLURM_GPUS_ON_NODE:-1}" --max-restarts 3 \
   --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$first_node:$port" main.py "$@" &
 step=$!
 
 requeue() {
-  # Without --batch this reaches the step and not this script. torchrun passes it on to the ranks.
-  scancel --signal=TERM "$SLURM_JOB_ID"
+  # Without --batch this reaches the step and not this script. Some clusters signal each of the step's processes, and
+  # all but `launch` ignore SIGURG.
+  scancel --signal=URG "$SLURM_JOB_ID"
   wait "$step"
   scontrol requeue "$SLURM_JOB_ID"
   exit 0

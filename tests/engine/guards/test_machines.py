@@ -46,10 +46,13 @@ def test_machines_that_disagree_are_refused(small_set, tmp_path, other, message)
             assert f"Error: The machines disagree:\n  {message}" in process.output()
 
 
-def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):
+@pytest.mark.parametrize("whom", ["", "-"], ids=["the task", "each process"])
+def test_the_slurm_template_lets_the_ranks_save_before_it_stops_torchrun_and_requeues(tmp_path, whom):
     mocks = {
-        "srun": f"cd {tmp_path}; trap 'echo saved >> calls; exit 1' TERM; echo $$ > pid; while :; do sleep 0.05; done",
-        "scancel": f"kill $(cat {tmp_path}/pid)",
+        "srun": f'cd {tmp_path}; echo $$ > task; shift 2; exec setsid "$@"',
+        "torchrun": "trap 'echo stopped >> calls; exit 1' TERM; rank & rank & wait; read -t 20 <> <(:)",
+        "rank": "trap 'sleep .5; echo saved >> calls; exit' TERM; echo $$ >> pid; for _ in {1..400}; do sleep .1; done",
+        "scancel": f'kill -s "${{1#--signal=}}" -- {whom}$(cat {tmp_path}/task)',
         "scontrol": f'echo node; echo "$1" >> {tmp_path}/calls',
     }
     for name, body in mocks.items():
@@ -63,7 +66,7 @@ def test_the_slurm_template_stops_the_step_and_requeues(tmp_path):
         "SLURM_CPUS_PER_TASK": "2",
     }
     with subprocess.Popen(["bash", ROOT / "scripts/slurm.sh"], env=slurm) as job:
-        wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text(), job)
+        wait_until(lambda: (tmp_path / "pid").exists() and len((tmp_path / "pid").read_text().split()) == 2, job)
         job.send_signal(signal.SIGUSR1)
         assert job.wait(20) == 0
-    assert (tmp_path / "calls").read_text().split()[-2:] == ["saved", "requeue"]
+    assert (tmp_path / "calls").read_text().split()[-4:] == ["saved", "saved", "stopped", "requeue"]
