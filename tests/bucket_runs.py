@@ -6,6 +6,7 @@ from support import (
 
 from vitkiln.data import build_loader
 from vitkiln.main import main
+from vitkiln.utils.storage import places
 
 NO_CACHE = {"DATA.REMOTE_CACHE_GB": 0}
 
@@ -21,3 +22,15 @@ def batches_of(*loaders):
 
 def batches(data, *settings):
     return batches_of(*build_loader(tiny_config(data, *settings))[2:4])
+
+
+def fill(mock, folder):
+    """Puts it under the prefix `data`."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    mock.objects.update({f"data/{path.relative_to(folder)}": path.read_bytes() for path in files})
+    return "s3://tests/data"
+
+
+def wait_for_copies():
+    for mirror in places._mirrors.values():
+        mirror.copies.wait()

@@ -1,3 +1,4 @@
+import json
 import shutil
 import uuid
 
@@ -49,6 +50,22 @@ def s3(server, own_machine, monkeypatch):
     with bucket.Proxy(server) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.port}")
         yield Bucket(proxy, server)
+
+
+@pytest.fixture
+def mock(own_machine, monkeypatch, tmp_path):
+    """Both `s3://tests` and `gs://tests`. It is also the proxy for other hosts, so no request can reach a cloud."""
+    with bucket.Mock() as server:
+        server.url = f"http://127.0.0.1:{server.port}"
+        account = {"gcs_base_url": server.url, "disable_oauth": True}
+        account |= dict.fromkeys(["client_email", "private_key", "private_key_id"], "dummy")
+        settings = bucket.environment_for(server.port) | {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(account)}
+        settings |= {"AWS_CONFIG_FILE": tmp_path / "profiles", "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "keys"}
+        proxies = ["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"]
+        for name, value in (settings | dict.fromkeys(proxies, server.url)).items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.delenv("AWS_PROFILE", raising=False)
+        yield server
 
 
 @pytest.fixture(scope="module")

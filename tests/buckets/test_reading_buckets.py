@@ -3,18 +3,16 @@
 import hashlib
 import http.server
 import itertools
-import json
 import random
 import re
 import shutil
 import sys
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import bucket
 import layouts
 import pytest
-from bucket_runs import NO_CACHE, batches, batches_of, pack
+from bucket_runs import NO_CACHE, batches, batches_of, pack, wait_for_copies
 from support import (
     assert_same,
     checkpoint,
@@ -30,11 +28,6 @@ from vitkiln.engine.step_timer import StepTimer
 from vitkiln.main import main
 from vitkiln.utils.errors import StorageError
 from vitkiln.utils.storage import client, places
-
-
-def wait_for_copies():
-    for mirror in places._mirrors.values():
-        mirror.copies.wait()
 
 
 def copied_bytes(cache):
@@ -138,7 +131,7 @@ def test_a_listing_of_several_pages_and_a_changed_listing(s3, tmp_path):
         [f"data/{split}/c{n % 2}/{n}.jpg" for split, count in (("train", 1010), ("val", 2)) for n in range(count)],
     )
     writer = client.Client(s3.url, None)
-    client.all_at_once(lambda key: writer._store.put_async(key, image + key.encode()), keys, 8)
+    client.all_at_once(lambda key: writer._store().put_async(key, image + key.encode()), keys, 8)
     config = tiny_config(f"{s3.url}/data", NO_CACHE)
     assert len(build_loader(config)[0]) == 1010
     s3.client.delete_object(Bucket="tests", Key=f"{s3.prefix}/{keys[0]}")
@@ -147,7 +140,7 @@ def test_a_listing_of_several_pages_and_a_changed_listing(s3, tmp_path):
 
 
 def test_passing_faults_change_nothing(s3, packed, monkeypatch):
-    monkeypatch.setattr(client, "SECONDS_A_REQUEST", 1)
+    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 1)
     faults, generator = itertools.cycle([503, "drop", "short"]), random.Random(0)
     slow = iter([1.5])
     s3.proxy.fault = lambda *_: next(slow, None) or (next(faults) if generator.random() < 0.15 else None)
@@ -237,39 +230,6 @@ def test_a_signed_url_on_a_server_that_ignores_ranges(packed, tmp_path):
         assert_same(batches(f"{url}?signature=hush", NO_CACHE), batches(packed))
         train(f"{url}?signature=hush", tmp_path / "out", {"TRAIN.EPOCHS": 1})
     assert not any(b"hush" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-
-
-def test_a_data_set_on_the_hub_is_read_at_one_commit(packed, monkeypatch):
-    files = {f"photos/{path.relative_to(packed)}": path.read_bytes() for path in packed.glob("*/*")}
-    commit = "c0" * 20
-
-    class Hub(bucket.Quiet):
-        def do_GET(self):
-            path = unquote(urlsplit(self.path).path)
-            if path == "/api/datasets/owner/name/revision/v1":
-                self.reply(200, body=json.dumps({"id": "owner/name", "sha": commit}).encode())
-            elif path == f"/api/datasets/owner/name/tree/{commit}/photos":
-                tree = [
-                    {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                    for name, data in files.items()
-                ]
-                self.reply(200, body=json.dumps(tree).encode())
-            elif path.startswith(resolve := f"/datasets/owner/name/resolve/{commit}/"):
-                is_allowed = self.headers["Authorization"] == "Bearer dummy-token"
-                self.reply(302 if is_allowed else 401, [("Location", f"/cdn/{path.removeprefix(resolve)}")])
-            elif data := files.get(path.removeprefix("/cdn/")):
-                first, last = map(int, re.findall(r"\d+", self.headers["Range"] or f"0-{len(data) - 1}"))
-                span = [("Content-Range", f"bytes {first}-{last}/{len(data)}")]
-                self.reply(206 if self.headers["Range"] else 200, span, data[first : last + 1])
-            else:
-                self.reply(404, [("X-Error-Code", "RepoNotFound")])
-
-    with bucket.Server(Hub) as server:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.port}")
-        monkeypatch.setenv("HF_TOKEN", "dummy-token")
-        assert_same(batches("hf://datasets/owner/name@v1/photos", NO_CACHE), batches(packed))
-        with pytest.raises(DataError, match="The hub has no hf://datasets/owner/other"):
-            batches("hf://datasets/owner/other")
 
 
 def test_a_replaced_teacher_and_an_overlap_are_noticed_as_on_a_disk(s3, small_set, tmp_path):

@@ -31,7 +31,7 @@ from vitkiln.utils.storage import client, uploads
 
 def test_pack_writes_to_a_bucket_with_its_description_last(s3, small_set, packed, monkeypatch):
     monkeypatch.setattr("vitkiln.data.pack.shards.SHARD_IMAGES", 10)
-    monkeypatch.setattr(client, "RETRIES", 0)
+    monkeypatch.setattr(client, "SECONDS_OF_RETRYING", 0)
     monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 0)
     s3.proxy.fault = lambda method, path, _: 503 if method == "PUT" and "000003" in path else None
     with pytest.raises(SystemExit, match="Cannot write"):

@@ -1,25 +1,32 @@
-"""One prefix of a bucket, or one folder on a web server, through obstore. obstore signs and retries the requests."""
+"""One prefix of a bucket, or one folder on a web server, through obstore. obstore signs the requests."""
 
 import asyncio
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from ..errors import DataError, StorageError
+from ..errors import DataError, StorageError, VitkilnError
+from ..log import log
 from .urls import Secrets, scrubbed
 
 T = TypeVar("T")
 
-RETRIES, SECONDS_A_REQUEST, SECONDS_OF_RETRYING = 8, 30, 120
-PART_BYTES = 8 << 20
-_AT_ONCE = 128
+SECONDS_OF_SILENCE, SECONDS_OF_RETRYING, SECONDS_A_PART = 30.0, 120.0, 120.0
+SMALL_BYTES, PART_BYTES = 1 << 20, 8 << 20
+_AT_ONCE, _PARTS_AT_ONCE = 128, 4  # An upload's parts share the line, which must then carry 2.3 Mbit/s.
+_MAY_PASS = re.compile(r"HTTP error|status code: (408|429|50[^1]|5[1-9]\d)|InternalError|SlowDown|RequestTimeout<")
+_METADATA_SERVICE = re.compile("/latest/api/token|/computeMetadata/|/metadata/identity/")
+
+# What a conditional put compares: `e_tag` on S3 and Azure, and `version`, the object's generation, on Google's service.
+Version = dict[str, str]
 
 
 class Object(NamedTuple):
@@ -40,6 +47,17 @@ class Span(NamedTuple):
 
 class Conflict(Exception):
     """The condition of a put did not hold."""
+
+
+class RequestFailed(Exception):
+    """For another library's request. Its text has obstore's words, so that one rule says what is tried again."""
+
+    def __init__(self, status: int | None, error: Exception) -> None:
+        super().__init__(f"status code: {status}: {error}" if status else f"HTTP error: {error}")
+
+
+def _version_in(reply: dict[str, Any]) -> Version:
+    return {name: reply[name] for name in ("e_tag", "version") if reply[name]}
 
 
 def import_obstore() -> Any:
@@ -84,69 +102,117 @@ class Client:
     """It can be pickled, and connects when it is first used. It does not survive a fork."""
 
     compares_etags = True
+    limits_requests = False  # Whether it allows too few requests to serve each image by its own.
 
     def __init__(self, url: str, secrets: Secrets) -> None:
         self.url, self._secrets, self._ignores_ranges = url, secrets, False
+        self._stores: dict[bool, Any] = {}
+        self._next_warning = 0.0
         # A fork server's workers have the environment of its start, which a program may have changed since.
         self._environment = {name: value for name, value in os.environ.items() if re.match("AWS_|AZURE_|GOOGLE_", name)}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_store"}
+        return vars(self) | {"_stores": {}}
 
-    @cached_property
-    def _store(self) -> Any:
-        obstore = import_obstore()
-        os.environ.update(self._environment)
-        backoff = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=8), "base": 2}
-        retry = {"max_retries": RETRIES, "retry_timeout": timedelta(seconds=SECONDS_OF_RETRYING), "backoff": backoff}
-        # Plain HTTP is only used where the user's URL or endpoint says so.
-        options = {"timeout": timedelta(seconds=SECONDS_A_REQUEST), "allow_http": True}
-        return self._connect(obstore, options, retry)
+    def _store(self, for_large_puts: bool = False) -> Any:
+        """A download may take any time while its bytes keep coming. obstore can only limit an upload's whole time."""
+        if (store := self._stores.get(for_large_puts)) is None:
+            os.environ.update(self._environment)
+            wait = timedelta(seconds=SECONDS_A_PART if for_large_puts else SECONDS_OF_SILENCE)
+            # Plain HTTP is only used where the user's URL or endpoint says so.
+            options = {"read_timeout": wait, "timeout": timedelta(days=1), "allow_http": True}
+            # These retries take under a second, and save a listing or an upload from starting again.
+            retry = {"max_retries": 2, "retry_timeout": wait}
+            store = self._stores[for_large_puts] = self._connect(client_options=options, retry_config=retry)
+        return store
 
-    def _connect(self, obstore: Any, options: dict[str, Any], retry: dict[str, Any]) -> Any:
-        profile = _aws_profile() if self.url.startswith("s3:") else {}
+    def _connect(self, **settings: Any) -> Any:
         literal = quote(self.url, ":/")  # A key may hold # or %, which mean something else in a URL.
-        return obstore.store.from_url(literal, client_options=options, retry_config=retry, **profile)
+        return import_obstore().store.from_url(literal, **settings)
 
-    @contextmanager
-    def _explaining(self, action: str, key: str = "") -> Iterator[None]:
-        errors, where = import_obstore().exceptions, f"{self.url}/{key}".rstrip("/")
-        try:
-            yield
-        except (errors.BaseError, FileNotFoundError, ValueError) as error:
-            if isinstance(error, DataError):
-                raise
-            text = str(error)
-            is_refused = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError)
-            if re.search("NoSuchBucket|ContainerNotFound", text) or (action == "list" and "404 Not Found" in text):
-                raise StorageError(
-                    f"There is no bucket {self.url.split('/')[2]}. Check its name and the endpoint."
-                ) from None
-            if is_refused or re.search("403 Forbidden|401 Unauthorized", text):
-                raise StorageError(
-                    f"The credentials were refused, or may not {action} {where}. Check them, and whether they have "
-                    "expired."
-                ) from None
-            if action == "read" and isinstance(error, errors.PreconditionError | FileNotFoundError):
-                raise self._changed(key) from None
-            raise StorageError(f"Cannot {action} {where}, even after retrying: {scrubbed(text)}") from None
+    def _retrying(self, action: str, key: str, call: Callable[[], T]) -> T:
+        failures: list[float] = []
+        while True:
+            try:
+                return call()
+            except Exception as error:
+                time.sleep(self._pause_after(error, action, key, failures))
+
+    async def _retrying_async(self, action: str, key: str, call: Callable[[], Awaitable[T]]) -> T:
+        failures: list[float] = []
+        while True:
+            try:
+                return await call()
+            except Exception as error:
+                await asyncio.sleep(self._pause_after(error, action, key, failures))
+
+    def _pause_after(self, error: Exception, action: str, key: str, failures: list[float]) -> float:
+        """Returns the seconds until the next attempt, or raises. `failures` collects the times of a request's failures.
+
+        obstore's own retries would not do: they skip conditional puts and some broken connections, and are silent.
+        """
+        of_request = import_obstore().exceptions.BaseError | RequestFailed | FileNotFoundError | ValueError
+        if isinstance(error, VitkilnError) or not isinstance(error, of_request):
+            raise error
+        failures.append(now := time.monotonic())
+        waited, patience = now - failures[0], self._seconds_to_retry(str(error), action)
+        if waited >= patience:
+            raise self._explained(error, action, key, waited) from None
+        if waited > 2 and now > self._next_warning:
+            self._next_warning = now + 60
+            log.warning(f"Cannot {action} {self.url}. Trying for up to {patience:g} s. {scrubbed(str(error))}")
+        return min(0.1 * 2.0 ** min(len(failures), 10), 4)
+
+    def _seconds_to_retry(self, failure: str, action: str) -> float:
+        lacks_credentials = action == "list" and _METADATA_SERVICE.search(failure)  # A job's first request lists.
+        return SECONDS_OF_RETRYING if _MAY_PASS.search(failure) and not lacks_credentials else 0
+
+    def _explained(self, error: Exception, action: str, key: str, waited: float) -> StorageError:
+        errors, text, where = import_obstore().exceptions, str(error), f"{self.url}/{key}".rstrip("/")
+        if _METADATA_SERVICE.search(text):
+            return StorageError(f"There are no credentials for {self.url}, in the environment or as a machine's role.")
+        if re.search("NoSuchBucket|ContainerNotFound", text) or (action == "list" and "404 Not Found" in text):
+            return StorageError(f"There is no bucket {self.url.split('/')[2]}. Check its name and the endpoint.")
+        is_refused = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError)
+        if is_refused or re.search("403 Forbidden|401 Unauthorized|ExpiredToken", text):
+            return StorageError(
+                f"The credentials were refused, or may not {action} {where}. Check them, and whether they have "
+                f"expired. {scrubbed(text)}"
+            )
+        if action == "read" and isinstance(error, errors.PreconditionError | FileNotFoundError):
+            return self._changed(key)
+        return StorageError(f"Cannot {action} {where}{', even after retrying' if waited else ''}: {scrubbed(text)}")
 
     def _changed(self, key: str) -> StorageError:
         return StorageError(f"{self.url}/{key} has changed or is gone since this run listed it. Start the run again.")
 
     def listing(self) -> list[Object]:
-        with self._explaining("list"):
-            pages = self._store.list(chunk_size=1000)
-            return [Object(each["path"], each["size"], each["e_tag"] or "") for page in pages for each in page]
+        return self._retrying("list", "", self._list)
+
+    def _list(self) -> list[Object]:
+        pages = self._store().list(chunk_size=1000)
+        return [Object(each["path"], each["size"], each["e_tag"] or "") for page in pages for each in page]
 
     def look_up(self, keys: Sequence[str]) -> list[Object | None]:
         async def head(key: str) -> Object | None:
-            with self._explaining("read", key), suppress(FileNotFoundError):
-                found = await self._store.head_async(key)
+            with suppress(FileNotFoundError):
+                found = await self._store().head_async(key)
                 return Object(key, found["size"], found["e_tag"] or f"W/{found['last_modified']} {found['size']}")
             return None
 
-        return all_at_once(head, keys)
+        return all_at_once(lambda key: self._retrying_async("read", key, lambda: head(key)), keys)
+
+    def read_newest(self, key: str) -> tuple[bytes, Version]:
+        """A small object as it is now. Both are empty if there is none."""
+
+        def get() -> tuple[bytes, Version]:
+            with suppress(FileNotFoundError):
+                reply = self._store().get(key)
+                version = _version_in(reply.meta)
+                return bytes(reply.bytes()), version
+            return b"", {}
+
+        return self._retrying("read", key, get)
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
         """All at once. Each comes from the very version of its object that was listed."""
@@ -164,64 +230,69 @@ class Client:
         return [found[span] for span in spans]
 
     async def _read_span(self, span: Span) -> bytes:
+        return await self._retrying_async("read", span.object.key, lambda: self._get(span)) if span.size else b""
+
+    async def _get(self, span: Span) -> bytes:
         (key, size, etag), options = span.object, dict[str, Any]()
-        if not span.size:
-            return b""
         is_strong = self.compares_etags and etag and not etag.startswith("W/")
         if is_strong:
             options["if_match"] = etag
         if span.size < size:
             options["range"] = (span.offset, span.offset + span.size)
-        with self._explaining("read", key):
-            try:
-                reply = await self._store.get_async(key, options=options)
-            except Exception as error:
-                if re.search("non-partial|Range request not supported", str(error)):
-                    raise _RangeIgnored from None
-                raise
-            described = reply.meta
-            # Not every server honours If-Match.
-            if described["size"] != size or (is_strong and (described["e_tag"] or etag).strip('"') != etag.strip('"')):
-                raise self._changed(key)
-            data = bytes(await reply.bytes_async())
+        try:
+            reply = await self._store().get_async(key, options=options)
+        except Exception as error:
+            if re.search("non-partial|Range request not supported", str(error)):
+                raise _RangeIgnored from None
+            raise
+        described = reply.meta
+        # Not every server honours If-Match.
+        if described["size"] != size or (is_strong and (described["e_tag"] or etag).strip('"') != etag.strip('"')):
+            raise self._changed(key)
+        data = bytes(await reply.bytes_async())
         if len(data) != span.size:
             raise StorageError(f"{self.url}/{key} gave {len(data)} bytes where {span.size} were asked for.")
         return data
 
     def parts_of(self, object: Object) -> Iterable[bytes]:
-        """A large object in order, without holding all of it. No request then takes long enough to time out."""
+        """A large object in order, without holding all of it."""
         spans = [Span(object, at, min(PART_BYTES, object.size - at)) for at in range(0, object.size, PART_BYTES)]
         while spans:
             count = len(spans) if self._ignores_ranges else 8
             yield from self.read(spans[:count])
             spans = spans[count:]
 
-    def put(self, key: str, contents: bytes | Path, if_etag: str | None = None) -> str:
-        """The object appears whole or not at all. Returns its ETag. An empty `if_etag` requires that there is none."""
+    def put(self, key: str, contents: bytes | Path, before_attempt: Callable[[], None]) -> str:
+        """The object appears whole or not at all. Returns its ETag."""
+        size = len(contents) if isinstance(contents, bytes) else contents.stat().st_size
+
+        def send() -> str:
+            before_attempt()
+            store = self._store(for_large_puts=size > SMALL_BYTES)
+            return str(store.put(key, contents, chunk_size=PART_BYTES, max_concurrency=_PARTS_AT_ONCE)["e_tag"])
+
+        return self._retrying("write", key, send)
+
+    def replace(self, key: str, contents: bytes, version: Version) -> Version:
+        """Raises `Conflict` unless the object has that version. An empty one requires that there is no object."""
         errors = import_obstore().exceptions
-        mode = "overwrite" if if_etag is None else {"e_tag": if_etag} if if_etag else "create"
-        with self._explaining("write", key):
+
+        def send() -> Version:
             try:
-                return str(self._store.put(key, contents, mode=mode, chunk_size=PART_BYTES)["e_tag"])
+                return _version_in(self._store().put(key, contents, mode=version or "create"))
             except (errors.AlreadyExistsError, errors.PreconditionError):
                 raise Conflict from None
 
-    def delete(self, key: str) -> None:
-        with self._explaining("delete", key), suppress(FileNotFoundError):
-            self._store.delete(key)
+        return self._retrying("write", key, send)
+
+    def delete(self, key: str, before_attempt: Callable[[], None]) -> None:
+        def send() -> None:
+            before_attempt()
+            with suppress(FileNotFoundError):
+                self._store().delete(key)
+
+        self._retrying("delete", key, send)
 
 
 class _RangeIgnored(Exception):
     pass
-
-
-def _aws_profile() -> dict[str, Any]:
-    """obstore reads the environment and a cloud machine's own role. For the files in ~/.aws it needs boto3."""
-    has_files = any(Path(os.path.expanduser(f"~/.aws/{name}")).exists() for name in ("credentials", "config"))
-    has_files |= "AWS_SHARED_CREDENTIALS_FILE" in os.environ
-    if "AWS_ACCESS_KEY_ID" in os.environ or "AWS_SKIP_SIGNATURE" in os.environ or not has_files:
-        return {}
-    import boto3
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    return {"credential_provider": Boto3CredentialProvider(boto3.Session())}

@@ -6,19 +6,20 @@ job is using are dropped whole.
 
 import atexit
 import fcntl
+import hashlib
 import itertools
 import os
 import shutil
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import VitkilnError, disk_size
+from ..errors import StorageError, VitkilnError, disk_size
 from ..files import free_bytes
 from ..log import log
-from .client import PART_BYTES, Client, Object, Span
-from .files import copy_name
+from .client import PART_BYTES, SMALL_BYTES, Client, Object, Span
 
 _SMALL_AT_ONCE = 64
 _SPARE_BYTES = 1 << 30  # Whatever the limit is, checkpoints need some of the disk too.
@@ -32,6 +33,69 @@ def exclusively(path: Path, waits: bool = True) -> Iterator[None]:
         yield
 
 
+def copy_name(object: Object) -> str:
+    return hashlib.blake2b(ascii(tuple(object)).encode(), digest_size=12).hexdigest()
+
+
+def save(parts: Iterable[bytes], object: Object, path: Path, draft: Path) -> None:
+    """`path` appears only if the parts make the whole object. Its time is a whole second, which any write changes."""
+    try:
+        with open(draft, "wb") as file:
+            file.writelines(parts)
+            if object.size > SMALL_BYTES:
+                file.flush()
+                os.fsync(file.fileno())
+        if draft.stat().st_size == object.size:
+            os.utime(draft, (int(time.time()),) * 2)
+            draft.rename(path)
+    except OSError as error:
+        raise StorageError(
+            f"Cannot keep {object.key} in the cache {draft.parent.parent}: {error.strerror}. Make room, or point "
+            "VITKILN_CACHE elsewhere."
+        ) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def is_intact(path: str | Path, object: Object) -> bool:
+    """Whether the file is there, and as `save` left it."""
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return False
+    return status.st_size == object.size and status.st_mtime_ns % 10**9 == 0
+
+
+def require_copy(client: Client, object: Object, copy: Path) -> None:
+    """Makes it now, even beyond the limit. Other processes that need it wait."""
+    home = copy.parent.parent
+    with exclusively(home / "downloading"):
+        if is_intact(copy, object):
+            return
+        if object.size > free_bytes(home) - _SPARE_BYTES:
+            raise StorageError(
+                f"{client.url} allows too few requests to be read in place, and the disk of {home.parent} has no room "
+                f"for {object.key}. Make room, or point VITKILN_CACHE elsewhere."
+            )
+        if object.size > PART_BYTES:
+            log.info(f"Downloading {client.url}/{object.key} ({disk_size(object.size)})")
+        save(client.parts_of(object), object, copy, home / "download.draft")
+        with exclusively(home.parent / "room"):
+            (home / "bytes").write_text(str(_bytes_used(home) + object.size))
+
+
+def _remove_leftovers(homes: Path) -> None:
+    """Of killed jobs: their drafts, and the archives that `pack` had downloaded."""
+    for home in (path.parent for path in homes.glob("*/in use")):
+        with suppress(OSError), exclusively(home / "in use", waits=False):
+            # Only a folder that is written to has drafts among its files. Another may have millions of files.
+            among_files = home.glob("files/**/*.vitkiln-draft") if home.name.endswith("-writing") else []
+            for draft in [*home.glob("*draft"), *among_files]:
+                draft.unlink()
+            if "-packing-" in home.name:
+                shutil.rmtree(home)
+
+
 def _bytes_used(home: Path) -> int:
     with suppress(OSError, ValueError):
         return int((home / "bytes").read_text())
@@ -43,9 +107,13 @@ class Copies:
 
     def __init__(self, home: Path, gigabytes: float | None) -> None:
         self._home, self.folder, self.gigabytes = home, home / "copies", gigabytes
-        home.mkdir(parents=True, exist_ok=True)
-        self._in_use = open(home / "in use", "wb")  # noqa: SIM115 - Its time is that of the last use.
-        fcntl.flock(self._in_use, fcntl.LOCK_SH)
+        home.parent.mkdir(exist_ok=True)
+        with exclusively(home.parent / "room"):
+            _remove_leftovers(home.parent)
+            home.mkdir(exist_ok=True)
+            # Its time is that of the last use. NFS gives a shared lock only on a file that is open for reading.
+            self._in_use = open(home / "in use", "w+b")  # noqa: SIM115
+            fcntl.flock(self._in_use, fcntl.LOCK_SH)
         self.folder.mkdir(exist_ok=True)
         self._stop, self._threads = threading.Event(), list[threading.Thread]()
         atexit.register(self.close)
@@ -72,8 +140,8 @@ class Copies:
     def _try_filling(self, client: Client, objects: Iterable[Object]) -> bool:
         with suppress(BlockingIOError), exclusively(self._home / "filling", waits=False):
             self._recount()
-            missing = (each for each in objects if not (self.folder / copy_name(each)).exists())
-            for is_small, run in itertools.groupby(missing, lambda each: each.size <= PART_BYTES // 8):
+            missing = (each for each in objects if not is_intact(self.folder / copy_name(each), each))
+            for is_small, run in itertools.groupby(missing, lambda each: each.size <= SMALL_BYTES):
                 while chunk := list(dict.fromkeys(itertools.islice(run, _SMALL_AT_ONCE if is_small else 1))):
                     if self._stop.is_set() or not self._copy(client, chunk, is_small):
                         return True
@@ -83,26 +151,21 @@ class Copies:
     def _copy(self, client: Client, chunk: list[Object], are_small: bool) -> bool:
         """Returns whether there was room for all."""
         fitting = self._reserve(chunk)
-        contents = (
-            ([data] for data in client.read(list(map(Span.whole, fitting))))
-            if are_small
-            else map(client.parts_of, fitting)
-        )
-        for object, parts in zip(fitting, contents, strict=True):
-            with open(draft := self._home / "draft", "wb") as file:
-                file.writelines(itertools.takewhile(lambda _: not self._stop.is_set(), parts))
-                if not are_small:
-                    file.flush()
-                    os.fsync(file.fileno())
-            if draft.stat().st_size == object.size:
-                draft.rename(self.folder / copy_name(object))
+        if are_small:
+            for object, contents in zip(fitting, client.read(list(map(Span.whole, fitting))), strict=True):
+                save([contents], object, self.folder / copy_name(object), self._home / "filling.draft")
+        elif fitting:
+            (object,) = fitting
+            parts = itertools.takewhile(lambda _: not self._stop.is_set(), client.parts_of(object))
+            with exclusively(self._home / "downloading"):
+                if not is_intact(copy := self.folder / copy_name(object), object):
+                    save(parts, object, copy, self._home / "download.draft")
         if len(fitting) < len(chunk):
             log.info(f"The cache is full at {disk_size(self.limit())}, so the rest of {client.url} is read by request")
         return len(fitting) == len(chunk)
 
     def _recount(self) -> None:
         """A job may have been killed after it reserved room."""
-        (self._home / "draft").unlink(missing_ok=True)
         with exclusively(self._home.parent / "room"), os.scandir(self.folder) as entries:
             (self._home / "bytes").write_text(str(sum(entry.stat().st_size for entry in entries)))
 
@@ -122,19 +185,19 @@ class Copies:
             return objects[: len(totals)]
 
     def keep_only(self, objects: Iterable[Object]) -> None:
-        """Drops the copies of objects that have changed or are gone, and any that a power cut has left short."""
-        sizes = {copy_name(each): each.size for each in objects}
+        """Drops the copies of objects that have changed or are gone, and any that are damaged."""
+        named = {copy_name(each): each for each in objects}
         with os.scandir(self.folder) as entries:
             for entry in entries:
-                if sizes.get(entry.name) != entry.stat().st_size:
+                if not (entry.name in named and is_intact(entry.path, named[entry.name])):
                     os.unlink(entry.path)
 
-    def wait(self) -> None:
+    def wait(self, seconds: float | None = None) -> None:
         while self._threads:
-            self._threads.pop().join()
+            self._threads.pop().join(seconds)
 
     def close(self) -> None:
         self._stop.set()
-        self.wait()
+        self.wait(10)  # During an outage, a request goes on for minutes.
         self._in_use.close()
         atexit.unregister(self.close)

@@ -1,7 +1,6 @@
 """Reading the bulk of a data set or a store. `places.storage_of(path)` gives the object for a path."""
 
 import errno
-import hashlib
 import io
 import mmap
 import os
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from ..errors import DataError
 from ..files import stamp_of
 from .client import Client, Object, Span
+from .copies import copy_name, is_intact, require_copy
 from .table import ObjectTable
 
 # A file, and the offset and size of a part of it. A size of None stands for the whole file.
@@ -104,10 +104,6 @@ def merged_runs(rows: NDArray[np.int64], row_bytes: int) -> list[NDArray[np.int6
     return np.split(rows, np.flatnonzero((np.diff(rows) - 1) * row_bytes > _MERGED_GAP) + 1)
 
 
-def copy_name(object: Object) -> str:
-    return hashlib.blake2b(ascii(tuple(object)).encode(), digest_size=12).hexdigest()
-
-
 class RemoteStorage(Storage):
     """The objects that have placeholders under `root`. It prefers a finished copy in `copies` to a request."""
 
@@ -133,26 +129,37 @@ class RemoteStorage(Storage):
             self._archives[path] = found
         return found
 
+    def _has_copy(self, object: Object, copy: str, for_a_part: bool = True) -> bool:
+        """If a server limits requests, a shard or a store's file is copied whole before any part of it is read."""
+        if is_intact(copy, object):
+            return True
+        if must_copy := for_a_part and self.client.limits_requests:
+            require_copy(self.client, object, Path(copy))
+        return must_copy
+
     def _request(self, span: Span) -> bytes:
         fetched = self._fetched.get(span)
         return self.client.read([span])[0] if fetched is None else fetched
 
     def read(self, path: str) -> bytes:
         object, copy = self.locate(path)
-        with suppress(FileNotFoundError):
-            return super().read(copy)
+        with suppress(FileNotFoundError):  # Another job may drop a copy at any time.
+            if self._has_copy(object, copy, for_a_part=False):
+                return super().read(copy)
         return self._request(Span.whole(object))
 
     def read_span(self, path: str, offset: int, size: int, stamp: Any, mapped: bool = False) -> bytes | memoryview:
         object, copy = self.locate(path)
-        with suppress(FileNotFoundError), open(copy, "rb", 0) as file:
-            return _read_span(file.fileno(), offset, size, mapped)
+        if self._has_copy(object, copy):
+            with suppress(FileNotFoundError), open(copy, "rb", 0) as file:
+                return _read_span(file.fileno(), offset, size, mapped)
         return self._request(Span(object, offset, size))
 
     def read_rows(self, path: str, dtype: np.dtype[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
         object, copy = self.locate(path)
         with suppress(FileNotFoundError):
-            return super().read_rows(copy, dtype, rows)
+            if self._has_copy(object, copy):
+                return super().read_rows(copy, dtype, rows)
         size, runs = dtype.itemsize, merged_runs(rows, dtype.itemsize)
         replies = self.client.read([Span(object, int(run[0]) * size, int(run[-1] - run[0] + 1) * size) for run in runs])
         found = [np.frombuffer(reply, dtype)[run - run[0]] for reply, run in zip(replies, runs, strict=True)]
@@ -161,7 +168,8 @@ class RemoteStorage(Storage):
     def open(self, path: str | Path) -> BinaryIO:
         object, copy = self.locate(path)
         with suppress(FileNotFoundError):
-            return super().open(copy)
+            if self._has_copy(object, copy):
+                return super().open(copy)
         return io.BufferedReader(_RemoteFile(self, object))
 
     def block(self, object: Object, number: int) -> bytes:
@@ -205,7 +213,7 @@ class RemoteStorage(Storage):
         for path, offset, size in parts:
             with suppress(FileNotFoundError):  # Reading it reports that.
                 object, copy = self.locate(path)
-                if not os.path.exists(copy):
+                if not self._has_copy(object, copy, for_a_part=size is not None):
                     wanted[Span(object, offset, object.size if size is None else size)] = None
         self._fetched.update(zip(wanted, self.client.read(list(wanted)), strict=True))
         try:

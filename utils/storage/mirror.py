@@ -16,8 +16,8 @@ from ..cache import cache_folder
 from ..errors import DataError
 from ..files import atomic_write
 from ..log import log
-from .client import PART_BYTES, Client, Object, Span
-from .copies import Copies, exclusively
+from .client import SMALL_BYTES, Client, Object, Span
+from .copies import Copies, exclusively, is_intact, save
 from .files import RemoteStorage
 from .table import ObjectTable
 
@@ -29,28 +29,35 @@ _DESCRIBES = re.compile(
 # `pack` reads these from a disk. Nothing else takes them from a URL.
 _READ_WHOLE = re.compile(r"\.(zip|parquet)$", re.IGNORECASE)
 _NEEDS_ITS_SIZE = re.compile(r"\.(tar|pixels|logits|embedding|patches)$", re.IGNORECASE)
+_HOLDS_IMAGES = re.compile(r"\.(jpe?g|jpe|jfif|png|p[pg]m|webp|bmp|gif|tiff?|avif|tar|zip|parquet)$", re.IGNORECASE)
+_NO_PATH = re.compile(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]")
 
 
 def home_of(url: str, role: str = "") -> Path:
     return cache_folder() / "remote" / f"{hashlib.sha256(os.fsencode(url)).hexdigest()[:20]}{role}"
 
 
-def download(client: Client, object: Object, path: Path) -> None:
-    with atomic_write(path) as file:
-        file.writelines(client.parts_of(object))
-
-
 class Mirror:
     def __init__(self, client: Client, home: Path, gigabytes: float | None, with_archives: bool = False) -> None:
         self.client, self.home, self.root, self._with_archives = client, home, home / "files", with_archives
-        self.copies = Copies(home, gigabytes)
+        self.copies, self._draft = Copies(home, gigabytes), home / "syncing.draft"
 
     def is_real(self, key: str) -> bool:
         return bool(_DESCRIBES.search(key) or (self._with_archives and _READ_WHOLE.search(key)))
 
     def _listing(self) -> list[Object]:
-        """A console's markers of folders are left out, and so is a key that would lead out of the mirror."""
-        objects = self.client.listing()
+        """A console's markers of folders are left out, and so are keys that are no path, such as `logs//a.txt`."""
+        objects = []
+        for each in self.client.listing():
+            if not _NO_PATH.search(each.key):
+                objects.append(each)
+            elif _HOLDS_IMAGES.search(each.key):
+                raise DataError(
+                    f"The key {each.key!r} under {self.client.url} cannot be read: it has a control character, or a "
+                    "part that is empty, '.' or '..'. Rename or delete it."
+                )
+            elif each.size:
+                log.warning(f"Leaving out the key {each.key!r} under {self.client.url}, which is no valid path.")
         folders: set[str] = set()
         for folder in {each.key.rpartition("/")[0] for each in objects}:
             folders.update(map(str, Path(folder, "_").parents))
@@ -59,7 +66,6 @@ class Mirror:
             for each in objects
             if each.key not in folders
             and not each.key.endswith(LEASE)
-            and {"", ".", ".."}.isdisjoint(each.key.split("/"))
             and (each.size or "." in each.key.rpartition("/")[2])
         ]
 
@@ -69,7 +75,7 @@ class Mirror:
         with exclusively(self.home / "syncing"):
             if not (current.exists() and current.stat().st_mtime > asked):
                 objects = self._listing()
-                table, earlier = ObjectTable.write(self.home, objects), self._current_table()
+                earlier, table = self._current_table(), ObjectTable.write(self.home, objects)
                 if earlier is None or earlier.path != table.path:
                     self._drop_changed(table, earlier)
                 self._add_missing(objects)
@@ -82,7 +88,8 @@ class Mirror:
 
     def _current_table(self) -> ObjectTable | None:
         with suppress(OSError, ValueError):
-            return ObjectTable(self.home / (self.home / "current").read_text())
+            if ObjectTable.is_intact(path := self.home / (self.home / "current").read_text()):
+                return ObjectTable(path)
         return None
 
     def set_current(self, table: ObjectTable) -> None:
@@ -99,9 +106,15 @@ class Mirror:
             with suppress(OSError):
                 os.rmdir(folder)  # If it is empty.
 
+    def _is_sound(self, object: Object) -> bool:
+        path = self.root / object.key
+        if self.is_real(object.key):
+            return is_intact(path, object)
+        return os.path.lexists(path) and (not _NEEDS_ITS_SIZE.search(object.key) or path.stat().st_size == object.size)
+
     def _add_missing(self, objects: Sequence[Object]) -> list[Object]:
-        """Even if the listing is unchanged: someone may have cleaned the cache. Returns those that were missing."""
-        missing = [each for each in objects if not os.path.lexists(self.root / each.key)]
+        """Even if the listing is unchanged: the cache may have been cleaned or damaged. Returns those that it added."""
+        missing = [each for each in objects if not self._is_sound(each)]
         if len(missing) > 10_000:
             log.info(f"Noting {len(missing):,} objects of {self.client.url}, once for this machine")
         try:
@@ -118,13 +131,12 @@ class Mirror:
         return missing
 
     def _download(self, objects: list[Object]) -> None:
-        small = [each for each in objects if each.size <= PART_BYTES // 8]
+        small = [each for each in objects if each.size <= SMALL_BYTES]
         for chunk in (small[first : first + 256] for first in range(0, len(small), 256)):
             for each, contents in zip(chunk, self.client.read(list(map(Span.whole, chunk))), strict=True):
-                (draft := self.home / "arriving").write_bytes(contents)
-                draft.rename(self.root / each.key)
+                save([contents], each, self.root / each.key, self._draft)
         for each in set(objects) - set(small):
-            download(self.client, each, self.root / each.key)
+            save(self.client.parts_of(each), each, self.root / each.key, self._draft)
 
     def put_placeholder(self, object: Object) -> None:
         with open(self.root / object.key, "wb") as file:
@@ -148,7 +160,7 @@ class Mirror:
                 and (object := self.storage.table.find(self.key_of(path) or ""))
             ):
                 log.info(f"Downloading {self.client.url}/{object.key}")
-                download(self.client, object, path)
+                save(self.client.parts_of(object), object, path, self._draft)
 
     def keep_copies(self, paths: Iterable[str]) -> None:
         storage = self.storage

@@ -14,9 +14,9 @@ from ..errors import DataError, ModelError, RunError, StorageError, VitkilnError
 from ..files import stamp_of
 from ..log import log
 from .client import import_obstore
-from .copies import exclusively
+from .copies import Copies, exclusively, save
 from .files import LOCAL, Storage
-from .mirror import Mirror, download, home_of
+from .mirror import Mirror, home_of
 from .uploads import Lease, WritableMirror
 from .urls import UNFOLLOWED, is_bucket, is_url, secrets_of, without_secrets
 from .web import client_for
@@ -132,12 +132,11 @@ def _download_weights(url: str) -> Path:
     client, home = client_for(folder if is_file else url, secrets_of(url)), home_of(url, "-weights")
     for names in [own_files] if is_file else _WEIGHTS_IN_A_FOLDER:
         if (objects := client.look_up(names))[0]:
-            home.mkdir(parents=True, exist_ok=True)
-            with exclusively(home / ".lock"):
+            with closing(Copies(home, 0)), exclusively(home / ".lock"):  # While it is open, the draft is left alone.
                 for each in filter(None, objects):
                     path, note = home / each.key, home / f".{each.key}.etag"
-                    if not note.exists() or note.read_text() != f"{each.etag} {stamp_of(path)}":
-                        download(client, each, path)
+                    if not note.exists() or note.read_text(errors="replace") != f"{each.etag} {stamp_of(path)}":
+                        save(client.parts_of(each), each, path, home / ".draft")
                         note.write_text(f"{each.etag} {stamp_of(path)}")
             return home / names[0] if is_file or len(names) == 1 else home
     raise ModelError(f"There are no weights at {url}.")

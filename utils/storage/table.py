@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..files import atomic_write
+from ..files import atomic_write, sha256_of
 from .client import Object
 
 
@@ -27,6 +27,10 @@ class ObjectTable:
         self._hashes, self._sizes = (mapped[16 + 8 * count * n :][: 8 * count].view("<u8") for n in (0, 1))
         self._etags = mapped[16 + 16 * count :].view(f"S{width}")
 
+    @staticmethod
+    def is_intact(path: Path) -> bool:
+        return path.is_file() and sha256_of(path)[:24] == path.stem
+
     @classmethod
     def write(cls, folder: Path, objects: Sequence[Object]) -> "ObjectTable":
         hashes = np.array([_hash(each.key) for each in objects], "<u8")
@@ -34,7 +38,7 @@ class ObjectTable:
         sizes, etags = np.array([each.size for each in objects], "<u8"), np.array([each.etag for each in objects], "S")
         header = np.array([len(objects), etags.itemsize], "<i8")
         contents = b"".join(part.tobytes() for part in (header, hashes[order], sizes[order], etags[order]))
-        if not (path := folder / f"{hashlib.sha256(contents).hexdigest()[:24]}.table").exists():
+        if not cls.is_intact(path := folder / f"{hashlib.sha256(contents).hexdigest()[:24]}.table"):
             with atomic_write(path) as file:
                 file.write(contents)
         return cls(path)

@@ -4,6 +4,7 @@ One writer at a time holds a prefix. A bucket has no locks, so the writer keeps 
 """
 
 import json
+import math
 import os
 import re
 import shutil
@@ -17,74 +18,89 @@ from pathlib import Path
 from ..errors import RunError, StorageError, VitkilnError
 from ..files import atomic_write, stamp_of
 from ..log import log
-from .client import Client, Conflict, Object, Span
+from .client import Client, Conflict, Object, Version
 from .mirror import LEASE, Mirror, home_of
 from .table import ObjectTable
 
 SECONDS_BETWEEN_RENEWALS, SECONDS_UNTIL_STALE = 4.0, 15.0
-_STAYS_HERE = re.compile(r"(\.partial|\.vitkiln-draft|(^|/)\.lock)$")
+_STAYS_HERE = re.compile(r"(\.partial|\.vitkiln-draft|\.vitkiln-lock|(^|/)\.lock)$|\.vitkiln-work/")
 _RUNS_REPORTS = re.compile(r"\.png$|tfevents")
 _LEAVES_THE_DISK = re.compile(r"\.(tar|pixels)$|(^|/)epoch_[\d.]+\.(logits|embedding|patches)$")
 # A reader takes each of these as a sign that those before it are there.
 _LAST = (r"\d{6}\.json$", r"\.logits$", r"\.pth$", r"(manifest|pack)\.json$")
 
 
+def _is_bulk(key: str) -> bool:
+    return bool(_LEAVES_THE_DISK.search(key)) or key.endswith(".pth")
+
+
+def _stamp(path: Path) -> list[int] | None:
+    """The size, two times and the inode."""
+    stamp = stamp_of(path)
+    return stamp and [*stamp, path.stat().st_ino]
+
+
 class Lease:
     """Every put is conditional on the last one. So a job that was only paused finds that it has been replaced."""
 
     def __init__(self, client: Client, advice: str) -> None:
-        self._client, self._owner, self._lock, self._stop = (
-            client,
-            uuid.uuid4().hex,
-            threading.Lock(),
-            threading.Event(),
-        )
-        self._etag = ""
-        if not self._put():
+        self._client, self._owner = client, uuid.uuid4().hex
+        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._version: Version = {}
+        self._renewed = 0.0  # By the wall clock, which also runs while the machine is suspended.
+        if not self._renew():
             log.info(f"Waiting {SECONDS_UNTIL_STALE:g} s, to see whether the last job in {client.url} is still alive")
-            self._etag, deadline = self._their_etag(), time.monotonic() + SECONDS_UNTIL_STALE
-            while time.monotonic() < deadline and self._etag and self._their_etag() == self._etag:
-                time.sleep(SECONDS_BETWEEN_RENEWALS / 4)
-            self._etag = self._etag if self._their_etag() else ""  # It may have just finished.
-            if not self._put():
+            if not (self._is_abandoned() and self._renew()):
                 raise RunError(f"Another job is writing to {client.url}. Wait for it, or use another {advice}.")
         self._thread = threading.Thread(target=self._keep_alive, daemon=True)
         self._thread.start()
 
-    def _their_etag(self) -> str:
-        (found,) = self._client.look_up([LEASE])
-        return found.etag if found else ""
+    def _is_abandoned(self) -> bool:
+        """It counts its looks and not the time, since during an outage nobody can renew a lease."""
+        pause, first = SECONDS_BETWEEN_RENEWALS / 4, self._client.read_newest(LEASE)[1]
+        self._version = first
+        for _ in range(math.ceil(SECONDS_UNTIL_STALE / pause)):
+            if not self._version or self._version != first:
+                break
+            time.sleep(pause)
+            self._version = self._client.read_newest(LEASE)[1]
+        return self._version in (first, {})  # Its job may have just finished.
 
-    def _put(self) -> bool:
+    def _renew(self, unless_within: float = 0) -> bool:
+        """Returns whether the lease is this job's."""
         with self._lock:
+            if 0 <= (began := time.time()) - self._renewed < unless_within:
+                return True
             with suppress(Conflict):
-                self._etag = self._client.put(LEASE, f"{self._owner} {time.time_ns()}".encode(), self._etag)
+                self._version = self._client.replace(LEASE, f"{self._owner} {began}".encode(), self._version)
+                self._renewed = began
                 return True
             # A put whose reply was lost has been sent again, and has then met itself.
-            (found,) = self._client.look_up([LEASE])
-            with suppress(StorageError):
-                if found and self._client.read([Span.whole(found)])[0].startswith(self._owner.encode()):
-                    self._etag = found.etag
-                    return True
-            return False
+            contents, version = self._client.read_newest(LEASE)
+            if is_ours := contents.startswith(self._owner.encode()):
+                self._version = version
+            return is_ours
 
     def _keep_alive(self) -> None:
         while not self._stop.wait(SECONDS_BETWEEN_RENEWALS):
             with suppress(StorageError):  # The next upload reports it, if it lasts.
-                if not self._put():
+                if not self._renew():
                     return
 
     def confirm(self) -> None:
-        """Call this before each change under the prefix."""
-        if not self._put():
+        """Call this before each change under the prefix.
+
+        Nobody takes over a lease that was just renewed, and some services allow only one write a second to a key.
+        """
+        if not self._renew(unless_within=SECONDS_UNTIL_STALE / 2):
             raise RunError(f"Another job has taken over {self._client.url}, so this one writes no more to it.")
 
     def release(self, is_reachable: bool = True) -> None:
         self._stop.set()
-        self._thread.join(None if is_reachable else 0)
-        with suppress(StorageError):
-            if is_reachable and self._put():
-                self._client.delete(LEASE)
+        if is_reachable:
+            self._thread.join()
+            with suppress(StorageError, RunError):
+                self._client.delete(LEASE, self.confirm)
 
 
 class WritableMirror(Mirror):
@@ -110,21 +126,36 @@ class WritableMirror(Mirror):
         (self.home / "published.json").unlink(missing_ok=True)
         shutil.rmtree(self.root, ignore_errors=True)
 
+    def _current_table(self) -> ObjectTable | None:
+        """Without the stamps, nothing tells which files here are still to go up."""
+        return None if self._saved_stamps() is None else super()._current_table()
+
+    def _is_sound(self, object: Object) -> bool:
+        """A job only replaces a file or appends to it. After any other change, it must not go up over a good object."""
+        path, published = self.root / object.key, self._published.get(object.key)
+        if not ((now := _stamp(path)) and published):
+            return bool(now)
+        is_replaced, is_appended = now[3:] != published[3:], now[0] > published[0] and not _is_bulk(object.key)
+        if not (is_sound := now[:2] == published[:2] or is_replaced or is_appended):
+            path.unlink()  # A checkpoint may have a second name.
+        return is_sound
+
     def _add_missing(self, objects: Sequence[Object]) -> list[Object]:
+        self._published = self._saved_stamps() or {}
         added = super()._add_missing(objects)
-        self._published = self._saved_stamps() | {each.key: stamp_of(self.root / each.key) for each in added}
+        self._published |= {each.key: _stamp(self.root / each.key) for each in added}
         self._save_stamps()
         return added
 
     def sync(self, asked: float | None = None) -> None:
         super().sync(asked)
         self.root.mkdir(exist_ok=True)
-        self._published = self._saved_stamps()
+        self._published = self._saved_stamps() or {}
 
-    def _saved_stamps(self) -> dict[str, list[int] | None]:
-        with suppress(FileNotFoundError):
+    def _saved_stamps(self) -> dict[str, list[int] | None] | None:
+        with suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.home / "published.json").read_bytes()))
-        return {}
+        return None
 
     def _save_stamps(self) -> None:
         with atomic_write(self.home / "published.json") as file:
@@ -134,14 +165,15 @@ class WritableMirror(Mirror):
         was_placeholder = path.is_file() and not path.stat().st_size
         super().make_real(path)
         if was_placeholder and (key := self.key_of(path)) in self._published:
-            self._published[key] = stamp_of(path)
+            self._published[key] = _stamp(path)
+            self._save_stamps()
 
     def publish(self, only: Collection[Path] | None = None) -> None:
         """Uploads what has changed. Rank 0 does it, since only it has the lease."""
         with self._lock:
             paths = self.root.rglob("*") if only is None else only
             keys = [key for path in paths if path.is_file() and not _STAYS_HERE.search(key := self.key_of(path) or "")]
-            changed = [key for key in keys if stamp_of(self.root / key) != self._published.get(key)]
+            changed = [key for key in keys if _stamp(self.root / key) != self._published.get(key)]
             changed = [key for key in changed if not (self._is_unfinished(key) or self.is_placeholder(key))]
             for key in sorted(changed, key=lambda key: [bool(re.search(last, key)) for last in reversed(_LAST)]):
                 self._upload(key)
@@ -157,24 +189,21 @@ class WritableMirror(Mirror):
         if self.lease is None:
             return
         path, self.is_reachable = self.root / key, False
-        is_bulk = bool(_LEAVES_THE_DISK.search(key)) or key.endswith(".pth")
-        stamp = stamp_of(path)
-        contents = path if is_bulk else path.read_bytes()  # A log may grow meanwhile.
+        stamp = _stamp(path)
+        contents = path if _is_bulk(key) else path.read_bytes()  # A log may grow meanwhile.
         size = len(contents) if isinstance(contents, bytes) else path.stat().st_size
-        self.lease.confirm()
-        self._objects[key] = Object(key, size, self.client.put(key, contents))
+        self._objects[key] = Object(key, size, self.client.put(key, contents, self.lease.confirm))
         self.is_reachable = True
         if _LEAVES_THE_DISK.search(key):
             self.put_placeholder(self._objects[key])
-            stamp = stamp_of(path)
+            stamp = _stamp(path)
         self._published[key] = stamp
         self._note_state()
 
     def remove(self, path: Path) -> None:
         with self._lock:
             if self.lease and (key := self.key_of(path)) in self._objects:
-                self.lease.confirm()
-                self.client.delete(key)
+                self.client.delete(key, self.lease.confirm)
                 del self._objects[key]
                 self._note_state()
             path.unlink()

@@ -57,6 +57,8 @@ def unfollowed(location: str) -> str:
 
 
 def scrubbed(message: str) -> str:
-    """A client's error may quote a signed URL, or a reply that repeats the key."""
+    """A client's error may quote a signed URL, or a reply that repeats the key. Of a reply, only its code is kept."""
     first_line = re.sub(r"<\?xml.*|<Error>.*", "", message.strip().partition("\n")[0])
-    return re.sub(r"\?[^\s\"')]+|(?<=://)[^/\s]*@", "", first_line)[:300].strip(" :")
+    first_line = re.sub(r" in [\d.]+\w+(, after \d+ retries.*?)? +- ", ": ", first_line)
+    text = re.sub(r"\?[^\s\"')]+|(?<=://)[^/\s]*@", "", first_line)[:500].strip(" :")
+    return f"{text} ({code[1]})" if (code := re.search(r"<Code>(\w+)</Code>", message)) else text

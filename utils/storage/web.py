@@ -9,25 +9,26 @@ from urllib.parse import quote, unquote
 
 from ..errors import DataError, StorageError
 from ..log import log
-from .client import Client, Object, Span
-from .urls import Secrets, scrubbed, secrets_of
+from .client import Client, Object, RequestFailed, Span, import_obstore
+from .s3 import S3Client
+from .urls import Secrets, secrets_of
 
 _HUB = re.compile(r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<folder>.*))?")
+SECONDS_OF_RATE_LIMIT = 1000.0  # The hub counts requests in windows of five minutes, and other workers may use one up.
 
 
 def client_for(url: str, secrets: Secrets | None = None) -> Client:
-    kind = HubClient if url.startswith("hf:") else WebClient if url.startswith("http") else Client
-    return kind(url, secrets or secrets_of(url))
+    kinds = {"hf": HubClient, "http": WebClient, "https": WebClient, "s3": S3Client}
+    return kinds.get(url.partition(":")[0], Client)(url, secrets or secrets_of(url))
 
 
 class WebClient(Client):
-    def _connect(self, obstore: Any, options: dict[str, Any], retry: dict[str, Any]) -> Any:
+    def _connect(self, **settings: Any) -> Any:
         user, query = self._secrets
         if user:
             token = base64.b64encode(unquote(user).encode()).decode()
-            options = options | {"default_headers": {"Authorization": f"Basic {token}"}}
-        url = f"{self.url}?{query}" if query else self.url
-        return obstore.store.HTTPStore.from_url(url, client_options=options, retry_config=retry)
+            settings["client_options"]["default_headers"] = {"Authorization": f"Basic {token}"}
+        return import_obstore().store.HTTPStore.from_url(f"{self.url}?{query}" if query else self.url, **settings)
 
     def listing(self) -> list[Object]:
         """A web server lists nothing, but a packed set's pack.json says which files it has."""
@@ -61,6 +62,7 @@ class HubClient(Client):
     """It reads one commit, whose files cannot change."""
 
     compares_etags = False
+    limits_requests = True
 
     def __init__(self, url: str, secrets: Secrets) -> None:
         import huggingface_hub
@@ -72,7 +74,8 @@ class HubClient(Client):
             )
         self._repository, self._folder = named["repository"], named["folder"] or ""
         self._endpoint, self._token = os.environ.get("HF_ENDPOINT"), huggingface_hub.get_token()
-        self._commit = self._ask("dataset_info", revision=named["revision"] and unquote(named["revision"])).sha
+        revision = named["revision"] and unquote(named["revision"])
+        self._commit = self._retrying("list", "", lambda: self._ask("dataset_info", revision=revision)).sha
         if named["revision"] != self._commit:
             log.info(f"Reading {self._repository} at its commit {self._commit}. Put that after an @ to stay on it.")
 
@@ -84,22 +87,27 @@ class HubClient(Client):
             return list(answer) if method == "list_repo_tree" else answer
         except errors.EntryNotFoundError:
             return []
+        except errors.OfflineModeIsEnabled:
+            raise DataError(f"{self.url} cannot be read while HF_HUB_OFFLINE is set.") from None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise DataError(f"The hub has no {self.url}, or your token may not read it.") from None
         except Exception as error:  # The hub's releases use different HTTP libraries, each with its own errors.
-            raise StorageError(f"Cannot list {self.url}: {scrubbed(str(error))}") from None
+            raise RequestFailed(getattr(getattr(error, "response", None), "status_code", None), error) from None
 
-    def _connect(self, obstore: Any, options: dict[str, Any], retry: dict[str, Any]) -> Any:
+    def _seconds_to_retry(self, failure: str, action: str) -> float:
+        return SECONDS_OF_RATE_LIMIT if "status code: 429" in failure else super()._seconds_to_retry(failure, action)
+
+    def _connect(self, **settings: Any) -> Any:
         from huggingface_hub import HfApi
 
         if self._token:
-            options = options | {"default_headers": {"Authorization": f"Bearer {self._token}"}}
+            settings["client_options"]["default_headers"] = {"Authorization": f"Bearer {self._token}"}
         url = (
             f"{HfApi(self._endpoint).endpoint}/datasets/{self._repository}/resolve/{self._commit}/{quote(self._folder)}"
         )
-        return obstore.store.HTTPStore.from_url(url.rstrip("/"), client_options=options, retry_config=retry)
+        return import_obstore().store.HTTPStore.from_url(url.rstrip("/"), **settings)
 
-    def listing(self) -> list[Object]:
+    def _list(self) -> list[Object]:
         arguments = {"path_in_repo": self._folder or None, "revision": self._commit, "repo_type": "dataset"}
         return [
             Object(file.path.removeprefix(self._folder).lstrip("/"), file.size, file.blob_id)
