@@ -166,7 +166,7 @@ def test_a_lasting_fault_ends_the_run_with_a_checkpoint_and_is_no_bad_image(s3, 
 
     s3.proxy.fault, args = fault, run_args(s3.upload(packed), output, settings)
     printed = launch(*args, ranks=ranks, script="tests/programs/impatient.py", fails=True)
-    assert re.search(rf"Cannot read \S+{shard}, even after retrying.*503.*\nThe run is saved after step 2", printed)
+    assert re.search(rf"Cannot read \S+{shard}, even after retrying.*503.*\n  The run is saved after step 2", printed)
     s3.proxy.fault = lambda *_: None
     launch(*args, ranks=ranks)
     launch(*run_args(packed, tmp_path / "local", settings), ranks=ranks)

@@ -169,3 +169,16 @@ def test_a_run_goes_on_beside_the_checkpoint_that_it_is_given_and_spares_it(s3, 
     main(["--resume", given, "--allow-changes", "--opts", "TRAIN.EPOCHS", "3", "TRAIN.KEEP_CHECKPOINTS", "1"])
     kept = {key for key in s3.keys("runs/naflexvit/try#1 a%20b/") if "ckpt" in key}
     assert kept == {"ckpt_best.pth", "ckpt_epoch_0.pth", "ckpt_epoch_2.pth"}
+
+
+def test_a_probe_in_a_bucket_replaces_only_itself(s3, small_set, tmp_path):
+    train(small_set, f"{s3.url}/out", {"DATA.VAL_HOLDOUT": 0.3}, flags=["probe"])
+    train(small_set, f"{s3.url}/out", flags=["--eval", "--split", "train"])
+    shutil.rmtree(tmp_path / "cache")  # As on another machine.
+    train(small_set, f"{s3.url}/out", flags=["probe"])
+    assert not [key for key in s3.keys("out/") if "held_out" in key or "eval_" in key or ".vitkiln-" in key]
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.raises(SystemExit, match="other data"):
+        train(write_folders(tmp_path / "other"), f"{s3.url}/out", flags=["probe"])
+    for _ in range(2):
+        main(["export", "--resume", f"{s3.url}/out/naflexvit/default", "--to", str(tmp_path / "export")])
