@@ -85,10 +85,6 @@ def step_unless(optimizer: torch.optim.Optimizer, skip: torch.Tensor) -> None:
         optimizer.step()
 
 
-def cpu_has_vnni() -> bool:
-    return bool(torch.cpu._is_vnni_supported())
-
-
 def cpu_has_bfloat16() -> bool:
     """In hardware. Other CPUs emulate it, more slowly than they compute in float32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
