@@ -170,7 +170,7 @@ def _choose_framing(images: Images, unset: set[str]) -> Values:
         log.info(f"The typical image's sides are {stretch:.1f} to 1, so training and scoring use all of it.")
         chosen |= _WHOLE_IMAGE
     if FLIP in unset and (_name_sides(images.classes) or mirror_confuses(glances)):
-        log.info("A mirror changes the class of these images, so they are not flipped.")
+        log.info("A mirror may change the class of these images, so they are not flipped.")
         chosen[FLIP] = 0.0
     return {name: value for name, value in chosen.items() if name in unset}
 
