@@ -124,6 +124,8 @@ def add_preprocessing(path: Path, trained: TrainedModel) -> None:
     model, config = onnx.load(path, format="protobuf"), trained.config
     graph, inner = model.graph, model.graph.output[0].name
     before = onnx.parser.parse_model(graph_text(config))
+    for node in before.graph.node:  # Older runtimes name fused nodes after these, and refuse two of one name.
+        node.name = node.output[0]
     nodes = [*before.graph.node, *graph.node]
     activation = objective_for(config).onnx_activation(trained.num_outputs) if trained.classifies else None
     if activation:
