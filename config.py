@@ -197,7 +197,7 @@ key("DATA.NUM_WORKERS", 8, auto_or(integer(0, 1024)), SAFE | MAY_CHANGE | PER_MA
          "0 loads in the main process.")
 key("DATA.REMOTE_CACHE_GB", None, optional(number()), MAY_CHANGE | PER_MACHINE,
     help="The most disk that this machine's copies of remote data and stores may take; 0 for none. By default, half "
-         "of what would be free without them.")
+         "of what would be free without them. It does not bound the shards of `hf://`.")
 key("DATA.DECODED_CACHE", 0, integer(0, 8192), SAFE,
     help="Decode the training images once, at this short side, into the cache. 320 suits 224 pixels; 0 turns it off.")
 key("DATA.START_METHOD", "default", choice("default", "fork", "spawn", "forkserver"),
