@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from yacs.config import CfgNode
 
-from vitkiln.config import get_config, with_values
+from vitkiln.config import with_values
 from vitkiln.scripts.commands import COMMANDS, parse_args, useless_flags
 from vitkiln.utils.errors import code_not_given
 from vitkiln.utils.launcher import note_launcher
@@ -36,8 +36,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def run(args: Namespace) -> None:
-    from vitkiln.engine.checkpoint.files import read_stored_config
-    from vitkiln.engine.checkpoint.stored_config import config_from_checkpoint
     from vitkiln.engine.guards.rank_agreement import check_same_config
     from vitkiln.engine.weights_config import config_of_weights
     from vitkiln.models.weights.read import WeightsReader
@@ -52,12 +50,7 @@ def run(args: Namespace) -> None:
     reader = WeightsReader()
     begin_session(None)
     args.resume = args.resume and without_secrets(args.resume)
-    if args.resume and not args.cfg and args.command != "train":
-        config, withheld = config_of_weights(args, reader)
-    elif args.resume and not args.cfg:
-        config, withheld = config_from_checkpoint(read_stored_config(args.resume, reader), args)
-    else:
-        config, withheld = get_config(args), {}
+    config, withheld = config_of_weights(args, reader)
     name = choose_command(args.command, config)
     if args.dry_run and "--dry-run" not in COMMANDS[name].flags:
         raise RunError(f"{name} has no --dry-run. Nothing was done.")

@@ -1,13 +1,14 @@
 """A trained model with its own head and classes, for `--eval`, `predict`, `export` and teachers."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values, with_values
+from vitkiln.config import config_values, origin_of, with_values
 from vitkiln.data.build import eval_size
 from vitkiln.models.build import build_untrained
 from vitkiln.models.classes import OpenVocabularyModel, imagenet_classes
@@ -25,17 +26,16 @@ from vitkiln.models.weights.load import (
     warn_of_unnamed_classes,
     with_class_list,
 )
+from vitkiln.models.weights.names import holds_run, is_published, published_name, weights_of
 from vitkiln.models.weights.read import Weights, WeightsReader
-from vitkiln.utils.errors import ModelError, RunError, code_not_given, differences
+from vitkiln.utils.errors import ModelError, RunError, code_not_given, differences, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import tree_map
 
 from .checkpoint.files import is_ours
-from .checkpoint.resume import find_checkpoint
 from .preprocessing import (
     Recorded,
     follow_for_inference,
-    published_name,
     published_run,
     recorded_by,
     recorded_by_publisher,
@@ -51,6 +51,7 @@ class TrainedModel:
     ema: nn.Module | None = None
     origin: str = ""  # The file or name that the weights came from.
     run: dict[str, Any] = field(default_factory=dict)  # What our checkpoint or export says of its run.
+    layers: str = ""  # Of a teacher: its outputs for a fixed input, which tell it from one with other layers.
 
     @property
     def classifies(self) -> bool:
@@ -118,30 +119,35 @@ def load_trained(
     also_ema: bool = False,
     overriding: Recorded | None = None,
 ) -> TrainedModel:
-    """Loads `--resume`, else the run's newest checkpoint, else `--pretrained`, else the library's pretrained weights.
+    """Loads the weights that the config means.
 
-    In the result's config, unset keys for preprocessing have what the weights record, or what `overriding` says.
+    In the result's config, unset keys for preprocessing have what the weights record. `overriding` is what a run or
+    store recorded of this model as its teacher, and wins over that.
     """
-    pretrained = config.MODEL.PRETRAINED
-    if source := str(find_checkpoint(config, reader, training=False) or pretrained):
-        passed_over = f", and not MODEL.PRETRAINED {pretrained}" if pretrained not in ("", source) else ""
-        log.info(f"{role}: {source}{passed_over}")
-        weights = reader.read(source)
-        recorded = recorded_by(weights)
-        if recorded.get("MODEL.FACTORY") and not config.MODEL.FACTORY:
-            raise code_not_given(source, {"MODEL.FACTORY": recorded["MODEL.FACTORY"]})
-        _warn_of_other_code(config, recorded, source)
-        config = follow_for_inference(config, recorded | (overriding or {}), source)
-        trained = from_weights(config, with_class_list(weights, config), also_ema)
-    elif (name := published_name(config)) and not config.TEXT.ENABLED:
-        log.info(f"{role}: {'transformers' if config.MODEL.TYPE == 'transformers' else 'timm'}'s pretrained {name}")
+    if is_published(source := weights_of(config, role), config):
+        config, name = with_values(config, {"MODEL.RESUME": ""}), published_name(config)
+        log.info(f"{role}: {source.partition(':')[0]}'s pretrained {name}")
         config = follow_for_inference(config, recorded_by_publisher(config) | (overriding or {}), name)
         trained = _from_publisher(config, name)
     else:
-        raise RunError(
-            f"{role} has no weights: {config.OUTPUT} holds no checkpoint. Train it first, or give it MODEL.RESUME "
-            "(--resume), MODEL.PRETRAINED or, for a teacher, DISTILL.TEACHER_WEIGHTS."
-        )
+        weights = reader.read(source).as_asked_by(config)
+        log.info(f"{role}: {weights.origin}{', with its EMA weights' if weights.is_ema else ''}")
+        began_from = weights.contents.get("starting_weights", {}).get("name")
+        is_other = not config.MODEL.RESUME and config.MODEL.PRETRAINED not in (source, began_from)
+        if is_other and origin_of(config, "MODEL.PRETRAINED") == "--pretrained":
+            raise RunError(
+                f"This config's run, {source}, did not begin from --pretrained {config.MODEL.PRETRAINED}. "
+                "Name the one that you want in --resume."
+            )
+        recorded = recorded_by(weights)
+        if recorded.get("MODEL.FACTORY") and not config.MODEL.FACTORY:
+            raise code_not_given(source, {"MODEL.FACTORY": recorded["MODEL.FACTORY"]})
+        config = follow_for_inference(config, recorded | (overriding or {}), weights.origin)
+        used = {"MODEL.RESUME": weights.origin} if config.MODEL.RESUME and holds_run(Path(source)) else {}
+        config = with_values(config, used | {"TEST.USE_EMA": weights.is_ema})
+        trained = from_weights(config, with_class_list(weights, config), also_ema)
+        if not overriding:
+            check_same_layers(config, recorded, weights.origin)
     reader.clear()
     trained.model.to(device).eval()
     if trained.ema is not None:
@@ -151,33 +157,29 @@ def load_trained(
 
 def from_weights(config: CfgNode, weights: Weights, also_ema: bool = False) -> TrainedModel:
     checkpoint = weights.contents if is_ours(weights) else {}
-    ema = (
-        weights.with_state(f"the EMA in {weights.origin}", checkpoint["model_ema"])
-        if checkpoint.get("model_ema")
-        else None
-    )
-    chosen = ema if config.TEST.USE_EMA else weights
-    if chosen is None:
-        raise RunError(f"--ema: {weights.origin} holds no EMA weights.")
-    trained = _load(config, chosen)
+    trained = _load(config, weights)
     trained.origin = weights.origin
     trained.run = {name: value for name, value in checkpoint.items() if name not in ("model", "model_ema", "optimizer")}
     if "vitkiln" in weights.contents:
         trained.run = {"vitkiln": weights.contents["vitkiln"], "classes": weights.classes}
-    if also_ema and ema and ema is not chosen:
-        trained.ema = _load(config, ema).model
+    if also_ema and weights.has_ema and not weights.is_ema:
+        trained.ema = _load(config, weights.with_ema(True)).model
     return trained
 
 
-def _warn_of_other_code(config: CfgNode, recorded: Recorded, origin: str) -> None:
-    """Another activation, say, changes no tensor's shape, so loading the weights would not notice it."""
-    if config.MODEL.FACTORY and recorded.get("MODEL.FACTORY"):
-        current = {
-            name: value
-            for name, value in config_values(config).items()
-            if name in ("MODEL.FACTORY", "CUSTOM", "MODEL.TIMM.ARGS")
-        }
-        for line in differences(recorded, current, "in the weights").values():
+def check_same_layers(config: CfgNode, recorded: Recorded, origin: str) -> None:
+    """Another activation or number of heads changes no tensor's shape, so loading the weights would not notice it."""
+    current = config_values(config)
+    names = ["MODEL.TIMM.ARGS", *(f"MODEL.{config.MODEL.TYPE.upper()}.{leaf}" for leaf in ("NUM_HEADS", "GLOBAL_POOL"))]
+    unasked = {name: current[name] for name in names if name in current and origin_of(config, name) != "--opts"}
+    if changes := differences(recorded, unasked, "in the weights"):
+        raise ModelError(
+            f"{origin} was trained with other layers:{indented(changes.values())}\n"
+            "Restore these or, if you mean to change them, set them with --opts."
+        )
+    if config.MODEL.FACTORY and recorded.get("MODEL.FACTORY"):  # Only its code knows whether these matter.
+        own = {name: current[name] for name in ("MODEL.FACTORY", "CUSTOM")}
+        for line in differences(recorded, own, "in the weights").values():
             log.warning(f"{origin} may be of another model. {line}")
 
 

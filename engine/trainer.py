@@ -1,7 +1,7 @@
 """Putting a training run together: data, task, teacher, model, optimiser and the checkpoint to resume from."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import resolve_edits, with_values
+from vitkiln.config import config_values, load_config, resolve_edits, with_values
 from vitkiln.data.build import (
     build_eval_loader,
     build_loader_options,
@@ -28,9 +28,10 @@ from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader, bytes_i
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
 from vitkiln.models.classes import check_coverage
+from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, holds_run, is_config_file, weights_of
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
-from vitkiln.utils.errors import ConfigError, RunError
+from vitkiln.utils.errors import ConfigError, RunError, VitkilnError
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.log import library_logging, log, log_to_file, muted
 from vitkiln.utils.metrics import Metrics
@@ -40,7 +41,7 @@ from vitkiln.utils.user_code import user_code
 
 from .checkpoint.description import describe_run
 from .checkpoint.files import CheckpointWriter, check_saveable, is_ours, save_config
-from .checkpoint.resume import find_checkpoint, restore_config, resume, take_over_folder
+from .checkpoint.resume import describe_start, find_checkpoint, restore_config, resume, take_over_folder
 from .checkpoint.state import Best, TrainState
 from .epochs import Epochs
 from .evaluate import scored_classes
@@ -61,6 +62,7 @@ from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
 from .tasks.features import with_features
 from .teacher.feed import check_has_teacher, open_teacher_feed, some_labels, validation_parts
+from .teacher.members import teacher_configs
 from .teacher.saving import lacks_views, save_missing
 
 
@@ -126,10 +128,11 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
 
         save_config(config, folder, description["resolved"])
         list_held_out(val_loader.dataset, folder)
+        spare = local_weights(config.MODEL.RESUME) if config.MODEL.RESUME.endswith(WEIGHTS_SUFFIXES) else ""
         with (
             Metrics(folder, state.step, state.epoch_done, config if config.USE_WANDB else None) as metrics,
             closing(StopRequests()) as stop,
-            CheckpointWriter(folder, config.TRAIN.KEEP_CHECKPOINTS, spare=local_weights(config.MODEL.RESUME)) as writer,
+            CheckpointWriter(folder, config.TRAIN.KEEP_CHECKPOINTS, spare) as writer,
             state.loader.outliving_signals(),
             val_loader.outliving_signals(),
         ):
@@ -147,11 +150,40 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
 
 @contextmanager
 def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Iterator[Run]:
-    start = find_checkpoint(config, reader, training=True)
+    start = find_checkpoint(config, reader)
+    _check_spares_its_sources(config, start, reader)
+    begun_from = describe_start(config, start, reader)
     complete_store(config, start, device, reader)
     resolved = resolve(config, device, reader, start=start)
     with kernel_settings(resolved.config):
-        yield _prepare(resolved, start, device, reader)
+        run = _prepare(resolved, start, device, reader)
+        run.description["starting_weights"] = begun_from
+        yield run
+
+
+def _check_spares_its_sources(config: CfgNode, start: Path | None, reader: WeightsReader) -> None:
+    """A run replaces, prunes and moves the checkpoints in its folder, so it must not learn from one of them."""
+    if not holds_run(folder := local_path(config.OUTPUT)):
+        return
+    # What a resumed run began with may be gone by now, and is not looked for.
+    stored = config_values(str(reader.read(start).contents.get("config"))) if start else {}
+    new = {key for key, value in config_values(config).items() if value and value != stored.get(key)}
+    sources = {}
+    with suppress(VitkilnError):  # If they are needed, loading them will tell.
+        if "MODEL.PRETRAINED" in new:
+            name = config.MODEL.PRETRAINED
+            sources[weights_of(load_config(name)) if is_config_file(name) else name] = "--pretrained"
+        if new & {"DISTILL.TEACHER", "DISTILL.TEACHER_WEIGHTS"}:
+            for teacher in teacher_configs(config):
+                sources[weights_of(teacher)] = "The teacher"
+    own = {folder.resolve(), Path(config.OUTPUT).resolve()}  # A bucket has two names.
+    for name, role in sources.items():
+        path = Path(name).resolve()
+        if path in own or (path.parent in own and path.match("ckpt_*.pth")):
+            raise RunError(
+                f"{role} is {name}, in this run's own folder, where training would replace it. "
+                "Give this run another --tag."
+            )
 
 
 def complete_store(

@@ -1,4 +1,4 @@
-"""The config that weights describe, for `load`, `--resume` without `--cfg`, and a teacher given by its weights."""
+"""The config of a command, of `load` or of a teacher: that of a file, or else the one that the weights describe."""
 
 import json
 from argparse import Namespace
@@ -10,45 +10,53 @@ import timm
 from yacs.config import CfgNode
 
 from vitkiln.config import get_config, with_values
+from vitkiln.models.weights.names import BEST, WEIGHTS_SUFFIXES, find_weights, is_config_file, starting_weights
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.config.validators import MODEL_BY_NAME
 from vitkiln.utils.errors import ModelError
-from vitkiln.utils.storage.places import local_weights
+from vitkiln.utils.storage.urls import is_url
 
-from .checkpoint.files import BEST, read_stored_config
+from .checkpoint.files import newest_usable, read_stored_config
 from .checkpoint.stored_config import config_from_checkpoint
-
-WEIGHTS_SUFFIXES = (".pth", ".pt", ".ckpt", ".onnx", ".safetensors")
 
 
 def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, dict[str, str]]:
-    """For `args.resume` without a config file. The second result is as in `config_from_checkpoint`."""
-    source, path = args.resume, Path(local_weights(args.resume)).expanduser()
-    if (path / BEST).is_file():
-        path /= BEST
-    elif path.name == "model.safetensors":
-        path = path.parent
+    """From `args.cfg` if there is one, else from `args.resume`. The second result is as in `config_from_checkpoint`."""
+    name, trains = args.resume, getattr(args, "command", "") == "train"
 
-    def config_with(cfg: str, resume: str, opts: Sequence[Any] = ()) -> CfgNode:
-        given = {"cfg": cfg, "resume": resume, "opts": [*opts, *(args.opts or ())]}
-        return with_values(get_config(Namespace(**vars(args) | given)), {"TRAIN.AUTO_RESUME": False})
+    def config_with(cfg: str, resume: str = name, opts: Sequence[Any] = ()) -> CfgNode:
+        return get_config(Namespace(**vars(args) | {"cfg": cfg, "resume": resume, "opts": [*opts, *(args.opts or ())]}))
+
+    def published(cfg: str) -> CfgNode:
+        """A model's name means its published weights, even if a run lies in its output folder."""
+        config = config_with(cfg, "")
+        return with_values(config, {"MODEL.RESUME": starting_weights(config)})
+
+    if args.cfg or not name:
+        return config_with(args.cfg), {}
+    if is_config_file(name):
+        return config_with(name, name if trains else ""), {}
+    source, run = find_weights(name, resuming=trains)
+    path = (newest_usable(run, reader) if run and trains else None) or Path(source)
+    if path.name == "model.safetensors":
+        path = path.parent
+    if trains or (path.is_file() and path.suffix.lower() != ".onnx"):
+        folder = (name if run else name.rpartition("/")[0]) if is_url(name) else path.parent
+        return config_from_checkpoint(read_stored_config(str(path), reader), args, folder)
 
     if not path.exists():
         if path.is_absolute() or path.suffix in WEIGHTS_SUFFIXES or (path.parent.name and path.parent.is_dir()):
-            raise ModelError(f"There is no {source}.")
-        if not MODEL_BY_NAME.fullmatch(source) and not timm.is_model(source):
+            raise ModelError(f"There is no {name}.")
+        if not MODEL_BY_NAME.fullmatch(name) and not timm.is_model(name):
             raise ModelError(
-                f"{source} is neither a file nor a model that timm knows. For a Hugging Face model, write "
-                f"transformers:{source}"
+                f"{name} is neither a file nor a model that timm knows. For a Hugging Face model, write "
+                f"transformers:{name}"
             )
-        return config_with(source if MODEL_BY_NAME.fullmatch(source) else f"timm:{source}", ""), {}
+        return published(name if MODEL_BY_NAME.fullmatch(name) else f"timm:{name}"), {}
     if path.suffix.lower() == ".onnx":
         described = reader.read(path).contents
         library = "transformers" if described["vitkiln"].get("crop_rounds_down") else "timm"  # Whose crop it has.
         return config_with(f"{library}:onnx", str(path), _input_of_export(described)), {}
-    if path.is_file():
-        stored = read_stored_config(str(path), reader)
-        return config_from_checkpoint(stored, Namespace(**vars(args) | {"resume": str(path)}))
 
     described = _read_description(path)
     if "architecture" in described:
@@ -58,7 +66,7 @@ def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, 
             return config_with(
                 f"transformers:{path}", str(path), _input_of_export({"pretrained_cfg": ours["preprocessing"]})
             ), {}
-        return config_with(f"transformers:{path}", ""), {}
+        return published(f"transformers:{path}"), {}
     raise ModelError(f"{path} does not say how to build its model. Give the config of its run too, as --cfg or `cfg`.")
 
 

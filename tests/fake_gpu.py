@@ -73,6 +73,7 @@ def steps_on_fake_gpu(config, monkeypatch):
     monkeypatch.setattr("torch.autograd.backward", backward)
     # These read values on purpose: at the start, after an error, at a log line, and at the end of an evaluation.
     monkeypatch.setattr("vitkiln.engine.teacher.model.identity_of", lambda _: {})
+    monkeypatch.setattr("vitkiln.engine.teacher.members._test_outputs", lambda *_: "")
     for module in ("loop", "evaluate"):  # Reading the ids would hide a step's own error.
         monkeypatch.setattr(f"vitkiln.engine.{module}.describe_batch", lambda *_: "")
     monkeypatch.setattr(Loop, "_report", lambda *_: None)

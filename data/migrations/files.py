@@ -16,6 +16,7 @@ from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.config.schema import nest
 from vitkiln.utils.files import sha256_of, stamp_of
+from vitkiln.utils.storage.places import local_path
 
 from ..sources.index import IDENTITY
 
@@ -40,7 +41,29 @@ def upgrade_checkpoint(contents: dict[str, Any], path: Path) -> dict[str, Any]:
     contents = contents | {"best": {"line": _logged_line(path.parent, contents.get("step"))} | best}
     if isinstance(contents.get("config"), str):
         contents["config"] = upgrade_config(contents["config"])
+        values = config_values(contents["config"])
+        if not values.get("MODEL.RESUME"):  # A resume without a config file forgot the starting weights.
+            library = "transformers" if values.get("MODEL.TYPE") == "transformers" else "timm"
+            keys = f"MODEL.{library.upper()}"
+            is_published = values.get(f"{keys}.PRETRAINED") and not values.get("MODEL.FACTORY")
+            published = f"{library}:{values.get(f'{keys}.NAME')}" if is_published else ""
+            contents["starting_weights"] = {"name": values.get("MODEL.PRETRAINED") or published, "hash": ""}
     return contents
+
+
+def earlier_teachers(identity: dict[str, Any], resume: str, output: str, start: str) -> list[str]:
+    """The weights that a teacher's name may have meant, if its recorded identity has no `layers`.
+
+    A run's folder then meant the plain weights of its best checkpoint. A config meant its `resume`, else the newest
+    checkpoint in its `output`, else its `start`.
+    """
+    if not identity or "layers" in identity:
+        return []
+    if resume:
+        return [resume] if Path(resume).is_file() else [f"{resume}/ckpt_best.pth", resume]
+    checkpoints = list(map(str, local_path(output).glob("ckpt_*epoch_*.pth")))
+    checkpoints.sort(key=lambda name: list(map(int, re.findall(r"epoch_(\d+)", name))), reverse=True)
+    return [*checkpoints, *filter(None, [start])]
 
 
 def _logged_line(folder: Path, step: int | None) -> dict[str, float]:

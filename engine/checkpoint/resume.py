@@ -1,5 +1,6 @@
 """Resuming: which checkpoint a run starts from, what may differ from its run, and what becomes of the others."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,18 @@ from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.resolve import SETTLED_BY_DATA
 from vitkiln.data.sources.identity import differ
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
-from vitkiln.models.weights.read import Weights, WeightsReader
+from vitkiln.models.weights.names import find_weights, is_chosen, is_config_file, starting_weights
+from vitkiln.models.weights.read import Weights, WeightsReader, hash_of
 from vitkiln.utils.config.files import read_opts, shipped_name
+from vitkiln.utils.config.rules import Values
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import from_first_rank, rank
-from vitkiln.utils.errors import RunError, class_difference, differences, indented
+from vitkiln.utils.errors import RunError, VitkilnError, class_difference, differences, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.storage.places import local_path, local_weights
+from vitkiln.utils.storage.places import local_path
+from vitkiln.utils.storage.urls import is_url
 
-from .files import BEST, check_resumable, is_ours, is_probe, list_checkpoints, newest_usable, read_if_usable, set_aside
+from .files import BEST, check_resumable, is_ours, list_checkpoints, newest_usable, read_if_usable, set_aside
 from .state import TrainState
 
 
@@ -35,7 +39,7 @@ def describe_origins(config: CfgNode) -> dict[str, Any]:
 
 def restore_config(config: CfgNode, checkpoint: dict[str, Any], origin: str) -> CfgNode:
     """Gives the keys that affect the weights, and that the user has not set, the values of the resumed run."""
-    provenance, stored = provenance_of(config), config_values(str(checkpoint.get("config")))
+    provenance, stored = provenance_of(config), _stored_values(checkpoint)
     then, now = checkpoint.get("resolved", {}), describe_origins(config)
     if (
         provenance is None
@@ -148,19 +152,54 @@ def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
     return {**keys, **run["plan"], **teacher}
 
 
-def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool) -> Path | None:
-    """In training, the newest checkpoint in the output folder wins over `--resume`, so a requeued job continues."""
-    asked = Path(local_weights(config.MODEL.RESUME)) if config.MODEL.RESUME else None
-    if not config.TRAIN.AUTO_RESUME or (asked and not training):
-        return asked
-    folder = local_path(config.OUTPUT)  # With a bucket, this path differs between machines.
-    newest = from_first_rank(newest_usable(folder, reader) if rank() == 0 else None)
-    newest = newest and folder / newest.name
-    if not (newest or training) and (best := folder / BEST).is_file() and is_probe(reader.read(best)):
-        return best
-    if newest and asked and asked.resolve() != newest.resolve():
+def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool = True) -> Path | None:
+    """The newest checkpoint in the output folder wins over `--resume`, so that a requeued job continues."""
+    name, folder = config.MODEL.RESUME, local_path(config.OUTPUT)
+    newest = _newest(folder, reader) if config.TRAIN.AUTO_RESUME else None
+    if not name or (newest and name == _stored_values(reader.read(newest).contents).get("MODEL.RESUME")):
+        return newest
+    source, run = find_weights(name, resuming=True)
+    asked = (run and _newest(run, reader)) or Path(source)
+    if newest and not asked.resolve().is_relative_to(folder.resolve()):
+        raise RunError(
+            f"{folder} holds a run that did not start from --resume {name}. Leave that out to continue the run, or use "
+            "another --tag. With TRAIN.AUTO_RESUME false, the run is set aside."
+        )
+    if newest and asked.resolve() != newest.resolve():
         log.warning("Resuming from %s, not %s. Set TRAIN.AUTO_RESUME to false to prevent that.", newest, asked)
     return newest or asked
+
+
+def _newest(folder: Path, reader: WeightsReader) -> Path | None:
+    """All ranks take the same one. With a bucket, its path differs between machines."""
+    newest = from_first_rank(newest_usable(folder, reader) if rank() == 0 else None)
+    return newest and folder / newest.name
+
+
+def _stored_values(checkpoint: dict[str, Any]) -> Values:
+    return config_values(str(checkpoint.get("config")))
+
+
+def describe_start(config: CfgNode, start: Path | None, reader: WeightsReader) -> dict[str, str]:
+    """The name and hash of the run's starting weights. A resume that names other ones is refused."""
+    pretrained, now = config.MODEL.PRETRAINED, {"name": starting_weights(config), "hash": ""}
+    if is_url(pretrained) or is_config_file(pretrained) or (pretrained and Path(pretrained).exists()):
+        with suppress(VitkilnError):  # A run that has begun does not need them any more.
+            now["hash"] = hash_of(reader.read(pretrained).tensors)
+    if not start:
+        return now
+    resumed = reader.read(start)
+    then: dict[str, str] = resumed.contents.get("starting_weights", {}) if is_ours(resumed) else {}
+    library = "TRANSFORMERS" if config.MODEL.TYPE == "transformers" else "TIMM"
+    is_named = is_chosen(config, "MODEL.PRETRAINED") or is_chosen(config, f"MODEL.{library}.PRETRAINED")
+    compared = "hash" if then.get("hash") and now["hash"] else "name"
+    if then and is_named and then[compared] != now[compared] and not config.TRAIN.ALLOW_CHANGES:
+        old, new = (f"{side['name'] or 'random weights'} {side['hash']}".strip() for side in (then, now))
+        raise RunError(
+            f"The run in {start} began from {old}, and this config starts from {new}. Use another --tag for a new "
+            "run. To continue this one, restore --pretrained or pass --allow-changes."
+        )
+    return then
 
 
 def resume(config: CfgNode, start: Path | None, state: TrainState, run: dict[str, Any], reader: WeightsReader) -> None:

@@ -10,6 +10,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 
 from vitkiln.data.loading.loader import TrainLoader
+from vitkiln.models.weights.read import is_by_ema as is_by_ema
 from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.log import log
 
@@ -59,15 +60,8 @@ class Best:
         return f"{'top-1' if self.metric == 'acc1' else self.metric} {figure}"
 
     def __str__(self) -> str:
-        whose = " (with the EMA weights, which --ema selects)" if is_by_ema(self.state_dict()) else ""
+        whose = " (with the EMA weights)" if is_by_ema(self.state_dict()) else ""
         return self.shown(self.value) + whose
-
-
-def is_by_ema(checkpoint: dict[str, Any]) -> bool:
-    """Whether the EMA weights set the best score, and the plain ones did not."""
-    best = checkpoint.get("best", {})
-    line = best.get("line", {})
-    return bool(line and line.get(best["metric"]) != best["value"])
 
 
 @dataclass

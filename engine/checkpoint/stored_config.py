@@ -24,8 +24,8 @@ from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.storage.urls import is_bucket, is_url, unfollowed
 
 
-def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[str, str]]:
-    """Like `get_config`, with the config stored in the checkpoint `args.resume` in place of a file.
+def config_from_checkpoint(dumped: str, args: Namespace, folder: str | Path) -> tuple[CfgNode, dict[str, str]]:
+    """Like `get_config`, with the config stored in the checkpoint of `args.resume`, which lies in `folder`.
 
     A checkpoint never chooses code to import. The second result has the keys that were left out for that reason,
     with their stored values, so that the caller can say what to pass.
@@ -51,10 +51,10 @@ def config_from_checkpoint(dumped: str, args: Namespace) -> tuple[CfgNode, dict[
         ):
             settings.append(setting)
     values = {name: value for name, value, _ in settings}
-    if not is_url(args.resume):
-        settings += _locate_run(Path(args.resume).expanduser(), values)
+    if not is_url(folder):
+        settings += _locate_run(Path(os.path.abspath(folder)), values, args.resume)
     elif getattr(args, "command", "") == "train":  # Other commands must work with a bucket that may only be read.
-        settings += _locate_run_in_bucket(args.resume, values)
+        settings += _locate_run_in_bucket(str(folder), values, args.resume)
     settings += _decided_by_folder({name: value for name, value, _ in settings + overrides})
     # Without its factory the stored model's keys need not fit together, and no command builds that model.
     return merge_settings(args.resume, settings, overrides, check_model="MODEL.FACTORY" not in withheld), withheld
@@ -65,9 +65,8 @@ def _is_plain(name: str) -> bool:
     return not Path(name).is_absolute() and ".." not in Path(name).parts and "\0" not in name
 
 
-def _locate_run(checkpoint: Path, stored: Values) -> list[Setting]:
+def _locate_run(folder: Path, stored: Values, origin: str) -> list[Setting]:
     """A checkpoint does not choose where we write. But if it still lies in its run's folder, that is the output."""
-    folder = Path(os.path.abspath(checkpoint)).parent
     if folder.name.startswith("previous_"):
         folder = folder.parent
     if not ((folder / "config.yaml").exists() and (folder / "metrics.jsonl").exists()) or len(folder.parts) < 3:
@@ -76,13 +75,13 @@ def _locate_run(checkpoint: Path, stored: Values) -> list[Setting]:
     if not name or output_root(str(folder), name, tag) == str(folder):  # The folder has been renamed.
         name, tag = folder.parts[-2:]
     located = {"OUTPUT": output_root(str(folder), name, tag), "MODEL.NAME": name, "TAG": tag}
-    return [Setting(key, value, str(checkpoint)) for key, value in located.items()]
+    return [Setting(key, value, origin) for key, value in located.items()]
 
 
-def _locate_run_in_bucket(checkpoint: str, stored: Values) -> list[Setting]:
-    folder = re.sub(r"(/previous_\d+)?/[^/]*$", "", checkpoint)
+def _locate_run_in_bucket(folder: str, stored: Values, origin: str) -> list[Setting]:
+    folder = re.sub(r"/previous_\d+$", "", folder)
     root = output_root(folder, stored.get("MODEL.NAME", ""), stored.get("TAG", ""))
-    return [Setting("OUTPUT", root, checkpoint)] if root != folder and is_bucket(root) else []
+    return [Setting("OUTPUT", root, origin)] if root != folder and is_bucket(root) else []
 
 
 def _decided_by_folder(given: Values) -> list[Setting]:

@@ -3,36 +3,49 @@
 They are loaded before the data, which may take its classes from them.
 """
 
-import hashlib
+import math
+import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, load_config, output_root, with_values
+from vitkiln.config import SCHEMA, config_values, origin_of, output_root, with_values
 from vitkiln.data.build import build_input_format, eval_shape
 from vitkiln.data.logits.manifest import Manifest, store_differences
 from vitkiln.data.logits.outputs import LOGITS, taught_outputs
+from vitkiln.data.migrations.files import earlier_teachers
 from vitkiln.data.targets.build import target_for
-from vitkiln.models.weights.read import WeightsReader
+from vitkiln.models.classes import as_logits
+from vitkiln.models.example import example_samples
+from vitkiln.models.units import MEAN, STD
+from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, is_for_training, starting_weights, weights_of
+from vitkiln.models.weights.read import WeightsReader, hash_of
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list
 from vitkiln.utils.distributed import alone, from_first_rank, rank
-from vitkiln.utils.errors import RunError, VitkilnError
+from vitkiln.utils.errors import RunError, VitkilnError, differences, indented
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.storage.urls import UNFOLLOWED, is_url, without_secrets
+from vitkiln.utils.torch_internals import tree_map
+from vitkiln.utils.user_code import user_code
 
 from ..inference import TrainedModel, load_trained
 from ..parallelize import use_channels_last
-from ..preprocessing import published_name, recorded_by_teacher, warn_of_other_decoding
-from ..weights_config import WEIGHTS_SUFFIXES, config_of_weights
+from ..preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
+from ..weights_config import config_of_weights
 
 JOINER = " + "  # Between the members, in an ensemble's identity.
+_TEST_OUTPUTS = 8
+_TOLERANCE = 2e-4  # Of those, relative to the largest. Rounding in float32 is about a hundredth of that.
 
 
 def teacher_configs(config: CfgNode) -> list[CfgNode]:
@@ -40,32 +53,38 @@ def teacher_configs(config: CfgNode) -> list[CfgNode]:
     teachers = [_load(name, config) for name in as_list(config.DISTILL.TEACHER)] or [config]
     if config.DISTILL.TEACHER_WEIGHTS:
         teachers[0] = with_values(teachers[0], {"MODEL.RESUME": config.DISTILL.TEACHER_WEIGHTS})
+    elif not config.DISTILL.TEACHER and MODEL_BY_NAME.fullmatch(origin_of(config, "MODEL.TYPE") or ""):
+        # With `--cfg timm:NAME`, the keys for training only say which views to save.
+        teachers[0] = _without_run(config)
     return teachers
 
 
 def _load(name: str, config: CfgNode) -> CfgNode:
     student = config_values(config)
     inherited = [word for key in SCHEMA.having(Fact.TEACHER_INHERITS) for word in (key, student[key])]
-    if not MODEL_BY_NAME.fullmatch(name) and (
-        is_url(name) or Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES
-    ):
-        teacher, withheld = config_of_weights(Namespace(cfg=None, resume=name, opts=inherited), WeightsReader())
-        if "MODEL.FACTORY" in withheld:
-            raise RunError(
-                f"DISTILL.TEACHER: {name} was built by code that is not vitkiln's, and a checkpoint never chooses code "
-                "to import. Name its run's config.yaml instead, and the checkpoint in DISTILL.TEACHER_WEIGHTS."
-            )
-        return with_values(teacher, {"TRAIN.AUTO_RESUME": False})
-    teacher = load_config(name, inherited)
+    is_path = Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES
+    is_weights = is_path or is_url(name) or MODEL_BY_NAME.fullmatch(name)
+    cfg, resume = (None, name) if is_weights else (name, "")
+    teacher, withheld = config_of_weights(Namespace(cfg=cfg, resume=resume, opts=inherited), WeightsReader())
+    if "MODEL.FACTORY" in withheld:
+        raise RunError(
+            f"DISTILL.TEACHER: {name} was built by code that is not vitkiln's, and a checkpoint never chooses code "
+            "to import. Name its run's config.yaml instead."
+        )
+    if is_weights:
+        return teacher
     if _output_root(teacher) == SCHEMA.keys["OUTPUT"].default:
         # Its config names no output folder, so look for its run under the student's `--output`.
         teacher = with_values(
             teacher, {"OUTPUT": without_secrets(str(Path(_output_root(config), teacher.MODEL.NAME, teacher.TAG)))}
         )
-    # The checkpoints in the student's folder are not the teacher's, and a name always means the published weights.
-    if Path(teacher.OUTPUT).resolve() == Path(config.OUTPUT).resolve() or MODEL_BY_NAME.fullmatch(name):
-        teacher = with_values(teacher, {"TRAIN.AUTO_RESUME": False})
+    if Path(teacher.OUTPUT).resolve() == Path(config.OUTPUT).resolve() and not is_for_training(teacher):
+        return _without_run(teacher)  # The checkpoints there are the student's.
     return teacher
+
+
+def _without_run(config: CfgNode) -> CfgNode:
+    return with_values(config, {"MODEL.RESUME": config.MODEL.RESUME or starting_weights(config)})
 
 
 def _output_root(config: CfgNode) -> str:
@@ -74,28 +93,25 @@ def _output_root(config: CfgNode) -> str:
 
 def warn_of_students_flags(config: CfgNode, args: Namespace) -> None:
     """For the commands that run only the teacher."""
-    advice = {
-        "resume": "DISTILL.TEACHER_WEIGHTS",
-        "pretrained": "DISTILL.TEACHER_WEIGHTS",
-        "ema": "TEST.USE_EMA in its config",
-    }
-    for flag, instead in advice.items():
+    if config.DISTILL.TEACHER and args.ema:
+        raise RunError("--ema is the student's. For the teacher's EMA weights, set TEST.USE_EMA in its config.")
+    for flag in ("resume", "pretrained"):
         if config.DISTILL.TEACHER and getattr(args, flag):
-            log.warning(f"--{flag} is the student's, and does nothing for the teacher. For that, set {instead}.")
+            log.warning(
+                f"--{flag} is the student's, and does nothing for the teacher. For that, set DISTILL.TEACHER_WEIGHTS."
+            )
 
 
 def identity_of(member: TrainedModel) -> dict[str, str]:
     """What makes its outputs differ from another model's. Stores and checkpoints record it in these words."""
-    digest, config = hashlib.sha256(), member.config
+    config = member.config
     normalisation = build_input_format(config).normalisation
-    for tensor in member.model.state_dict().values():
-        if isinstance(tensor, torch.Tensor):
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
     return {
         "name": config.MODEL.NAME,
-        "weights": digest.hexdigest()[:16],
+        "weights": hash_of(member.model.state_dict()),
         "input": f"{eval_shape(config)}, {config.DATA.IN_CHANS} channels, {config.DATA.INTERPOLATION}",
         "normalisation": normalisation.name or str(normalisation),
+        **({"layers": member.layers} if member.layers else {}),
     }
 
 
@@ -106,22 +122,78 @@ def load_members(
     members = []
     for number, config in enumerate(teacher_configs(student)):
         identity = {name: "".join(str(value).split(JOINER)[number : number + 1]) for name, value in begun_with.items()}
-        trained = load_trained(config, device, reader, "The teacher", overriding=recorded_by_teacher(identity))
-        subject = "The teacher sees the images that the student decodes, but"
-        warn_of_other_decoding(student, config_values(trained.config), subject)
-        if LOGITS not in taught_outputs(student):
-            trained.drop_head()
-        else:
-            trained.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
-        taught, learned = target_for(trained.config), target_for(student)
-        if trained.classifies and taught != learned:
-            raise RunError(
-                f"The teacher, {trained.origin}, predicts {taught.name} and the student {learned.name}, which cannot "
-                f"teach each other. Check DATA.{taught.key or learned.key}."
-            )
-        use_channels_last(trained.model)
+        load = partial(_load_member, student, device, reader, recorded_by_teacher(identity))
+        trained = _as_begun(config, identity, load) or load(config)
+        if not identity or "layers" in identity:
+            # Of outputs that differ only by rounding, every rank and every later job records the same ones.
+            own = _test_outputs(trained, device)
+            known = from_first_rank(identity["layers"] if _are_close(identity.get("layers", ""), own) else own)
+            trained.layers = known if _are_close(known, own) else own
         members.append(trained)
     return members
+
+
+def _load_member(
+    student: CfgNode, device: torch.device, reader: WeightsReader, begun_with: Recorded, config: CfgNode
+) -> TrainedModel:
+    trained = load_trained(config, device, reader, "The teacher", overriding=begun_with)
+    subject = "The teacher sees the images that the student decodes, but"
+    warn_of_other_decoding(student, config_values(trained.config), subject)
+    if LOGITS not in taught_outputs(student):
+        trained.drop_head()
+    else:
+        trained.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
+    taught, learned = target_for(trained.config), target_for(student)
+    if trained.classifies and taught != learned:
+        raise RunError(
+            f"The teacher, {trained.origin}, predicts {taught.name} and the student {learned.name}, which cannot "
+            f"teach each other. Check DATA.{taught.key or learned.key}."
+        )
+    use_channels_last(trained.model)
+    return trained
+
+
+def _as_begun(
+    config: CfgNode, identity: dict[str, str], load: Callable[[CfgNode], TrainedModel]
+) -> TrainedModel | None:
+    """The weights that have the identity's hash, if the teacher's name may have meant others when it was recorded."""
+    for name in earlier_teachers(identity, config.MODEL.RESUME, config.OUTPUT, starting_weights(config)):
+        with suppress(VitkilnError):
+            trained = load(with_values(config, {"MODEL.RESUME": name}))
+            if hash_of(trained.model.state_dict()) == identity["weights"]:
+                return trained
+    return None
+
+
+@torch.no_grad()
+def _test_outputs(member: TrainedModel, device: torch.device) -> str:
+    """A few of its outputs for a fixed pattern, in float32.
+
+    They show what the layers compute. A list of the layers would miss a number of heads, and would change whenever a
+    library renames a class.
+    """
+
+    def pattern(values: torch.Tensor) -> torch.Tensor:
+        if values.is_floating_point():
+            steps = torch.arange(values.numel(), dtype=torch.float64).view(values.shape)
+            values = (1.5 * torch.sin(60 * steps / steps.numel()) + 0.5 * torch.sin(steps / 7)).float()
+        return values.to(device)
+
+    samples = tree_map(pattern, example_samples(member.config, 2))
+    # cuDNN would compute convolutions in TF32.
+    with user_code("the teacher"), torch.backends.cudnn.flags(enabled=False), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        outputs = member.model(samples)
+    outputs = as_logits(outputs, None) if member.num_outputs else outputs
+    if (std := getattr(member.model, STD, None)) is not None:
+        outputs = (outputs - getattr(member.model, MEAN, 0)) / std
+    values = outputs.flatten().tolist()
+    return "outputs " + " ".join(f"{value:.6g}" for value in values[:: math.ceil(len(values) / _TEST_OUTPUTS)])
+
+
+def _are_close(first: str, second: str) -> bool:
+    a, b = (np.array(text.split()[1:], float) for text in (first, second))
+    return first == second or (len(a) == len(b) and np.abs(a - b).max() <= _TOLERANCE * (0.1 + np.abs(a).max()))
 
 
 def with_stored_outputs(config: CfgNode, stored: Manifest | None) -> CfgNode:
@@ -153,43 +225,43 @@ def check_stores_teacher(config: CfgNode, stored: Manifest) -> list[dict[str, An
     # If the store holds other outputs, opening it names that cause.
     if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS) or not stored.serves(config):
         return []
-    names, weights, runs = from_first_rank(_identify(config, stored) if rank() == 0 else ("", "", []))
-    if weights and weights != stored.teacher["weights"]:
+    teacher, runs = from_first_rank(_identify(config, stored) if rank() == 0 else ({}, []))
+    compared = ["weights" if "weights" in teacher else "name"]  # With the same weights, its name may differ.
+    if teacher.get("input") == stored.teacher["input"]:
+        compared.append("layers")
+    if changes := differences(
+        stored.teacher, {name: teacher[name] for name in compared if name in teacher}, "in the store"
+    ):
         raise RunError(
-            f"{config.DISTILL.TEACHER_LOGITS_PATH} was saved from other weights ({stored.teacher['name']}, hash "
-            f"{stored.teacher['weights']}) than those of DISTILL.TEACHER ({names}, hash {weights}). Save a store in "
-            "another folder or, to train from this one, add --opts DISTILL.TEACHER none"
+            f"{config.DISTILL.TEACHER_LOGITS_PATH} was saved from other weights or layers ({stored.teacher['name']}) "
+            f"than those of DISTILL.TEACHER ({teacher['name']}):{indented(changes.values())}\nSave a store in another "
+            "folder or, to train from this one, add --opts DISTILL.TEACHER none"
         )
-    if not weights and names != stored.teacher["name"]:
-        log.warning(f"The store holds the outputs of {stored.teacher['name']}, but DISTILL.TEACHER names {names}.")
     return runs
 
 
-def _identify(config: CfgNode, stored: Manifest) -> tuple[str, str, list[dict[str, Any]]]:
-    """The teacher's name and, if its weights are at hand, their hash and their runs."""
-    names = str(config.DISTILL.TEACHER)
-    try:
-        with alone(), muted(), torch.random.fork_rng(devices=[]):
-            if any(name.startswith(UNFOLLOWED) for name in as_list(config.DISTILL.TEACHER)):
-                return stored.teacher["name"], "", []
-            teachers = teacher_configs(config)
-            names = JOINER.join(teacher.MODEL.NAME for teacher in teachers)
-            if not all(map(_is_at_hand, teachers)):
-                return names, "", []
+def _identify(config: CfgNode, stored: Manifest) -> tuple[dict[str, str], list[dict[str, Any]]]:
+    """As much of the teacher's identity as is known without a download, and its members' runs."""
+    teacher: dict[str, str] = {}
+    with suppress(VitkilnError), alone(), muted(), torch.random.fork_rng(devices=[]):
+        if any(name.startswith(UNFOLLOWED) for name in as_list(config.DISTILL.TEACHER)):
+            return {}, []
+        configs = teacher_configs(config)
+        teacher["name"] = JOINER.join(each.MODEL.NAME for each in configs)
+        if all(map(_is_at_hand, configs)):
             members = load_members(
                 with_stored_outputs(config, stored), torch.device("cpu"), WeightsReader(), stored.teacher
             )
-    except VitkilnError:
-        return names, "", []
-    return names, JOINER.join(identity_of(member)["weights"] for member in members), [member.run for member in members]
+            identities = list(map(identity_of, members))
+            teacher = {name: JOINER.join(each[name] for each in identities) for name in identities[0]}
+            return teacher, [member.run for member in members]
+    return teacher, []
 
 
 def _is_at_hand(teacher: CfgNode) -> bool:
-    name = teacher.MODEL.RESUME or teacher.MODEL.PRETRAINED or published_name(teacher)
-    if is_url(name) or is_url(teacher.OUTPUT):  # Unlike a published model, the user's own file may have been replaced.
-        return bool(name)
-    has_run = teacher.TRAIN.AUTO_RESUME and any(Path(teacher.OUTPUT).glob("ckpt_*.pth"))
-    if not name or has_run or Path(name.removeprefix("local-dir:")).exists():
+    name = re.sub("^(timm|transformers):", "", weights_of(teacher))
+    # Unlike a published model, the user's own file at a URL may have been replaced.
+    if is_url(name) or Path(name.removeprefix("local-dir:")).exists():
         return True
     try:
         described = timm.get_pretrained_cfg(name) if timm.is_model(name) else None

@@ -1,6 +1,7 @@
 """Reading weights from a checkpoint, a safetensors file, an export or timm's hub."""
 
 import errno
+import hashlib
 import json
 import os
 import re
@@ -15,14 +16,16 @@ import timm
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from yacs.config import CfgNode
 
 from vitkiln.data.migrations.files import upgrade_checkpoint
-from vitkiln.utils.errors import ModelError
+from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.storage.places import local_weights
 
 from ..huggingface import read_folder
 from ..onnx import OnnxModel
 from ..units import MEAN, STD, standardised
+from .names import find_weights, is_chosen
 
 Tensors = dict[str, torch.Tensor]
 
@@ -40,6 +43,7 @@ class Weights:
     extra_state: dict[str, Any] = field(default_factory=dict)  # What modules' `get_extra_state` added to the tensors.
     units: tuple[torch.Tensor, torch.Tensor] | None = None  # A regression model's mean and standard deviation.
     model: OnnxModel | None = None  # An ONNX file gives a whole model in place of tensors.
+    is_ema: bool = False  # Whether the tensors are a checkpoint's EMA, and not its plain ones.
 
     @property
     def embedding_width(self) -> int:
@@ -48,11 +52,41 @@ class Weights:
         return width if isinstance(width, int) else 0
 
     def with_state(self, origin: str, state: dict[str, Any]) -> "Weights":
-        """The same source with another state dict, such as the checkpoint's EMA."""
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         extra = {name: value for name, value in state.items() if name.endswith("_extra_state") and name not in tensors}
         units = (tensors.pop(MEAN), tensors.pop(STD)) if {MEAN, STD} <= tensors.keys() else None
         return replace(self, origin=origin, tensors=tensors, extra_state=extra, units=units)
+
+    def with_ema(self, wanted: bool) -> "Weights":
+        """Chooses between a vitkiln checkpoint's plain weights and their EMA."""
+        if wanted == self.is_ema:
+            return self
+        if wanted and not self.has_ema:
+            raise RunError(f"--ema: {self.origin} holds no EMA weights.")
+        return replace(self.with_state(self.origin, self.contents["model_ema" if wanted else "model"]), is_ema=wanted)
+
+    @property
+    def has_ema(self) -> bool:
+        return isinstance(self.contents.get("format_version"), int) and bool(self.contents.get("model_ema"))
+
+    def as_asked_by(self, config: CfgNode) -> "Weights":
+        """`TEST.USE_EMA` wins over the rule, if it is set."""
+        return self.with_ema(config.TEST.USE_EMA) if config.TEST.USE_EMA or is_chosen(config, "TEST.USE_EMA") else self
+
+
+def hash_of(state: dict[str, Any]) -> str:
+    digest = hashlib.sha256()
+    for tensor in state.values():
+        if isinstance(tensor, torch.Tensor):
+            digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def is_by_ema(checkpoint: dict[str, Any]) -> bool:
+    """Whether the EMA weights set the best score, and the plain ones did not."""
+    best = checkpoint.get("best", {})
+    line = best.get("line", {})
+    return bool(line and line.get(best["metric"]) != best["value"])
 
 
 class WeightsReader:
@@ -61,11 +95,13 @@ class WeightsReader:
     def __init__(self) -> None:
         self._read: dict[str, Weights] = {}
 
-    def read(self, source: str | Path) -> Weights:
-        key = os.path.realpath(source := local_weights(source))
-        if key not in self._read:
-            self._read[key] = read_weights(str(source))
-        return self._read[key]
+    def read(self, name: str | Path) -> Weights:
+        """The weights that the name means. Those of a run are its EMA if that set the best score."""
+        source, run = find_weights(name)
+        if (key := os.path.realpath(source)) not in self._read:
+            self._read[key] = read_weights(source)
+        weights = self._read[key]
+        return weights.with_ema(bool(run) and weights.has_ema and is_by_ema(weights.contents))
 
     def clear(self) -> None:
         """Frees the memory, once the model has its weights."""
@@ -80,6 +116,7 @@ def read_weights(source: str) -> Weights:
         return _find_weights(upgrade_checkpoint(_read_pickle(path), path), source)
     if path.exists():
         return _read_safetensors(path / "model.safetensors" if path.is_dir() else path)
+    source = source.removeprefix("timm:")
     if not source.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not timm.is_model(source):
         raise ModelError(f"{source} is neither a file nor a model that timm knows.")
     try:

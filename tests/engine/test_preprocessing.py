@@ -33,7 +33,7 @@ def timm_folder(tmp_path_factory):
 
 def config_file(path, settings):
     base = {"ONLY_CPU": True, "DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": 8, "MODEL.TYPE": "timm", "MODEL.NAME": "vit"}
-    path.write_text(json.dumps(base | {"TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 0} | settings))
+    path.write_text(json.dumps(base | settings))
     return str(path)
 
 
@@ -67,6 +67,7 @@ def test_eval_predict_export_and_teachers_follow_the_weights(small_set, timm_fol
 
 def test_fine_tuning_takes_the_normalisation_and_a_begun_run_keeps_its_own(small_set, timm_folder, tmp_path):
     settings = {"MODEL.TIMM.NAME": "test_vit", "MODEL.PRETRAINED": str(timm_folder), "DATA.IMG_SIZE": 48}
+    settings |= {"TRAIN.EPOCHS": 1, "TRAIN.WARMUP_EPOCHS": 0}
     args = [
         "--cfg",
         config_file(tmp_path / "vit.yaml", settings),

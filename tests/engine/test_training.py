@@ -170,7 +170,8 @@ def test_resuming_on_other_data_is_refused(small_set, tmp_path, monkeypatch):
     [
         (["--eval"], "has no weights"),
         (["--batch-size", "64"], "51 training images do not fill one global batch of 64"),
-        (["--resume", TINY], "tiny.yaml is damaged, or is not a checkpoint"),
+        (["--resume", TINY], "holds no checkpoint"),
+        (["--resume", __file__], "is damaged, or is not a checkpoint"),
         (["--opts", "TRAIN.BASE_LR", "1e30"], "not finite"),
     ],
 )

@@ -94,7 +94,7 @@ def test_each_checkpoint_is_read_once(small_set, tmp_path, monkeypatch):
     path = str(tmp_path / RUN / "ckpt_epoch_0.pth")
     for args, expected in [
         (["--eval", "--resume", path], ["ckpt_epoch_0.pth"]),
-        (["--eval", *run_args(small_set, tmp_path)], ["ckpt_epoch_0.pth"]),
+        (["--eval", *run_args(small_set, tmp_path)], ["ckpt_best.pth"]),
         (["--resume", path, "--opts", "TRAIN.EPOCHS", "2"], ["ckpt_epoch_0.pth", "ckpt_best.pth"]),
     ]:
         reads.clear()

@@ -74,14 +74,15 @@ def test_the_list_also_names_the_head_of_a_timm_model_and_of_its_export(tmp_path
     tuned = build_model(tiny_config("", model, listed, {"MODEL.NUM_CLASSES": 3}), ["ant", "bee", "cat"])
     assert_same(tuned.fc.weight, theirs.fc.weight[[1, 2, 0]])
 
-    train(root, tmp_path / "eval", model, flags=["export", "--to", str(tmp_path / "exported")])
-    train(root, tmp_path / "eval", model, flags=["--eval"])
-    train(root, tmp_path / "eval", model, listed, flags=["--eval"])
+    published = ["--resume", f"timm:local-dir:{tmp_path / 'hub'}"]
+    train(root, tmp_path / "eval", model, flags=["export", *published, "--to", str(tmp_path / "exported")])
+    train(root, tmp_path / "eval", model, flags=["--eval", *published])
+    train(root, tmp_path / "eval", model, listed, flags=["--eval", *published])
     train(root, tmp_path / "eval", model, listed, flags=["--eval", "--resume", str(tmp_path / "exported")])
     unnamed, named, from_export = metrics(tmp_path / "eval", "val")
     assert unnamed["loss"] != named["loss"] == pytest.approx(from_export["loss"]) and "scored" in named
 
-    train(root, tmp_path / "eval", model, listed, flags=["export", "--to", str(tmp_path / "exported")])
+    train(root, tmp_path / "eval", model, listed, flags=["export", *published, "--to", str(tmp_path / "exported")])
     (tmp_path / "classes.txt").write_text("ant\nbee\ncat")
     train(root, tmp_path / "eval", model, listed, flags=["--eval", "--resume", str(tmp_path / "exported")])
     assert "names its own classes" in capsys.readouterr().out
