@@ -41,7 +41,6 @@ def run(args: Namespace) -> None:
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
     from vitkiln.utils.distributed import process_group
-    from vitkiln.utils.errors import RunError
     from vitkiln.utils.log import log, log_to_console, log_to_file
     from vitkiln.utils.storage.places import begin_session, local_path, session, writing
 
@@ -52,12 +51,8 @@ def run(args: Namespace) -> None:
     args.resume = args.resume and without_secrets(args.resume)
     config, withheld = config_of_weights(args, reader)
     name = choose_command(args.command, config)
-    if args.dry_run and "--dry-run" not in COMMANDS[name].flags:
-        raise RunError(f"{name} has no --dry-run. Nothing was done.")
     for flag in useless_flags(args, name):
         log.warning(f"{flag} does nothing for {name}. `{name} --help` lists its flags.")
-        if flag == "--ema":  # Otherwise it would be saved with the run's config, and apply to later commands.
-            config = with_values(config, {"TEST.USE_EMA": False})
     if warning := check_withheld_code(name, config, withheld, args.resume):
         log.warning(warning)
 

@@ -15,7 +15,8 @@ from vitkiln.config import config_values
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.config.schema import nest
-from vitkiln.utils.files import sha256_of, stamp_of
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of
 from vitkiln.utils.storage.places import local_path
 
 from ..sources.index import IDENTITY
@@ -90,14 +91,6 @@ def group_parameters_as_before(checkpoint: dict[str, Any], model: Any) -> None:
             module.group_matcher = partial(depths, module)
 
 
-def exported_files(entry: dict[str, Any], described: Path) -> dict[str, str]:
-    """The hashes of an exported folder's files. The first exports have none, and wrote their files within a minute."""
-    if "files" in entry:
-        return dict(entry["files"])
-    paths = (path for path in described.parent.iterdir() if path.suffix in (".safetensors", ".json"))
-    return {path.name: sha256_of(path) for path in paths if abs(path.stat().st_mtime - described.stat().st_mtime) < 60}
-
-
 def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
     if fields["format_version"] < 5:
         fields["content"] = {"DATA.SAMPLING": "uniform"} | fields["content"]
@@ -118,7 +111,9 @@ def upgraded_list(path: Path) -> Path:
         return path
     path = cache_folder() / f"list-1-{hashlib.sha256(ascii((earlier, stamp_of(earlier))).encode()).hexdigest()[:24]}"
     with writing_to_cache(path):
-        if not path.exists():
+        try:
+            read_array(path, IDENTITY)
+        except (FileNotFoundError, DataError):
             rows = np.zeros(len(listed := read_array(earlier, _LISTED)), IDENTITY)
             rows["checksum"] = listed["checksum"]
             write_array(path, rows)
