@@ -38,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def run(args: Namespace) -> None:
     from vitkiln.engine.guards.rank_agreement import check_same_config
     from vitkiln.engine.weights_config import config_of_weights
+    from vitkiln.models.timm_models import as_timm_if_wrapped
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
     from vitkiln.utils.distributed import process_group
@@ -56,7 +57,9 @@ def run(args: Namespace) -> None:
     if warning := check_withheld_code(name, config, withheld, args.resume):
         log.warning(warning)
 
-    if not COMMANDS[name].runs_a_model_on_device:
+    if COMMANDS[name].runs_a_model_on_device:
+        config = as_timm_if_wrapped(config)
+    else:
         config = with_values(config, {"ONLY_CPU": True})
 
     writes = has_run_folder and not args.dry_run

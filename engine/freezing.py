@@ -10,11 +10,10 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.models.head import head_layers, head_tensors
+from vitkiln.models.weights.names import published_name
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
-
-from .preprocessing import published_name
 
 _FEWEST_LAYERS = 4  # A stem, two blocks and a head. With fewer, the model's `group_matcher` has not found its blocks.
 

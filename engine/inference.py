@@ -16,23 +16,25 @@ from vitkiln.models.example import example_samples
 from vitkiln.models.head import drop_head
 from vitkiln.models.huggingface import create_huggingface
 from vitkiln.models.outputs import EMBEDDING, outputs_of
-from vitkiln.models.timm_models import create_by_name
+from vitkiln.models.timm_models import as_timm_if_wrapped, create_by_name
 from vitkiln.models.units import drop_units, use_units
 from vitkiln.models.weights.load import (
     check_class_count,
     check_finite,
+    has_known_order,
     load_as_trained,
     named_or_listed,
-    warn_of_unnamed_classes,
+    unknown_order,
     with_class_list,
 )
 from vitkiln.models.weights.names import holds_run, is_published, published_name, weights_of
-from vitkiln.models.weights.read import Weights, WeightsReader
+from vitkiln.models.weights.read import Weights, WeightsReader, timm_classes
 from vitkiln.utils.errors import ModelError, RunError, code_not_given, differences, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import tree_map
 
 from .checkpoint.files import is_ours
+from .guards.patches import check_whole_patches
 from .preprocessing import (
     Recorded,
     follow_for_inference,
@@ -51,6 +53,7 @@ class TrainedModel:
     ema: nn.Module | None = None
     origin: str = ""  # The file or name that the weights came from.
     run: dict[str, Any] = field(default_factory=dict)  # What our checkpoint or export says of its run.
+    has_taught: bool = False  # Whether it is the teacher of a run or store that has begun, and must stay as it is.
     layers: str = ""  # Of a teacher: its outputs for a fixed input, which tell it from one with other layers.
 
     @property
@@ -92,7 +95,8 @@ class TrainedModel:
             return self.classes
         if self.num_outputs != len(data_classes):
             raise RunError(f"The weights have {self.num_outputs} unnamed classes, and the data {len(data_classes)}.")
-        warn_of_unnamed_classes(data_classes)
+        if not (self.has_taught or has_known_order(data_classes, self.config)):
+            raise ModelError(unknown_order(self.origin, data_classes))
         return data_classes
 
 
@@ -124,10 +128,12 @@ def load_trained(
     In the result's config, unset keys for preprocessing have what the weights record. `overriding` is what a run or
     store recorded of this model as its teacher, and wins over that.
     """
+    config = as_timm_if_wrapped(config)
     if is_published(source := weights_of(config, role), config):
         config, name = with_values(config, {"MODEL.RESUME": ""}), published_name(config)
         log.info(f"{role}: {source.partition(':')[0]}'s pretrained {name}")
-        config = follow_for_inference(config, recorded_by_publisher(config) | (overriding or {}), name)
+        recorded = recorded_by_publisher(config)
+        config = follow_for_inference(config, recorded | (overriding or {}), name)
         trained = _from_publisher(config, name)
     else:
         weights = reader.read(source).as_asked_by(config)
@@ -150,6 +156,8 @@ def load_trained(
             check_same_layers(config, recorded, weights.origin)
     reader.clear()
     trained.model.to(device).eval()
+    trained.has_taught = bool(overriding)
+    check_whole_patches(trained.model, trained.config, [recorded, overriding or {}], device)
     if trained.ema is not None:
         trained.ema.to(device).eval()
     return trained
@@ -217,7 +225,7 @@ def _from_publisher(config: CfgNode, name: str) -> TrainedModel:
         named = model.label_names
     else:
         model = create_by_name(_for_inference(config), name, num_classes=None, pretrained=True)
-        named = model.pretrained_cfg.get("label_names")
+        named = timm_classes(model.pretrained_cfg)
     named = named_or_listed(named, name, config)
     check_class_count(Weights(name, {}, named), model.num_classes)
     classes = named or imagenet_classes(model.num_classes, config.MODEL.CLASS_ORDER_22K)

@@ -28,6 +28,7 @@ from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader, bytes_i
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
 from vitkiln.models.classes import check_coverage
+from vitkiln.models.timm_models import as_timm_if_wrapped
 from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, holds_run, is_config_file, weights_of
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
@@ -46,6 +47,7 @@ from .checkpoint.state import Best, TrainState
 from .epochs import Epochs
 from .evaluate import scored_classes
 from .guards.images import warn_of_lost_edges
+from .guards.patches import check_whole_patches
 from .guards.rank_agreement import check_same_config, check_same_inputs
 from .guards.stopping import StopRequests
 from .loop import Loop
@@ -54,7 +56,7 @@ from .objectives.build import objective_for
 from .optimizer import build_optimizer, build_scheduler
 from .parallelize import place_model, synchronise_batch_norm
 from .precision import STEPS_IN_BFLOAT16, Precision, build_precision, kernel_settings, steps_in_bfloat16
-from .preprocessing import follow_for_training
+from .preprocessing import follow_for_training, recorded_by
 from .probe.probing import fit_head_if_asked
 from .reports.files import list_held_out
 from .resolve import ResolvedRun, pin_of, resolve
@@ -91,7 +93,7 @@ def train(config: CfgNode) -> TrainResult:
 
     Bad input raises a `VitkilnError`. An exception in your own code keeps its type, with a note that says where it was.
     """
-    config = resolve_edits(config)
+    config = as_timm_if_wrapped(resolve_edits(config))
     if config.EVAL_MODE or config.THROUGHPUT_MODE or config.DISTILL.SAVE_TEACHER_LOGITS:
         raise ConfigError("train() only trains: turn off EVAL_MODE, THROUGHPUT_MODE and DISTILL.SAVE_TEACHER_LOGITS.")
     note_launcher()
@@ -286,9 +288,11 @@ def _build_state(
     """The state before the run's first step."""
     head_classes = loader.dataset.classes if task.outputs_are_classes else []
     model = place_model(config, precision, head_classes, untrained=start is not None, reader=reader)
+    pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED and not start else None
+    weights = reader.read(start) if start else pretrained
+    check_whole_patches(model, config, [recorded_by(weights)] if weights else [], precision.device, trains=not start)
     if not config.DATA.NAFLEX.ENABLED:
         _check_other_sizes(config, model, precision.device)
-    pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED and not start else None
     objective_for(config).prepare(task, model, config, Start(labels, pretrained, head_classes))
     if head_classes and not start:
         fit_head_if_asked(model, config, loader.dataset, precision)

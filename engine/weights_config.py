@@ -1,6 +1,5 @@
 """The config of a command, of `load` or of a teacher: that of a file, or else the one that the weights describe."""
 
-import json
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import get_config, with_values
 from vitkiln.models.weights.names import BEST, WEIGHTS_SUFFIXES, find_weights, is_config_file, starting_weights
-from vitkiln.models.weights.read import WeightsReader
+from vitkiln.models.weights.read import WeightsReader, read_description, timm_pretrained_cfg
 from vitkiln.utils.config.validators import MODEL_BY_NAME
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.storage.urls import is_url
@@ -58,8 +57,9 @@ def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, 
         library = "transformers" if described["vitkiln"].get("crop_rounds_down") else "timm"  # Whose crop it has.
         return config_with(f"{library}:onnx", str(path), _input_of_export(described)), {}
 
-    described = _read_description(path)
-    if "architecture" in described:
+    if not (described := read_description(path)):
+        raise ModelError(f"{path} has neither {BEST} nor a readable config.json.")
+    if "architecture" in described and described.get("model_type") != "timm_wrapper":
         return config_with(f"timm:local-dir:{path}", str(path), _input_of_export(described)), {}
     if described.get("model_type", "vitkiln") != "vitkiln":
         if ours := described.get("vitkiln"):
@@ -70,16 +70,9 @@ def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, 
     raise ModelError(f"{path} does not say how to build its model. Give the config of its run too, as --cfg or `cfg`.")
 
 
-def _read_description(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        raise ModelError(f"{folder} has neither {BEST} nor a readable config.json.") from None
-
-
 def _input_of_export(described: dict[str, Any]) -> list[Any]:
     """The keys that decide the kind of input. The rest of the preprocessing follows the weights, as always."""
-    opts = ["DATA.IN_CHANS", described.get("pretrained_cfg", {}).get("input_size", [3])[0]]
+    opts = ["DATA.IN_CHANS", timm_pretrained_cfg(described).get("input_size", [3])[0]]
     if naflex := described.get("vitkiln", {}).get("naflex"):
         opts += ["DATA.NAFLEX.ENABLED", True, "DATA.NAFLEX.EVAL_SEQ_LEN", naflex["seq_len"]]
         opts += ["DATA.NAFLEX.PATCH_SIZE", naflex["patch_size"]]

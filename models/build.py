@@ -11,6 +11,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import with_values
 from vitkiln.utils.errors import ModelError
+from vitkiln.utils.log import log
 
 from .classes import imagenet_classes
 from .factory import adapt_custom_model, create_from_factory
@@ -19,15 +20,16 @@ from .image_text import ImageTextModel
 from .naflex import accept_dropped_tokens
 from .timm_models import create_by_name, create_by_type
 from .weights.load import (
+    has_known_order,
     load_for_fine_tuning,
     load_head,
     load_whole,
     named_or_listed,
     start_new_head,
-    warn_of_unnamed_classes,
+    unknown_order,
     with_class_list,
 )
-from .weights.read import Weights, WeightsReader, read_weights
+from .weights.read import Weights, WeightsReader, read_weights, timm_classes
 
 _TIMM_LOADING_ARGUMENTS = ("checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
 
@@ -103,21 +105,22 @@ def _build_image_text(config: CfgNode, classes: Sequence[str] | None, reader: We
     return model
 
 
-def _match_timms_head(model: nn.Module, config: CfgNode, classes: Sequence[str] | None) -> None:
+def _match_timms_head(model: Any, config: CfgNode, classes: Sequence[str] | None) -> None:
     """timm keeps a pretrained head of the right width and drops any other, whatever their classes. Match by name."""
     described, name = getattr(model, "pretrained_cfg", {}), config.MODEL.TIMM.NAME
     outputs = described.get("num_classes", 0)
-    named = named_or_listed(described.get("label_names"), name, config) if classes else None
+    named = named_or_listed(timm_classes(described), name, config) if classes else None
     known = named or imagenet_classes(outputs, config.MODEL.CLASS_ORDER_22K)
-    if known and classes:
-        if set(known).isdisjoint(classes):
-            start_new_head(model, config, classes)
-        elif list(known) != list(classes):
+    if known and classes and not set(known).isdisjoint(classes):
+        if list(known) != list(classes):
             load_head(model, replace(read_weights(name), classes=named), config, classes)
     elif outputs != config.MODEL.NUM_CLASSES:
         start_new_head(model, config, classes)
-    elif classes and sorted(classes) != list(classes):
-        warn_of_unnamed_classes(classes)
+    elif classes and (known or not has_known_order(classes, config)):
+        if not known:
+            log.warning(f"The head starts afresh. To keep it: {unknown_order(name, classes)}")
+        model.reset_classifier(outputs)
+        start_new_head(model, config, classes)
 
 
 def _match_huggingface_head(model: HuggingFaceModel, config: CfgNode, classes: Sequence[str] | None) -> None:

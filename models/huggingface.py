@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
+from numpy.typing import NDArray
 from safetensors import SafetensorError
 from torch import nn
 from yacs.config import CfgNode
@@ -45,16 +46,13 @@ class HuggingFaceModel(nn.Module):
         resizes = any("interpolate_pos_encoding" in inspect.signature(tower.forward).parameters for tower in towers)
         self.arguments = {"interpolate_pos_encoding": True} if resizes else {}
         self.num_classes: int = network.config.num_labels if is_classifier else 0
-        self.label_names = _label_names(network.config.id2label) if is_classifier else None
+        self.label_names = label_names(network.config.id2label) if is_classifier else None
         outputs = self._try_out(size)
         if is_classifier:
             body = set(network.base_model.modules()) if network.base_model is not network else set()
             self.classifier_names = layers_with_outputs(self, self.num_classes, body)[-2 if body else -1 :]
             if not self.classifier_names:
-                raise ModelError(
-                    f"Cannot find the head of this {type(network).__name__}. If it wraps a model of timm's, name that "
-                    "in MODEL.TIMM.NAME. Otherwise, build it with MODEL.FACTORY."
-                )
+                raise ModelError(f"Cannot find the head of this {type(network).__name__}. Build it with MODEL.FACTORY.")
             self.width = len(self.get_submodule(self.classifier_names[0]).weight[0])  # type: ignore[index]
         else:
             self.classifier_names = ["head"]
@@ -135,14 +133,34 @@ class HuggingFaceModel(nn.Module):
 
 def create_huggingface(config: CfgNode, pretrained: bool) -> HuggingFaceModel:
     """The model with the head that it was published with, if any."""
-    transformers, name = import_transformers(), config.MODEL.TRANSFORMERS.NAME
+    described = _read_config(name := config.MODEL.TRANSFORMERS.NAME)
+    _set_dropout(getattr(described, "vision_config", described), config)
+    return HuggingFaceModel(_network(name, described, pretrained), _is_classifier(described), config.DATA.IMG_SIZE)
+
+
+def read_pretrained(name: str) -> tuple[Tensors, list[str] | None]:
+    """The tensors of a hub id or folder under the names of its modules, and its classes."""
+    described = _read_config(name)
+    classes = label_names(described.id2label) if _is_classifier(described) else None
+    return _network(name, described, pretrained=True).state_dict(), classes
+
+
+def _read_config(name: str) -> Any:
     with _loading(name):
-        described = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        _refuse_patch_input(described.model_type, name)
-        is_classifier = any("ForImageClassification" in kind for kind in described.architectures or ())
-        _set_dropout(getattr(described, "vision_config", described), config)
-        if hasattr(described, "mask_ratio"):
-            described.mask_ratio = 0.0  # MAE would hide most patches at random, in evaluation too.
+        described = import_transformers().AutoConfig.from_pretrained(name, trust_remote_code=False)
+    _refuse_unsupported(described.model_type, name)
+    if hasattr(described, "mask_ratio"):
+        described.mask_ratio = 0.0  # MAE would hide most patches at random, in evaluation too.
+    return described
+
+
+def _is_classifier(described: Any) -> bool:
+    return any("ForImageClassification" in kind for kind in described.architectures or ())
+
+
+def _network(name: str, described: Any, pretrained: bool) -> Any:
+    transformers, is_classifier = import_transformers(), _is_classifier(described)
+    with _loading(name):
         auto = transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
         options = {"dtype": torch.float32, "trust_remote_code": False}
         if pretrained:
@@ -155,7 +173,22 @@ def create_huggingface(config: CfgNode, pretrained: bool) -> HuggingFaceModel:
         network = as_backbone(network)
     if "pixel_values" not in inspect.signature(network.forward).parameters:
         raise ModelError(f"MODEL.TRANSFORMERS.NAME: {name} is no image classifier or backbone.")
-    return HuggingFaceModel(network, is_classifier, config.DATA.IMG_SIZE)
+    if pretrained and (processor := describe_processor(name, required=False)).get("bgr"):
+        _take_rgb(network.eval(), processor["input_size"], name)
+    return network
+
+
+@torch.no_grad()
+def _take_rgb(network: Any, input_size: tuple[int, ...], name: str) -> None:
+    """Reverses the first convolution's channels. Checkpoints and exports of a model for BGR then need nothing more."""
+    images = torch.rand(1, *input_size, generator=torch.Generator().manual_seed(0))
+    expected = network(pixel_values=images.flip(1))[0]
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d) and layer.in_channels == 3:
+            layer.weight.copy_(layer.weight.flip(1))
+            break
+    if (network(pixel_values=images)[0] - expected).abs().max() > 1e-3 * expected.abs().max():
+        raise ModelError(f"{name} takes its channels as BGR, and has no first convolution that could take RGB instead.")
 
 
 def as_backbone(network: Any) -> Any:
@@ -166,7 +199,9 @@ def as_backbone(network: Any) -> Any:
     return network
 
 
-def _refuse_patch_input(model_type: str, name: str) -> None:
+def _refuse_unsupported(model_type: str, name: str) -> None:
+    if model_type == "timm_wrapper":  # Commands never come here: see `as_timm_if_wrapped`.
+        raise ModelError(f"{name} is a model of timm's. Set MODEL.TYPE timm, and name that in MODEL.TIMM.NAME.")
     if model_type.startswith("siglip2"):
         raise ModelError(
             f"MODEL.TRANSFORMERS.NAME: {name} is SigLIP 2 NaFlex, whose kind of input vitkiln does not make for "
@@ -175,49 +210,79 @@ def _refuse_patch_input(model_type: str, name: str) -> None:
         )
 
 
-def describe_processor(name: str) -> dict[str, Any]:
-    """The model's image processor, in the terms of timm's `pretrained_cfg`."""
+def describe_processor(name: str, required: bool = True) -> dict[str, Any]:
+    """The model's image processor and kind of label, in the terms of timm's `pretrained_cfg` and of our exports."""
     transformers = import_transformers()
     with _loading(name):
         settings = transformers.PretrainedConfig.get_config_dict(name)[0]
-        _refuse_patch_input(settings.get("model_type", ""), name)
+        _refuse_unsupported(settings.get("model_type", ""), name)
         if (ours := settings.get("vitkiln") or {}) and "preprocessing" in ours:
             return dict(ours | ours["preprocessing"])
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    short = processor.size.get("shortest_edge")
-    resized = size = short or processor.size.get("height") or 224
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        except OSError:
+            if required:
+                raise
+            return kind_of_label(settings)
+        described = _describe_resizing(processor) | _describe_colours(processor) | kind_of_label(settings)
+        if not _is_repeated(processor, described):
+            described["unrepeatable"] = f"its {type(processor).__name__} does more than resize, crop and normalise"
+    return described
+
+
+def kind_of_label(settings: dict[str, Any]) -> dict[str, bool]:
+    """From the `problem_type` in a config.json."""
+    kinds = {"multi_label_classification": "multi_label", "regression": "regression"}
+    return {kinds[problem]: True} if (problem := settings.get("problem_type")) in kinds else {}
+
+
+def _describe_resizing(processor: Any) -> dict[str, Any]:
+    sizes = processor.size or {}
+    short = getattr(processor, "resize_short", None) or sizes.get("shortest_edge")
+    resized = size = short or sizes.get("height") or 224
     mode = "center" if short else "squash"
     if short and getattr(processor, "crop_pct", None):  # ConvNeXt's rule, which ResNet's processor shares.
         resized, mode = (int(size / processor.crop_pct), mode) if size < 384 else (size, "squash")
     elif getattr(processor, "do_center_crop", False):
         size = processor.crop_size["height"]
-    normalises = getattr(processor, "do_normalize", False)
-    described = {
+    if short and type(processor).__name__.startswith("Levit"):
+        resized = int(256 / 224 * short)
+    return {
         "input_size": (3, size, size),
         # Rounded down, so that the size divided by it is never just below the resized side.
         "crop_pct": math.floor(1e6 * size / resized) / 1e6,
         "crop_mode": mode,
         "interpolation": PIL_FILTERS.get(processor.resample, "bicubic"),
-        "mean": np.ravel(processor.image_mean if normalises else 0.0).tolist(),
-        "std": np.ravel(processor.image_std if normalises else 1.0).tolist(),
     }
-    _compare_with_processor(processor, described, name)
-    described["multi_label"] = settings.get("problem_type") == "multi_label_classification"
-    return described
 
 
-def _compare_with_processor(processor: Any, described: dict[str, Any], name: str) -> None:
-    """A processor may do more than its usual fields say, such as turning RGB into BGR."""
+def _describe_colours(processor: Any) -> dict[str, Any]:
+    """Measured on plain colours, since a processor may also rescale, normalise twice or turn RGB into BGR."""
+    plain = [_run(processor, PIL.Image.new("RGB", (64, 64), colour)) for colour in ("black", "white", "red")]
+    black, white, red = (pixels[len(pixels) // 2, pixels.shape[1] // 2] for pixels in plain)
+    is_bgr = bool(np.argmax(red - black) == 2)
+    order = slice(None, None, -1 if is_bgr else 1)
+    mean, std = (-black / (white - black))[order], (1 / (white - black))[order]
+    stated = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0.0, 1.0)
+    is_as_stated = np.allclose(mean, stated[0], atol=1e-5) and np.allclose(std, stated[1], atol=1e-5)
+    if is_as_stated or not (np.all((mean >= 0) & (mean <= 1)) and np.all((std > 0) & (std <= 1))):
+        return {"mean": np.ravel(stated[0]).tolist(), "std": np.ravel(stated[1]).tolist(), "bgr": is_bgr}
+    return {"mean": mean.round(6).tolist(), "std": std.round(6).tolist(), "bgr": is_bgr}
+
+
+def _is_repeated(processor: Any, described: dict[str, Any]) -> bool:
+    """Whether we render a test chart as the processor does, within a few grey levels."""
     chart = resize(probe_chart(), 360, 480, "bicubic")
-    theirs = np.asarray(processor(images=PIL.Image.fromarray(chart), return_tensors="pt")["pixel_values"][0])
+    theirs = _run(processor, PIL.Image.fromarray(chart))[..., :: -1 if described["bgr"] else 1]
     crop = EvalCrop(described["crop_pct"], described["crop_mode"], rounds_down=True)
     ours = render_square(chart, described["input_size"][1], described["interpolation"], crop)
-    theirs = 255 * (np.moveaxis(theirs, 0, -1) * described["std"] + described["mean"])
-    if theirs.shape != ours.shape or np.abs(theirs - ours).mean() > 4:
-        log.warning(
-            f"The processor of {name} does something that vitkiln does not, so its scores may be lower here. "
-            "Check DATA.MEAN, DATA.STD and the TEST keys against it."
-        )
+    theirs = 255 * (theirs * described["std"] + described["mean"])
+    return bool(theirs.shape == ours.shape and np.abs(theirs - ours).mean() <= 4)
+
+
+def _run(processor: Any, image: PIL.Image.Image) -> NDArray[np.float64]:
+    """`[H, W, C]`."""
+    return np.moveaxis(np.asarray(processor(images=image, return_tensors="pt")["pixel_values"][0], np.float64), 0, -1)
 
 
 def _set_dropout(described: Any, config: CfgNode) -> None:
@@ -228,9 +293,13 @@ def _set_dropout(described: Any, config: CfgNode) -> None:
             log.warning(f"MODEL.{key} does nothing for {config.MODEL.TRANSFORMERS.NAME}, which has no such option.")
 
 
-def _label_names(id2label: dict[int, Any]) -> list[str] | None:
-    texts = [canonical(str(id2label[label])) for label in range(len(id2label))]
-    return None if texts[0] == "LABEL_0" else from_label_texts(texts)
+def label_names(id2label: dict[Any, Any]) -> list[str] | None:
+    """The head's rows are in the order of the ids, which some people count from 1."""
+    by_id = {int(label): canonical(str(text)) for label, text in id2label.items()}
+    if by_id and max(by_id) - min(by_id) >= len(by_id):
+        raise ModelError(f"The ids in id2label have gaps, so they cannot be those of a head's {len(by_id)} outputs.")
+    texts = [by_id[label] for label in sorted(by_id)]
+    return None if all(re.fullmatch(r"LABEL_\d+", text) for text in texts) else from_label_texts(texts)
 
 
 def import_transformers() -> Any:
@@ -317,10 +386,6 @@ def _processor_arguments(preprocessing: dict[str, Any]) -> dict[str, Any]:
 
 def read_folder(folder: Path) -> HuggingFaceModel:
     """Only transformers knows how the names in its files become those of its modules."""
-    transformers = import_transformers()
-    described = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    is_classifier = any("ForImageClassification" in kind for kind in described.architectures or ())
-    auto = transformers.AutoModelForImageClassification if is_classifier else transformers.AutoModel
-    network = auto.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False)
+    described = _read_config(str(folder))
     size = described.vitkiln["preprocessing"]["input_size"][-1]
-    return HuggingFaceModel(network if is_classifier else as_backbone(network), is_classifier, size)
+    return HuggingFaceModel(_network(str(folder), described, pretrained=True), _is_classifier(described), size)

@@ -17,15 +17,16 @@ from timm.models.naflexvit import NaFlexVit
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values
+from vitkiln.config import SCHEMA, config_values, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import ModelError
-from vitkiln.utils.log import log
+from vitkiln.utils.log import log, muted
 from vitkiln.utils.user_code import load_function, user_code
 
-from .weights.read import not_timms
+from .weights.names import starting_weights
+from .weights.read import not_timms, read_description, timm_pretrained_cfg
 
 Architecture = tuple[str, dict[str, Any]]
 
@@ -55,6 +56,16 @@ def create_by_name(config: CfgNode, name: str, num_classes: int | None, pretrain
     return model
 
 
+def check_fills_the_model(config: CfgNode, name: str) -> None:
+    """timm loads strictly only if it keeps the published head. Otherwise it leaves missing tensors as they are."""
+    try:
+        with muted(), torch.random.fork_rng(devices=[]):
+            create_by_name(config, name, num_classes=None, pretrained=True)
+    except ModelError as error:
+        if "Missing key" in str(error):  # A backbone may well leave some of the file's tensors out.
+            raise
+
+
 def describe_pretrained(name: str) -> dict[str, Any]:
     """timm's `pretrained_cfg` for a name, without fetching weights. Empty for a name that building it will refuse."""
     try:
@@ -62,19 +73,36 @@ def describe_pretrained(name: str) -> dict[str, Any]:
         if source == "hf-hub":
             repository, _, revision = location.partition("@")
             file = Path(hf_hub_download(repository, "config.json", revision=revision or None))
-            return _our_entry(file) | dict(timm.models.load_model_config_from_hf(location)[0])
-        if source == "local-dir":
+        elif source == "local-dir":
             file = Path(location, "config.json")
-            return _our_entry(file) | dict(json.loads(file.read_bytes())["pretrained_cfg"])
-        described = timm.get_pretrained_cfg(name)
+        else:
+            registered = timm.get_pretrained_cfg(name)
+            return dict(registered.to_dict()) if registered else {}
+        described = json.loads(file.read_bytes())
+        return dict(described.get("vitkiln", {})) | timm_pretrained_cfg(described)
     except (RuntimeError, OSError, ValueError, KeyError, AssertionError):
         return {}
-    return dict(described.to_dict()) if described else {}
 
 
-def _our_entry(config_file: Path) -> dict[str, Any]:
-    """What `export` adds, such as the kind of label."""
-    return dict(json.loads(config_file.read_bytes()).get("vitkiln", {}))
+def as_timm_if_wrapped(config: CfgNode) -> CfgNode:
+    """transformers loads timm's models too, by wrapping them. We build those with timm, and read the same weights."""
+    keys = config.MODEL.TRANSFORMERS
+    if config.MODEL.TYPE != "transformers" or config.MODEL.FACTORY or config.MODEL.RESUME.lower().endswith(".onnx"):
+        return config
+    if "architecture" not in (described := read_description(keys.NAME)):
+        return config
+    arguments = described.get("model_args") or {}
+    ours_to_set = ("num_classes", "in_chans", "img_size")
+    values = {
+        "MODEL.TYPE": "timm",
+        "MODEL.TIMM.NAME": described["architecture"],
+        "MODEL.TIMM.PRETRAINED": False,
+        "MODEL.TIMM.ARGS": {name: value for name, value in arguments.items() if name not in ours_to_set},
+        "MODEL.PRETRAINED": starting_weights(config),
+        "MODEL.TRANSFORMERS.NAME": "",
+        "DATA.IN_CHANS": timm_pretrained_cfg(described).get("input_size", [3])[0],
+    }
+    return with_values(config, values)
 
 
 def _check_registered(name: str, config: CfgNode) -> None:

@@ -234,7 +234,8 @@ def take_over_folder(
 
 def _load_foreign(config: CfgNode, weights: Weights, state: TrainState) -> None:
     """Swin's and TinyViT's optimiser states list the parameters in another order, so they cannot be used."""
-    load_for_fine_tuning(state.model, with_class_list(weights, config), config, state.loader.dataset.classes)
+    classes = state.loader.dataset.classes
+    load_for_fine_tuning(state.model, with_class_list(weights, config), config, classes, needs_head=True)
     if state.ema:
         state.ema.set(state.model)
     if isinstance(epoch := weights.contents.get("epoch"), int):

@@ -16,6 +16,9 @@ from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
 from vitkiln.models.head import head_tensors
 from vitkiln.models.linear_head import copy_of_head, head_inputs, write_head
+from vitkiln.models.timm_models import check_fills_the_model
+from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
+from vitkiln.models.weights.names import published_name
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import ModelError, RunError
@@ -24,11 +27,12 @@ from vitkiln.utils.torch_internals import tree_map
 
 from ..evaluate import Evaluation, evaluate, scored_classes
 from ..guards.images import warn_of_lost_edges
+from ..guards.patches import check_whole_patches
 from ..objectives.base import Start
 from ..objectives.build import objective_for
 from ..parallelize import has_batch_norm, place_model
 from ..precision import Precision, build_precision
-from ..preprocessing import published_name
+from ..preprocessing import recorded_by
 from ..resolve import ResolvedRun
 from ..tasks.base import Task
 from ..tasks.build import build_task
@@ -65,7 +69,12 @@ class Probing:
             log.warning("The backbone has random weights, so its features say little. Is --pretrained missing?")
         self.task: Task = build_task(config, self.train_set, self.val_set, device)
         precision = build_precision(config, device)
-        self.model = place_model(config, precision, run.classes, reader=reader)
+        self.model = place_model(config, precision, run.classes, untrained=bool(self.pretrained))
+        if self.pretrained:
+            load_for_fine_tuning(self.model, with_class_list(self.pretrained, config), config, run.classes, frozen=True)
+        elif config.MODEL.TYPE == "timm" and published_name(config):
+            check_fills_the_model(config, published_name(config))
+        check_whole_patches(self.model, config, [recorded_by(self.pretrained)] if self.pretrained else [], device)
         objective, plain = objective_for(config), with_values(config, {"AUG.NO_AUG": True})
         start = Start(self.train_set.some_labels, self.pretrained, run.classes)
         objective.prepare(self.task, self.model, plain, start)

@@ -1,5 +1,6 @@
 """Renaming other repositories' tensors to timm's names, and resizing position tables and stems."""
 
+import inspect
 import math
 import re
 from collections import Counter
@@ -20,6 +21,7 @@ from ..huggingface import HuggingFaceModel, for_backbone
 from .read import Tensors
 
 _DEEPEST_PREFIX = 10
+_TIMM_FILTERS = ("checkpoint_filter_fn", "_filter_fn", "_filter_torchvision_pretrained")
 # Buffers that the originals save and timm computes.
 _DERIVED = ("attention_bias_idxs", "relative_position_index", "relative_coords_table", "attn_mask")
 _TINY_VIT = [
@@ -81,7 +83,24 @@ def _converted(tensors: Tensors, model: Any) -> Tensors:
         return _from_clip(tensors, model)
     elif isinstance(model, naflexvit.NaFlexVit) and "pos_embed" in tensors:
         return _from_classic_vit(tensors, model)
-    return tensors
+    return _filtered_by_timm(tensors, model) if tensors.keys() - state.keys() else tensors
+
+
+def _filtered_by_timm(tensors: Tensors, model: Any) -> Tensors:
+    """Most of timm's families have a function that converts the files of the model's authors, such as DINOv2's."""
+    module = inspect.getmodule(type(model))
+    functions = [getattr(module, name) for name in _TIMM_FILTERS if hasattr(module, name)]
+    if not functions or not type(model).__module__.startswith("timm."):
+        return tensors
+    parameters = inspect.signature(functions[0]).parameters
+    options = {"model": model, "adapt_layer_scale": True}  # DeiT III needs the second, which harms no other ViT.
+    copies = {name: value.clone() for name, value in tensors.items()}  # Some filters work in place.
+    try:
+        filtered = functions[0](copies, **{name: options[name] for name in options.keys() & parameters})
+    except (KeyError, ValueError, IndexError, RuntimeError, AssertionError, AttributeError):  # Another model's file.
+        return tensors
+    names = model.state_dict().keys()
+    return dict(filtered) if len(filtered.keys() ^ names) < len(tensors.keys() ^ names) else tensors
 
 
 def _rename_staged(name: str, renames: list[tuple[str, str]]) -> str:

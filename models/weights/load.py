@@ -61,25 +61,45 @@ def check_class_count(weights: Weights, outputs: int) -> None:
         )
 
 
-def warn_of_unnamed_classes(classes: Sequence[str]) -> None:
-    """For a head that is assumed to have the data's classes in the data's order."""
-    message = "The weights do not name their classes: taking them to be the data's, in its order."
+def has_known_order(classes: Sequence[str], config: CfgNode) -> bool:
+    """Whether a head without names, and with as many outputs as there are `classes`, must have them in that order.
+
+    Every program puts the numbers up to 9 in one order, and Swin and TinyViT sort their class folders by name.
+    """
+    is_numbered = list(classes) == list(map(str, range(len(classes))))
+    is_from_folders = config.MODEL.TYPE in ("swin", "swinv2", "tiny_vit") and not config.MODEL.FACTORY
+    return len(classes) == 1 or (sorted(classes) == list(classes) and (is_numbered or is_from_folders))
+
+
+def unknown_order(origin: str, classes: Sequence[str]) -> str:
     as_text = sorted(classes)
-    if as_text != list(classes):
-        first = next(row for row, name in enumerate(classes) if name != as_text[row])
-        ours, theirs = (", ".join(order[max(0, first - 2) : first + 3]) for order in (classes, as_text))
-        message += f" That order has {ours}, where torchvision's ImageFolder would have {theirs}."
-    log.warning(
-        f"{message} If the head has another order, list its classes in a file, and set MODEL.CLASS_LIST "
-        "in that model's config."
+    first = next((row for row, name in enumerate(classes) if name != as_text[row]), 0)
+    ours, theirs = (", ".join(order[max(0, first - 2) : first + 3]) for order in (classes, as_text))
+    other = f", where torchvision's ImageFolder would have {theirs}" if ours != theirs else ""
+    return (
+        f"{origin} does not name its {len(classes)} classes, so their order is unknown. The data's order has {ours}"
+        f"{other}. List them in a file in the order of its head, one on each line, and set MODEL.CLASS_LIST in that "
+        "model's config."
     )
 
 
-def load_for_fine_tuning(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequence[str] | None) -> None:
-    """Loads what fits. The head is kept, matched to `classes` by name, or started afresh."""
+def load_for_fine_tuning(
+    model: nn.Module,
+    weights: Weights,
+    config: CfgNode,
+    classes: Sequence[str] | None,
+    *,
+    frozen: bool = False,
+    needs_head: bool = False,
+) -> None:
+    """Loads what fits. The head is kept, matched to `classes` by name, or started afresh.
+
+    A `frozen` model could never learn the tensors that the file lacks, so that is refused.
+    """
     weights = replace(weights, tensors=to_timm_names(weights.tensors, model))
-    _load_body(model, weights, head_tensors(model, config.MODEL.NUM_CLASSES), strict=False)
-    load_head(model, weights, config, classes)
+    head = head_tensors(model, config.MODEL.NUM_CLASSES)
+    _load_body(model, weights, head, may_lack=not frozen, may_leave_out=True)
+    load_head(model, weights, config, classes, needs_head)
     check_finite(model, weights.origin)
     if weights.classes and classes and list(classes) != weights.classes and not is_timms(model):
         _warn_of_other_class_tensors(model, weights, config.MODEL.NUM_CLASSES)
@@ -110,7 +130,7 @@ def _warn_of_other_class_tensors(model: nn.Module, weights: Weights, num_classes
 
 def load_whole(model: nn.Module, weights: Weights) -> None:
     """Every tensor of the model must be in the file, and the reverse."""
-    _load_body(model, weights, head=[], strict=True)
+    _load_body(model, weights, head=[])
 
 
 def load_as_trained(model: Any, weights: Weights, config: CfgNode) -> int:
@@ -125,7 +145,7 @@ def load_as_trained(model: Any, weights: Weights, config: CfgNode) -> int:
     if not is_headless and (config.MODEL.FACTORY or not hasattr(model, "reset_classifier")):
         load_whole(model, weights)
         return num_classes
-    _load_body(model, weights, head, strict=True)
+    _load_body(model, weights, head)
     if is_headless or not head:
         return 0
     check_class_count(weights, outputs := len(weights.tensors[head[0]]))
@@ -135,7 +155,10 @@ def load_as_trained(model: Any, weights: Weights, config: CfgNode) -> int:
     return outputs
 
 
-def load_head(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequence[str] | None) -> None:
+def load_head(
+    model: nn.Module, weights: Weights, config: CfgNode, classes: Sequence[str] | None, is_needed: bool = False
+) -> None:
+    """A head whose order is unknown is learned again, unless it `is_needed` to go on with a run."""
     num_classes, order = config.MODEL.NUM_CLASSES, config.MODEL.CLASS_ORDER_22K
     head, state, tensors = head_tensors(model, num_classes), model.state_dict(), weights.tensors
     if not head:
@@ -161,11 +184,14 @@ def load_head(model: nn.Module, weights: Weights, config: CfgNode, classes: Sequ
         log.info(
             f"Head: {(rows >= 0).sum()} of the data's {len(rows)} classes found by name among its {outputs}{assumed}"
         )
+    elif outputs == num_classes and classes and not known and not has_known_order(classes, config):
+        if is_needed:
+            raise ModelError(unknown_order(weights.origin, classes))
+        log.warning(f"The head starts afresh. To keep it: {unknown_order(weights.origin, classes)}")
+        start_new_head(model, config, classes)
     elif outputs == num_classes and not (known and classes):
         model.load_state_dict({name: tensors[name] for name in head}, strict=False)
-        log.info("Head: kept, since it has the data's %d classes; their order cannot be checked", outputs)
-        if classes and sorted(classes) != list(classes):
-            warn_of_unnamed_classes(classes)
+        log.info("Head: kept, since it has the data's %d classes", outputs)
     else:
         log.info("Head: its %d classes are not the data's %d, so it starts afresh", outputs, num_classes)
         start_new_head(model, config, classes)
@@ -180,7 +206,9 @@ def start_new_head(model: nn.Module, config: CfgNode, classes: Sequence[str] | N
             state[name].zero_()
 
 
-def _load_body(model: nn.Module, weights: Weights, head: Collection[str], strict: bool) -> None:
+def _load_body(
+    model: nn.Module, weights: Weights, head: Collection[str], may_lack: bool = False, may_leave_out: bool = False
+) -> None:
     """Loads everything but the `head`. Position tables and the first convolution may be resized to fit."""
     tensors, state = weights.tensors, model.state_dict()
     body = {name: value for name, value in state.items() if name not in head and isinstance(value, torch.Tensor)}
@@ -197,7 +225,7 @@ def _load_body(model: nn.Module, weights: Weights, head: Collection[str], strict
 
     missing_size, size = (sum(body[name].numel() for name in names) for names in (missing, needed))
     too_little = len(missing) > (1 - MIN_MATCH) * len(needed) or missing_size > (1 - MIN_MATCH) * size
-    if too_little or (strict and (missing or unused)):
+    if too_little or (missing and not may_lack) or (unused and not may_leave_out):
         raise ModelError(
             f"{weights.origin} holds another model: {len(needed) - len(missing)} of this one's {len(needed)} tensors "
             f"match. Not found or of another shape: {_first_few(missing)}. "

@@ -8,12 +8,14 @@ import re
 import zipfile
 from argparse import Namespace
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import timm
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from yacs.config import CfgNode
@@ -22,7 +24,7 @@ from vitkiln.data.migrations.files import upgrade_checkpoint
 from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.storage.places import local_weights
 
-from ..huggingface import read_folder
+from ..huggingface import describe_processor, kind_of_label, label_names, read_folder, read_pretrained
 from ..onnx import OnnxModel
 from ..units import MEAN, STD, standardised
 from .names import find_weights, is_chosen
@@ -114,9 +116,14 @@ def read_weights(source: str) -> Weights:
         return _read_onnx(path)
     if path.is_file() and path.suffix.lower() != ".safetensors":
         return _find_weights(upgrade_checkpoint(_read_pickle(path), path), source)
+    if path.is_file() and path.name != "model.safetensors":
+        return _read_safetensors(path, {})
     if path.exists():
-        return _read_safetensors(path / "model.safetensors" if path.is_dir() else path)
-    source = source.removeprefix("timm:")
+        return _read_folder(path if path.is_dir() else path.parent)
+    library, _, name = source.partition(":")
+    if library == "transformers":
+        return _read_transformers(name)
+    source = name if library == "timm" else source
     if not source.startswith(("hf-hub:", "hf_hub:", "local-dir:")) and not timm.is_model(source):
         raise ModelError(f"{source} is neither a file nor a model that timm knows.")
     try:
@@ -126,8 +133,65 @@ def read_weights(source: str) -> Weights:
     except (RuntimeError, OSError, ValueError) as error:
         raise ModelError(f"Cannot fetch {source}: {error}") from None
     return Weights(
-        source, model.state_dict(), model.pretrained_cfg.get("label_names"), {"pretrained_cfg": model.pretrained_cfg}
+        source, model.state_dict(), timm_classes(model.pretrained_cfg), {"pretrained_cfg": model.pretrained_cfg}
     )
+
+
+def read_description(name: str | Path) -> dict[str, Any]:
+    """The config.json of a folder or a hub id. It is empty if there is none, and loading the model will say why."""
+    with suppress(OSError, ValueError, TypeError):
+        file = Path(name, "config.json") if Path(name).exists() else Path(hf_hub_download(str(name), "config.json"))
+        return dict(json.loads(file.read_bytes()))
+    return {}
+
+
+def timm_pretrained_cfg(described: dict[str, Any]) -> dict[str, Any]:
+    """From a config.json, as in timm. Its older files are flat, and transformers' may have no preprocessing at all."""
+    found = dict(described.get("pretrained_cfg") or described)
+    if "input_size" not in found and described.get("model_type") == "timm_wrapper":
+        found = timm.get_pretrained_cfg(described["architecture"]).to_dict() | found  # type: ignore[union-attr]
+    found["label_names"] = described.get("label_names") or found.get("label_names") or found.get("labels")
+    if found["label_names"] and described.get("model_type") == "timm_wrapper":
+        found["label_names"] = label_names(dict(enumerate(found["label_names"])))
+    return found | kind_of_label(described)
+
+
+def timm_classes(pretrained_cfg: dict[str, Any]) -> list[str] | None:
+    """timm allows a list, or a dict from indices."""
+    names = pretrained_cfg.get("label_names")
+    return label_names(names) if isinstance(names, dict) else names and list(map(str, names))
+
+
+def _read_folder(folder: Path) -> Weights:
+    """One of our exports, or a folder of timm's or transformers'."""
+    described, file = read_description(folder), folder / "model.safetensors"
+    if not described and (folder / "config.json").exists():
+        raise ModelError(f"Cannot read {folder / 'config.json'}.")
+    if "vitkiln" in described:
+        return _read_safetensors(file, described)
+    if "architecture" in described and not file.exists():  # timm knows the other names of its files.
+        return read_weights(f"local-dir:{folder}")
+    if "architecture" in described:
+        found = timm_pretrained_cfg(described)
+        return _read_safetensors(file, {"pretrained_cfg": found, "label_names": timm_classes(found)})
+    if "architectures" in described and "auto_map" not in described:
+        return _read_transformers(str(folder))
+    return _read_safetensors(file, described)
+
+
+def _read_transformers(name: str) -> Weights:
+    described = read_description(name)
+    if Path(name).exists() and described.keys() & {"architecture", "vitkiln"}:
+        return _read_folder(Path(name))
+    if "architecture" in described and described.get("model_type") != "timm_wrapper":
+        return read_weights(f"hf-hub:{name}")
+    if "architecture" in described:
+        try:
+            return _read_folder(Path(hf_hub_download(name, "model.safetensors")).parent)
+        except OSError as error:
+            raise ModelError(f"Cannot fetch {name}: {error}") from None
+    tensors, classes = read_pretrained(name)
+    return Weights(name, tensors, classes, {"pretrained_cfg": describe_processor(name, required=False)})
 
 
 def not_timms(name: str) -> ModelError:
@@ -179,11 +243,8 @@ def _read_pickle(path: Path) -> dict[str, Any]:
     return contents
 
 
-def _read_safetensors(path: Path) -> Weights:
-    config_file = path.with_name("config.json")
+def _read_safetensors(path: Path, described: dict[str, Any]) -> Weights:
     try:
-        is_export = path.name == "model.safetensors" and config_file.exists()
-        described = json.loads(config_file.read_bytes()) if is_export else {}
         ours = described.get("vitkiln") or {}
         if "preprocessing" in ours:  # It is in transformers' format, in which `pretrained_cfg` would mean a timm model.
             model = read_folder(path.parent)

@@ -14,7 +14,6 @@ from support import checkpoint, metrics, words
 
 from vitkiln.data.targets.class_names import from_label_texts, imagenet_wnids
 from vitkiln.main import main
-from vitkiln.models.huggingface import HuggingFaceModel, describe_processor
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.errors import ModelError
 
@@ -57,12 +56,6 @@ def test_resnet50_scores_photos_as_in_transformers(photos, tmp_path):
     )
 
 
-def test_a_wrapped_timm_classifier_is_refused_with_advice():
-    config = transformers.TimmWrapperConfig(architecture="test_resnet", num_labels=4, do_pooling=True)
-    with pytest.raises(ModelError, match=r"name that in MODEL\.TIMM\.NAME"):
-        HuggingFaceModel(transformers.TimmWrapperForImageClassification(config), is_classifier=True, size=32)
-
-
 def test_dinov2_embeds_as_in_transformers(photos, tmp_path):
     files = sorted(photos.glob("val/*/*"))[::80]
     run("embed", "facebook/dinov2-small", *files, "--to", tmp_path / "features.npz")
@@ -102,14 +95,6 @@ def test_a_model_that_needs_its_own_code_is_refused(classifier, small_set, tmp_p
     with pytest.raises(SystemExit, match="needs code of its own"):
         run("predict", folder, small_set / "val")
     assert not (tmp_path / "ran").exists()
-
-
-def test_a_processor_that_does_more_than_we_do_gets_a_warning(tmp_path, classifier, caplog):
-    describe_processor(str(classifier))
-    assert not caplog.text
-    transformers.MobileViTImageProcessor().save_pretrained(tmp_path)  # It turns RGB into BGR.
-    describe_processor(str(tmp_path))
-    assert "does something that vitkiln does not" in caplog.text
 
 
 def test_a_transformers_model_under_timms_prefix_gets_advice(classifier):

@@ -10,15 +10,18 @@ from vitkiln.utils.errors import ModelError
 ORDER = sorted(map(str, range(12)))
 
 
-def test_a_head_in_image_folders_order_scores_the_same_with_its_class_list(tmp_path, capsys):
+def test_a_head_in_image_folders_order_scores_the_same_with_its_class_list(tmp_path):
     root = write_folders(tmp_path / "data", train=1, val=1, classes=list(map(str, range(12))))
     train(root, tmp_path / "ours", {"TRAIN.EPOCHS": 1})
     weights, rows = checkpoint(tmp_path / "ours", "ckpt_best.pth")["model"], list(map(int, ORDER))
     foreign = weights | {name: weights[name][rows] for name in ("head.weight", "head.bias")}
     torch.save({"model": foreign}, tmp_path / "theirs.pth")
     flags = ["--eval", "--resume", str(tmp_path / "theirs.pth")]
-    train(root, tmp_path / "eval", flags=flags)
-    assert "has 0, 1, 2, 3, 4, where torchvision's ImageFolder would have 0, 1, 10, 11, 2" in capsys.readouterr().out
+    for command in (flags, flags[1:]):
+        with pytest.raises(
+            SystemExit, match="0, 1, 2, 3, 4, where torchvision's ImageFolder would have 0, 1, 10, 11, 2"
+        ):
+            train(root, tmp_path / "eval", flags=command)
 
     (tmp_path / "classes.txt").write_text("\n".join(ORDER))
     listed = {"MODEL.CLASS_LIST": tmp_path / "classes.txt"}
@@ -73,14 +76,19 @@ def test_the_list_also_names_the_head_of_a_timm_model_and_of_its_export(tmp_path
     listed = {"MODEL.CLASS_LIST": tmp_path / "classes.txt"}
     tuned = build_model(tiny_config("", model, listed, {"MODEL.NUM_CLASSES": 3}), ["ant", "bee", "cat"])
     assert_same(tuned.fc.weight, theirs.fc.weight[[1, 2, 0]])
+    for source in ({}, {"MODEL.PRETRAINED": tmp_path / "hub"}):
+        config = tiny_config("", model, source, {"MODEL.NUM_CLASSES": 3})
+        assert not torch.equal(build_model(config, ["ant", "bee", "cat"]).fc.weight, theirs.fc.weight)
+        assert_same(build_model(config, ["0", "1", "2"]).fc.weight, theirs.fc.weight)
 
     published = ["--resume", f"timm:local-dir:{tmp_path / 'hub'}"]
     train(root, tmp_path / "eval", model, flags=["export", *published, "--to", str(tmp_path / "exported")])
-    train(root, tmp_path / "eval", model, flags=["--eval", *published])
+    with pytest.raises(SystemExit, match=r"does not name its 3 classes.* set MODEL\.CLASS_LIST"):
+        train(root, tmp_path / "eval", model, flags=["--eval", *published])
     train(root, tmp_path / "eval", model, listed, flags=["--eval", *published])
     train(root, tmp_path / "eval", model, listed, flags=["--eval", "--resume", str(tmp_path / "exported")])
-    unnamed, named, from_export = metrics(tmp_path / "eval", "val")
-    assert unnamed["loss"] != named["loss"] == pytest.approx(from_export["loss"]) and "scored" in named
+    named, from_export = metrics(tmp_path / "eval", "val")
+    assert named["loss"] == pytest.approx(from_export["loss"])
 
     train(root, tmp_path / "eval", model, listed, flags=["export", *published, "--to", str(tmp_path / "exported")])
     (tmp_path / "classes.txt").write_text("ant\nbee\ncat")
