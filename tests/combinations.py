@@ -110,6 +110,8 @@ def check(seed, folder):
     print(f"Seed {seed}: {keys}")
     if teaching == "stored":
         keys |= {"DISTILL.TEACHER_LOGITS_PATH": folder / "store", "DISTILL.STORED_EPOCHS": draw.choice([1, 2])}
+        if "AUG.REPEATS" in keys:  # One such epoch holds too few of the images to be replayed.
+            keys["DISTILL.STORED_EPOCHS"] = 0
         if can_grow:  # The store begins with other images.
             old = vouched | {"DATA.UNLABELLED_PATH": add_images(folder / "old", range(104, 111))}
             command(folder, keys | old, "save-logits")

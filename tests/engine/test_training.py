@@ -115,7 +115,8 @@ def test_three_ranks_with_batch_norm_resume_exactly(small_set, tmp_path):
     lines = metrics(tmp_path / "whole", "val")
     assert metrics(tmp_path / "resumed", "val") == lines
     train(small_set, tmp_path / "whole", *settings, flags=["--eval"])
-    assert metrics(tmp_path / "whole", "val")[-1] == pytest.approx(lines[-1], abs=1e-5)
+    best = max(lines, key=lambda line: line["acc1"])
+    assert metrics(tmp_path / "whole", "val")[-1] == pytest.approx(best, abs=1e-5)
 
 
 def test_what_a_run_writes(small_set, tmp_path):

@@ -43,13 +43,14 @@ def test_a_plain_module_trains_resumes_evaluates_teaches_predicts_and_exports(
     whole, resumed = (checkpoint(tmp_path / name, "ckpt_epoch_1.pth") for name in ("whole", "resumed"))
     assert_same(whole["model"], resumed["model"])
 
-    train(small_set, tmp_path / "whole", settings, flags=["--eval"])
+    last = ["--resume", str(next(tmp_path.glob("whole/*/*/ckpt_epoch_1.pth")))]
+    train(small_set, tmp_path / "whole", settings, flags=["--eval", *last])
     *_, trained, evaluated = metrics(tmp_path / "whole", "val")
     assert evaluated == pytest.approx(trained, abs=1e-5)
 
     config = tiny_config(small_set, settings, {"DATA.BATCH_SIZE": 10})
     ((samples, labels),) = build_loader(config)[3]
-    args = run_args(small_set, tmp_path / "whole", settings)
+    args = [*last, *run_args(small_set, tmp_path / "whole", settings)]
     capsys.readouterr()
     main(["predict", str(small_set / "val"), "--format", "json", *args])
     results = json.loads(capsys.readouterr().out)

@@ -157,7 +157,8 @@ def test_a_tasks_own_modules_are_trained_on_all_ranks_resumed_and_left_out_of_ex
     next(tmp_path.glob(f"one/*/*/{last}")).unlink()
     train(small_set, tmp_path / "one", *settings)
     assert_same(checkpoint(tmp_path / "one", last)["task_modules"], whole)
-    train(small_set, tmp_path / "one", *settings, {"CUSTOM.dropout": 0.9}, flags=["--eval"])
+    flags = ["--eval", "--resume", str(next(tmp_path.glob(f"one/*/*/{last}")))]
+    train(small_set, tmp_path / "one", *settings, {"CUSTOM.dropout": 0.9}, flags=flags)
     during_training, afterwards = metrics(tmp_path / "one", "val")[-2:]
     assert afterwards["loss"] == during_training["loss"]
 
