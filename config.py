@@ -322,9 +322,9 @@ key("MODEL.FACTORY", "", code_reference, NAMES_CODE,
 key("MODEL.NAME", "", text, SAFE_IF_PLAIN | MAY_CHANGE,
     help="Names the output folder. If empty, it is the factory's name, the library's or the model's type.")
 key("MODEL.PRETRAINED", "", path, MAY_CHANGE | PER_MACHINE, flag="pretrained",
-    help="Weights to start from: a checkpoint, a safetensors file, an exported folder or a timm name.")
+    help="Weights to start from: a run's folder, a checkpoint, a safetensors file, an export or a model's name.")
 key("MODEL.RESUME", "", path, MAY_CHANGE | PER_MACHINE, flag="resume",
-    help="A checkpoint to resume from or, for evaluation, any weights that `MODEL.PRETRAINED` takes.")
+    help="A run's folder or a checkpoint to resume from or, for evaluation, any weights that `MODEL.PRETRAINED` takes.")
 key("MODEL.CLASS_LIST", "", path, MAY_CHANGE | PER_MACHINE,
     help="A file with the classes of weights that name none, in the order of their head: one per line, or JSON.")
 key("MODEL.CLASS_ORDER_22K", None, optional(choice("imagenet-22k", "imagenet-21k-goog")), SAFE,
@@ -491,8 +491,8 @@ key("TRAIN.OPTIMIZER.MOMENTUM", 0.9, below_one, SAFE | NEVER_CHANGES, help="Mome
 key("DISTILL.ENABLED", False, boolean, SAFE,
     help="Distil from a teacher. Setting `DISTILL.TEACHER` or `DISTILL.TEACHER_LOGITS_PATH` turns it on.")
 key("DISTILL.TEACHER", "", configs, SAFE | MAY_CHANGE | PER_MACHINE | NAMES_CONFIG,
-    help="`timm:NAME`, `transformers:NAME`, or the teacher's checkpoint, export or config, relative to this file. A "
-         "list is an ensemble.")
+    help="`timm:NAME`, `transformers:NAME`, or the teacher's run, checkpoint, export or config, relative to this "
+         "file. A list is an ensemble.")
 key("DISTILL.ENSEMBLE_WEIGHTS", [], list_of(positive), SAFE | MAY_CHANGE,
     help="The weight of each teacher's probabilities in their average; equal if empty.")
 key("DISTILL.TARGET", "logits", one_or_more("logits", "embedding", "patches"), SAFE,
@@ -573,7 +573,8 @@ key("TEST.KNN_BANK", 5000, integer(2, 10**6), SAFE | MAY_CHANGE | SCORED,
 key("TEST.KNN_NEIGHBOURS", 10, integer(), SAFE | MAY_CHANGE | SCORED,
     help="How many neighbours vote.")
 key("TEST.USE_EMA", False, boolean, SAFE | MAY_CHANGE | SCORED, flag="ema",
-    help="Evaluate, predict, export or teach with the checkpoint's EMA weights.")
+    help="Evaluate, predict, export, probe or teach with the checkpoint's EMA weights. Unless you set it, a run means "
+         "its EMA if that set its best score.")
 key("TEST.SEQUENTIAL", False, boolean, SAFE | MAY_CHANGE | NO_EFFECT,
     help="Does nothing: evaluation counts each image once on any number of ranks.")
 key("TEST.SHUFFLE", False, boolean, SAFE | MAY_CHANGE | NO_EFFECT,

@@ -16,6 +16,7 @@ from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.data.targets.build import TARGET_KEYS
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_models import describe_pretrained
+from vitkiln.models.weights.names import published_name
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.validators import AUTO
@@ -26,7 +27,7 @@ from .checkpoint.files import is_ours
 
 # What weights say about their input, by the names of our keys. `DATA.MEAN` and `DATA.STD` are always lists.
 Recorded = dict[str, Any]
-_PREDICTS_NUMBERS = "predicts numbers"
+_PREDICTS_NUMBERS, _UNREPEATABLE = "predicts numbers", "why its preprocessing cannot be repeated"
 
 
 def recorded_by(weights: Weights) -> Recorded:
@@ -66,14 +67,10 @@ def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
     elif isinstance(size := pretrained_cfg.get("input_size"), list | tuple) and len(size) == 3:
         recorded["DATA.IMG_SIZE"] = size[2]
         if size[1] != size[2]:
-            log.warning(f"These weights are for {size[1]}x{size[2]} pixels, but vitkiln feeds them squares.")
+            recorded[_UNREPEATABLE] = f"it takes {size[1]}x{size[2]} pixels, and vitkiln would feed it squares"
+    if cause := pretrained_cfg.get("unrepeatable"):
+        recorded[_UNREPEATABLE] = cause
     return recorded
-
-
-def published_name(config: CfgNode) -> str:
-    """The name in timm or transformers of the pretrained weights that the config asks for, or nothing."""
-    keys = config.MODEL.TRANSFORMERS if config.MODEL.TYPE == "transformers" else config.MODEL.TIMM
-    return str(keys.NAME) if keys.PRETRAINED and not config.MODEL.FACTORY else ""
 
 
 def published_run(config: CfgNode) -> dict[str, Any]:
@@ -93,7 +90,7 @@ def recorded_by_publisher(config: CfgNode) -> Recorded:
 
 def recorded_by_teacher(identity: dict[str, Any]) -> Recorded:
     """From the `Teacher.identity` in a logit store or a checkpoint, so that the same teacher is made again."""
-    recorded: Recorded = {}
+    recorded: Recorded = {_UNREPEATABLE: ""} if identity else {}  # A run or store that has begun goes on.
     if named := NAMED_STATISTICS.get(identity.get("normalisation", "")):
         recorded |= {"DATA.MEAN": named[0], "DATA.STD": named[1]}
     if described := re.fullmatch(r"(?:Square\(size=(\d+)\)|.*), \d channels, (\w+)", identity.get("input", "")):
@@ -138,7 +135,16 @@ def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
         recorded = recorded_by_publisher(config)
     else:
         return config
+    _check_repeatable(recorded, source)
     return _follow(config, recorded, _input_keys(config, recorded), source)
+
+
+def _check_repeatable(recorded: Recorded, origin: str) -> None:
+    if cause := recorded.get(_UNREPEATABLE):
+        raise ModelError(
+            f"vitkiln cannot repeat the preprocessing of {origin}: {cause}. Its outputs would be wrong. "
+            "Fine-tune it first, so that it adapts."
+        )
 
 
 def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
@@ -158,6 +164,7 @@ def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
 
 
 def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
+    _check_repeatable(recorded, origin)
     names = [*_input_keys(config, recorded), *DECODING_KEYS, "TEST.THRESHOLD", *TARGET_KEYS]
     config = _follow(config, recorded, names, origin)
     is_known = _PREDICTS_NUMBERS in recorded or "DATA.REGRESSION" in recorded

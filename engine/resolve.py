@@ -28,7 +28,8 @@ from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.models.outputs import EMBEDDING, LOGITS
-from vitkiln.models.weights.read import WeightsReader
+from vitkiln.models.weights.names import backbone_of
+from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.rules import Values
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import wait_for_slow_start
@@ -61,6 +62,7 @@ class ResolvedRun:
     teacher_widths: dict[str, int] = field(default_factory=dict)  # Of each of its outputs.
     history: Sequence[SplitRecord] = ()  # What the model's earlier epochs, starting weights and teacher trained on.
     reading: str = ""  # As in `Earlier`.
+    backbone: Weights | None = None  # For probing, unless its library loads it.
 
     def describe(self) -> dict[str, Any]:
         """For checkpoints and resolved.json, beside the config."""
@@ -202,13 +204,10 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
         raise RunError("An image-text model has no head to fit. Use `embed` for the features of its image tower.")
     if config.TRAIN.TASK:
         log.warning("TRAIN.TASK is not used here: the head is fitted under TRAIN.LOSS, and gets the usual scores.")
-    if config.TEST.USE_EMA:
-        log.warning(
-            "TEST.USE_EMA is not used here. To take the EMA weights, export them with --ema, and name the export."
-        )
     unused = [name for name in SCHEMA.keys if name.startswith("DISTILL.")] + [*_NOT_FOR_PROBING, "TEST.USE_EMA"]
     values = {name: SCHEMA.keys[name].default for name in unused}
-    values["MODEL.PRETRAINED"] = config.MODEL.RESUME or config.MODEL.PRETRAINED
+    values["MODEL.PRETRAINED"] = source = backbone_of(config)
+    backbone = reader.read(source).as_asked_by(config) if source else None
     if origin_of(config, "MODEL.LABEL_SMOOTHING") != "--opts":  # The penalty does its job, and is tuned to the data.
         values["MODEL.LABEL_SMOOTHING"] = 0.0
     if config.DATA.SAMPLING != "uniform":  # Every image is used once, so weights must do what sampling would.
@@ -220,7 +219,8 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
     history = _history_of([_starting_run(config, None, reader)], config)
     val_set = leave_out_trained(opened.val, history, config, NOTHING_EARLIER)
     wait_for_slow_start()
-    return ResolvedRun(config, opened.train, val_set, opened.train.classes, opened.found, history=history)
+    classes = opened.train.classes
+    return ResolvedRun(config, opened.train, val_set, classes, opened.found, history=history, backbone=backbone)
 
 
 def _for_evaluation(

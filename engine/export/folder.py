@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import save_file
 from timm.models import save_for_hf
 
-from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_crop, eval_shapes, eval_size
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.shapes import frame_size
@@ -20,12 +19,12 @@ from vitkiln.data.targets.class_names import readable
 from vitkiln.models import huggingface
 from vitkiln.models.huggingface import HuggingFaceModel, as_classifier
 from vitkiln.models.units import MEAN, STD, use_units, with_units_in_head
+from vitkiln.models.weights.names import published_name
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.log import log
 
 from ..inference import TrainedModel, from_weights
 from ..objectives.build import objective_for
-from ..preprocessing import published_name
 from .description import Reloaded, describe_preprocessing, our_entry
 
 FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
@@ -134,8 +133,7 @@ def _write_state_dict(trained: TrainedModel, folder: Path, samples: Samples) -> 
         **_description(trained, notes),
     }
     (folder / "config.json").write_text(json.dumps(described, indent=2))
-    config = with_values(trained.config, {"TEST.USE_EMA": False})  # If the EMA was asked for, that has been written.
-    reloaded = from_weights(config, replace(read_weights(str(folder)), origin="the export")).model
+    reloaded = from_weights(trained.config, replace(read_weights(str(folder)), origin="the export")).model
     reloaded.eval()  # A user's module may not return itself.
     return reloaded
 

@@ -107,7 +107,7 @@ def test_weights_load_from_under_any_prefix(tmp_path, wrap):
         build_model(tiny_config("", keys))
 
 
-def test_a_checkpoint_teaches_and_a_store_must_be_the_named_teachers(small_set, tmp_path, capsys):
+def test_a_checkpoint_teaches_and_a_store_must_be_the_named_teachers(small_set, tmp_path):
     for seed in (1, 2):
         train(small_set, tmp_path, SGD, {"SEED": seed, "MODEL.NAME": f"teacher{seed}"})
     first, second = (tmp_path / f"teacher{seed}/default/ckpt_best.pth" for seed in (1, 2))
@@ -120,9 +120,8 @@ def test_a_checkpoint_teaches_and_a_store_must_be_the_named_teachers(small_set, 
     with pytest.raises(SystemExit, match="was saved from other weights") as refusal:
         train(small_set, tmp_path / "b", store, {"DISTILL.TEACHER": second})
     train(small_set, tmp_path / "b", store, dict([shlex.split(str(refusal.value).partition("--opts")[2])]))
-    capsys.readouterr()
-    train(small_set, tmp_path / "c", store, {"DISTILL.TEACHER": "timm:resnet26d.bt_in1k"})
-    assert "holds the outputs of teacher1, but DISTILL.TEACHER names resnet26d" in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="name: teacher1 in the store, resnet26d"):
+        train(small_set, tmp_path / "c", store, {"DISTILL.TEACHER": "timm:resnet26d.bt_in1k"})
 
 
 def test_a_chosen_crop_that_misses_most_of_each_image_gets_a_warning_whose_advice_ends_it(tmp_path, capsys):
