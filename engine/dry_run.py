@@ -87,7 +87,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
     began, folder = time.perf_counter(), local_path(config.OUTPUT)
     if not ((existing := nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)):
         raise RunError(f"The run could not write to {folder}: {existing} is no writable folder.")
-    if complete_store(config, find_checkpoint(config, reader, training=True), device, reader, dry_run=True):
+    if complete_store(config, find_checkpoint(config, reader), device, reader, dry_run=True):
         log.info("That is for the teacher's store, which comes first. Training can be timed once that is saved.")
         return
     config = with_values(config, {"DISTILL.SKIP_EVAL": True})

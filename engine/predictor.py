@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import get_config, with_data_path, with_values
+from vitkiln.config import with_data_path, with_values
 from vitkiln.data.build import build_eval_loader, eval_shape
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
@@ -30,12 +30,12 @@ from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import DataError, ModelError, code_not_given, unreadable_images
 from vitkiln.utils.log import library_logging, log
-from vitkiln.utils.storage.places import begin_session, local_weights
+from vitkiln.utils.storage.places import begin_session
+from vitkiln.utils.storage.urls import without_secrets
 from vitkiln.utils.torch_internals import tree_map
 
-from .checkpoint.files import BEST
 from .checkpoint.resume import validated_on
-from .checkpoint.state import is_by_ema, load_exactly
+from .checkpoint.state import load_exactly
 from .evaluate import Evaluation, checked_finite, evaluate, run_over, scored_classes
 from .guards.images import warn_of_lost_edges
 from .inference import TrainedModel, load_trained
@@ -218,22 +218,18 @@ def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
 def load(
     weights: str | Path, opts: Sequence[Any] | Mapping[str, Any] | None = None, *, cfg: str | Path | None = None
 ) -> Predictor:
-    """`weights` is a checkpoint, a run's folder, an export, a name in timm, `timm:NAME` or `transformers:NAME`.
+    """`weights` is a run's folder or config, a checkpoint, an export, a timm name or `transformers:NAME`.
 
     `opts` (KEY, VALUE, KEY, VALUE, ...) win over what the weights record. Weights that do not describe their model,
-    such as a bare state dict, need its `cfg` file. A run's folder stands for the weights that set its best score.
+    such as a bare state dict, need its `cfg` file. A run stands for the weights that set its best score.
     """
     # Spawned workers would import the caller's script again.
     given = [word for pair in opts.items() for word in pair] if isinstance(opts, Mapping) else opts or ()
     begin_session(None)
-    weights = local_weights(weights)
-    args = Namespace(cfg=cfg, resume=str(weights), opts=["DATA.START_METHOD", "default", *given])
+    args = Namespace(cfg=cfg, resume=without_secrets(str(weights)), opts=["DATA.START_METHOD", "default", *given])
     with library_logging():
         reader = WeightsReader()
-        if (best := Path(weights, BEST).expanduser()).is_file():
-            args.resume = str(best)
-            args.opts[:0] = ["TEST.USE_EMA", True] if is_by_ema(reader.read(best).contents) else []
-        config, withheld = (get_config(args), {}) if cfg else config_of_weights(args, reader)
+        config, withheld = config_of_weights(args, reader)
         if task := withheld.get("TRAIN.TASK"):
             log.warning(f"`evaluate` will give the usual metrics. {code_not_given(args.resume, {'TRAIN.TASK': task})}")
         device = torch.device("cpu") if config.ONLY_CPU else default_device()

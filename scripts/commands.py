@@ -25,10 +25,10 @@ FLAGS: dict[str, dict[str, Any]] = {
     },
     "--opts": {"nargs": "+", "action": "extend", "metavar": "KEY VALUE", "help": "config keys; they win over the file"},
     "--resume": {
-        "metavar": "FILE",
-        "help": "a checkpoint or other weights; vitkiln's checkpoints and exports need no --cfg",
+        "metavar": "WEIGHTS",
+        "help": "a run's folder, a checkpoint or other weights; vitkiln's own need no --cfg",
     },
-    "--pretrained": {"metavar": "WEIGHTS", "help": "a weights file, an exported folder or a timm name"},
+    "--pretrained": {"metavar": "WEIGHTS", "help": "a run's folder, a weights file, an export or a model's name"},
     "--data-path": {"metavar": "PATH", "help": "the folder that holds train and val"},
     "--zip": _switch("read train.zip and val.zip, even if another layout fits too"),
     "--output": {"metavar": "FOLDER", "help": "the run's folder is <output>/<MODEL.NAME>/<tag>"},
@@ -120,7 +120,7 @@ COMMANDS = {
     ),
     "probe": Command(
         "Fit a linear head to a frozen backbone's features. It is far quicker than training, and often as good.",
-        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} --pretrained --use-wandb --overwrite",
+        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} {_WEIGHTS} --use-wandb --overwrite",
         imports=("MODEL.FACTORY", "DATA.FACTORY"),
     ),
     "evaluate": Command(
@@ -170,7 +170,7 @@ COMMANDS = {
     ),
     "audit": Command(
         "List the labels that are probably wrong and the near-duplicate images, from a backbone's features.",
-        f"{_CONFIG} {_DATA} {_COMPUTE} --pretrained --to --overwrite",
+        f"{_CONFIG} {_DATA} {_COMPUTE} {_WEIGHTS} --to --overwrite",
         {"--to": "the folder for the tables and pictures"},
         has_run_folder=False,
         imports=("MODEL.FACTORY", "DATA.FACTORY"),

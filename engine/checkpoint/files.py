@@ -5,9 +5,7 @@ import copy
 import io
 import itertools
 import json
-import math
 import os
-import re
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +17,8 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import dump_config
+from vitkiln.models.weights.names import BEST as BEST
+from vitkiln.models.weights.names import list_checkpoints as list_checkpoints
 from vitkiln.models.weights.read import Weights, WeightsReader, checksums_hold
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import ModelError, RunError, format_too_new
@@ -28,14 +28,12 @@ from vitkiln.utils.run_files import write_run_file
 from vitkiln.utils.storage.places import local_weights, move, publish, remove
 
 FORMAT_VERSION = 2
-BEST = "ckpt_best.pth"
 _KEPT_STEP_CHECKPOINTS = 2
 _NEEDED_TO_RESUME = {
     **dict.fromkeys(("model", "optimizer", "scaler", "plan"), dict),
     **dict.fromkeys(("epoch", "position", "step"), int),
     **{"epoch_done": bool, "config": str, "classes": list},
 }
-_NAME = re.compile(r"ckpt_(?:step_(?P<step>\d+)_)?epoch_(?P<epoch>\d+)\.pth")
 _unfinished: set[Future[None]] = set()
 # A loader worker that was forked during a write would inherit the file with its buffer, and could flush that again.
 os.register_at_fork(before=lambda: concurrent.futures.wait(_unfinished.copy()))
@@ -44,16 +42,6 @@ os.register_at_fork(before=lambda: concurrent.futures.wait(_unfinished.copy()))
 def checkpoint_name(epoch: int, step: int | None = None) -> str:
     """For the end of `epoch`, or for a step inside it."""
     return f"ckpt_epoch_{epoch}.pth" if step is None else f"ckpt_step_{step}_epoch_{epoch}.pth"
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. They are sorted by their names, because file times do not survive a copy."""
-    places = {
-        path: (int(match["epoch"]), float(match["step"] or math.inf))
-        for path in folder.glob("ckpt_*.pth")
-        if (match := _NAME.fullmatch(path.name))
-    }
-    return sorted(places, key=places.__getitem__)
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:

@@ -231,7 +231,7 @@ def test_a_setting_that_changes_no_weight_still_changes_the_features(tmp_path, c
     capsys.readouterr()
     probe(data, tmp_path / "same", {"MODEL.PRETRAINED": first})
     assert "36 are in the cache" in capsys.readouterr().out
-    probe(data, tmp_path / "other", {"MODEL.PRETRAINED": first, "MODEL.NAFLEXVIT.NUM_HEADS": 4, "TEST.USE_EMA": True})
+    probe(data, tmp_path / "other", {"MODEL.PRETRAINED": first, "MODEL.NAFLEXVIT.NUM_HEADS": 4})
     assert "0 are in the cache, 36 to run" in capsys.readouterr().out
     assert load(tmp_path / "other/naflexvit/default").classes == ["ant", "bee", "cat"]
 

@@ -59,7 +59,7 @@ def test_a_flag_that_does_nothing_gets_a_warning(small_set, tmp_path, capsys):
     "flags",
     [
         ["probe", "--split", "test"],
-        ["probe", "--ema"],
+        ["train", "--ema"],
         ["predict", "--sizes", "64"],
         ["evaluate", "--int8"],
         ["train", "--overwrite"],
