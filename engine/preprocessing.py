@@ -88,6 +88,14 @@ def recorded_by_publisher(config: CfgNode) -> Recorded:
     return recorded_by_timm(describe(published_name(config)))
 
 
+def recorded_for(config: CfgNode, weights: Weights | None) -> Recorded:
+    """What the weights record. A file that records nothing has the preprocessing of the config's published model."""
+    recorded = recorded_by(weights) if weights else {}
+    if "DATA.MEAN" in recorded or not published_name(config):
+        return recorded
+    return recorded_by_publisher(config) | recorded
+
+
 def recorded_by_teacher(identity: dict[str, Any]) -> Recorded:
     """From the `Teacher.identity` in a logit store or a checkpoint, so that the same teacher is made again."""
     recorded: Recorded = {_UNREPEATABLE: ""} if identity else {}  # A run or store that has begun goes on.
@@ -118,23 +126,15 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
 
     A resumed run follows its checkpoint and not its pretrained weights, so it keeps the values that it began with.
     """
-    if source := start or config.MODEL.PRETRAINED:
-        recorded = recorded_by(reader.read(source))
-    elif source := published_name(config):
-        recorded = recorded_by_publisher(config)
-    else:
-        return config
-    return _follow(config, recorded, [], str(source))
+    source = start or config.MODEL.PRETRAINED
+    recorded = recorded_for(config, reader.read(source) if source else None)
+    return _follow(config, recorded, [], str(source or published_name(config)))
 
 
 def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
     """A frozen backbone does best at its own size and crop. Its labels, split and decoding are the data's."""
-    if source := config.MODEL.PRETRAINED:
-        recorded = recorded_by(reader.read(source))
-    elif source := published_name(config):
-        recorded = recorded_by_publisher(config)
-    else:
-        return config
+    recorded = recorded_for(config, reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None)
+    source = config.MODEL.PRETRAINED or published_name(config)
     _check_repeatable(recorded, source)
     return _follow(config, recorded, _input_keys(config, recorded), source)
 
