@@ -13,7 +13,7 @@ from vitkiln.data.logits.manifest import read_manifest, store_folder
 from vitkiln.data.logits.outputs import EMBEDDING, PATCHES
 from vitkiln.data.logits.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
 from vitkiln.data.logits.records import TopK, TopKFormat
-from vitkiln.data.logits.store import LogitStore, epochs_to_store
+from vitkiln.data.logits.store import LogitStore, check_complete, epochs_to_store
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.engine.evaluate import checked_finite
 from vitkiln.engine.resolve import resolve
@@ -48,8 +48,9 @@ def run(job: Job) -> None:
         log.warning(f"Only {len(epochs)} of the config's {len(wanted)} epochs are complete. Checking those.")
     if teacher.widths != store.manifest.widths:
         raise RunError(f"{store.folder} does not match this teacher, whose features have another width.")
-    store.report_lacking(store.find_images())
+    store.require_images()
     problems, order = teacher_changes(store.manifest, teacher.identity()), store.order()
+    check_complete(order, epochs)
 
     parts = [*teacher.other_inputs, StoredLogits(store.reader(store.manifest.outputs))]
     loader = build_sweep_loader(store.dataset, store.recipe, teacher.config, parts)

@@ -8,7 +8,7 @@ in a live unit of an earlier segment. So a later segment never changes what the 
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ from .stored_images import Match
 
 POSITION_BITS = 32  # A position has its segment's number above these bits, so each segment has draws of its own.
 MEMBER = np.dtype("<u4")
-TOP_UP = "Run save-logits with this config to add them: the teacher then runs only on those."
+TOP_UP = "Run save-logits with this config, or set DISTILL.SAVE_MISSING: the teacher then runs only on those."
+TAKE_IN = "To train on them too, run save-logits with this config, and then pass --allow-changes."
 
 
 class Segment(NamedTuple):
@@ -61,8 +62,11 @@ def list_segments(folder: Path, first_size: int, epoch: int | None = None) -> li
     return sorted(segments)
 
 
-def pinned_segments(present: list[Segment], pin: Pin, takes_new_epochs: bool, folder: Path) -> list[Segment]:
-    """An epoch may be gone as a whole, since a run does not need those that it has finished."""
+def pinned_segments(present: list[Segment], pin: Pin, new_epochs: Container[int], folder: Path) -> list[Segment]:
+    """Those of the pin, and those of any `new_epochs` that it lacks.
+
+    An epoch may be gone as a whole, since a run does not need those that it has finished.
+    """
     pinned = [Segment(*row) for row in pin] or [segment for segment in present if not segment.number]
     epochs, pinned_epochs = ({segment.epoch for segment in side} for side in (present, pinned))
     pinned = [segment for segment in pinned if segment.epoch in epochs]
@@ -71,7 +75,7 @@ def pinned_segments(present: list[Segment], pin: Pin, takes_new_epochs: bool, fo
             f"This run began with a segment of {segment.size} images in {segment_path(folder, *segment[:2])}, which "
             "the store no longer has. Restore it, or pass --allow-changes to go on with the store as it is."
         )
-    return sorted(pinned + [each for each in present if each.epoch not in pinned_epochs and takes_new_epochs])
+    return sorted(pinned + [each for each in present if each.epoch not in pinned_epochs and each.epoch in new_epochs])
 
 
 def images_shown(segments: Sequence[Segment], folder: Path) -> int:
@@ -109,6 +113,16 @@ class LiveOrder(EpochOrder):
         segments, is_shown = self._live_units(epoch)
         ids = np.flatnonzero(~is_shown)
         return ids[:0] if self._pad(segments, is_shown) and len(ids) == 1 else ids
+
+    def lacking(self, epoch: int) -> int:
+        """The number of images that the epoch does not show."""
+        segments, is_shown = self._live_units(epoch)
+        self._pad(segments, is_shown)
+        return self.count - int(is_shown.sum())
+
+    def describe_lack(self, epoch: int, lacking: int) -> str:
+        cause = "their mixing partners are gone, or saving was stopped" if self.pair else "saving was stopped"
+        return f"Epoch {epoch} of {self._folder} lacks {lacking} of the {self.count} training images: {cause}."
 
     def _live_units(self, epoch: int) -> tuple[list[_Units], NDArray[np.bool_]]:
         """Also returns which images they show."""
@@ -162,10 +176,9 @@ class LiveOrder(EpochOrder):
         return np.argsort(draws.permutation(len(groups))[group_of], kind="stable")
 
     def _report(self, epoch: int, lacking: int) -> None:
-        cause = "their mixing partners are gone, or saving was stopped" if self.pair else "saving was stopped"
-        message = f"Epoch {epoch} of {self._folder} lacks {lacking} of the {self.count} training images: {cause}."
+        """Only a resumed run gets here with an epoch that lacks images."""
         if 2 * lacking > self.count:
-            raise DataError(f"{message} {TOP_UP}")
+            raise DataError(f"{self.describe_lack(epoch, lacking)} {TAKE_IN}")
         if lacking > 2 * self._most_reported:  # Most epochs lack about as many, and need no line each.
             self._most_reported = lacking
-            log.warning(f"{message} Others are shown twice in their place. {TOP_UP}")
+            log.warning(f"{self.describe_lack(epoch, lacking)} Others are shown twice in their place. {TAKE_IN}")

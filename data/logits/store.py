@@ -1,7 +1,6 @@
 """Opening a logit store: checking its settings, and finding the data's images and the run's epochs in it."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TypeGuard
 
 import numpy as np
@@ -21,10 +20,22 @@ from .outputs import LOGITS, taught_outputs
 from .probes import find_drift, take_probes
 from .reader import StoreReader
 from .records import image_check
-from .segments import TOP_UP, LiveOrder, Pin, Segment, images_shown, list_segments, pinned_segments, segment_path
+from .segments import (
+    TAKE_IN,
+    TOP_UP,
+    LiveOrder,
+    Pin,
+    Segment,
+    images_shown,
+    list_segments,
+    pinned_segments,
+    segment_path,
+)
 from .stored_images import Match, StoredImages, list_path
 
 IMAGES_CHECKED_AT_START = 2048  # Of a store that lists no images.
+MOST_EPOCHS = 100_000
+MOST_UNSEEN = 0.05  # With repeats, any number of stored epochs leaves a few images out by chance.
 
 
 def can_be_listed(dataset: Images, recipe: Recipe) -> TypeGuard[ImageDataset]:
@@ -41,7 +52,7 @@ class LogitStore:
     def __init__(self, dataset: Images, config: CfgNode, pin: Pin | None = None) -> None:
         """With a `pin`, it passes over the segments that were added since."""
         self.folder, self.dataset = store_folder(config).absolute(), dataset
-        self.manifest = read_manifest(self.folder)
+        self.manifest, self.pin = read_manifest(self.folder), pin
         self.recipe = build_recipe(config, Framing(**self.manifest.framing))
         self.lists_images = can_be_listed(dataset, self.recipe) and list_path(self.folder, 0).exists()
         self.match: Match | None = None  # None if the store lists no images, and so has exactly the data set's.
@@ -49,7 +60,8 @@ class LogitStore:
         if not self.lists_images:
             self.segments = [segment for segment in self.segments if not segment.number]
         elif pin is not None:
-            self.segments = pinned_segments(self.segments, pin, not config.DISTILL.REUSE_EPOCHS, self.folder)
+            new_epochs = () if config.DISTILL.REUSE_EPOCHS else _played_epochs(config)
+            self.segments = pinned_segments(self.segments, pin, new_epochs, self.folder)
         self._check_settings(config)
         self.formats = {output: self.manifest.view_format(output, self.folder) for output in self.manifest.outputs}
         self._check_sizes(taught_outputs(config))
@@ -113,19 +125,14 @@ class LogitStore:
         formats = {self.manifest.suffix(output): self.formats[output] for output in outputs}
         return StoreReader(self.folder, self.dataset, self.segments, formats, storage_of(self.folder))
 
-    def report_lacking(self, lacking: int, is_resuming: bool = False) -> None:
-        """`lacking` is the result of `find_images`."""
-        found = np.count_nonzero(self.match != NO_MATCH) if self.match is not None else len(self.dataset)
-        some = f"{lacking} of the {lacking + found} training images"
-        if lacking and is_resuming and found:
-            log.warning(
-                f"This run began without {some}, and goes on without them. To train on them too, run save-logits "
-                "with this config, and then pass --allow-changes."
-            )
-        elif lacking > found:
-            raise DataError(f"{self.folder} lacks {some}. {TOP_UP}")
-        elif lacking:
-            log.warning(f"{self.folder} lacks {some}, so this run leaves them out. {TOP_UP}")
+    def require_images(self) -> None:
+        """`find_images` for a run: only one that has begun may go on without some."""
+        count = len(self.dataset)
+        if not (lacking := self.find_images()):
+            return
+        if self.pin is None or lacking == count:
+            raise DataError(f"{self.folder} lacks {lacking} of the {count} training images. {TOP_UP}")
+        log.warning(f"This run began without {lacking} of the {count} training images, and goes on so. {TAKE_IN}")
 
     def _check_settings(self, config: CfgNode) -> None:
         stored, dataset = self.manifest, self.dataset
@@ -212,53 +219,73 @@ def open_store(dataset: Images, config: CfgNode, resumed: Pin | None = None) -> 
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         return None
     store = LogitStore(dataset, config, resumed)
-    missing = _missing_epochs(store, config)
-    if missing and not reusable_epochs(store, config):
+    if (missing := _count_missing_epochs(store, config)) and not reusable_epochs(store, config):
+        stored = set(store.epochs)
+        first = next(epoch for epoch in _played_epochs(config) if epoch not in stored)
         raise DataError(
-            f"{store.folder} has {len(store.epochs)} complete epochs and lacks {len(missing)} that this run needs, the "
-            f"first being epoch {missing[0]}. Save them, or set DISTILL.REUSE_EPOCHS to replay the stored ones."
+            f"{store.folder} has {len(stored)} complete epochs and lacks {missing} that this run needs, the "
+            f"first being epoch {first}. Save them, or set DISTILL.REUSE_EPOCHS to replay the stored ones."
         )
-    store.report_lacking(store.find_images(), is_resuming=resumed is not None)
+    store.require_images()
     return store
 
 
 def epochs_to_store(config: CfgNode, stored: Collection[int] = ()) -> list[int]:
-    """A run also plays any further epochs that are already `stored`, so new images must reach those too."""
-    played = range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)
-    return [epoch for epoch in played if epoch in played[: config.DISTILL.STORED_EPOCHS or None] or epoch in stored]
+    """A run also plays or replays any further epochs that are already `stored`, so new images must reach those too."""
+    played = _played_epochs(config)
+    if len(asked := played[: config.DISTILL.STORED_EPOCHS or None]) > MOST_EPOCHS:
+        raise DataError(f"A store takes at most {MOST_EPOCHS:,} epochs, not {len(asked):,}. Set DISTILL.STORED_EPOCHS.")
+    epochs = {*asked, *(epoch for epoch in stored if epoch in played)}
+    replays = len(epochs) < len(played)
+    return sorted(epochs.union(stored) if replays else epochs)
 
 
 def reusable_epochs(store: LogitStore, config: CfgNode) -> list[int]:
     return store.epochs if config.DISTILL.REUSE_EPOCHS else []
 
 
-def _missing_epochs(store: LogitStore, config: CfgNode) -> list[int]:
-    return sorted(set(range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)) - set(store.epochs))
+def _played_epochs(config: CfgNode) -> range:
+    return range(config.TRAIN.START_EPOCH, config.TRAIN.EPOCHS)
+
+
+def _count_missing_epochs(store: LogitStore, config: CfgNode) -> int:
+    played = _played_epochs(config)
+    return len(played) - sum(epoch in played for epoch in store.epochs)
 
 
 def check_epochs(store: LogitStore, order: EpochOrder, config: CfgNode) -> None:
-    """An epoch says what it lacks when it is planned. One that was never topped up should do so now, not in days."""
-    missing, sizes = _missing_epochs(store, config), Counter[int]()
-    for segment in store.segments:
-        if missing or config.TRAIN.START_EPOCH <= segment.epoch < config.TRAIN.EPOCHS:
-            sizes[segment.epoch] += segment.size
-    if sizes and sizes[smallest := min(sizes, key=sizes.__getitem__)] < order.count:
-        order.views(smallest)
+    """Refuse a store whose epochs would leave images out, unless the run has begun with them."""
+    missing = _count_missing_epochs(store, config)
+    epochs = {epoch for epoch in store.epochs if missing or epoch in _played_epochs(config)}
+    if store.pin is not None:
+        epochs -= {epoch for epoch, *_ in store.pin} or epochs
+    check_complete(order, sorted(epochs))
     if missing:
-        log.info(f"Reusing the store's {len(store.epochs)} epochs, in a fresh order, for the {len(missing)} it lacks")
-        _warn_of_unseen_images(store, order)
+        log.info(f"Reusing the store's {len(store.epochs)} epochs, in a fresh order, for the {missing} it lacks")
+        _check_unseen_images(store, order)
 
 
-def _warn_of_unseen_images(store: LogitStore, order: EpochOrder) -> None:
+def check_complete(order: EpochOrder, epochs: Iterable[int]) -> None:
+    if isinstance(order, LiveOrder):
+        for epoch in epochs:
+            if lacking := order.lacking(epoch):
+                raise DataError(f"{order.describe_lack(epoch, lacking)} {TOP_UP}")
+
+
+def _check_unseen_images(store: LogitStore, order: EpochOrder) -> None:
     """With repeats or balancing an epoch shows only some of the images, and replaying it never shows the others."""
     if order.repeats == 1 and order.showings is None:
         return
-    seen = np.zeros(order.count, bool)
+    is_unseen = np.ones(order.count, bool)
     for epoch in store.epochs:
-        seen[order.views(epoch).ids] = True
-    if not seen.all():
-        log.warning(
-            f"{1 - seen.mean():.0%} of the training images ({(~seen).sum()}) are never shown: with AUG.REPEATS "
-            f"{order.repeats} and DATA.SAMPLING {store.recipe.sampling}, the {len(store.epochs)} stored epochs "
-            "do not hold them. Save more epochs."
-        )
+        is_unseen[order.views(epoch).ids] = False
+    message = (
+        f"{is_unseen.mean():.0%} of the training images ({is_unseen.sum()}) are never shown: with AUG.REPEATS "
+        f"{order.repeats} and DATA.SAMPLING {store.recipe.sampling}, the {len(store.epochs)} stored epochs "
+        "do not hold them. Raise DISTILL.STORED_EPOCHS, and save more."
+    )
+    # Balancing is meant to leave out much of a large class.
+    if is_unseen.mean() > MOST_UNSEEN and order.showings is None and store.pin is None:
+        raise DataError(message)
+    if is_unseen.any():
+        log.warning(message)

@@ -1,5 +1,4 @@
 import json
-import logging
 import shutil
 import subprocess
 import sys
@@ -381,15 +380,13 @@ def test_resnet18_store_from_two_ranks_checks_on_one_and_three(photos, tmp_path)
     assert "22 views, top-1 agreement 100.00%" in launch("check-logits", "--batch-size", 2, *args, ranks=3)
 
 
-def test_images_that_reused_epochs_never_show_are_counted(saved, caplog):
+def test_reused_epochs_that_never_show_many_images_are_refused(saved):
     shutil.rmtree(saved.store)
-    saved.run("save-logits --skip-eval", {"AUG.REPEATS": 3})
-    logging.getLogger("vitkiln").propagate = True
-    loader, shown = (
-        saved.loader({"AUG.REPEATS": 3, "DISTILL.REUSE_EPOCHS": True, "TRAIN.EPOCHS": 6, "DATA.BATCH_SIZE": 2}),
-        set(),
-    )
-    for epoch in range(6):
+    repeats = {"AUG.REPEATS": 3, "DATA.BATCH_SIZE": 2}
+    saved.run("save-logits --skip-eval", repeats)
+    loader, shown = saved.loader(repeats), set()
+    for epoch in range(2):
         loader.sampler.set_epoch(epoch)
         shown |= {index for request in loader.sampler for index in request.ids.tolist()}
-    assert f"({21 - len(shown)}) are never shown" in caplog.text
+    with pytest.raises(DataError, match=rf"\({21 - len(shown)}\) are never shown"):
+        saved.loader(repeats, {"DISTILL.REUSE_EPOCHS": True, "TRAIN.EPOCHS": 6})

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -25,6 +24,7 @@ from support import (
 )
 
 from vitkiln.data import DataError, DistillDataset, build_loader
+from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.writer import EpochWriter
 from vitkiln.data.sources import identity
 from vitkiln.data.sources.index import IDENTITY
@@ -149,17 +149,50 @@ def test_old_and_new_are_shuffled_together_and_repeats_stay_neighbours(project):
     assert is_new != sorted(is_new)
 
 
-def test_training_says_what_the_store_lacks_and_never_shows_a_removed_image(project, caplog):
+def test_a_new_run_is_refused_until_the_store_has_every_image_in_every_epoch(project):
+    project.run("save-logits --skip-eval")
+    project.add(1)
+    for command in ("train", "check-logits"):
+        with pytest.raises(SystemExit, match=r"lacks 1 of the 25 training images\. Run save-logits"):
+            project.run(command)
+    project.run("save-logits --skip-eval", {"TRAIN.EPOCHS": 1})
+    with pytest.raises(DataError, match=r"Epoch 1 of .* lacks 1 of the 25"):
+        project.loader()
+    project.run("save-logits --skip-eval")
+    project.assert_complete()
+    project.files()[0].unlink()
+    with pytest.raises(DataError, match=r"of the 24 training images: their mixing partners are gone"):
+        project.loader()
+
+
+def test_a_run_that_began_on_an_incomplete_store_goes_on_as_it_began(project, monkeypatch):
     project.run("save-logits --skip-eval")
     project.add(3)
     project.files()[0].unlink()
-    printed = project.run("train")
-    assert re.search("lacks 3 of the 26 training images.*Run save-logits", printed)
-    assert "lacks 1 of the 23 training images: their mixing partners are gone" in printed
-    assert [counts.total() for counts in project.shown()] == [24, 24]
-    project.add(30)
-    with pytest.raises(DataError, match=r"lacks 33 of the 56 training images\. Run save-logits"):
-        project.loader()
+    with monkeypatch.context() as patch:  # As earlier releases did.
+        patch.setattr(LogitStore, "require_images", LogitStore.find_images)
+        patch.setattr("vitkiln.data.logits.store.check_complete", lambda order, epochs: None)
+        project.run("train", output="whole")
+    printed = project.run(f"train --resume {next(project.folder.glob('whole/*/*/ckpt_epoch_0.pth'))}")
+    assert "lacks 1 of the 23" in printed
+    assert_same(*(checkpoint(project.folder / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "out")))
+
+
+def test_a_top_up_reaches_the_epochs_that_a_run_only_replays(project):
+    project.run("save-logits --skip-eval", {"TRAIN.START_EPOCH": 5, "TRAIN.EPOCHS": 6})
+    project.add(2)
+    project.run("save-logits --skip-eval", replaying := {"DISTILL.STORED_EPOCHS": 1})
+    project.assert_complete(replaying)
+
+
+def test_a_billion_epochs_are_never_listed(project):
+    endless = {"TRAIN.EPOCHS": 10**9}
+    with pytest.raises(SystemExit, match="at most 100,000 epochs"):
+        project.run("save-logits", endless)
+    project.run("save-logits --skip-eval", endless, {"DISTILL.STORED_EPOCHS": 1})
+    assert project.views == 24
+    with pytest.raises(DataError, match="lacks 999999999 that this run needs, the first being epoch 1"):
+        project.loader(endless)
 
 
 def test_each_fold_sees_only_its_own_images(project):
@@ -172,7 +205,8 @@ def test_each_fold_sees_only_its_own_images(project):
         own.append({Path(train.name(image)) for image in range(len(train))})
     project.run("save-logits --skip-eval", folds[0])
     first = project.shown(folds[0])
-    assert all(counts.keys() < own[1] for counts in project.shown(folds[1]))
+    with pytest.raises(DataError, match="lacks"):
+        project.loader(folds[1])
     assert f"{len(own[1] - own[0])} added" in project.run("save-logits --skip-eval", folds[1])
     assert all(counts.keys() == own[1] for counts in project.shown(folds[1]))
     assert [list(counts) for counts in project.shown(folds[0])] == [list(counts) for counts in first]
@@ -191,7 +225,7 @@ def test_a_resumed_run_keeps_its_segments_whatever_was_added_since(project):
     state, rest = json.loads(json.dumps(loader.state_dict())), [batch.samples for batch in batches]
 
     project.add(5, "ant")
-    project.run("save-logits --skip-eval")
+    project.run("save-logits --skip-eval", {"TRAIN.EPOCHS": 3})
     assert "began without 5 of the 33" in project.run(f"train --resume {begun}", settings, output="resumed")
     assert_same(*(checkpoint(project.folder / name, "ckpt_epoch_1.pth")["model"] for name in ("whole", "resumed")))
     assert_same([batch.samples for batch in project.loader(state=state)], rest)
@@ -231,7 +265,8 @@ def test_a_top_up_that_is_cut_short_goes_on_where_it_stopped(project, monkeypatc
     with monkeypatch.context() as patch, pytest.raises((KeyboardInterrupt, SystemExit)):
         patch.setattr(EpochWriter, "append", failing)
         project.run("save-logits --skip-eval", {"DISTILL.TEACHER_WEIGHTS": project.folder / "teacher.pth"})
-    assert "Epoch 1 of" in project.run("train")
+    with pytest.raises(SystemExit, match="Epoch 1 of"):
+        project.run("train")
     assert "epoch 1: resuming at view" in project.run("save-logits --skip-eval")
     assert 0 < project.views < 20
     project.assert_complete()
@@ -265,7 +300,8 @@ def test_a_store_serves_a_shrunk_pack_that_left_an_unreadable_image_out(project)
     packed = project.folder / "packed"
     main(["pack", "--to", str(packed), "--short-side", "40", *run_args(project.data, project.folder / "o", tolerant)])
     project.data = packed
-    assert "lacks 1 of the 23" in project.run("train")
+    with pytest.raises(SystemExit, match="lacks 1 of the 23"):
+        project.run("train")
     assert "23 kept, 0 added and 1 dropped" in project.run("save-logits --skip-eval")
     assert "lacks" not in project.run("train", output="repaired")
 
