@@ -176,5 +176,6 @@ def check_records(
         if check not in (None, stored):
             raise DataError(
                 f"{dataset.name(ids[slot])} is not the image that the teacher saw: its checksum is {stored} in the "
-                f"store, {check} now. Restore it, or run save-logits again."
+                f"store, {check} now. Restore it, or run save-logits again. If it changed while the store was being "
+                f"saved, first delete {origin.stem}.logits."
             )

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import TypeGuard
 
 import numpy as np
+from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError, class_difference, differences, indented
@@ -56,6 +57,7 @@ class LogitStore:
         self.recipe = build_recipe(config, Framing(**self.manifest.framing))
         self.lists_images = can_be_listed(dataset, self.recipe) and list_path(self.folder, 0).exists()
         self.match: Match | None = None  # None if the store lists no images, and so has exactly the data set's.
+        self.checksums: NDArray[np.uint32] | None = None  # Of the data set's files, when saving began.
         self.segments = list_segments(self.folder, self.manifest.first_size)
         if not self.lists_images:
             self.segments = [segment for segment in self.segments if not segment.number]

@@ -85,9 +85,8 @@ class StoredImages:
     def _all(self) -> Identities:
         return np.concatenate([read_array(path, IDENTITY) for path in self._paths])
 
-    def take_in(self, dataset: ImageDataset, writes: bool) -> Growth:
-        """Looks at every file, and lists the new images. To write, the caller must hold the store's lock."""
-        images = read_ids(dataset)
+    def take_in(self, dataset: ImageDataset, images: Identities, writes: bool) -> Growth:
+        """List those of the data set's `images` that are new. To write, the caller must hold the store's lock."""
         match = match_images(self._all(), images)
         is_new = np.ones(len(dataset), bool)
         is_new[match[match != NO_MATCH]] = False

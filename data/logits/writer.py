@@ -1,4 +1,7 @@
-"""Creating a logit store, taking in changed data, and writing segments. Several jobs may write to one store."""
+"""Creating a logit store, taking in changed data, and writing segments. Several jobs may write to one store.
+
+One job at a time plans and writes an epoch's next segment, under that epoch's lock. All else is under the store's.
+"""
 
 import json
 import os
@@ -7,15 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.utils.arrays import read_array, write_array
+from vitkiln.utils.arrays import write_array
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import atomic_write, file_lock, naming, try_lock
+from vitkiln.utils.files import atomic_write, file_lock, naming, remove_drafts, temporary_lock
 
 from ..augment.recipe import build_recipe, config_framing
 from ..datasets.images import ImageDataset, Images
@@ -31,7 +34,7 @@ from .manifest import (
     store_folder,
     targets_of,
 )
-from .outputs import EMBEDDING, LOGITS
+from .outputs import EMBEDDING, LOGITS, PATCHES
 from .patches import PROJECTION
 from .probes import take_probes
 from .records import Records, record_checks
@@ -42,6 +45,7 @@ from .validation import validation_identity
 
 _SYNC_SECONDS = 30
 _RECORDS_A_READ = 1 << 16
+PARTIAL = "logits.partial"
 
 
 def check_folder_is_new(folder: Path) -> None:
@@ -96,10 +100,14 @@ def create_store(
 
 def take_in(store: LogitStore, writes: bool) -> Growth | None:
     """None for a store that cannot follow its data."""
-    if not (store.lists_images and isinstance(store.dataset, ImageDataset)):
-        return None
+    images = read_ids(store.dataset) if type(store.dataset) is ImageDataset else None
+    store.checksums = None if images is None else images["checksum"]
     with file_lock(store.folder / ".lock") if writes else ExitStack():
-        return store.stored_images().take_in(store.dataset, writes)
+        if writes:
+            remove_drafts(store.folder)
+        if images is None or not store.lists_images:
+            return None
+        return store.stored_images().take_in(cast(ImageDataset, store.dataset), images, writes)
 
 
 def note_accuracy(folder: Path, accuracy: dict[str, float], val_set: Images) -> None:
@@ -114,14 +122,25 @@ class Planned(NamedTuple):
     segment: Segment
     members: NDArray[np.uint32]
 
-    def views(self, store: LogitStore, start: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Their positions and images, from its view number `start` on."""
+    def views(self, store: LogitStore) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Their positions and images."""
         segment, order = self.segment, store.recipe.epoch_order(store.dataset)
         if segment.number:
             order = EpochOrder(segment.size, order.seed, order.pair, order.repeats)
-        numbers = self.members[order.views(segment.epoch).ids[start:]]
+        numbers = self.members[order.views(segment.epoch).ids]
         ids = numbers if store.match is None else store.match[numbers]
-        return (segment.number << POSITION_BITS) + np.arange(start, order.length), ids.astype(np.int64)
+        return (segment.number << POSITION_BITS) + np.arange(order.length), ids.astype(np.int64)
+
+    def path(self, folder: Path, suffix: str) -> Path:
+        return segment_path(folder, self.segment.epoch, self.segment.number, suffix)
+
+    def is_begun(self, folder: Path) -> bool:
+        """Whether the store has a part of this very segment, and not of one for other images."""
+        if not self.path(folder, PARTIAL).exists():
+            return False
+        with suppress(FileNotFoundError, DataError):
+            return not self.segment.number or np.array_equal(self.segment.members(folder), self.members)
+        return False
 
 
 def plan_segment(store: LogitStore, epoch: int) -> Planned | None:
@@ -143,24 +162,59 @@ def plan_segment(store: LogitStore, epoch: int) -> Planned | None:
     return Planned(Segment(epoch, number, len(ids)), np.flatnonzero(is_wanted[match]).astype(MEMBER))
 
 
+@contextmanager
+def claim_epoch(store: LogitStore, epoch: int, waits: bool) -> Iterator[tuple[Planned | None, bool]]:
+    """Yields the segment that the epoch needs, and whether this job may write it.
+
+    A plan holds only for the segments that were there, so no other job may finish one meanwhile.
+    """
+    with temporary_lock(store.folder / f"epoch_{epoch}", waits) as is_ours:
+        planned = plan_segment(store, epoch)
+        if is_ours and not (planned and planned.is_begun(store.folder)):
+            _remove_unfinished(store.folder, epoch)
+        yield planned, is_ours
+
+
+def _remove_unfinished(folder: Path, epoch: int) -> None:
+    """What a job with other images left when it was killed."""
+    for partial in folder.glob(f"epoch_{epoch}.*partial"):
+        if not (final := partial.with_suffix("")).exists():
+            for suffix in ("members", EMBEDDING, PATCHES):
+                final.with_suffix(f".{suffix}").unlink(missing_ok=True)
+        partial.unlink()
+
+
 class EpochWriter:
     """Appends a segment's records in order, to a file for each output. To resume, it finds their last good record."""
 
-    def __init__(self, segment: Segment, files: Sequence[BinaryIO], types: Sequence[np.dtype[Any]]) -> None:
-        self._files, self._synced = files, time.monotonic()
-        self.position = min(_good_records(segment, *each) for each in zip(files, types, strict=True))
+    def __init__(self, store: LogitStore, planned: Planned, files: Sequence[BinaryIO]) -> None:
+        self._store, self._files, self._synced = store, files, time.monotonic()
+        self._ids, types = planned.views(store)[1], [format.dtype for format in store.formats.values()]
+        self.position = min(_good_records(planned.segment, *each) for each in zip(files, types, strict=True))
         self.position -= self.position % 2  # Both views of a pair are rendered together.
         for file, record in zip(files, types, strict=True):
             file.truncate(self.position * record.itemsize)
             file.seek(0, os.SEEK_END)
 
     def append(self, records: Sequence[Records]) -> None:
+        self._refuse_changed_images(records[0])
         for file, of_output in zip(self._files, records, strict=True):
             file.write(of_output.tobytes())
             file.flush()
         self.position += len(records[0])
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
+
+    def _refuse_changed_images(self, records: Records) -> None:
+        """A segment never changes, so a record of other bytes than the listed ones could never be mended."""
+        if self._store.checksums is None:
+            return
+        ids = self._ids[self.position : self.position + len(records)]
+        for image in ids[records["image_check"] != self._store.checksums[ids] & 0xFFFF].tolist():
+            raise DataError(
+                f"{self._store.dataset.name(image)} has changed or become unreadable since this job began. Run it "
+                "again: it goes on with the images as they are then."
+            )
 
     def sync(self) -> None:
         for file in self._files:
@@ -186,33 +240,18 @@ def _open_or_create(path: str, flags: int) -> int:
 
 
 @contextmanager
-def write_segment(store: LogitStore, planned: Planned) -> Iterator[EpochWriter | None]:
-    """None if another job has it, or has just finished it. Its first file gets its final name when all are whole."""
-    segment, outputs = planned.segment, store.manifest.outputs
-    final, *further = (segment_path(store.folder, *segment[:2], store.manifest.suffix(each)) for each in outputs)
-    partial = final.with_name(final.name + ".partial")
+def write_segment(store: LogitStore, planned: Planned) -> Iterator[EpochWriter]:
+    """For a job that has claimed the epoch. The first file gets its final name when all are whole."""
+    folder, is_begun = store.folder, planned.is_begun(store.folder)
+    partial = planned.path(folder, PARTIAL)
+    paths = [partial, *(planned.path(folder, output) for output in store.manifest.further_outputs)]
     with naming(partial), ExitStack() as stack:
-        files: list[BinaryIO] = [stack.enter_context(open(partial, "r+b", opener=_open_or_create))]
-        if not try_lock(files[0]):
-            yield None
-            return
-        if final.exists():  # Opening has just made a new, empty file.
-            partial.unlink(missing_ok=True)
-            yield None
-            return
-        if segment.number and not _holds(final.with_suffix(".members"), planned.members):
-            files[0].truncate(0)  # It was begun for other data.
-            os.fsync(files[0].fileno())
-            write_array(final.with_suffix(".members"), planned.members)
-        files += [stack.enter_context(open(path, "r+b", opener=_open_or_create)) for path in further]
-        writer = EpochWriter(segment, files, [store.formats[output].dtype for output in outputs])
+        files: list[BinaryIO] = [stack.enter_context(open(path, "r+b", opener=_open_or_create)) for path in paths]
+        if planned.segment.number and not is_begun:
+            with file_lock(folder / ".lock"):
+                write_array(planned.path(folder, "members"), planned.members)
+        writer = EpochWriter(store, planned, files)
         yield writer
-        if writer.position == store.length_of(segment):
+        if writer.position == store.length_of(planned.segment):
             writer.sync()
-            partial.rename(final)
-
-
-def _holds(path: Path, members: NDArray[np.uint32]) -> bool:
-    with suppress(FileNotFoundError, DataError):
-        return np.array_equal(read_array(path, MEMBER), members)
-    return False
+            partial.rename(partial.with_suffix(""))

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -24,8 +24,10 @@ from vitkiln.data.logits.segments import list_segments, segment_path
 from vitkiln.data.logits.store import LogitStore, epochs_to_store
 from vitkiln.data.logits.validation import gather_validation
 from vitkiln.data.logits.writer import (
+    PARTIAL,
     EpochWriter,
     check_folder_is_new,
+    claim_epoch,
     create_store,
     note_accuracy,
     plan_segment,
@@ -52,8 +54,6 @@ from .compression import fit_projection, log_compression, patch_settings
 from .feed import is_accuracy_on, store_validation_outputs
 from .members import teacher_changes
 from .model import Teacher
-
-_SECONDS_BETWEEN_LOOKS = 30
 
 
 def save_store(
@@ -95,10 +95,19 @@ def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dr
     _score_teacher(teacher, store, val)
     store_validation_outputs(teacher, store, val)
     loader = build_sweep_loader(train, store.recipe, teacher.config, [*teacher.other_inputs, ImageChecks()])
-    counter, left = _Progress(views), list(epochs)
+    counter = _Progress(views)
     with kernel_settings(teacher.config):
-        while (left := [epoch for epoch in left if not _save_epoch(store, epoch, teacher, loader, counter)]) and waits:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)  # The other job may die, and its epochs are then taken over.
+        left = [epoch for epoch in epochs if not _save_epoch(store, epoch, teacher, loader, counter, waits=False)]
+        for epoch in left:
+            if waits or not from_first_rank(rank() == 0 and _is_begun(store, epoch)):
+                log.info(f"epoch {epoch}: waiting for the other job, to save what it leaves out")
+                _save_epoch(store, epoch, teacher, loader, counter, waits=True)
+
+
+def _is_begun(store: LogitStore, epoch: int) -> bool:
+    """Whether the epoch is complete, or will be with the segment that has been begun."""
+    planned = plan_segment(store, epoch)
+    return planned is None or planned.is_begun(store.folder)
 
 
 def _create(config: CfgNode, teacher: Teacher, train: Images, history: Sequence[SplitRecord]) -> LogitStore:
@@ -174,7 +183,7 @@ def _views_of(store: LogitStore, epochs: list[int]) -> tuple[int, int]:
             planned[numbers] = plan_segment(store, epoch)
         held += sum(map(store.length_of, segments))
         if plan := planned[numbers]:
-            partial = stamp_of(f"{segment_path(store.folder, epoch, plan.segment.number)}.partial") or [0]
+            partial = stamp_of(segment_path(store.folder, epoch, plan.segment.number, PARTIAL)) or [0]
             begun = min(
                 partial[0] // store.formats[store.manifest.outputs[0]].dtype.itemsize, store.length_of(plan.segment)
             )
@@ -230,21 +239,22 @@ class _Progress:
 
 
 def _save_epoch(
-    store: LogitStore, epoch: int, teacher: Teacher, loader: Loader[SweepSampler], counter: _Progress
+    store: LogitStore, epoch: int, teacher: Teacher, loader: Loader[SweepSampler], counter: _Progress, waits: bool
 ) -> bool:
-    """Returns whether the epoch is now complete."""
-    if (planned := from_first_rank(plan_segment(store, epoch) if rank() == 0 else None)) is None:
-        log.info(f"epoch {epoch}: already saved")
-        return True
-    with write_segment(store, planned) if rank() == 0 else nullcontext() as writer, ThreadPoolExecutor(1) as thread:
-        start = from_first_rank(writer.position if writer else None)
-        if start is None:
-            log.info(f"epoch {epoch}: another job is saving it")
-            return False
-        if start:
+    """Returns whether the epoch is now complete. Unless it `waits`, it passes over one that another job has."""
+    with ExitStack() as stack:
+        claim = stack.enter_context(claim_epoch(store, epoch, waits)) if rank() == 0 else (None, False)
+        wait_for_slow_start()
+        planned, is_ours = from_first_rank(claim)
+        if planned is None or not is_ours:
+            log.info(f"epoch {epoch}: {'another job is saving it' if planned else 'already saved'}")
+            return planned is None
+        writer = stack.enter_context(write_segment(store, planned)) if rank() == 0 else None
+        if start := from_first_rank(writer.position if writer else 0):
             log.info(f"epoch {epoch}: resuming at view {start}")
-        loader.sampler.set_views(epoch, *planned.views(store, start))
-        began, saving = time.perf_counter(), None
+        positions, ids = planned.views(store)
+        loader.sampler.set_views(epoch, positions[start:], ids[start:])
+        thread, began, saving = stack.enter_context(ThreadPoolExecutor(1)), time.perf_counter(), None
         # A rank may get no batch in the last step. It must still take part in gathering that step's records.
         steps = itertools.chain(teacher.run_over(loader, f"epoch {epoch}"), itertools.repeat((None, None)))
         for batch, outputs in itertools.islice(steps, loader.sampler.step_count):

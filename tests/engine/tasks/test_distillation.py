@@ -280,7 +280,8 @@ def test_a_run_resumes_with_its_store_moved_but_not_with_another_teachers(saved)
 
 def test_jobs_share_a_store_by_epoch(saved, capsys):
     hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'wb'), fcntl.LOCK_EX); print(flush=True); input()"
-    job = [sys.executable, "-c", hold, saved.store / "epoch_2.logits.partial"]
+    job = [sys.executable, "-c", hold, saved.store / "epoch_2.vitkiln-lock"]
+    (saved.store / "epoch_2.logits.partial").touch()
     with subprocess.Popen(job, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         saved.run("save-logits", {"TRAIN.START_EPOCH": 2, "TRAIN.EPOCHS": 4})

@@ -1,8 +1,11 @@
 """A store follows its data. The oracle is the teacher itself, run on the very batches that a student gets."""
 
+import errno
 import json
 import random
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -270,6 +273,66 @@ def test_a_top_up_that_is_cut_short_goes_on_where_it_stopped(project, monkeypatc
     assert "epoch 1: resuming at view" in project.run("save-logits --skip-eval")
     assert 0 < project.views < 20
     project.assert_complete()
+
+
+def test_two_folds_that_save_at_once_both_get_all_of_their_images(project, monkeypatch):
+    shutil.rmtree(project.data / "val")
+    project.add(16)
+    folds = [{"DATA.FOLDS": 3, "DATA.FOLD": fold, "TRAIN.EPOCHS": 1} for fold in (0, 1)]
+    args = run_args(project.data, project.folder / "second", project.settings, folds[1])
+    command, append, others = [sys.executable, "-m", "vitkiln", "save-logits", *args], EpochWriter.append, []
+
+    def append_after_the_other_fold_has_come(writer, records):
+        if not others:
+            others.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[3]))
+            assert any("waiting for the other job" in line for line in others[0].stdout)
+        append(writer, records)
+
+    monkeypatch.setattr(EpochWriter, "append", append_after_the_other_fold_has_come)
+    project.run("save-logits --skip-eval", folds[0])
+    assert "epoch 0: saved" in others[0].communicate()[0] and others[0].returncode == 0
+    for fold in folds:
+        train = build_loader(tiny_config(project.data, fold))[0]
+        assert project.shown(fold, epochs=[0])[0].keys() == {Path(train.name(image)) for image in range(len(train))}
+
+
+@pytest.mark.parametrize("sampling", ["uniform", "balanced"])
+def test_an_image_that_is_edited_while_saving_gets_no_record(project, monkeypatch, sampling):
+    settings, start = {"DATA.SAMPLING": sampling}, EpochWriter.__init__
+    originals = {path: path.read_bytes() for path in project.files()[:8]}
+
+    def start_and_edit(*arguments):
+        start(*arguments)
+        for path in originals:
+            Image.open(path).rotate(90).save(path)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"\.jpg has changed .* since this job began"):
+        patch.setattr(EpochWriter, "__init__", start_and_edit)
+        project.run("save-logits --skip-eval", settings)
+    for path, contents in originals.items():
+        path.write_bytes(contents)
+    project.run("save-logits --skip-eval", settings)
+    assert [counts.total() for counts in project.shown(settings)] == [24, 24]
+
+
+def test_a_full_disk_is_a_plain_error_and_the_next_job_clears_up(project, monkeypatch):
+    both = {"DISTILL.TARGET": ["logits", "embedding"]}
+    project.run("save-logits --skip-eval", both)
+    before = set(project.store.iterdir())
+    project.add(4)
+
+    def full(writer):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"No space left.*epoch_0.1.logits"):
+        patch.setattr(EpochWriter, "sync", full)
+        project.run("save-logits --skip-eval", both)
+    for name in (".images_2.ids.vitkiln-draft", "epoch_1.vitkiln-lock"):  # What a kill leaves.
+        (project.store / name).touch()
+    for path in project.data.glob("train/bee/a_new*"):
+        path.unlink()
+    project.run("save-logits --skip-eval", both)
+    assert {path.suffix for path in set(project.store.iterdir()) - before} == {".ids", ".match"}
 
 
 def test_an_unchanged_set_is_not_read_again(project, monkeypatch, tmp_path):
