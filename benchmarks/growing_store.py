@@ -33,10 +33,10 @@ from vitkiln.data.logits.manifest import IMAGE_COUNT, MANIFEST, Manifest, descri
 from vitkiln.data.logits.probes import take_probes
 from vitkiln.data.logits.segments import segment_path
 from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.stored_images import list_path
+from vitkiln.data.logits.stored_images import StoredImages, list_path
 from vitkiln.data.logits.writer import plan_segment
 from vitkiln.data.resolve import open_as_given
-from vitkiln.data.sources.identity import NO_MATCH
+from vitkiln.data.sources.identity import NO_MATCH, with_ids
 from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import write_array
 
@@ -97,11 +97,12 @@ def generate_store(root: Path) -> None:
     match = generator.permutation(np.append(np.arange(count), np.full(step, NO_MATCH))).astype(np.int32)
     contents = np.zeros(len(match), IDENTITY)
     contents["checksum"] = np.arange(len(match))
+    contents["name"] = np.append(with_ids(dataset.source, reads=False).identities["name"], np.uint64(0))[match]
     ends = len(match) - step * np.arange(SEGMENTS)[::-1]
     folder.mkdir()
     for number, rows in enumerate(np.split(contents, ends[:-1])):
         write_array(list_path(folder, number), rows)
-    write_array(folder / f"data_{dataset.fingerprint}.match", match)
+    StoredImages(folder, "").save_match(dataset, match)
     content = describe_content(config, recipe, dataset) | {IMAGE_COUNT: int(ends[0])}
     probes = take_probes(dataset, recipe, int(ends[0]), match)
     manifest = Manifest({"name": "none"}, 10, content, "", asdict(config_framing(config)), dataset.classes, probes)

@@ -1,5 +1,9 @@
-"""The teacher's outputs for validation images that have no labels. The student is scored against them."""
+"""The teacher's outputs for validation images that have no labels. The student is scored against them.
 
+A file has the records of a whole validation set, or of the images that a later set added.
+"""
+
+import hashlib
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -54,18 +58,14 @@ def validation_path(folder: Path, dataset: Images) -> Path:
 
 
 def read_validation(folder: Path, dataset: Images, output: str, holdout: float = 0) -> ValidationOutputs:
-    manifest, path = read_manifest(folder), validation_path(folder, dataset)
-    if path.exists():
-        records = _read(path, manifest, output, len(dataset))
-    else:
-        by_output, missing = gather_validation(folder, dataset)
-        if len(missing):
-            raise DataError(
-                f"{folder} has no outputs for {len(missing)} of these validation images. Run save-logits with this "
-                f"config{f', and DATA.VAL_HOLDOUT {holdout:g}' if holdout else ''}."
-            )
-        records = sealed(by_output[output])
-    return ValidationOutputs(dataset, manifest.pooled_format(output), records, path)
+    by_output, missing = gather_validation(folder, dataset)
+    if len(missing):
+        raise DataError(
+            f"{folder} has no outputs for {len(missing)} of these validation images. Run save-logits with this "
+            f"config{f', and DATA.VAL_HOLDOUT {holdout:g}' if holdout else ''}."
+        )
+    format = read_manifest(folder).pooled_format(output)
+    return ValidationOutputs(dataset, format, sealed(by_output[output]), validation_path(folder, dataset))
 
 
 def _read(path: Path, manifest: Manifest, output: str, count: int) -> Records:
@@ -105,7 +105,9 @@ def gather_validation(folder: Path, dataset: Images) -> tuple[dict[str, Records]
         take(own, len(dataset), np.arange(len(dataset)), None if contents is None else contents["checksum"])
     for path, listed in lists.items():
         if contents is not None and is_missing.any() and path.exists() and len(listed):
-            take(path, len(listed), match_images(listed, contents), contents["checksum"])
+            missing = np.flatnonzero(is_missing)  # Among copies, another file may have served the first.
+            ids = np.append(missing, NO_MATCH)[match_images(listed, contents[missing])]
+            take(path, len(listed), ids, contents["checksum"])
     return records, np.flatnonzero(is_missing)
 
 
@@ -115,11 +117,19 @@ def sealed(records: Records) -> Records:
     return records
 
 
-def write_validation(folder: Path, dataset: Images, records: dict[str, Records]) -> None:
+def write_validation(folder: Path, dataset: Images, records: dict[str, Records], new: NDArray[np.int64]) -> None:
+    """Of the data set's `records`, the store lacks those of the images `new`."""
     manifest, path = read_manifest(folder), validation_path(folder, dataset)
     with file_lock(folder / ".lock"):
-        for output in reversed(manifest.outputs):  # The first one's file shows that all are there.
+        if type(dataset) is ImageDataset:
+            images = read_ids(dataset)
+            if path.exists() and not upgraded_list(path.with_suffix(".ids")).exists():
+                write_array(path.with_suffix(".ids"), images)
+            if path.exists() or len(new) < len(dataset):
+                images, records = images[new], {output: each[new] for output, each in records.items()}
+                path = path.with_stem(f"validation_added_{hashlib.sha256(images.tobytes()).hexdigest()[:16]}")
+            if len(new):
+                write_array(path.with_suffix(".ids"), images)
+        for output in reversed(manifest.outputs) if len(new) else ():  # The first one's file shows that all are there.
             with atomic_write(path.with_suffix(f".{manifest.suffix(output)}")) as file:
                 file.write(sealed(records[output]).tobytes())
-        if type(dataset) is ImageDataset:
-            write_array(path.with_suffix(".ids"), read_ids(dataset))

@@ -85,7 +85,7 @@ def create_store(
             probes=take_probes(dataset, recipe, len(dataset), None),
         )
         # An earlier store in this folder may have been deleted only in part.
-        for path in (*folder.glob("images_*"), *folder.glob("data_*.match"), *folder.glob("validation_*.logits")):
+        for path in (*folder.glob("images_*"), *folder.glob("*.match"), *folder.glob("validation_*.logits")):
             path.unlink()
         if can_be_listed(dataset, recipe):
             write_array(list_path(folder, 0), read_ids(dataset))

@@ -119,7 +119,7 @@ def store_validation_outputs(teacher: Teacher, store: LogitStore, val_set: Image
         for output in records:
             records[output][missing] = fresh[output]
     if rank() == 0:
-        write_validation(store.folder, val_set, records)
+        write_validation(store.folder, val_set, records, missing)
 
 
 def some_labels(train_set: Images, val_set: Images, val_parts: Sequence[BatchPart]) -> NDArray[Any]:

@@ -345,15 +345,16 @@ def test_an_unchanged_set_is_not_read_again(project, monkeypatch, tmp_path):
     project.loader()
     assert not read
     project.add(1)
+    project.relabel(project.files()[0])
     project.run("save-logits --skip-eval")
-    assert len(read) == 1
+    assert len(read) == 2
 
     # Another machine reads a small set once, and a large one not at all.
     for module in ("sources.identity", "logits.stored_images", "datasets.separation", "datasets.splits"):
         monkeypatch.setattr(f"vitkiln.data.{module}.MOST_READ", 1)
     monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "another machine"))
-    project.loader()
-    assert len(read) == 1
+    project.assert_complete()
+    assert len(read) == 2
 
 
 def test_a_store_serves_a_shrunk_pack_that_left_an_unreadable_image_out(project):
@@ -398,6 +399,33 @@ def test_unlabelled_validation_images_keep_their_outputs_too(project):
     project.run("save-logits", settings)
     assert project.views == 12
     assert "agreement" in project.run("train", settings)
+
+
+def test_a_top_up_writes_bytes_only_for_what_it_adds(project):
+    shutil.rmtree(project.data / "val")
+    settings = {"DATA.UNLABELLED": True, "DATA.VAL_HOLDOUT": 0.5, "TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 64, **PLAIN}
+
+    def bytes_written(photos):
+        project.add(photos)
+        before = {path: path.read_bytes() for path in project.store.glob("*")}
+        project.run("save-logits", settings)
+        return sum(path.stat().st_size for path in project.store.iterdir() if path.read_bytes() != before.get(path))
+
+    bytes_written(400)
+    bytes_written(200)
+    # A record of 17 bytes, an identity of 24 and a number of 4 for each. Any whole list would take 1,200 or more.
+    assert bytes_written(6) < 6 * (17 + 24 + 4) + 100
+    assert project.views == 6
+    assert "agreement" in project.run("train", settings)
+
+
+def test_a_damaged_list_of_changes_only_costs_time(project):
+    project.run("save-logits --skip-eval")
+    project.add(2)
+    project.run("save-logits --skip-eval")
+    next(project.store.glob("*.match")).write_bytes(b"damaged")
+    project.assert_complete()
+    assert "26 kept, 0 added" in project.run("save-logits --skip-eval")
 
 
 def test_training_adds_new_images_itself_if_it_is_to_save_what_is_missing(project):
