@@ -239,3 +239,14 @@ def test_files_with_ids_go_on_and_know_their_images_under_other_names(tmp_path, 
     assert export.evaluate("data")["loss"] == pytest.approx(expected["val_loss"], abs=1e-3)
     for model in (export, load("checkpoint.pth", {"DATA.NUM_WORKERS": 0})):
         assert {model.evaluate(data)["samples"] for data in ("data", "pack")} == {len(expected["held_out"])}
+
+
+def test_a_store_that_keeps_only_the_changes_of_its_top_up(tmp_path, monkeypatch, capsys):
+    """It began without a quarter of the images, and with three under other names. Its validation has no labels."""
+    monkeypatch.chdir(shutil.copytree(V5, tmp_path / "v5"))
+    monkeypatch.setattr("vitkiln.data.logits.stored_images.match_images", None)  # The store's own file must serve.
+    settings = {"DISTILL.TEACHER_LOGITS_PATH": "grown", "DISTILL.TEACHER": TEACHER_OF_V5, "TRAIN.EPOCHS": 1}
+    for command in ("check-logits", "train"):
+        main([command, "--cfg", "student.yaml", "--output", "out", "--opts", *words(settings)])
+    assert "The store matches" in capsys.readouterr().out
+    assert "agreement" in metrics("out", "val")[0]
