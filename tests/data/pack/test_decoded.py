@@ -182,7 +182,8 @@ def test_a_store_of_the_originals_serves_their_copies_and_no_others(tmp_path):
     for path in root.glob("train/cat/*"):
         ImageOps.mirror(Image.open(path)).save(path)
     for data, settings in copies("changed"):
-        assert "cat" not in build_loader(tiny_config(data, store, settings))[0].present_classes()
+        with pytest.raises(DataError, match="lacks 6 of the 18 training images"):
+            build_loader(tiny_config(data, store, settings))
 
 
 def test_a_copy_is_not_packed_again_under_other_decoding(small_set, tmp_path):
