@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.separation import leave_out_trained
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
@@ -48,7 +49,7 @@ from vitkiln.utils.storage.places import list_again, publish, writing
 
 from ..evaluate import checked_finite
 from ..precision import kernel_settings
-from ..resolve import resolve
+from ..resolve import ResolvedRun, resolve
 from ..step_timer import StepTimer, log_estimate
 from .compression import fit_projection, log_compression, patch_settings
 from .feed import is_accuracy_on, store_validation_outputs
@@ -57,17 +58,24 @@ from .model import Teacher
 
 
 def save_store(
-    config: CfgNode, device: torch.device, reader: WeightsReader, dry_run: bool = False, waits: bool = False
+    config: CfgNode,
+    device: torch.device,
+    reader: WeightsReader,
+    dry_run: bool = False,
+    waits: bool = False,
+    start: Path | None = None,
 ) -> None:
-    """If it `waits`, it returns only when the store is complete, even if another job is saving a part of it."""
+    """If it `waits`, it returns only when the store is complete, even if another job is saving a part of it.
+
+    With the checkpoint `start`, it saves for that run's split, which may differ from a new run's.
+    """
     with writing(
         "" if dry_run else config.DISTILL.TEACHER_LOGITS_PATH, "DISTILL.TEACHER_LOGITS_PATH", on_all_ranks=False
     ):
-        _save_store(config, device, reader, dry_run, waits)
+        _save_store(resolve(config, device, reader, start=start, only_teacher=True), dry_run, waits)
 
 
-def _save_store(config: CfgNode, device: torch.device, reader: WeightsReader, dry_run: bool, waits: bool) -> None:
-    resolved = resolve(config, device, reader, only_teacher=True)
+def _save_store(resolved: ResolvedRun, dry_run: bool, waits: bool) -> None:
     config, teacher, train, val = resolved.config, resolved.teacher, resolved.train_set, resolved.val_set
     assert teacher is not None and train is not None
     epochs = epochs_to_store(config)
@@ -286,19 +294,19 @@ def _save_step(
         writer.append([np.concatenate(of_output) for of_output in zip(*by_rank, strict=True)])
 
 
-def lacks_views(config: CfgNode, is_pinned: bool) -> bool:
+def lacks_views(config: CfgNode, is_pinned: bool, earlier: Earlier = NOTHING_EARLIER) -> bool:
     """A run that `is_pinned` goes on with the images that it began with, so only an epoch can be missing."""
-    return bool(config.DISTILL.SAVE_MISSING) and any(from_all_ranks(_lacks_views(config, is_pinned)))
+    return bool(config.DISTILL.SAVE_MISSING) and any(from_all_ranks(_lacks_views(config, is_pinned, earlier)))
 
 
-def _lacks_views(config: CfgNode, is_pinned: bool) -> bool:
+def _lacks_views(config: CfgNode, is_pinned: bool, earlier: Earlier) -> bool:
     if (manifest := existing_manifest(config)) is None:
         return True
     segments = list_segments(store_folder(config), manifest.first_size)
     if not set(epochs_to_store(config)) <= {segment.epoch for segment in segments}:
         return True
     with muted():  # The run opens them again.
-        config, train, val, earlier = open_for_training(config)
+        config, train, val, earlier = open_for_training(config, earlier=earlier)
         assert train is not None
         store = LogitStore(train, config)
         val = leave_out_trained(val, earlier.history, config, earlier)
@@ -309,10 +317,10 @@ def _lacks_views(config: CfgNode, is_pinned: bool) -> bool:
         )
 
 
-def save_missing(config: CfgNode, device: torch.device, dry_run: bool = False) -> None:
+def save_missing(config: CfgNode, device: torch.device, dry_run: bool = False, start: Path | None = None) -> None:
     if not config.DISTILL.TEACHER:
         raise RunError(
             f"DISTILL.SAVE_MISSING needs a teacher to fill {config.DISTILL.TEACHER_LOGITS_PATH}. Add --opts "
             "DISTILL.TEACHER with its checkpoint, such as the one that `probe` writes."
         )
-    save_store(config, device, WeightsReader(), dry_run, waits=True)
+    save_store(config, device, WeightsReader(), dry_run, waits=True, start=start)
