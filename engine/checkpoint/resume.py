@@ -156,11 +156,13 @@ def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool = 
     """The newest checkpoint in the output folder wins over `--resume`, so that a requeued job continues."""
     name, folder = config.MODEL.RESUME, local_path(config.OUTPUT)
     newest = _newest(folder, reader) if config.TRAIN.AUTO_RESUME else None
-    if not name or (newest and name == _stored_values(reader.read(newest).contents).get("MODEL.RESUME")):
+    began_with = _stored_values(reader.read(newest).contents).get("MODEL.RESUME") if newest else None
+    if from_first_rank(not name or name == began_with):  # Other machines may have it at another path.
         return newest
     source, run = find_weights(name, resuming=True)
     asked = (run and _newest(run, reader)) or Path(source)
-    if newest and not asked.resolve().is_relative_to(folder.resolve()):
+    is_own = asked.resolve().is_relative_to(folder.resolve()) or Path(name).is_relative_to(config.OUTPUT)
+    if newest and not is_own:
         raise RunError(
             f"{folder} holds a run that did not start from --resume {name}. Leave that out to continue the run, or use "
             "another --tag. With TRAIN.AUTO_RESUME false, the run is set aside."
