@@ -59,7 +59,7 @@ from .precision import STEPS_IN_BFLOAT16, Precision, build_precision, kernel_set
 from .preprocessing import follow_for_training, recorded_by
 from .probe.probing import fit_head_if_asked
 from .reports.files import list_held_out
-from .resolve import ResolvedRun, pin_of, resolve
+from .resolve import ResolvedRun, continuing, pin_of, resolve
 from .tasks.base import Task
 from .tasks.build import batch_parts_of, build_task, modules_of
 from .tasks.features import with_features
@@ -198,8 +198,8 @@ def complete_store(
     if resumed:
         with muted():  # `resolve` says the same.
             config = follow_for_training(restore_config(config, resumed, str(start)), start, reader)
-    if is_lacking := lacks_views(config, is_pinned=pin_of(resumed, config) is not None):
-        save_missing(config, device, dry_run)
+    if is_lacking := lacks_views(config, pin_of(resumed, config) is not None, continuing(resumed, config)):
+        save_missing(config, device, dry_run, start if resumed else None)
     return is_lacking
 
 
