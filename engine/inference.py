@@ -39,8 +39,8 @@ from .preprocessing import (
     Recorded,
     follow_for_inference,
     published_run,
-    recorded_by,
     recorded_by_publisher,
+    recorded_for,
 )
 
 
@@ -145,7 +145,7 @@ def load_trained(
                 f"This config's run, {source}, did not begin from --pretrained {config.MODEL.PRETRAINED}. "
                 "Name the one that you want in --resume."
             )
-        recorded = recorded_by(weights)
+        recorded = recorded_for(config, weights)
         if recorded.get("MODEL.FACTORY") and not config.MODEL.FACTORY:
             raise code_not_given(source, {"MODEL.FACTORY": recorded["MODEL.FACTORY"]})
         config = follow_for_inference(config, recorded | (overriding or {}), weights.origin)
@@ -180,7 +180,8 @@ def check_same_layers(config: CfgNode, recorded: Recorded, origin: str) -> None:
     current = config_values(config)
     names = ["MODEL.TIMM.ARGS", *(f"MODEL.{config.MODEL.TYPE.upper()}.{leaf}" for leaf in ("NUM_HEADS", "GLOBAL_POOL"))]
     unasked = {name: current[name] for name in names if name in current and origin_of(config, name) != "--opts"}
-    if changes := differences(recorded, unasked, "in the weights"):
+    changes = differences(recorded, unasked, "in the weights")
+    if changes and recorded.get("MODEL.TYPE") == config.MODEL.TYPE:
         raise ModelError(
             f"{origin} was trained with other layers:{indented(changes.values())}\n"
             "Restore these or, if you mean to change them, set them with --opts."

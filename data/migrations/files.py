@@ -18,6 +18,7 @@ from vitkiln.utils.config.schema import nest
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
 from vitkiln.utils.storage.places import local_path
+from vitkiln.utils.storage.urls import is_url
 
 from ..sources.index import IDENTITY
 
@@ -61,7 +62,8 @@ def earlier_teachers(identity: dict[str, Any], resume: str, output: str, start: 
     if not identity or "layers" in identity:
         return []
     if resume:
-        return [resume] if Path(resume).is_file() else [f"{resume}/ckpt_best.pth", resume]
+        is_folder = Path(resume).is_dir() or (is_url(resume) and not resume.endswith(".pth"))
+        return [f"{resume}/ckpt_best.pth" if is_folder else resume]
     checkpoints = list(map(str, local_path(output).glob("ckpt_*epoch_*.pth")))
     checkpoints.sort(key=lambda name: list(map(int, re.findall(r"epoch_(\d+)", name))), reverse=True)
     return [*checkpoints, *filter(None, [start])]

@@ -152,7 +152,7 @@ def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
     return {**keys, **run["plan"], **teacher}
 
 
-def find_checkpoint(config: CfgNode, reader: WeightsReader, *, training: bool = True) -> Path | None:
+def find_checkpoint(config: CfgNode, reader: WeightsReader) -> Path | None:
     """The newest checkpoint in the output folder wins over `--resume`, so that a requeued job continues."""
     name, folder = config.MODEL.RESUME, local_path(config.OUTPUT)
     newest = _newest(folder, reader) if config.TRAIN.AUTO_RESUME else None

@@ -10,7 +10,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 
 from vitkiln.data.loading.loader import TrainLoader
-from vitkiln.models.weights.read import is_by_ema as is_by_ema
+from vitkiln.models.weights.read import is_by_ema
 from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.log import log
 

@@ -28,6 +28,7 @@ from vitkiln.utils.torch_internals import tree_map
 from ..evaluate import Evaluation, evaluate, scored_classes
 from ..guards.images import warn_of_lost_edges
 from ..guards.patches import check_whole_patches
+from ..inference import check_same_layers
 from ..objectives.base import Start
 from ..objectives.build import objective_for
 from ..parallelize import has_batch_norm, place_model
@@ -64,17 +65,19 @@ class Probing:
         config, self.train_set, self.val_set, self._device = run.config, run.train_set, run.val_set, device
         check_coverage(run.classes, self.val_set.present_classes())
         warn_of_lost_edges(config, self.val_set)
-        self.pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None
+        self.pretrained = run.backbone
         if not (self.pretrained or config.MODEL.FACTORY or published_name(config)):
             log.warning("The backbone has random weights, so its features say little. Is --pretrained missing?")
         self.task: Task = build_task(config, self.train_set, self.val_set, device)
         precision = build_precision(config, device)
+        recorded = recorded_by(self.pretrained) if self.pretrained else {}
         self.model = place_model(config, precision, run.classes, untrained=bool(self.pretrained))
         if self.pretrained:
             load_for_fine_tuning(self.model, with_class_list(self.pretrained, config), config, run.classes, frozen=True)
+            check_same_layers(config, recorded, self.pretrained.origin)
         elif config.MODEL.TYPE == "timm" and published_name(config):
             check_fills_the_model(config, published_name(config))
-        check_whole_patches(self.model, config, [recorded_by(self.pretrained)] if self.pretrained else [], device)
+        check_whole_patches(self.model, config, [recorded], device)
         objective, plain = objective_for(config), with_values(config, {"AUG.NO_AUG": True})
         start = Start(self.train_set.some_labels, self.pretrained, run.classes)
         objective.prepare(self.task, self.model, plain, start)

@@ -78,6 +78,22 @@ def test_a_file_means_its_plain_weights_and_the_key_chooses(run, tmp_path):
     assert_same(exported(tmp_path, "--cfg", own_config(tmp_path, "TEST.USE_EMA: false")), best_of(run, "model"))
 
 
+@pytest.mark.parametrize(
+    ("flag", "name", "opts", "entry"),
+    [
+        ("--resume", ".", [], "model_ema"),
+        ("--cfg", "config.yaml", [], "model_ema"),
+        ("--resume", ".", ["--opts", "TEST.USE_EMA", "false"], "model"),
+        ("--resume", "ckpt_best.pth", ["--ema"], "model_ema"),
+    ],
+)
+def test_a_probe_takes_the_same_weights_as_its_backbone(run, tmp_path, flag, name, opts, entry):
+    main(["probe", flag, str(run / name), "--output", str(tmp_path / "probed"), *opts])
+    probed = exported(tmp_path, "--resume", tmp_path / "probed/teacher/default")
+    body = [name for name in probed if not name.startswith("head.")]
+    assert_same([probed[name] for name in body], [best_of(run, entry)[name] for name in body])
+
+
 def test_a_resume_takes_a_folders_newest_checkpoint_and_its_saved_config_still_means_the_best(run, small_set, tmp_path):
     train(small_set, tmp_path / "elsewhere", EMA, {"TRAIN.EPOCHS": 3}, flags=["--resume", str(run)])
     assert {line["epoch"] for line in metrics(tmp_path / "elsewhere", "train")} == {2}

@@ -9,12 +9,11 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from support import assert_same, checkpoint, picture, tiny_config, words
+from support import assert_same, checkpoint, picture, tiny_config, train, words
 
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.models import build_model
-from vitkiln.models.huggingface import describe_processor
 from vitkiln.utils.errors import ModelError
 
 CLASSES = ["cat", "ant", "bee"]
@@ -149,10 +148,29 @@ def test_a_model_for_bgr_is_fine_tuned_on_the_right_colours(tmp_path):
         assert_same(model(images), theirs(images.flip(1)).logits, rtol=0, atol=1e-5)
 
 
-def test_a_processor_that_pads_cannot_be_repeated(tmp_path):
-    assert "unrepeatable" not in describe_processor(str(save_vit(tmp_path / "plain")))
-    padding = transformers.DonutImageProcessor(size={"height": 32, "width": 32})
-    assert "DonutImageProcessor" in describe_processor(str(save_vit(tmp_path / "model", padding)))["unrepeatable"]
+@pytest.mark.parametrize("cause", ["DonutImageProcessor does more", "takes 64x32 pixels"])
+def test_preprocessing_that_cannot_be_repeated_allows_only_fine_tuning(small_set, tmp_path, cause):
+    if "Donut" in cause:
+        folder = save_vit(tmp_path / "model", transformers.DonutImageProcessor(size={"height": 32, "width": 32}))
+        name = f"transformers:{folder}"
+    else:
+        folder = save_timm(tmp_path / "model", {"pretrained_cfg": INPUT | {"input_size": [3, 64, 32]}})
+        name = f"timm:local-dir:{folder}"
+    with pytest.raises(ModelError, match=cause):
+        load(folder, CPU)
+    with pytest.raises(SystemExit, match=cause):
+        probe(name, small_set, tmp_path / "out")
+    with pytest.raises(SystemExit, match=cause):
+        train(small_set, tmp_path / "out", {"DISTILL.TEACHER": name, "DISTILL.TARGET": "embedding"})
+    keys = words(CPU, {"DATA.IMG_SIZE": 32, "DATA.BATCH_SIZE": 16, "TRAIN.EPOCHS": 1})
+    main(["--cfg", name, "--data-path", str(small_set), "--output", str(tmp_path / "tuned"), "--opts", *keys])
+    assert load(next(tmp_path.glob("tuned/*/*")), CPU).classes == sorted(CLASSES)
+
+
+def test_a_bare_state_dict_has_the_preprocessing_of_the_model_that_the_config_names(tmp_path):
+    folder = save_timm(tmp_path / "model", {"pretrained_cfg": INPUT}, "pytorch_model.bin")
+    predictor = load(folder / "pytorch_model.bin", CPU | {"MODEL.NUM_CLASSES": 3}, cfg=f"timm:local-dir:{folder}")
+    assert predictor.predict(IMAGES) == pytest.approx(by_timm(folder).softmax(1).numpy(), abs=0.01)
 
 
 def dinov2(state):
