@@ -11,15 +11,15 @@ ROWS_AT_ONCE = 4096  # Keeps temporary tensors small beside a result of images b
 
 
 def single_label_scores(predictions: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
+    """Both are means over the classes that `labels` has."""
     size = int(max(predictions.max(), labels.max())) + 1
     true, predicted, hits = (
         torch.bincount(values, minlength=size).double()
         for values in (labels, predictions, labels[labels == predictions])
     )
-    # A class that never occurs gives 0 / 0, which `nanmean` leaves out.
     return {
-        "balanced_acc": 100 * (hits / true).nanmean().item(),
-        "f1_macro": 100 * (2 * hits / (true + predicted)).nanmean().item(),
+        "balanced_acc": 100 * (hits / true)[true > 0].mean().item(),
+        "f1_macro": 100 * (2 * hits / (true + predicted))[true > 0].mean().item(),
     }
 
 
@@ -37,12 +37,12 @@ def accuracy_interval(hits: NDArray[np.bool_], groups: NDArray[np.int64] | None 
 
 
 def multi_label_scores(probabilities: torch.Tensor, labels: torch.Tensor, threshold: float) -> dict[str, float]:
-    """`map` leaves out the classes that no image has, and `f1_macro` those that are not predicted either."""
+    """`map` and `f1_macro` leave out the classes that no image has."""
     true, predicted, hits = label_counts(probabilities, labels, threshold)
     return {
         "map": 100 * average_precisions(probabilities, labels).nanmean().item(),
         "f1_micro": 100 * (2 * hits.sum() / (true + predicted).sum()).item(),
-        "f1_macro": 100 * (2 * hits / (true + predicted)).nanmean().item(),
+        "f1_macro": 100 * (2 * hits / (true + predicted))[true > 0].mean().item(),
     }
 
 

@@ -20,14 +20,15 @@ _SIDE, _MARGIN = 340, 70
 
 
 def scores_by_column(values: torch.Tensor, labels: torch.Tensor) -> list[dict[str, float]]:
-    """As scikit-learn's, over the cells that are not blank. They need one such cell, and `r2` needs two."""
+    """As scikit-learn's, over the cells that are not blank. A constant column has no variance to explain, and no R²."""
     scores = []
     for predicted, true in zip(values.double().T, labels.double().T, strict=True):
         errors, true = (predicted - true)[~true.isnan()], true[~true.isnan()]
-        squared, spread = errors.square().mean().item(), (true - true.mean()).square().mean().item()
-        r2 = 1 - squared / spread if spread else float(squared == 0)
-        figures = {"mae": errors.abs().mean().item(), "rmse": math.sqrt(squared), "r2": r2}
-        scores.append({name: figures[name] for name in FIGURES if len(true) > (name == "r2")})
+        squared = errors.square().mean().item()
+        figures = {"mae": errors.abs().mean().item(), "rmse": math.sqrt(squared)} if len(true) else {}
+        if len(true) and true.min() < true.max():
+            figures["r2"] = 1 - squared / true.var(correction=0).item()
+        scores.append(figures)
     return scores
 
 
@@ -78,7 +79,7 @@ def _plot(
     points = np.stack([true, predicted], 1).astype(float)
     points = points[np.isfinite(points).all(1)]
     low, high = (points.min(), points.max()) if len(points) else (0, 1)
-    padding = 0.04 * (high - low) or 1
+    padding = 0.04 * ((high - low) or abs(high)) or 1
     low, high = low - padding, high + padding
     picture = Image.new("RGB", (_SIDE + _MARGIN + 20, _SIDE + _MARGIN + 20), "white")
     pen, font = ImageDraw.Draw(picture, "RGBA"), ImageFont.load_default(12)

@@ -13,6 +13,7 @@ from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.data.targets.one_class import OneClass
+from vitkiln.engine.reports import regression
 from vitkiln.engine.reports.classification import warn_if_top1_flatters, write_single_label_report
 from vitkiln.engine.reports.files import draw_confusion_matrix
 from vitkiln.engine.scores import multi_label_scores, single_label_scores
@@ -63,7 +64,7 @@ def test_scores_equal_scikit_learns():
     labels, predictions = (torch.randint(high, (200,), generator=generator) for high in (5, 7))
     assert single_label_scores(predictions, labels) == pytest.approx({
         "balanced_acc": 100 * sklearn_metrics.balanced_accuracy_score(labels, predictions),
-        "f1_macro": 100 * sklearn_metrics.f1_score(labels, predictions, average="macro"),
+        "f1_macro": 100 * sklearn_metrics.f1_score(labels, predictions, labels=range(5), average="macro"),
     })  # fmt: skip
     labels = torch.rand(200, 6, generator=generator) < 0.3
     scores = (torch.rand(200, 6, generator=generator) * 0.8 + 0.2 * labels).round(decimals=1)  # With many ties.
@@ -72,6 +73,19 @@ def test_scores_equal_scikit_learns():
         "f1_micro": 100 * sklearn_metrics.f1_score(labels, scores >= 0.5, average="micro"),
         "f1_macro": 100 * sklearn_metrics.f1_score(labels, scores >= 0.5, average="macro"),
     })  # fmt: skip
+    labels[:, 0] = False
+    expected = sklearn_metrics.f1_score(labels[:, 1:], scores[:, 1:] >= 0.5, average="macro")
+    assert multi_label_scores(scores, labels, 0.5)["f1_macro"] == pytest.approx(100 * expected)
+
+
+@pytest.mark.parametrize("constant", [0, 0.1, 1.7e18])
+def test_a_constant_column_has_a_plot_and_no_r2(constant):
+    varying = torch.rand(2, 30, generator=torch.Generator().manual_seed(0))
+    labels, values = (torch.stack([column, torch.full((30,), constant)], 1) for column in varying)
+    scores = regression.scores_by_column(values, labels)
+    assert scores[1] == {"mae": 0, "rmse": 0}
+    assert regression.mean_scores(scores)["r2"] == pytest.approx(sklearn_metrics.r2_score(*varying.double()))
+    assert regression._plot(labels[:, 1].numpy(), values[:, 1].numpy(), "time", scores[1]).width > 300
 
 
 def test_predictions_and_several_sizes(small_set, tmp_path):
