@@ -15,6 +15,7 @@ from vitkiln.data.datasets.separation import Earlier, comparable_with, leave_out
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given
+from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.labels import SPELLING
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
@@ -86,8 +87,8 @@ def _choose_reading(
     habits = {} if is_same_path(config, run) else SPELLING
     found = {name: {key: each[key] for key in each if key not in habits} for name, each in earlier.found.items()}
     afresh, as_given = Earlier(found, history=earlier.history), with_values(config, NO_HOLDOUT)
-    if not (given := _try_opening(as_given, classes, afresh)) and earlier.adjust:
-        given = _try_opening(as_given, classes, afresh := replace(afresh, adjust=earlier.adjust))
+    if not (given := _try_opening(as_given, classes, afresh)) and earlier.adjust and is_same_path(config, run):
+        given = _try_opening(as_given, classes, afresh := replace(earlier, split=None))
     if given and given.source.holdout and record.holdout:  # Unlabelled data has one by default, which is not for this.
         given = None
 
@@ -95,10 +96,30 @@ def _choose_reading(
         has_other_val = record.holdout and given and given.source.origin != own_val.source.origin
         if holds_out(config) or not has_other_val:
             return restored, earlier
-    if meanings := [f"{name} {lost[name]}" for name in _MEANING_KEYS if name in lost]:
-        log.warning(f"The run's labels were read with {', '.join(meanings)}. For other data, set those again.")
     # Without a validation split, the record's holdout takes all the images that its run did not have.
-    return as_given, afresh if given or not record.holdout else replace(afresh, split=record)
+    if record.holdout and not given and _lacks_validation(as_given, classes, afresh):
+        afresh = replace(afresh, split=record)
+    meanings = {name: values[name] for name in _MEANING_KEYS if name in values}
+    return _with_meanings(as_given, meanings, classes, afresh), afresh
+
+
+def _with_meanings(config: CfgNode, meanings: dict[str, Any], classes: Sequence[str] | None, how: Earlier) -> CfgNode:
+    """Another table's labels mean what the run's did, though their column may have another title."""
+    for keys in (meanings, {name: value for name, value in meanings.items() if name != "DATA.TABLE.LABEL_COLUMN"}):
+        if keys and not new_conflicts(config, keys) and _try_opening(with_values(config, keys), classes, how):
+            log.info(f"Reading the labels as the run did, with {', '.join(f'{name} {keys[name]}' for name in keys)}")
+            return with_values(config, keys)
+    return config
+
+
+def _lacks_validation(config: CfgNode, classes: Sequence[str] | None, earlier: Earlier) -> bool:
+    """A validation split that is there, but is refused, must not be passed over."""
+    try:
+        with muted():
+            scored = open_as_given(config, classes, trains=False, earlier=earlier).val
+    except DataError as error:
+        return isinstance(error, NoLabels)
+    return isinstance(scored, ImageDataset) and bool(scored.source.holdout)
 
 
 def _try_opening(config: CfgNode, classes: Sequence[str] | None, earlier: Earlier) -> ImageDataset | None:

@@ -136,7 +136,9 @@ def test_a_copy_of_the_runs_table_gives_the_runs_labels(tmp_path, capsys):
     assert score(copy, tmp_path / "out", False)["loss"] == pytest.approx(own["loss"])
     (copy / "val.csv").write_text("\n".join((copy / "val.csv").read_text().splitlines()[:-2]))
     score(redraw(copy), tmp_path / "out", False)
-    assert "were read with DATA.TABLE.MIN_SCORE 0.5" in capsys.readouterr().out
+    assert "as the run did, with DATA.TABLE.MIN_SCORE 0.5" in capsys.readouterr().out
+    rows = next(tmp_path.glob("out/*/*/eval_*/predictions.csv")).read_text().splitlines()
+    assert not [row for row in rows if row.split(",")[1] == "ant|bee"]
 
 
 def test_a_test_split_is_compared_with_validation_and_training(tmp_path, capsys):
