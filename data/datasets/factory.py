@@ -2,26 +2,28 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from yacs.config import CfgNode
 
 from vitkiln.config import with_values
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
 
 from ..sources.decode import Decoding
-from ..sources.entries import NoTestSplit
+from ..sources.entries import NoLabels, NoTestSplit, WrongLevel
 from ..targets.base import Target
 from ..targets.build import target_for
 from ..targets.no_labels import Unlabelled
 from .custom import CustomImages, declared_classes, unpack_item
+from .finding import advise_tables
 from .holdout import Items, hold_out_items
 from .images import ImageDataset, Images
 from .separation import NOTHING_EARLIER, Earlier
-from .splits import open_datasets
+from .splits import build_finder, open_datasets
 from .streams import StreamImages, StreamSettings
 from .unlabelled import open_unlabelled
 from .wrappers import MappedDataset, is_stream
@@ -61,7 +63,8 @@ def open_data(
         raise DataError("There is a training set but none for validation. Give one, or set DATA.VAL_HOLDOUT.")
 
     with user_code("the data set, while opening it"):
-        target = val_target = target_for(config)
+        reader: Any = build_finder(config, earlier).target
+        target = val_target = replace(target_for(config), meaning=reader.meaning)
         if config.DATA.UNLABELLED:
             # A validation set keeps its labels only if it is not held out, and has labels in named classes.
             target, names = Unlabelled(), declared_classes(val)
@@ -87,7 +90,12 @@ def open_data_path(
     split: str = "val",
 ) -> tuple[ImageDataset | None, ImageDataset]:
     opener = open_unlabelled if config.DATA.UNLABELLED else open_datasets
-    return opener(config, classes, trains=trains, reindex=reindex, earlier=earlier, split=split)
+    try:
+        return opener(config, classes, trains=trains, reindex=reindex, earlier=earlier, split=split)
+    except (NoLabels, NoTestSplit, WrongLevel) as error:
+        advice = advise_tables(config, build_finder(config, earlier), split if trains is False else "train")
+        new = [line for line in advice if line.removeprefix("Not used: ") not in str(error)]
+        raise type(error)(f"{error}{indented(new)}") from None
 
 
 def open_test_split(config: CfgNode, train: ImageDataset | None, val: ImageDataset) -> ImageDataset | None:

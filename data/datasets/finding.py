@@ -1,6 +1,8 @@
 """Where a config's training, validation and test splits lie."""
 
+import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,10 +13,11 @@ from vitkiln.utils.log import log, muted
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
 
-from ..sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit, words_of
+from ..sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit, as_opts, words_of
 from ..sources.layouts import Finder, folders_listing
 from ..sources.source import Source, open_source
 from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
+from ..sources.tables.finding import tables_near
 from ..sources.tables.table import Table, download_table
 from ..sources.unlabelled import holds_images, unlabelled_listing
 from ..targets.no_labels import Unlabelled
@@ -132,6 +135,31 @@ def open_test_images(config: CfgNode, finder: Finder, train: Listing | None, fou
             except DataError:  # They hold no images.
                 return None
     return source and with_groups(source, config, root, required=False)
+
+
+def advise_tables(config: CfgNode, finder: Finder, split: str) -> list[str]:
+    """For an error about the labels of `split`: the option for each table that is not in use, or its fault."""
+    lines, used = [], None
+    with muted():
+        root = data_root(config)
+        with suppress(DataError):
+            used = find_train(config.DATA, root, finder, required=False)
+    if not root.is_dir():
+        return []
+    for name in ("train", "val") if split == "train" else (split,):
+        folders = [root, *filter(Path.is_dir, named_for(root, name))]
+        for file in dict.fromkeys(file for folder in folders for file in tables_near(folder, name)):
+            path = os.path.relpath(file, root)
+            is_for_validation = bool(words_of(path) & {*SPLIT_NAMES["val"], "dev", "eval", "holdout"})
+            if (used and used.origin == file) or (split == "train" and is_for_validation != (name == "val")):
+                continue
+            if name == "train" and used and used.table:
+                continue
+            if not (fault := finder.fault_of(Table(file, name, root))):
+                lines.append(f"{as_opts(f'DATA.TABLE.{name.upper()}', path)}    (if that table has the labels)")
+            elif file.suffix.lower() in (".csv", ".tsv"):
+                lines.append(f"Not used: {fault}")
+    return list(dict.fromkeys(lines))
 
 
 def _val_under(path: Path, finder: Finder) -> Listing | None:

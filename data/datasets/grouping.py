@@ -113,8 +113,13 @@ def _folders_that_may_be_groups(index: Index, root: Path) -> tuple[str, str] | N
     return None
 
 
-def check_shared_groups(train: Source, scored: Source, title: str, config: CfgNode, refuses: bool) -> None:
-    """Only groups that the config names are refused. A column that merely looks like one gets a warning."""
+def check_shared_groups(
+    train: Source, scored: Source, title: str, config: CfgNode, refuses: bool, is_scored: bool = False
+) -> None:
+    """If it `refuses`, that is for the groups that the config names.
+
+    If a new model `is_scored` on the split, a column that plainly holds groups is refused too.
+    """
     ours, theirs = scored.index.split_groups, train.index.split_groups
     if not (shared := np.flatnonzero(np.isin(ours, theirs) & (ours != NO_GROUP))).size:
         return
@@ -124,4 +129,10 @@ def check_shared_groups(train: Source, scored: Source, title: str, config: CfgNo
     )
     if refuses and has_groups(config):
         raise DataError(f"{problem} Move each group to one split, or add --opts DATA.ALLOW_OVERLAP true")
+    if is_scored and plainly_holds_groups(scored.found.get("group column", "")):
+        options = [
+            f"{as_opts('DATA.ALLOW_OVERLAP', 'true')}    (take the splits as they are)",
+            f"{as_opts('DATA.TABLE.GROUP_COLUMN', 'none')}    (the images are independent)",
+        ]
+        raise DataError(f"{problem} Move each group to one split, or choose one:{indented(options)}")
     log.warning(problem)

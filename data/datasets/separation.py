@@ -43,7 +43,7 @@ class Earlier:
     split: SplitRecord | None = None  # Its images keep their sides.
     history: Sequence[SplitRecord] = ()  # Its own record, and then those of its starting weights and teachers.
     keeps_validation: bool = False  # Even images that were trained on, so that a run ends as it began.
-    reading: str = ""  # A migration's name for its `adjust`. Checkpoints keep it.
+    reading: str = ""  # A migration's name for its `adjust`. Checkpoints keep it. Doubts then only warn.
     adjust: Callable[[Finder], Finder] | None = None
 
     def holdout(self, config: CfgNode) -> Holdout | None:
@@ -121,7 +121,9 @@ def separate(
     elif trains and given and seeks_copies and is_small and is_known(pool.identities).any():
         log.info("No training image is a copy of a validation image, so none is left out")
     for title, split in scored.items():
-        check_shared_groups(train, split, title, config, refuses=not record)
+        check_shared_groups(
+            train, split, title, config, refuses=not record, is_scored=title == "validation" and not record
+        )
     return train, val
 
 

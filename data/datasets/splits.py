@@ -12,9 +12,10 @@ from yacs.config import CfgNode
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
+from vitkiln.utils.storage.places import local_path
 
 from ..sources.decode import Decoding
-from ..sources.entries import NO_CLASS, Listing, NoLabels, NoValidationSplit
+from ..sources.entries import NO_CLASS, WNID, Listing, NoLabels, NoValidationSplit
 from ..sources.identity import MOST_READ
 from ..sources.index import Index
 from ..sources.labels import SPELLING
@@ -24,6 +25,7 @@ from ..targets.base import UNLABELLED, Target
 from ..targets.build import check_packed_kind, target_for
 from ..targets.class_names import all_in_imagenet, class_list, labels_in
 from ..targets.one_class import OneClass
+from .doubts import refuse_doubts, refuse_unused_tables
 from .finding import data_root, find_test, find_train, find_val, is_official_test, open_test_images
 from .grouping import check_shared_groups, has_groups, with_groups
 from .holdout import Holdout
@@ -60,14 +62,14 @@ def open_datasets(
     if split != "val":
         splits = _open_other_split(config, earlier, split, reindex)
     elif holdout := earlier.holdout(config):
-        splits = _open_with_holdout(config, earlier, holdout, trains, reindex)
+        splits = _open_with_holdout(config, earlier, holdout, bool(classes), trains, reindex)
     else:
         try:
             splits = _open_given_splits(config, earlier, bool(classes), trains, reindex)
         except NoValidationSplit as cause:
             if trains is False:
                 raise
-            splits = _open_with_holdout(config, earlier, cause, trains, reindex)
+            splits = _open_with_holdout(config, earlier, cause, bool(classes), trains, reindex)
     if data.DEBUG:
         splits = splits._replace(train=splits.train and for_debugging(splits.train), val=for_debugging(splits.val))
     train, val, _ = splits
@@ -78,12 +80,17 @@ def open_datasets(
 
     is_imagenets = splits.val_is_borrowed and not train
     classes = list(classes or target.class_list(train or val, data, "imagenet" if is_imagenets else data.DATASET))
-    val_set = label_validation(splits, classes, config)
+    val_set = label_validation(splits, classes, config, earlier)
     train_set = labelled(train, classes, target, decoding) if train and trains is not False else None
 
     counts = f"{len(train_set)} training and " if train_set else ""
     note = "; validation in ImageNet-1k's, matched by wnid" if val_set.classes != classes else ""
     log.info("Data: %s%d %s images, %s%s", counts, len(val), SPLIT_TITLES[split], target.describe(classes), note)
+    if train and train_set and 0 < len(train.classes) < len(classes) and WNID.fullmatch(classes[0]):
+        log.warning(
+            f"The data has {len(train.classes)} of ImageNet's classes, but the head has {len(classes):,}. For a head "
+            "of only those, add --opts DATA.DATASET folder"
+        )
     return train_set, val_set
 
 
@@ -106,7 +113,10 @@ def _open_given_splits(
     if train and not val_is_borrowed:
         _check_same_spelling(train, val)
     is_confirmed = train and not set(val.classes).isdisjoint(train.classes)
-    _check_labels(train or val, None if is_confirmed else train_listing, config, earlier, is_training=bool(train))
+    check_splits(
+        {"train": train, "val": val} if train and trains is not False else {"val": val}, config, earlier, trains
+    )
+    _check_labels(train or val, None if is_confirmed else train_listing, config, earlier, has_classes)
 
     train = train and with_groups(train, config, root, required=trains is not False)
     if train and trains:
@@ -119,7 +129,12 @@ def _open_given_splits(
 
 
 def _open_with_holdout(
-    config: CfgNode, earlier: Earlier, holdout: Holdout | NoValidationSplit, trains: bool | None, reindex: bool
+    config: CfgNode,
+    earlier: Earlier,
+    holdout: Holdout | NoValidationSplit,
+    has_classes: bool,
+    trains: bool | None,
+    reindex: bool,
 ) -> Splits:
     """`holdout` may be the error for a missing validation split. It is raised, unless there is a test split."""
     data, root, finder = config.DATA, data_root(config), build_finder(config, earlier)
@@ -130,7 +145,8 @@ def _open_with_holdout(
     assert listing is not None
     _report_layouts(finder, data, {"train": listing})
     pool = open_source(listing, reindex)
-    _check_labels(pool, listing, config, earlier, is_training=True)
+    check_splits({"train": pool}, config, earlier, trains)
+    _check_labels(pool, listing, config, earlier, has_classes)
     test = open_test_images(config, finder, listing, pool.found) if trains is not None and _is_small(pool) else None
     if not isinstance(holdout, Holdout):
         log.info(f"{root} has no validation split. Its test split is kept for --eval --split test.")
@@ -154,21 +170,36 @@ def default_holdout(config: CfgNode, images: int, shares: dict[int, float]) -> H
     return replace(Holdout.of(config), share=next(share for least, share in shares.items() if images >= least))
 
 
+def check_splits(splits: dict[str, Source], config: CfgNode, earlier: Earlier, trains: bool | None) -> None:
+    """A run that has begun goes on training on its data. Only one of an earlier release may score doubtful data."""
+    data = config.DATA
+    if data.LAYOUT == "auto" and not (earlier.split or earlier.reading or data.TRAIN_FOLDERS):
+        val_path = local_path(data.VAL_PATH).absolute() if data.VAL_PATH else None
+        with muted():
+            homes = {name: (val_path if name == "val" else None) or data_root(config) for name in splits}
+        refuse_unused_tables({name: (homes[name], splits[name]) for name in splits}, build_finder(config, earlier))
+    for name, source in splits.items():
+        goes_on = name == "train" and trains is not False and earlier.split
+        refuse_doubts(source.doubts, name, data.ALLOW, only_warns=bool(goes_on or earlier.reading))
+
+
 def _check_labels(
-    source: Source, listing: Listing | None, config: CfgNode, earlier: Earlier, is_training: bool
+    source: Source, listing: Listing | None, config: CfgNode, earlier: Earlier, has_classes: bool
 ) -> None:
-    """The labels of a run that has begun are not doubted again."""
+    """The labels of a run that has begun are not refused again, and neither are those that a pack was made with."""
     if listing and config.DATA.LAYOUT == "auto" and not (config.DATA.ZIP_MODE or earlier.split):
         refuse_folders_that_are_no_classes(source, listing)
     check_packed_kind(source, target_for(config))
-    target_for(config).check(source, config, is_training and not earlier.split)
+    for doubt in () if has_classes else target_for(config).doubts(source, config.DATA):
+        only_warns = earlier.split or earlier.reading or (source.packed and doubt.name)
+        refuse_doubts([doubt], "train", config.DATA.ALLOW, bool(only_warns))
 
 
 def _open_other_split(config: CfgNode, earlier: Earlier, split: str, reindex: bool) -> Splits:
     """The test split, or the training split, to be scored."""
     data, root, finder = config.DATA, data_root(config), build_finder(config, earlier)
     if split == "train" and (holdout := earlier.holdout(config)):
-        train = _open_with_holdout(config, earlier, holdout, None, reindex).train
+        train = _open_with_holdout(config, earlier, holdout, True, None, reindex).train
         assert train is not None
         return Splits(None, train, False)
     listing = find_train(
@@ -180,12 +211,15 @@ def _open_other_split(config: CfgNode, earlier: Earlier, split: str, reindex: bo
         train = with_groups(open_source(listing, reindex), config, root, required=False) if listing else None
     if split == "train":
         assert train is not None
+        check_splits({"train": train}, config, earlier, trains=False)
         return Splits(None, train, False)
     listing = find_test(data, root, finder.following(train.found) if train else finder, listing)
     log.info("test: %s layout, %s", listing.layout, listing.origin)
     test = with_groups(open_source(listing, reindex), config, root, required=False)
+    check_splits({"test": test}, config, earlier, trains=False)
     if train and not data.ALLOW_OVERLAP:
-        check_shared_groups(train, test, "test", config, refuses=True)
+        is_scored = bool(earlier.split) and not earlier.reading
+        check_shared_groups(train, test, "test", config, refuses=True, is_scored=is_scored)
     return Splits(train, test, False)
 
 
@@ -224,12 +258,13 @@ def labelled(
     return ImageDataset(source, classes, target.labels_in(classes, source, train), decoding, target)
 
 
-def label_validation(splits: Splits, classes: list[str], config: CfgNode) -> ImageDataset:
+def label_validation(splits: Splits, classes: list[str], config: CfgNode, earlier: Earlier) -> ImageDataset:
     train, val, target = splits.train, splits.val, target_for(config)
     check_packed_kind(val, target)
     if splits.val_is_borrowed or not train or val.declared_classes not in (None, classes):
         own_classes = target.validation_classes(classes, val, config.DATA.DATASET)
         classes, train = own_classes, train if own_classes is classes else None
+    refuse_doubts(target.doubts_in(classes, val, train), "val", config.DATA.ALLOW, only_warns=bool(earlier.reading))
     return labelled(val, classes, target, Decoding.from_config(config), train)
 
 

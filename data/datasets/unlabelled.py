@@ -24,7 +24,16 @@ from .finding import data_root, find_test, find_train, find_val, open_test_image
 from .grouping import has_groups, with_groups
 from .images import ImageDataset
 from .separation import NOTHING_EARLIER, Earlier, separate
-from .splits import Splits, build_finder, default_holdout, for_debugging, label_validation, labelled, spares_test_split
+from .splits import (
+    Splits,
+    build_finder,
+    check_splits,
+    default_holdout,
+    for_debugging,
+    label_validation,
+    labelled,
+    spares_test_split,
+)
 
 # The share to hold out of a set with at least this many images, if there is no validation split.
 _DEFAULT_HOLDOUT = {200_000: 0.005, 200: 0.05, 0: 0.25}
@@ -48,6 +57,8 @@ def open_unlabelled(
         val = open_source(find_test(data, root, finder, listed), reindex)
     elif split == "val" and not holdout and (data.VAL_PATH or data.TABLE.VAL or val_paths or listed):
         val = _open_validation(config, earlier, val_paths, reindex, trains)
+    if val:
+        check_splits({split: val}, config, earlier, trains)
     val = val and with_groups(val, config, root, required=False)
 
     train = None
@@ -73,7 +84,7 @@ def open_unlabelled(
         val_set = labelled(val, classes or [], Unlabelled(), decoding)
     else:
         classes = list(classes or target_for(config).class_list(val, data, data.DATASET))
-        val_set = label_validation(Splits(None, val, True), classes, config)
+        val_set = label_validation(Splits(None, val, True), classes, config, earlier)
     train_set = labelled(train, classes or [], Unlabelled(), decoding) if train and trains is not False else None
     kind = "labelled" if val_set.labelled else "unlabelled"
     log.info(f"Data: {len(train_set or ())} unlabelled training and {len(val)} {kind} validation images")

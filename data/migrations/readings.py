@@ -1,13 +1,16 @@
-"""How earlier releases read labels. A run keeps one of these only if today's reading does not give its labels."""
+"""How earlier releases read labels. A run of theirs keeps one of these, and its data is then not doubted."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label
 from ..sources.layouts import Finder
 from ..targets.cells import TAG_SEPARATORS, split_cell
+from ..targets.flags import FlagMeaning, parse_score
 from ..targets.label_lists import choose_separators, given_separator
+from ..targets.numbers import Numbers
 from ..targets.one_class import OneClass
 from ..targets.tags import Tags, cleaned_tag
 
@@ -61,13 +64,49 @@ class _PlainTags(Tags):
             )
 
 
+class _GuessedMeaning(FlagMeaning):
+    """n/a means no, any score above 0 means yes, and the first class wins a tie."""
+
+    def check_mix(self, values: Collection[str]) -> None:
+        pass
+
+    def _value(self, name: str, text: str) -> float:
+        return 0 if math.isnan(parse_score(text) or 0) else super()._value(name, text)
+
+    def _is_present(self, score: float) -> bool:
+        return score > 0
+
+    def _of_tie(self, names: list[str]) -> list[str]:
+        return names[:1]
+
+
+class _NumbersByPlace(Numbers):
+    """Columns without titles are called 0, 1, 2 and so on."""
+
+    def read(self, rows: Rows[ImageT], file: LabelFile) -> Iterator[tuple[Place, ImageT, list[float]]]:
+        rows = list(rows)
+        if not file.has_titles and len(file.titles) > 1:
+            file.titles = file.scan.found["label columns"] = list(map(str, range(len(file.titles))))
+        return super().read(rows, file)
+
+
+def _guessing(finder: Finder) -> Finder:
+    target: Any = finder.target
+    meaning = _GuessedMeaning(target.meaning.uncertain, target.meaning.min_score)
+    target = _NumbersByPlace() if isinstance(target, Numbers) else replace(target, meaning=meaning)
+    return replace(finder, target=target, joins_lines=False)
+
+
 def _unchecked(finder: Finder, one_class: OneClass, *unused_columns: str) -> Finder:
     targets: dict[type, Any] = {OneClass: one_class, Tags: _PlainTags()}
     keys = {**finder.table_keys, **dict.fromkeys(unused_columns, "none")}
-    return replace(finder, target=targets.get(type(finder.target), finder.target), table_keys=keys, checks_tables=False)
+    target = targets.get(type(finder.target), finder.target)
+    return _guessing(replace(finder, target=target, table_keys=keys, checks_tables=False))
 
 
+LATEST = "labels of version 3"
 READINGS: dict[str, Callable[[Finder], Finder]] = {
+    LATEST: _guessing,
     "labels of version 1": lambda finder: _unchecked(finder, _AsWritten(), "SCORE_COLUMN", "SPLIT_COLUMN"),
     "folders of version 1": lambda finder: replace(finder, layout="folder"),
     "labels of version 2": lambda finder: _unchecked(finder, _WithoutVectors(), "SCORE_COLUMN"),

@@ -33,9 +33,9 @@ from ..sources.identity import MOST_READ, NO_MATCH, is_among, match_images, with
 from ..sources.index import IDENTITY, Index
 from ..sources.source import Source
 from ..sources.tables.groups import NO_GROUP
-from .readings import READINGS
+from .readings import LATEST, READINGS
 
-_READINGS_OF_VERSION = {1: [*READINGS], 2: ["labels of version 2"]}
+_READINGS_OF_VERSION = {1: [*READINGS], 2: [LATEST, "labels of version 2"]}
 _OTHER_DATA_KEYS = ("DATA.HOLDOUT_SEED", "DATA.MULTI_LABEL", "DATA.REGRESSION", "DATA.FNAME_FORMAT", "TEXT.ENABLED")
 
 
@@ -91,7 +91,7 @@ def with_recorded_split(contents: dict[str, Any], config: CfgNode) -> dict[str, 
         return contents
     own = _data_config(stored, stored["DATA.DATA_PATH"], config)
     if stored["DATA.FACTORY"]:
-        return contents | {"splits": [_of_own_data(own, version).describe()]}
+        return contents | {"splits": [_of_own_data(own, version).describe()], "reading": LATEST}
 
     count = int(contents["plan"]["training images"].split()[0])
     sample = np.zeros(len(contents.get("image_checksums", ())), IDENTITY)
@@ -106,7 +106,7 @@ def with_recorded_split(contents: dict[str, Any], config: CfgNode) -> dict[str, 
             _check_is_other_data(here, contents, count, is_own=is_same_path or config.TRAIN.ALLOW_CHANGES)
         holdout = Holdout.of(own) if holds_out(own) else None
         record = SplitRecord(as_rows(sample, TRAIN), holdout=holdout, is_complete=len(sample) == count)
-        return contents | {"splits": [record.describe()]}
+        return contents | {"splits": [record.describe()], "reading": LATEST}
 
     records = _with_checksums(found, sample, count)
     return contents | {"splits": [record.describe() for record in records], "reading": found.reading}
@@ -164,7 +164,7 @@ def split_of_store(manifest: Any, config: CfgNode, has_own_data: bool) -> Earlie
         return None
     version = manifest.probes.get("read_version", 1)
     if has_own_data:
-        return Earlier(split=_of_own_data(config, version))
+        return Earlier(split=_of_own_data(config, version), reading=LATEST, adjust=READINGS[LATEST])
     splits = list(_candidates(config, {}, [version]))
     splits.sort(key=lambda split: split.train.fingerprint != manifest.fingerprint)  # A store may have grown since.
     return splits[0].as_earlier() if splits else None
@@ -173,7 +173,7 @@ def split_of_store(manifest: Any, config: CfgNode, has_own_data: bool) -> Earlie
 def split_of_state(state: dict[str, Any], config: CfgNode, has_own_data: bool) -> Earlier | None:
     """For a loader's state that does not fit today's split."""
     if has_own_data:
-        return Earlier(split=_of_own_data(config, 2))
+        return Earlier(split=_of_own_data(config, 2), reading=LATEST, adjust=READINGS[LATEST])
     images, splits = state["plan"]["training images"], _candidates(config, {}, [2, 1])
     return next((split.as_earlier() for split in splits if images.endswith(split.train.fingerprint)), None)
 
@@ -197,7 +197,7 @@ def _data_config(stored: dict[str, Any], path: str, given: CfgNode) -> CfgNode:
 
 
 def _candidates(config: CfgNode, found: dict[str, Any], versions: list[int]) -> Iterator[_Split]:
-    """Each way in which the `versions` could have read the data. Today's comes first."""
+    """Each way in which the `versions` could have read the data. The latest comes first."""
     as_given = with_values(config, NO_HOLDOUT | {"DATA.DEBUG": False, "DATA.ALLOW_OVERLAP": True})
     if not has_groups(config):
         as_given = with_values(as_given, {"DATA.TABLE.GROUP_COLUMN": "none"})
@@ -206,8 +206,8 @@ def _candidates(config: CfgNode, found: dict[str, Any], versions: list[int]) -> 
         return open_data_path(as_given, trains=False, earlier=earlier, split=name)[1].source
 
     for version in versions:
-        for reading in ["", *_READINGS_OF_VERSION.get(version, ())]:
-            earlier, split = Earlier(found, SplitRecord(), adjust=READINGS.get(reading)), None
+        for reading in _READINGS_OF_VERSION.get(version, [LATEST]):
+            earlier, split = Earlier(found, SplitRecord(), reading=reading, adjust=READINGS[reading]), None
             with suppress(VitkilnError, ValueError), muted():
                 wholes, holdout = [open_split(earlier, "train")], Holdout.of(config) if holds_out(config) else None
                 if not holdout:

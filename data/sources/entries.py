@@ -30,14 +30,14 @@ IMAGE_SUFFIXES = (
     ".gif",
     ".avif",
 )
-_UNREADABLE_IMAGE_SUFFIXES = (
-    ".heic .heif .hif .jxl .jp2 .dng .cr2 .cr3 .nef .arw .raf .exr .tga .psd .svg .dcm .pbm .pnm"
-)
+_UNREADABLE_IMAGE_SUFFIXES = (".heic", ".heif", ".hif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf",
+                              ".exr", ".tga", ".psd", ".svg", ".dcm", ".pbm", ".pnm")  # fmt: skip
 SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "validation", "valid"), "test": ("test", "testing")}
 SPLIT_WORDS = {name for names in SPLIT_NAMES.values() for name in names}
 IMAGE_WORDS = {"images", "image", "imgs", "img", "jpegimages"}  # In the names of folders that are no class.
 NO_CLASS = "(no class)"  # Of an image that has only a caption, or is read without its label.
 UNSURE = "\x1e"  # Before the name of a tag that counts neither as present nor as absent.
+PARTIAL = "partial"  # The name of a doubt about a split that lacks images. `DATA.ALLOW` adds the split's name.
 PARQUET_ADVICE = "Parquet files are not read in place. Convert them once: vitkiln pack --data-path FOLDER --to PACKED"
 WNID = re.compile(r"n\d{8}")
 
@@ -59,6 +59,17 @@ class NoValidationSplit(NoLabels):
 
 class NoTestSplit(DataError):
     pass
+
+
+class WrongLevel(DataError):
+    """The folders that would be the classes are splits."""
+
+
+class Doubt(NamedTuple):
+    """A sign that data is not read as its owner means it. It stops a new run."""
+
+    name: str  # For `DATA.ALLOW`. Empty if the message offers a key that settles the matter.
+    message: str
 
 
 class Entry(NamedTuple):
@@ -86,25 +97,33 @@ class Scan:
     def __init__(self) -> None:
         self.stamps: dict[str, list[int] | None] = {}
         self.skipped: Counter[str] = Counter()
+        self.unreadable: list[str] = []  # The skipped files that are images, in a format that we cannot read.
         self.notes: list[tuple[int, str]] = []
+        self.doubts: list[Doubt] = []
         self.found: Found = {}
 
     def note(self, message: str, level: int = logging.WARNING) -> None:
         """It is kept with the index, and logged each time that is opened."""
         self.notes.append((level, message))
 
+    def doubt(self, name: str, message: str) -> None:
+        """It is kept with the index, so that every start can refuse it."""
+        self.doubts.append(Doubt(name, message))
+
     def watch(self, path: str | Path) -> None:
         """Call this with each folder and file before reading it. If any of them changes, the index is built again."""
         self.stamps[str(path)] = stamp_of(path)
 
-    def skip(self, name: str) -> None:
+    def skip(self, path: str, has_class: bool = True) -> None:
         """Call this with each file that is passed over because it is no image that we can read."""
-        self.skipped[os.path.splitext(name)[1].lower()[:16] or "without extension"] += 1
+        self.skipped[os.path.splitext(path)[1].lower()[:16] or "without extension"] += 1
+        if has_class and is_unreadable_image(path):
+            self.unreadable.append(path)
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> tuple[str, bool]:
     """A sentence with the counts by extension, and whether some of the files are images."""
-    images = [suffix for suffix in skipped if suffix in _UNREADABLE_IMAGE_SUFFIXES.split()]
+    images = [suffix for suffix in skipped if suffix in _UNREADABLE_IMAGE_SUFFIXES]
     shown = sorted(skipped, key=lambda suffix: (suffix not in images, -skipped[suffix]))[:10]
     text = f"Skipped {sum(skipped.values())} files: {', '.join(f'{skipped[suffix]} {suffix}' for suffix in shown)}."
     if images:
@@ -154,6 +173,10 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_unreadable_image(name: str) -> bool:
+    return name.lower().endswith(_UNREADABLE_IMAGE_SUFFIXES)
+
+
 def words_of(name: str) -> set[str]:
     """In lower case. `trainLabels_2018` has train and labels."""
     return set(re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
@@ -162,6 +185,11 @@ def words_of(name: str) -> set[str]:
 def as_opts(*words: object) -> str:
     """For advice. The words may come from a user's file, so they are quoted."""
     return f"--opts {shlex.join(map(str, words))}"
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """For a message, which must not hide that there are more."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def is_number(name: str) -> bool:
@@ -235,7 +263,7 @@ def walk(
             yield prefix + entry.name
         else:
             refuse_broken_link(entry)
-            scan.skip(entry.name)
+            scan.skip(entry.path)
 
 
 def refuse_broken_link(entry: os.DirEntry[str]) -> None:

@@ -42,7 +42,7 @@ def list_folder(split: Path, scan: Scan) -> Iterator[Entry]:
             raise unlabelled(child.path)
         else:
             refuse_broken_link(child)
-            scan.skip(child.name)
+            scan.skip(child.name, has_class=False)
 
 
 def list_folders(parts: Sequence[Path], scan: Scan) -> Iterator[Entry]:

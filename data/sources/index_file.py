@@ -24,10 +24,10 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, stamp_of
 from vitkiln.utils.log import log
 
-from .entries import Found, Scan, name_bytes
+from .entries import Doubt, Found, Scan, name_bytes
 from .index import CAPTION, IDENTITY, RECORD, Index
 
-VERSION = 7  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+VERSION = 8  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 
 _ARRAYS: dict[str, Any] = {
     "name_ends": "<i8",
@@ -62,6 +62,7 @@ class IndexFile:
         self.stamps: dict[str, list[int] | None] = header["stamps"]
         self.skipped: dict[str, int] = header["skipped"]
         self.notes: list[tuple[int, str]] = header["notes"]
+        self.doubts = [Doubt(*doubt) for doubt in header["doubts"]]
         self.found: Found = header["found"]
         self.subject: str = header["subject"]
 
@@ -153,7 +154,7 @@ def _write(path: Path, index: Index, scan: Scan, subject: str) -> None:
         pieces += [array.view(np.uint8).data, bytes(-array.nbytes % 8)]
         offset += array.nbytes + len(pieces[-1])
     facts = {"groups": index.groups, "numbers": index.numbers, "containers": index.containers}
-    scanned = {"stamps": scan.stamps, "skipped": scan.skipped, "notes": scan.notes, "found": scan.found}
+    scanned = {name: getattr(scan, name) for name in ("stamps", "skipped", "notes", "doubts", "found")}
     header = json.dumps(
         {**facts, **scanned, "subject": subject, "fingerprint": index.fingerprint(), "arrays": places}
     ).encode()

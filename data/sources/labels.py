@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -17,7 +17,6 @@ _NUMBERED_LINES = (r"(\d+)[,;\t]\s*([^,;\t]+).*", r"(\d+)[\s:]+(.+)", r"(.+?)[\s
 
 Pairs = list[tuple[str, str]]  # Each class's number and name.
 _MISSING = re.compile(r"|nan|n/a|null|<na>|#n/a|#[a-z/0]+[!?]|#+|err:\d+", re.IGNORECASE)
-_MAYBE_MISSING = ("NA", "None", "?", "-")
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")  # As NumPy and spreadsheets write it.
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2}|\.0+)?", re.ASCII)
 
@@ -100,6 +99,7 @@ class LabelFile:
     class_names: dict[str, str] | None = None
     earlier: Found = field(default_factory=dict)
     is_shards: bool = False
+    has_titles: bool = True  # Otherwise `titles` are made up.
     separator: str = ""  # Of a text table's columns.
 
     def error(self, place: Place, problem: object) -> DataError:
@@ -138,21 +138,6 @@ def clean_label(label: str) -> str:
     if label.isdecimal():  # In the digits of any script.
         label = "".join(str(int(digit)) for digit in label)
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(label)) else label
-
-
-def note_odd_labels(labels: Collection[str], file: LabelFile) -> None:
-    numbers = sum(map(is_number, labels))
-    others = sorted(label for label in labels if not is_number(label))
-    if numbers >= max(2, len(others)) and others:
-        odd = "are numbers, except for"
-    elif others := [label for label in others if label in _MAYBE_MISSING]:
-        odd = "include"
-    else:
-        return
-    file.scan.note(
-        f"The labels in {file.origin} {odd} {', '.join(others[:5])}. Each counts as a class, and numbers then count as "
-        "names. If they mark images without a label, remove those."
-    )
 
 
 def table_class_names(path: Path, scan: Scan) -> dict[str, str]:

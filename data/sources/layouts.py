@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from vitkiln.utils.errors import DataError, indented
-from vitkiln.utils.log import log
 
 from .entries import (
     IMAGE_WORDS,
@@ -45,6 +44,7 @@ class Finder:
     table_keys: Mapping[str, Any] = field(default_factory=dict)  # Those under `DATA.TABLE`.
     earlier: Mapping[str, Found] = field(default_factory=dict)  # How an earlier run read each split.
     checks_tables: bool = True
+    joins_lines: bool = True  # As in `Table`.
 
     @property
     def _seeks_tables(self) -> bool:
@@ -90,18 +90,15 @@ class Finder:
         return folders_listing(parts) if parts else None
 
     def table_with_its_own_name(self, root: Path) -> Listing | None:
-        """Beside a single folder it gives the labels. Beside several, those are the classes, and it gets a warning."""
-        if not self._seeks_tables:
+        """Beside several folders it is not taken, because those may be the classes."""
+        if not self._seeks_tables or sum(child.is_dir() for child in visible(root)) > 1:
             return None
-        tables = list(filter(_may_have_labels, map(self._ready_to_read, other_tables(root))))
-        if sum(child.is_dir() for child in visible(root)) < 2:
-            return table_listing(table) if (table := only_one_with_labels(tables)) else None
-        for table in tables[:1]:
-            option = as_opts("DATA.TABLE.TRAIN", table.file.name)
-            log.warning(
-                f"{table.file} is not used: the folders beside it are taken as the classes. To use it, add {option}"
-            )
-        return None
+        table = only_one_with_labels(list(filter(_may_have_labels, map(self._ready_to_read, other_tables(root)))))
+        return table_listing(table) if table else None
+
+    def fault_of(self, table: Table) -> str:
+        """Why it cannot give labels. Empty if it can."""
+        return _fault_of(self._ready_to_read(table))
 
     def as_split(self, path: Path, split: str) -> Listing:
         """`path` itself as a split."""
@@ -112,9 +109,10 @@ class Finder:
 
     def _ready_to_read(self, table: Table) -> Table:
         earlier = self.earlier.get(table.split, {})
-        return replace(
-            with_keys(table, self.table_keys), is_checked=self.checks_tables, target=self.target, earlier=earlier
-        )
+        table = replace(with_keys(table, self.table_keys), target=self.target, earlier=earlier)
+        if self.layout == "list":  # The user has chosen the table over the folders.
+            table = replace(table, labels_a_folder=False)
+        return replace(table, is_checked=self.checks_tables, joins_lines=self.joins_lines)
 
     def other_rows(self, train: Table, split: str = "val") -> Listing | None:
         """The split's rows of the training table, if it has a column for the split."""
@@ -192,7 +190,7 @@ class Finder:
     def _tar_readings(self, path: Path, split: str) -> Iterator[Listing]:
         suffix = label_suffix(path)
         if suffix in ("cls", "txt"):
-            yield self._shards(path, [path], split)
+            yield self._shards(path, [path], split, is_series=False)
         if suffix == "cls":
             return
         # With .txt files it may also be class folders, whose images have notes beside them.
@@ -212,7 +210,7 @@ class Finder:
             except NoLabels:
                 if not label_suffix(path, 1_000_000):  # The labels may come after all images.
                     raise
-                yield self._shards(path, [path], split)
+                yield self._shards(path, [path], split, is_series=False)
 
     def _folder_readings(self, path: Path, split: str) -> Iterator[Listing]:
         children = visible(path)
@@ -237,7 +235,7 @@ class Finder:
             kaggle = path.parent.match(KAGGLE_FOLDER)
             yield Listing("kaggle" if kaggle else "folder", path, partial(list_folder, path))
 
-    def _shards(self, origin: Path, paths: list[Path], split: str) -> Listing:
+    def _shards(self, origin: Path, paths: list[Path], split: str, is_series: bool = True) -> Listing:
         captions = self.captions and split == "train"
         names = self.table_keys.get("CLASS_NAMES")
         shards = Shards(
@@ -250,15 +248,21 @@ class Finder:
             self.table_keys.get("TAG_SEPARATOR", ""),
             self.table_keys.get("GROUP_COLUMN", ""),
             {name: value for name, value in self.earlier.get(split, {}).items() if name in SPELLING},
+            is_series,
         )
         return Listing("webdataset", origin, partial(list_shards, shards), repr(shards), earlier=shards.earlier)
 
 
 def _may_have_labels(table: Table) -> bool:
+    return not _fault_of(table)
+
+
+def _fault_of(table: Table) -> str:
     try:
-        return columns_of(table) is not None
+        return "" if columns_of(table) else f"{table.file} has no rows."
     except DataError as error:
-        return "--opts" in str(error) and not isinstance(error, NoLabels)  # It has, and a key must say which.
+        needs_a_key = "--opts" in str(error) and not isinstance(error, NoLabels)
+        return "" if needs_a_key else str(error)
 
 
 def folders_listing(parts: list[Path]) -> Listing:

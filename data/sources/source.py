@@ -23,13 +23,17 @@ from .entries import (
     FILE,
     MAPPED,
     NO_CLASS,
+    PARTIAL,
     SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
+    Doubt,
     Found,
     Listing,
     NoLabels,
     Scan,
+    WrongLevel,
+    canonical,
     describe_skipped,
     report_skipped,
     words_of,
@@ -48,6 +52,7 @@ class Source:
         """`packed` is what `pack` recorded, if it wrote this split. `parent` is the source that it was derived from."""
         self.origin, self._file, self.packed, self.found, self.parent = origin, file, packed, found, parent
         self.holdout: Any = parent.holdout if parent else None  # The `Holdout` that chose these images, if any.
+        self.doubts: list[Doubt] = parent.doubts if parent else file.doubts
         self.declared_classes: list[str] | None = packed["classes"] if packed else None
         self._storages: list[Storage] = list(map(storage_of, file.index.containers))
         self._remote = [storage for storage in dict.fromkeys(self._storages) if storage.makes_requests]
@@ -196,6 +201,8 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
                 f"{listing.origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.{skipped}"
             )
         _refuse_wrong_level(index, listing.origin)
+        if scan.unreadable and not listing.table:
+            _doubt_unconverted_images(index, listing.origin, scan)
         if listing.layout in ("folder", "tar", "zip") and index.classes:
             _note_deeper_classes(index, listing.origin, scan)
         return index
@@ -217,6 +224,24 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
     return Source(listing.origin, file, listing.packed, found | file.found)
 
 
+def _doubt_unconverted_images(index: Index, origin: Path, scan: Scan) -> None:
+    """One that lies beside a readable image of the same name, as a camera's raw file does, is not missed."""
+
+    def folder_and_stem(path: str) -> tuple[str, ...]:
+        return tuple(os.path.splitext(canonical(path))[0].split("/")[-2:])
+
+    paths = (f"{index.folder_in_archive(number)}/{index.name(number)}" for number in range(len(index.records)))
+    read = set(map(folder_and_stem, paths))
+    read |= {(stem,) for _, stem in read}  # In a shard or a flat archive, a file has no folder.
+    if missed := [path for path in scan.unreadable if folder_and_stem(path) not in read]:
+        suffix = os.path.splitext(missed[0])[1].lower()
+        scan.doubt(
+            PARTIAL,
+            f"{origin} has {len(missed)} images in a format that vitkiln cannot read, such as {missed[0]}. "
+            f"They would be left out. Convert the {suffix} files to JPEG or PNG, or move them away.",
+        )
+
+
 def _refuse_wrong_level(index: Index, origin: Path) -> None:
     """Folders inside a class are fine, unless the classes look like a wrapper folder or like splits."""
     if "/" not in index.name(0) or not 0 < len(index.classes) <= 8 or index.classes == [NO_CLASS]:
@@ -225,7 +250,7 @@ def _refuse_wrong_level(index: Index, origin: Path) -> None:
     splits = words & {*SPLIT_NAMES["train"]} and words & {*SPLIT_NAMES["val"], "test"}
     folders = {index.name(number).rpartition("/")[0] for number in (0, len(index.records) - 1)}
     if splits or (len(index.classes) == 1 and len(folders) > 1):
-        raise (DataError if splits else NoLabels)(
+        raise (WrongLevel if splits else NoLabels)(
             f"{origin} has only the classes {', '.join(index.classes)}, with folders inside them. If those are the "
             "classes, the path is one level too high: pass --data-path a deeper folder, unpacking an archive first."
         )
@@ -248,7 +273,8 @@ def refuse_folders_that_are_no_classes(source: Source, listing: Listing) -> None
     words = [words_of(name) for name in source.classes]
     splits = {word for of_class in words for word in of_class & SPLIT_WORDS}
     has_container = any(of_class & {"images", "imgs", "jpegimages", "annotations"} for of_class in words)
-    if listing.layout in ("folder", "tar", "zip") and len(words) <= 8 and (len(splits) > 1 or has_container):
+    are_splits = len(splits) > 1 or (splits and "/" in source.index.name(0))  # The other may be misspelt.
+    if listing.layout in ("folder", "tar", "zip") and len(words) <= 8 and (are_splits or has_container):
         raise NoLabels(
             f"The folders of {source.origin} are {', '.join(source.classes)}, which do not look like classes. Name its "
             "label table in DATA.TABLE.TRAIN and the images' folders in DATA.TABLE.IMAGES, or pass --data-path the "

@@ -86,7 +86,7 @@ def list_tar(path: Path, scan: Scan) -> Iterator[Entry]:
         elif parts[-1].lower().endswith(COMPRESSED):
             raise compressed_tar(f"{parts[-1]} in {path}")
         else:
-            scan.skip(parts[-1])
+            scan.skip("/".join(parts))
 
 
 def list_class_tar(path: Path, scan: Scan) -> Iterator[Entry]:
@@ -98,4 +98,4 @@ def _one_class(class_name: str, container: Path, found: Iterator[Member], scan: 
         if is_image(parts[-1]):
             yield Entry(class_name, "/".join(parts).removeprefix(f"{class_name}/"), str(container), SPAN, offset, size)
         else:
-            scan.skip(parts[-1])
+            scan.skip("/".join([class_name, *parts]))

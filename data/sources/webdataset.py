@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from .entries import (
     NO_CLASS,
+    PARTIAL,
     SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
@@ -31,7 +32,7 @@ from .tar import Member, open_tar, read_at, read_members
 
 _LONGEST_TEXT = 1 << 16
 _LABELS_INSPECTED = 100
-_SHARD_NAME = re.compile(r"(?P<prefix>(?:.*[-_.])?(?:shard)?)(?P<number>\d+)(?:-of-(?P<total>\d+))?", re.IGNORECASE)
+_SHARD_NAME = re.compile(r"(?P<prefix>(?:.*?[-_.])??(?:shard)?)(?P<number>\d+)(?:-of-(?P<total>\d+))?", re.IGNORECASE)
 _SIDECARS = ("cls", "txt", "json")
 
 
@@ -46,6 +47,7 @@ class Shards:
     tag_separator: str
     group_field: str = ""
     earlier: Found = field(default_factory=dict, repr=False)
+    is_series: bool = True  # False for a single shard that was asked for by its name.
 
 
 def _key(member: Member) -> tuple[str, str]:
@@ -88,7 +90,8 @@ def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
             _refuse_captions(first_labels, entry.container)
         name = names.get(label) if names and isinstance(label, str) else None
         yield entry._replace(label=label, hint=name or entry.hint)
-    note_missing_shards(shards.paths, shards.split, count, scan)
+    if shards.is_series:
+        _doubt_missing_shards(shards.paths, shards.split, count, scan)
 
 
 def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, Entry, Written]]:
@@ -160,21 +163,29 @@ def _fields(record: dict[str, Any], wanted: str, labels: LabelFile) -> Written |
     return as_cell(values[0]) if len(values) == 1 else tuple(str(as_cell(value)) for value in values)
 
 
-def note_missing_shards(paths: Sequence[Path], split: str, images: int, scan: Scan) -> None:
+def _doubt_missing_shards(paths: Sequence[Path], split: str, images: int, scan: Scan) -> None:
     """By the gaps in their numbers, and by the `_info.json` of timm's and Hugging Face's sets."""
     names = [name for path in paths if (name := _SHARD_NAME.fullmatch(path.stem))]
     if len(names) == len(paths) and len({name["prefix"] for name in names}) == 1:
         numbers = [int(name["number"]) for name in names]
-        expected = int(names[0]["total"] or 0) or max(numbers) + (min(numbers) != 1)
+        # Shards that are not named for their split may go on counting where another split's end.
+        first = 0 if min(numbers) > 1 and words_of(names[0]["prefix"]) & SPLIT_WORDS else min(numbers)
+        expected = int(names[0]["total"] or 0) or max(numbers) + 1 - first
         if expected > len(numbers):
-            scan.note(f"{paths[0].parent} has {len(numbers)} {split} shards, but their numbers say {expected}.")
+            scan.doubt(
+                PARTIAL,
+                f"{paths[0].parent} has {len(numbers)} {split} shards, but their numbers say {expected}. Restore the "
+                "others.",
+            )
     for info in (folder / "_info.json" for folder in paths[0].parents[:2]):
         scan.watch(info)
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, StopIteration):
             splits = json.loads(info.read_bytes())["splits"]
             declared = next(splits[name] for name in SPLIT_NAMES[split] if name in splits)["num_samples"]
-            if declared != images:
-                scan.note(f"The {split} shards hold {images} images, but {info} says {declared}.")
+            if declared > images:
+                scan.doubt(
+                    PARTIAL, f"The {split} shards hold {images} images, but {info} says {declared}. Restore the others."
+                )
 
 
 def _samples(members: list[Member], scan: Scan) -> Iterator[tuple[Member, dict[str, Member]]]:
@@ -193,7 +204,7 @@ def _samples(members: list[Member], scan: Scan) -> Iterator[tuple[Member, dict[s
         key, suffix = _key(member)
         if not is_image(member.parts[-1]):
             if suffix not in _SIDECARS:
-                scan.skip(member.parts[-1])
+                scan.skip(f"{_short_key(member.parts[-1])}.{suffix}" if "." in member.parts[-1] else member.parts[-1])
         elif sidecars := {kind: by_key[key, kind].popleft() for kind in _SIDECARS if by_key.get((key, kind))}:
             yield member, sidecars
         elif key != _short_key(key) and _short_key(key) in labelled and _short_key(key) in plain_images:

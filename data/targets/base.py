@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 
-from ..sources.entries import Listed
+from ..sources.entries import Doubt, Listed
 from ..sources.index import Index
 from ..sources.labels import ImageT, LabelFile, Place, Written
 from ..sources.source import Source
@@ -75,8 +75,13 @@ class Target(ABC):
 
     # The label column of a split on disk
 
-    def check(self, source: Source, config: CfgNode, is_training: bool) -> None:  # noqa: B027
-        """Refuses, or warns of, labels that seem to be of another kind."""
+    def doubts(self, source: Source, data: CfgNode) -> Iterable[Doubt]:
+        """About the labels from which a class list is to be made: they may be mistyped, or of another kind."""
+        return ()
+
+    def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterable[Doubt]:
+        """About the result of `labels_in`."""
+        return ()
 
     @abstractmethod
     def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:

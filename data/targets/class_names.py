@@ -3,18 +3,19 @@
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
-from ..sources.entries import WNID, NoLabels, is_number
+from ..sources.entries import WNID, Doubt, NoLabels, is_number, some_of
 from ..sources.source import Source
 
 MAX_CLASS_NUMBER = 1_000_000
 # The smallest release of ImageNet-21k has 10,450 classes. A set with fewer is taken for a subset of the full one.
 SMALLEST_21K_RELEASE = 10_000
+_MAYBE_MISSING = ("NA", "N.A.", "n.a.", "None", "?", "??", "-", "--")
 
 
 @cache
@@ -37,7 +38,6 @@ def class_list(source: Source, dataset: str, compact: bool = False) -> list[str]
         return list(imagenet_wnids())
     if dataset == "imagenet22k" and len(found) < SMALLEST_21K_RELEASE and all_in_imagenet(found, "imagenet-22k"):
         return list(imagenet_wnids("imagenet-22k"))
-    warn_of_slips(found, source)
     if numbers is None or compact:
         return list(found)
     advice = f"For a head of {len(numbers)}, add --opts DATA.COMPACT_LABELS true"
@@ -60,9 +60,10 @@ def validates_in_1k(classes: Sequence[str], val: Source, dataset: str) -> bool:
     return is_larger_imagenet and (all_in_imagenet(val.classes) or has_standard_indices)
 
 
-def labels_in(classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
-    """For each class of `source`, its index in `classes`. They are matched by name, and only failing that by number."""
-    label_of = {name: label for label, name in enumerate(classes)}
+def _names_and_numbers(
+    classes: Sequence[str], source: Source, train: Source | None
+) -> tuple[list[str], list[int] | None]:
+    """The source's classes as `classes` would name them and, if they may be indices into that list, their numbers."""
     names, numbers = source.classes, source.index.numbers
     if numbers and train and train.index.numbers:
         names = _names_in_training(source, train)
@@ -70,19 +71,40 @@ def labels_in(classes: Sequence[str], source: Source, train: Source | None = Non
     classes_are_numbers = [is_number(name) for name in classes]
     if all(map(is_number, names)) and all(classes_are_numbers):
         # The numbers are the classes' names, and not indices into the list. 001 and 1 are the same class.
-        spelling = {int(name): name for name in classes}
-        names, numbers = [name if name in label_of else spelling.get(int(name), name) for name in names], None
-    elif all(map(is_number, names)) and not any(classes_are_numbers) and not numbers:
+        known, spelling = set(classes), {int(name): name for name in classes}
+        return [name if name in known else spelling.get(int(name), name) for name in names], None
+    if all(map(is_number, names)) and not any(classes_are_numbers) and not numbers:
         # Folders named 0, 1, 2 and so on, for a model whose classes have names, as in ImageNet-V2.
-        numbers = [int(name) for name in names]
+        return names, [int(name) for name in names]
+    return names, numbers
 
-    if numbers and not any(name in label_of for name in names) and max(numbers) < len(classes):
-        log.warning("%s labels by number: taking 0 to be %s, and so on in the class list.", source.origin, classes[0])
+
+def _are_indices(classes: Sequence[str], names: list[str], numbers: list[int] | None) -> bool:
+    return numbers is not None and set(classes).isdisjoint(names) and max(numbers) < len(classes)
+
+
+def doubt_numbered_classes(classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
+    """Only ImageNet's classes have numbers that everybody agrees on."""
+    is_imagenets = len(classes) >= 1000 and WNID.fullmatch(classes[-1])
+    if not is_imagenets and _are_indices(classes, *_names_and_numbers(classes, source, train)):
+        order = some_of([f"{number} as {name}" for number, name in enumerate(classes)])
+        yield Doubt(
+            "numbered_classes",
+            f"{source.origin} labels by number, but the classes have names. It would take {order}. If that is not "
+            "certain, label the images with the names.",
+        )
+
+
+def labels_in(classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
+    """For each class of `source`, its index in `classes`. They are matched by name, and only failing that by number."""
+    label_of = {name: label for label, name in enumerate(classes)}
+    names, numbers = _names_and_numbers(classes, source, train)
+    if numbers and _are_indices(classes, names, numbers):
+        log.info("%s labels by number: taking 0 to be %s, and so on in the class list.", source.origin, classes[0])
         return list(numbers)
     if unknown := [name for name in names if name not in label_of]:
         raise (NoLabels if len(unknown) == len(names) else DataError)(
-            f"{source.origin} has {len(unknown)} classes that training lacks: {', '.join(unknown[:5])}"
-            f"{' and more' if len(unknown) > 5 else ''}. "
+            f"{source.origin} has {len(unknown)} classes that training lacks: {some_of(unknown)}. "
             f"The model's classes begin with {', '.join(classes[:3])}. Rename or remove the others."
         )
     labels = [label_of[name] for name in names]
@@ -156,15 +178,37 @@ def _as_wnids(texts: Sequence[str]) -> list[str]:
     return names
 
 
-def warn_of_slips(found: Sequence[str], source: Source) -> None:
-    """Letter case, punctuation, spaces and full-width letters. Between digits, a mark is part of the number."""
+def plain_spelling(name: str) -> str:
+    """Without letter case, punctuation, spaces and full-width letters. Between digits, a mark is part of the number."""
+    plain = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", plain) or plain
+
+
+def doubt_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
+    """About labels that may be slips for one another, or stand for a missing one."""
     spellings = defaultdict(list)
-    for name in found:
-        plain = unicodedata.normalize("NFKC", name).casefold()
-        kept = re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", plain)
-        spellings[kept or plain].append(name)
+    for name in labels:
+        spellings[plain_spelling(name)].append(name)
     if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
-        log.warning(
-            f"{source.origin}: these differ only in letter case, punctuation or the form of their letters, and count "
-            f"as different classes: {'; '.join(alike[:5])}"
+        yield Doubt(
+            "similar_labels",
+            f"{source.origin} has labels that differ only in letter case, punctuation or the form of their letters: "
+            f"{some_of(alike)}. Each would be a class of its own. Give them one spelling.",
         )
+    if not has_written_labels(source):
+        return
+    words = [name for name in labels if not is_number(name)]
+    if labels and all(re.match(r"\d{4}-\d\d-\d\d", name) for name in labels):
+        yield Doubt("odd_labels", f"The labels in {source.origin} are dates. Set DATA.TABLE.LABEL_COLUMN.")
+    are_numbers = len(labels) - len(words) >= max(2, len(words))
+    if odd := words if are_numbers else [name for name in words if name in _MAYBE_MISSING]:
+        yield Doubt(
+            "odd_labels",
+            f"The labels in {source.origin} {'are numbers, except for' if are_numbers else 'include'} {some_of(odd)}. "
+            "Each would be a class. If it marks a missing label, correct or remove those rows.",
+        )
+
+
+def has_written_labels(source: Source) -> bool:
+    """As opposed to folders, whose names were chosen one by one."""
+    return source.found.get("layout") in ("list", "webdataset")

@@ -9,7 +9,7 @@ from typing import Any
 
 from vitkiln.utils.errors import DataError, indented
 
-from ..sources.entries import as_opts, is_number
+from ..sources.entries import UNSURE, as_opts, is_number
 from ..sources.labels import ImageT, LabelFile, Place, Written
 from .cells import TAG_SEPARATORS, Scores, from_python, is_bracketed, parse_bracketed, split_cell, unwrapped
 from .flags import FLAGS, VOTES, FlagMeaning, form_of, parse_score
@@ -96,7 +96,17 @@ def read_lists(
     form = form_of(scores, file.earlier.get("flags"))
     names = list(each(lambda cell: cell if isinstance(cell, list) else meaning.names_in(cell, form, several), parsed))
     if scores:
+        try:
+            meaning.check_mix({text for cell, _ in scores for text in cell.values})
+        except ValueError as problem:
+            raise DataError(f"{file.origin}: {problem}.") from None
         _note_form(scores, form, file, picks_one=not several and meaning.min_score is None)
+    if form != VOTES and not meaning.uncertain:
+        _doubt_blanks(
+            [(place, cell) for place, cell in zip(places, parsed, strict=True) if isinstance(cell, Scores)], file
+        )
+    if left_out := sum(counts[number] for number, own in enumerate(names) if own == [UNSURE]):
+        file.scan.note(f"{file.origin}: leaving out {left_out} images whose class is uncertain", logging.INFO)
     return ((place, image, names[number]) for place, image, number in listed)
 
 
@@ -142,19 +152,25 @@ def _as_vector(cell: Parsed, width: int) -> Parsed:
     return Scores(list(map(str, range(width))), cell)
 
 
+def _doubt_blanks(rows: list[tuple[Place, Scores]], file: LabelFile) -> None:
+    """Beside ticks a blank means no. But where no is written out, a blank may be a value that is missing."""
+    place = next((place for place, scores in rows if "" in scores.values), None)
+    if place is not None and any(parse_score(text) == 0 for _, scores in rows for text in scores.values):
+        problem = (
+            "a flag is blank, although others are written as no. It would count as no. Write n/a if it is unknown."
+        )
+        file.scan.doubt("odd_labels", str(file.error(place, problem)))
+
+
 def _note_form(rows: list[tuple[Scores, int]], form: str, file: LabelFile, picks_one: bool) -> None:
     has_minus = any(parse_score(text) == -1 for scores, _ in rows for text in scores.values)
     file.scan.found["flags"] = "1, 0 and -1" if form == FLAGS and has_minus else form
     if form != VOTES or not picks_one:
         return
-    values = [([parse_score(text) or 0 for text in scores.values], count) for scores, count in rows]
-    ties = sum(count for row, count in values if row.count(max(row)) > 1)
+    sums = {round(sum(parse_score(text) or 0 for text in scores.values), 1) for scores, _ in rows}
     message = f"{file.origin}: each image's class is the one with the highest value."
-    if ties:
-        message += f" In {ties} rows that is a tie, which the first class wins."
-    has_equal_sums = len({round(sum(row), 1) for row, _ in values}) == 1
-    message += "" if has_equal_sums else " If the values are numbers to predict, set DATA.REGRESSION."
-    file.scan.note(message, logging.INFO if has_equal_sums and not ties else logging.WARNING)
+    message += "" if len(sums) == 1 else " If the values are numbers to predict, set DATA.REGRESSION."
+    file.scan.note(message, logging.INFO if len(sums) == 1 else logging.WARNING)
 
 
 def names_in_item(label: Any, classes: Collection[str], meaning: FlagMeaning, several: bool) -> list[str]:

@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.errors import DataError
 
-from ..sources.entries import NoLabels, as_opts, is_number, words_of
+from ..sources.entries import NoLabels, as_opts, is_number, some_of, words_of
 from ..sources.index import Index
 from ..sources.labels import ImageT, LabelFile, Place, Written
 from ..sources.source import Source
@@ -88,21 +88,21 @@ class Numbers(Target):
         raise DataError(f"DATA.TABLE.LABEL_COLUMN: {source.origin} was packed with the columns {', '.join(titles)}.")
 
     def describe(self, classes: Sequence[str]) -> str:
-        return f"numbers for {', '.join(classes[:5])}{' and more' if len(classes) > 5 else ''}"
+        return f"numbers for {some_of(classes)}"
 
     def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
         """The source's column for each of the `classes`."""
         titles = self.class_list(source, CfgNode(), "")
         if np.isnan(source.index.values).all():
-            raise NoLabels(f"No image of {source.origin} has a number in {', '.join(titles[:5])}.")
+            raise NoLabels(f"No image of {source.origin} has a number in {some_of(titles)}.")
         folded = [title.casefold() for title in titles]
         if all(name.casefold() in folded for name in classes):
             return [titles.index(name) if name in titles else folded.index(name.casefold()) for name in classes]
         if len(titles) == len(classes) and (_are_untitled(titles) or _are_untitled(classes)):
             return list(range(len(titles)))
         raise DataError(
-            f"{source.origin} has the columns {', '.join(titles[:10])}, but the model predicts "
-            f"{', '.join(classes[:10])}. Give them the same titles, or choose them with DATA.TABLE.LABEL_COLUMN."
+            f"{source.origin} has the columns {some_of(titles, 10)}, but the model predicts "
+            f"{some_of(classes, 10)}. Give them the same titles, or choose them with DATA.TABLE.LABEL_COLUMN."
         )
 
     def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
@@ -210,7 +210,7 @@ def _titles(width: int, file: LabelFile) -> list[str]:
     elif len(titles) <= 1:  # One cell, which may hold a vector.
         titles = _numbered(titles[0] if titles and not is_number(titles[0]) else UNTITLED, width)
     if len(set(titles)) != width:
-        raise DataError(f"{file.origin} has {width} numbers for an image, but the titles {', '.join(titles[:10])}.")
+        raise DataError(f"{file.origin} has {width} numbers for an image, but the titles {some_of(titles, 10)}.")
     return titles
 
 
@@ -219,4 +219,5 @@ def _numbered(title: str, count: int) -> list[str]:
 
 
 def _are_untitled(titles: Sequence[str]) -> bool:
-    return list(titles) in (_numbered(UNTITLED, len(titles)), list(map(str, range(len(titles)))))
+    are_columns = all(re.fullmatch(r"column_\d+", title) for title in titles)
+    return are_columns or list(titles) in (_numbered(UNTITLED, len(titles)), list(map(str, range(len(titles)))))

@@ -11,20 +11,31 @@ import numpy as np
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import indented
 from vitkiln.utils.log import log
 
-from ..sources.entries import is_number
-from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label, note_odd_labels
+from ..sources.entries import UNSURE, Doubt, as_opts, is_number, words_of
+from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label
 from ..sources.source import Source
 from ..sources.tables.formats import HEAD_ROWS
 from .base import UNLABELLED, Label, Target, as_python, partners
 from .cells import TAG_SEPARATORS, Scores, is_bracketed, is_numeric, parse_bracketed, unwrapped
-from .class_names import class_list, imagenet_wnids, labels_in, readable, validates_in_1k
+from .class_names import (
+    class_list,
+    doubt_numbered_classes,
+    doubt_spellings,
+    has_written_labels,
+    imagenet_wnids,
+    labels_in,
+    readable,
+    validates_in_1k,
+)
 from .flags import parse_score
 from .label_lists import Split, names_in_item, read_lists
 
 _LEAST_CLASSES = 8  # Fewer may well be grades, such as 1.5 and 2.5.
+_MEASURES = {"age", "year", "years", "months", "price", "weight", "mass", "height", "length", "size", "count", "score",
+             "angle", "distance", "speed", "temperature", "bmi", "yield"}  # fmt: skip
 
 
 class OneClass(Target):
@@ -38,7 +49,8 @@ class OneClass(Target):
         head = list(itertools.islice(rows := iter(rows), HEAD_ROWS))
         rows = itertools.chain(head, rows)
         if split := _split_for_vectors([written for *_, written in head]):
-            rows = read_lists(rows, file, self.meaning, lambda *_: split, several=False)
+            lists = read_lists(rows, file, self.meaning, lambda *_: split, several=False)
+            rows = (row for row in lists if row[2] != [UNSURE])
         for place, image, written in rows:
             try:
                 text = written
@@ -49,7 +61,6 @@ class OneClass(Target):
             except ValueError as problem:
                 raise file.error(place, f"{problem}. Correct or remove it.") from None
             yield place, image, label
-        note_odd_labels(set(cleaned.values()), file)
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> int:
         try:
@@ -75,12 +86,16 @@ class OneClass(Target):
             names = names_in_item(label, label_of, self.meaning, several=False)
         except (ValueError, TypeError):
             return -1
-        return label_of[names[0]] if len(names) == 1 else -1
+        return label_of.get(names[0], -1) if len(names) == 1 else -1
 
-    def check(self, source: Source, config: CfgNode, is_training: bool) -> None:
-        if is_training:
-            check_for_measurements(source, config)
-        _warn_of_lists(source)
+    def doubts(self, source: Source, data: CfgNode) -> Iterator[Doubt]:
+        if data.REGRESSION is None:
+            yield from _doubt_measurements(source)
+        yield from _doubt_lists(source)
+        yield from doubt_spellings(source.classes, source)
+
+    def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
+        return doubt_numbered_classes(classes, source, train)
 
     def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
         classes = class_list(source, dataset, data.COMPACT_LABELS)
@@ -164,37 +179,49 @@ def _only_label(written: Written) -> str:
     return "".join(labels)
 
 
-def _warn_of_lists(source: Source) -> None:
+def _doubt_lists(source: Source) -> Iterator[Doubt]:
     """A list of tags would otherwise train as a class of its own."""
-    for separators in (TAG_SEPARATORS, " "):
+    classes = set(source.classes)
+    for separators in (TAG_SEPARATORS, " ") if has_written_labels(source) else (TAG_SEPARATORS,):
         parts = {name: {part.strip(" '\"[]") for part in re.split(f"[{separators}]", name)} for name in source.classes}
         uses = Counter(part for of_name in parts.values() for part in of_name)
-        lists = [name for name, of_name in parts.items() if len(of_name) > 1]
-        # "Washington, D.C." is one name. But the parts of a list are found in other labels too.
-        recurring = any if separators != " " else all
-        lists = [name for name in lists if recurring(uses[part] > 1 for part in parts[name])]
-        if lists and (separators != " " or 2 * len(lists) >= len(parts)):
-            log.warning(
-                f"{source.origin} has labels that look like lists of tags, such as {lists[0]!r}. Each trains as a "
-                "class of its own. If an image can have several labels, set DATA.MULTI_LABEL."
+        # "Paris, France" is one name. But the parts of a list are found in other lists too, or as labels by themselves.
+        lists = [name for name in parts if len(parts[name]) > 1]
+        recurring = [name for name in lists if all(uses[part] > 1 for part in parts[name])]
+        with_a_label = [name for name in lists if parts[name] & classes]
+        if separators == " ":
+            lists = recurring if with_a_label and 2 * len(recurring) >= len(lists) > 1 else []
+        else:
+            lists = recurring + with_a_label
+        if lists:
+            option = as_opts("DATA.MULTI_LABEL", "true")
+            yield Doubt(
+                "tag_lists",
+                f"{source.origin} has labels that look like lists of tags, such as {lists[0]!r}. Each would be a class "
+                f"of its own. If an image can have several labels, add:{indented([option])}",
             )
             return
 
 
-def check_for_measurements(source: Source, config: CfgNode) -> None:
-    """Each value would become a class of its own, with an image or two."""
+def _doubt_measurements(source: Source) -> Iterator[Doubt]:
+    """Each value would become a class of its own."""
     classes = source.classes
     numeric = [name for name in classes if is_numeric(name)]
-    if config.DATA.REGRESSION is not None or len(numeric) < max(_LEAST_CLASSES, 0.9 * len(classes)):
+    if len(numeric) < max(_LEAST_CLASSES, 0.9 * len(classes)):
         return
     are_fractions = 3 * sum(not is_number(name.removeprefix("-")) for name in numeric) > len(numeric)
     mostly_differ = 2 * len(classes) > len(source)
-    message = (
-        f"The labels in {source.origin} look like measurements: {len(classes)} different values on {len(source)} "
-        f"images, such as {', '.join(numeric[:3])}. To predict them as numbers, use --cfg regression.yaml or add "
-        "--opts DATA.REGRESSION true. If they are classes, set that key to false."
-    )
-    if are_fractions and mostly_differ:
-        raise DataError(message)
-    if are_fractions or mostly_differ:
-        log.warning(message)
+    title = words_of(" ".join(source.found.get("label columns", ())))
+    is_titled_so = bool(title & _MEASURES) and not title & {"class", "group", "id"}
+    if (are_fractions and mostly_differ) or (
+        "table" in source.found and (are_fractions or mostly_differ or is_titled_so)
+    ):
+        options = [
+            f"{as_opts('DATA.REGRESSION', 'true')}    (predict them as numbers, as regression.yaml does)",
+            f"{as_opts('DATA.REGRESSION', 'false')}    (they are classes)",
+        ]
+        yield Doubt(
+            "",
+            f"The labels in {source.origin} look like measurements: {len(classes)} different values on {len(source)} "
+            f"images, such as {', '.join(numeric[:3])}. Choose one:{indented(options)}",
+        )

@@ -15,13 +15,13 @@ from yacs.config import CfgNode
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 
-from ..sources.entries import UNSURE, is_number
+from ..sources.entries import UNSURE, Doubt, is_number, some_of
 from ..sources.index import Index, stored_name
-from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label, note_odd_labels
+from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label
 from ..sources.source import Source
 from .base import Label, PackedLabels, Target, as_python, mixed
 from .cells import TAG_SEPARATORS, split_cell
-from .class_names import readable, warn_of_slips
+from .class_names import doubt_spellings, readable
 from .label_lists import Split, choose_separators, names_in_item, read_lists
 from .one_class import OneClass
 
@@ -56,7 +56,6 @@ class Tags(Target):
             images.setdefault(image, (place, set()))[1].update(cleaned[tag] for tag in tags if tag)
         for image, (place, own) in images.items():
             yield place, image, tuple(sorted(own - {UNSURE + tag for tag in own}))
-        note_odd_labels({tag.removeprefix(UNSURE) for tag in cleaned.values()}, file)
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> tuple[int, ...]:
         """Class numbers are not taken: [0, 1] could be those or a vector."""
@@ -70,11 +69,14 @@ class Tags(Target):
                 f"{len(label_of)} classes."
             ) from None
 
+    def doubts(self, source: Source, data: CfgNode) -> Iterator[Doubt]:
+        return doubt_spellings(_all_tags(_tag_sets(source.index)), source)
+
     def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
         if source.packed and self.pack_entry in source.packed:
             return list(source.packed[self.pack_entry])
         sets = _tag_sets(source.index)
-        if not (tags := sorted({tag.removeprefix(UNSURE) for of_group in sets for tag in of_group})):
+        if not (tags := _all_tags(sets)):
             raise DataError(f"No image of {source.origin} has a label.")
         if all(len(of_group) == 1 for of_group in sets):
             log.warning(
@@ -82,14 +84,13 @@ class Tags(Target):
                 "table, and check DATA.TABLE.TAG_SEPARATOR. Copies of a file in several folders count as different "
                 "images."
             )
-        warn_of_slips(tags, source)
         return sorted(tags, key=int) if all(map(is_number, tags)) else tags
 
     def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> list[tuple[int, ...]]:
         label_of, sets = {name: label for label, name in enumerate(classes)}, _tag_sets(source.index)
-        if unknown := sorted({tag.removeprefix(UNSURE) for of_group in sets for tag in of_group} - label_of.keys()):
+        if unknown := [tag for tag in _all_tags(sets) if tag not in label_of]:
             raise DataError(
-                f"{source.origin} has {len(unknown)} labels that training lacks: {', '.join(unknown[:5])}. The model's "
+                f"{source.origin} has {len(unknown)} labels that training lacks: {some_of(unknown)}. The model's "
                 f"begin with {', '.join(classes[:3])}. Rename or remove the others."
             )
         return [_as_label(of_group, label_of) for of_group in sets]
@@ -139,6 +140,10 @@ def _tag_sets(index: Index) -> list[list[str]]:
     """Those of each group. The name of a class's folder may list several too."""
     lists = (_split_folder_name(group) if isinstance(group, str) else group for group in index.groups)
     return [list(filter(None, tags)) for tags in lists]
+
+
+def _all_tags(sets: list[list[str]]) -> list[str]:
+    return sorted({tag.removeprefix(UNSURE) for tags in sets for tag in tags})
 
 
 def _split_folder_name(name: str) -> list[str]:

@@ -8,13 +8,12 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import origin_of
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.sources.entries import some_of
 from vitkiln.data.targets.numbers import Numbers
 from vitkiln.models.classes import class_rows
 from vitkiln.models.head import head_tensors
 from vitkiln.models.units import MEAN, STD, use_units
-from vitkiln.utils.config.files import shipped_name
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
@@ -43,7 +42,6 @@ class NumbersObjective(Objective):
     def prepare(self, task: Task, model: nn.Module, config: CfgNode, start: Start | None = None) -> None:
         if start and start.classes:  # A student of embeddings has none. A checkpoint replaces all of this.
             _start_head(model, config, start)
-            _warn_of_augmentation(config)
         if isinstance(task, Regression):
             task.scale, task.centre = getattr(model, STD, 1.0), getattr(model, MEAN, 0.0)
             if start and config.TRAIN.TASK:
@@ -109,25 +107,14 @@ def _statistics(labels: Any, titles: list[str]) -> tuple[torch.Tensor, torch.Ten
             "If it is only rare in a data set of your own, list all labels in that set's attribute `targets`."
         )
     mean, std = np.nanmean(labels, 0), np.nanstd(labels, 0)
-    shown = (
-        f"{title} (mean {m:.4g}, standard deviation {s:.4g})"
-        for title, m, s in zip(titles[:8], mean, std, strict=False)
-    )
-    log.info(f"Predicting {', '.join(shown)}{' and more' if len(titles) > 8 else ''}")
-    for column in np.flatnonzero(std <= 1e-5 * np.abs(mean))[:8]:
+    shown = [
+        f"{title} (mean {m:.4g}, standard deviation {s:.4g})" for title, m, s in zip(titles, mean, std, strict=True)
+    ]
+    log.info(f"Predicting {some_of(shown, 8)}")
+    if constant := [titles[column] for column in np.flatnonzero(std <= 1e-5 * np.abs(mean))]:
         log.warning(
-            f"{titles[column]} hardly varies in {len(labels)} training images. If they come from a sorted stream, "
-            "shuffle it. If the values differ only after their sixth digit, subtract a constant from them."
+            f"{some_of(constant, 8)} hardly {'varies' if len(constant) == 1 else 'vary'} in {len(labels)} training "
+            "images. If they come from a sorted stream, shuffle it. If the values differ only after their sixth "
+            "digit, subtract a constant from them."
         )
     return torch.from_numpy(mean), torch.from_numpy(np.where(std > 0, std, np.maximum(np.abs(mean), 1)))
-
-
-def _warn_of_augmentation(config: CfgNode) -> None:
-    aug = config.AUG
-    in_use = {"SCALE": aug.SCALE[0] < 0.75, "AUTO_AUGMENT": aug.AUTO_AUGMENT != "none"}
-    origins = {f"AUG.{name}": origin_of(config, f"AUG.{name}") for name, is_on in in_use.items() if is_on}
-    if (unchosen := [key for key, origin in origins.items() if not origin or shipped_name(origin)]) and not aug.NO_AUG:
-        log.warning(
-            f"{', '.join(unchosen)} are as for classes, and may change the true value of a size, a count or an angle. "
-            "Use regression.yaml, or set them yourself."
-        )

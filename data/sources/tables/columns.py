@@ -1,6 +1,5 @@
 """Which columns hold the path, the label and the split. Where that is not certain, the error offers each reading."""
 
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +14,19 @@ from .groups import group_columns
 from .images import DERIVED_WORDS, ImageFolders, as_path, without_server
 from .table import FOLDER, Table
 
-log = logging.getLogger("vitkiln")
-
 LABEL_TITLES = ("label", "class", "category", "target", "class_name", "class_id", "wnid", "labels", "tags", "cls",
                 "category_id", "classid")  # fmt: skip
 PATH_WORDS = {*IMAGE_WORDS, "path", "file", "filename", "filepath"}
 _SCORE_TITLES = ("confidence", "present", "presence", "is_present")
+_SCORE_WORDS = {*_SCORE_TITLES, "conf", "score", "prob", "probability", "positive", "exists", "detected", "visible"}
 _SPLIT_TITLES = ("split", "set", "subset", "partition", "data set", "dataset", "usage")
 NEVER_LABELS = ("", "id", "index", "unnamed: 0", "text", "caption", "description", "url", "width", "height", "fold",
                 "notes", "note", "comment", "comments", "remarks")  # fmt: skip
 _TICKS = {"x", "\u2713", "y", "yes", "t", "true"}
 _ZEROS = r"([.,]0*)?(e[-+]?0+)?"
 _YES = re.compile(rf"\+?1{_ZEROS}|true|yes|y|t|x|\u2713", re.IGNORECASE)
-_FLAG = re.compile(rf"[-+\u2212]?[01]{_ZEROS}|true|false|yes|no|[yntfx\u2713]|nan|na|", re.IGNORECASE)
+_NO = re.compile(rf"0{_ZEROS}|false|no|n|f", re.IGNORECASE)
+_FLAG = re.compile(rf"[-+\u2212]?[01]{_ZEROS}|true|false|yes|no|[yntfx\u2713]|nan|#?n/?a|<na>|null|", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 _COUNT = re.compile(r"[\d.]*")
 
@@ -43,6 +42,7 @@ class Columns(NamedTuple):
     blank_score: str = ""  # What a blank in the `score` column stands for, if that is clear.
     is_one_flag: bool = False  # The only label column holds flags, for which `UNCERTAIN` is set.
     may_be_groups: tuple[int, ...] = ()  # Without `GROUP_COLUMN`, the unused columns that look like one.
+    may_be_split: int | None = None  # An unused column that mostly names splits.
 
 
 def is_flag(cell: Any) -> bool:
@@ -73,15 +73,17 @@ def choose_columns(table: Table, rows: Rows, is_path: Callable[[Any], bool]) -> 
     group = may_be_groups[0] if may_be_groups else group
     if not table.score_column and len(labels) == 1 and table.target.has_classes:
         score = chooser.score(unused)
-    if score is None and not table.score_column and table.target.lists_labels and len(labels) == 1:
-        suspects = chooser.differing_flags(path, unused)
-    else:
-        suspects = []
+    lacks_scores = score is None and not table.score_column and len(labels) == 1 and table.target.has_classes
+    suspects = tuple(column for column in unused if lacks_scores and chooser.may_tell_presence(column, path))
+    lacks_split = split is None and not table.split_column
+    may_be_split = next((column for column in unused if lacks_split and chooser.mostly_names_splits(column)), None)
     scores = set() if score is None else {str(cell).lower() for cell in values[score]} - {""}
     blank_score = "1" if not scores else "0" if scores <= _TICKS else ""
     is_one_flag = len(labels) == 1 and score is None and bool(table.target.meaning.uncertain)
     is_one_flag = is_one_flag and chooser.is_one_hot(labels)
-    return Columns(path, labels, split, width, group, score, tuple(suspects), blank_score, is_one_flag, may_be_groups)
+    return Columns(
+        path, labels, split, width, group, score, suspects, blank_score, is_one_flag, may_be_groups, may_be_split
+    )
 
 
 @dataclass
@@ -120,11 +122,18 @@ class ColumnChooser:
                 return column
         return None
 
-    def differing_flags(self, path: int, unused: list[int]) -> list[int]:
-        """The columns of flags that differ between the rows of one image."""
-        images = list(map(str, self.values[path]))
-        flags = [column for column in unused if all(map(is_flag, self.values[column]))]
-        return [each for each in flags if len(set(zip(images, self.values[each], strict=True))) > len(set(images))]
+    def may_tell_presence(self, column: int, path: int) -> bool:
+        """Whether it has flags or scores that differ between an image's rows, or is titled so and says no to some."""
+        images, cells = list(map(str, self.values[path])), list(map(str, self.values[column]))
+        differs = self.table.target.lists_labels and len(set(zip(images, cells, strict=True))) > len(set(images))
+        words = words_of(self.title(column))
+        if words & _SCORE_WORDS and words <= {*_SCORE_WORDS, "is", "label"}:
+            return differs or any(map(_NO.fullmatch, cells))
+        return differs and all(map(is_flag, cells))
+
+    def mostly_names_splits(self, column: int) -> bool:
+        cells = [str(cell).lower() for cell in self.values[column]]
+        return len(set(cells)) > 1 and 2 * sum(cell in SPLIT_WORDS for cell in cells) > len(cells)
 
     def as_earlier(self, role: str) -> list[int]:
         """The columns that an earlier run found for the role, if the table still has them all."""
@@ -191,6 +200,8 @@ class ColumnChooser:
     def split(self, path: int) -> int | str | None:
         if self.table.split_column.lower() == "none":
             return None
+        if self.table.split_column.lower() == FOLDER and FOLDER not in map(str.lower, self.titles):
+            return FOLDER
         is_optional = self.table.split != "train" and not self.table.split_values  # Its own table needs no such column.
         has_it = is_number(self.table.split_column) or self.table.split_column.lower() in map(str.lower, self.titles)
         if self.table.split_column and (has_it or not is_optional):
@@ -244,11 +255,6 @@ class ColumnChooser:
 
     def remaining_labels(self, others: list[int]) -> list[int]:
         candidates = [column for column in others if self.may_be_labels(column)]
-        if candidates and self.table.overrides_folders:
-            readings = indented(as_opts("DATA.TABLE.LABEL_COLUMN", self.name(column)) for column in candidates[:20])
-            log.warning(
-                f"{self.table.file} has no column titled label, so the folders are the classes. Or add:{readings}"
-            )
         if not candidates or self.table.overrides_folders:
             raise NoLabels(
                 f"{self.table.file}: {str(self.values[0][0])!r} has no label. If each image's folder is its class, add "

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from vitkiln.utils.errors import DataError, indented
 
-from ..entries import SPLIT_NAMES, NoLabels, as_opts, visible, words_of
+from ..entries import SPLIT_NAMES, SPLIT_WORDS, NoLabels, as_opts, visible, words_of
 from .reader import columns_of
 from .table import TABLE_SUFFIXES, Table
 
 _HOMES = ("meta", "annotations", "labels")
+_NEVER_LABELS = {"submission", "predictions", "license", "readme"}
 _TABLE_WORDS = {
     "metadata",
     "label",
@@ -52,10 +53,22 @@ def tables_for(root: Path, split: str) -> list[Table]:
 
 
 def other_tables(root: Path) -> list[Table]:
-    """Those under any name that is not for another split or a submission. Thousands would be files beside images."""
-    others = {*SPLIT_NAMES["val"], *SPLIT_NAMES["test"], "submission", "predictions", "license", "readme"}
-    files = [Path(child.path) for child in visible(root) if _is_table(child.name) and not words_of(child.name) & others]
-    return [table_at(file, "train", root) for file in files] if len(files) <= 10 else []
+    """Those under any name that is not for another split."""
+    return [table_at(file, "train", root) for file in _tables_in(root, "train")]
+
+
+def tables_near(folder: Path, split: str) -> list[Path]:
+    """All that could label the images in `folder`: those in it and, if it is named for a split, those beside it."""
+    homes = [folder, folder.parent] if words_of(folder.name) & SPLIT_WORDS else [folder]
+    homes += [Path(child.path) for child in visible(homes[-1]) if child.name.lower() in _HOMES and child.is_dir()]
+    return [file for home in homes for file in _tables_in(home, split)]
+
+
+def _tables_in(folder: Path, split: str) -> list[Path]:
+    """Thousands would be files beside images."""
+    others = _NEVER_LABELS | SPLIT_WORDS - {*SPLIT_NAMES[split]}
+    files = [Path(each.path) for each in visible(folder) if _is_table(each.name) and not words_of(each.name) & others]
+    return files if len(files) <= 10 else []
 
 
 def _is_table(name: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from vitkiln.utils.errors import DataError
 
-from ..entries import NoLabels, Scan, is_image, is_number
+from ..entries import NoLabels, Scan, is_image, is_number, is_unreadable_image
 from .table import TEXT_SUFFIXES
 
 MAX_JSON_BYTES = 1 << 29  # JSON is read whole, which takes several times its size in memory.
@@ -18,6 +18,8 @@ HEAD_ROWS = 1000  # The columns are chosen from this many rows.
 _MOST_TITLE_LINES = 20
 SPACES = "spaces"  # As a separator: any run of white space. A single " " separates only the last cell.
 _FIRST_SPACE = "first space"  # Between an id and a label that may have spaces.
+
+_OPEN_CELL = re.compile(r'(^|[\t;,|]) *"([^"]|"")*$')
 
 Row = tuple[int, list[Any]]  # Its line number and cells. From JSON, a cell may be a list of texts.
 
@@ -39,11 +41,16 @@ def read_lines(path: Path, scan: Scan) -> Iterator[str]:
 
 
 def read_table(
-    path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool = False, has_blanks: bool = False
+    path: Path,
+    scan: Scan,
+    is_path: Callable[[str], bool],
+    lists_labels: bool = False,
+    has_blanks: bool = False,
+    joins_lines: bool = True,
 ) -> Rows:
     """In a text file, the first line with a cell that `is_path` settles the separator."""
     if path.suffix.lower() in TEXT_SUFFIXES:
-        titles, rows, separator = _read_text(path, scan, is_path, lists_labels)
+        titles, rows, separator = _read_text(path, scan, is_path, lists_labels, joins_lines)
     else:
         separator = ""
         read = _json_records if path.suffix.lower() == ".json" else _json_lines
@@ -66,11 +73,12 @@ def as_cell(value: Any) -> Any:
 
 
 def _read_text(
-    path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool
+    path: Path, scan: Scan, is_path: Callable[[str], bool], lists_labels: bool, joins_lines: bool
 ) -> tuple[list[str], Iterator[Row], str]:
     numbered = enumerate(read_lines(path, scan), 1)
-    lines = (row for row in numbered if row[1].strip(' \t\n,;|"') and row[1][:2] != "# ")
-    head = list(itertools.islice(lines, _MOST_TITLE_LINES))
+    lines = filter(_has_content, numbered)
+    first = filter(_has_content, _with_quotes_closed(numbered)) if joins_lines else lines
+    head = list(itertools.islice(first, _MOST_TITLE_LINES))
     if not head:
         return [], iter(()), ""
     for skip, (number, line) in enumerate(head):
@@ -96,6 +104,19 @@ def _read_text(
     )
 
 
+def _has_content(row: tuple[int, str]) -> bool:
+    return bool(row[1].strip(' \t\n,;|"')) and row[1][:2] != "# "
+
+
+def _with_quotes_closed(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """Join the lines of a quoted cell that has line breaks in it."""
+    for number, line in lines:
+        more = itertools.islice(lines, _MOST_TITLE_LINES)
+        while line.count('"') % 2 and _OPEN_CELL.search(line) and (following := next(more, None)):
+            line += following[1]
+        yield number, line
+
+
 def _labels_have_spaces(rows: list[list[str]]) -> bool:
     """As in `0034309 Boeing 707`. Columns would be as many on each line, and numbers or all different."""
     rests = {tuple(words[1:]) for words in rows}
@@ -108,7 +129,7 @@ def _refuse_lost_rows(above: list[tuple[int, str]], has_titles: bool, first: int
     for place, (number, line) in enumerate(above, 1):
         cells = _split(line, separator, path)
         is_like_titles = len(cells) > 1 and has_titles and place < len(above) and all(cells)
-        if any(map(is_image, re.split(r'[\s,;|"]', line))) or (
+        if any(is_image(word) or is_unreadable_image(word) for word in re.split(r'[\s,;|"]', line)) or (
             is_like_titles and len(cells) == len(_split(above[-1][1], separator, path))
         ):
             raise DataError(
@@ -135,7 +156,8 @@ def _split(line: str, separator: str, path: Path) -> list[str]:
     if separator == _FIRST_SPACE:
         return line.strip().split(None, 1)
     if '"' in line:
-        return _parse([line.strip("\r\n")], " " if separator == SPACES else separator, path, strict=False)
+        line = re.sub(r" *\n[ \n]*", " ", line.strip("\n"))  # A title has a space for each of its line breaks.
+        return _parse([line], " " if separator == SPACES else separator, path, strict=False)
     if separator in (" ", SPACES):
         return line.strip().rsplit(None, 1 if separator == " " else -1)
     return list(map(str.strip, line.split(separator)))

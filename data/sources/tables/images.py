@@ -29,6 +29,7 @@ from ..entries import (
     as_opts,
     is_hidden,
     is_image,
+    is_unreadable_image,
     name_bytes,
     path_parts,
     walk,
@@ -81,7 +82,8 @@ class ImageFolders:
         first = self._children(self._table.root)
         usual = [folder for folder in first if words_of(folder.name) & (_FOLDER_WORDS | SPLIT_WORDS)]
         names = sorted(IMAGE_WORDS | SPLIT_WORDS)
-        return first + [folder / name for folder in usual for name in names if (folder / name).is_dir()]
+        second = [folder / name for folder in usual for name in dict.fromkeys([*names, folder.name])]
+        return first + list(filter(Path.is_dir, second))
 
     @staticmethod
     def _children(folder: Path) -> list[Path]:
@@ -312,6 +314,11 @@ class _Locator:
         if not self._missing or (self._can_wait and not self._table.is_checked):
             return
         line, cell = self._missing[0]
+        if is_unreadable_image(cell):
+            raise DataError(
+                f"{self._table.file}, line {line}: vitkiln cannot read the format of {cell}. Convert such images to "
+                "JPEG or PNG, and list those."
+            )
         others = f" In all, {len(self._missing)} of its {rows} images are missing." if len(self._missing) > 1 else ""
         problem = (
             f"{self._table.file}, line {line}: there is no {cell} in {self._home or self._folders.sought()}.{others}"

@@ -1,6 +1,7 @@
 """A label table's rows as entries, if they fit its titles. Otherwise a title would name the wrong column."""
 
 import itertools
+import json
 import logging
 import os
 import re
@@ -30,6 +31,7 @@ from ..entries import (
     Scan,
     as_opts,
     is_number,
+    some_of,
     walk,
     words_of,
 )
@@ -50,7 +52,9 @@ def table_listing(table: Table) -> Listing:
 
 def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tuple[Rows, Columns | None]:
     """An empty table has no columns."""
-    rows = read_table(table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks)
+    rows = read_table(
+        table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks, table.joins_lines
+    )
     if table.is_checked:
         rows = with_fitting_titles(rows, table.file, scan, is_path)
     if table.join:
@@ -83,14 +87,17 @@ def _written_rows(
         return
     names = [rows.titles[column] if column < len(rows.titles) else str(column + 1) for column in range(columns.width)]
     file.titles, file.separator = [names[column] for column in columns.labels], rows.separator
-    label_source = ", ".join(file.titles[:5]) or "their folders"
+    file.has_titles = bool(rows.titles)
+    shown = [name or str(number) for number, name in enumerate(names, 1)]  # As the keys take them.
+    label_source = some_of([shown[column] for column in columns.labels], 20) or "their folders"
+    scan.note(f"{table.file}: images from column {shown[columns.path]}, labels from {label_source}", logging.INFO)
     if not rows.titles and len(file.titles) > 1:
-        file.titles = list(map(str, range(len(file.titles))))  # As the places of a vector.
-    scan.note(f"{table.file}: images from column {names[columns.path]}, labels from {label_source}", logging.INFO)
+        places = list(map(str, range(len(file.titles))))  # Classes are numbered as those of a vector are.
+        file.titles = places if table.target.has_classes else [f"column_{number}" for number in file.titles]
     split_names = [names[columns.split]] if isinstance(columns.split, int) else []
     scan.found |= {"path column": [names[columns.path]], "label columns": file.titles, "split column": split_names}
 
-    _note_other_columns(columns, names, file)
+    _note_other_columns(columns, shown, file)
     if table.split != "train" and not table.split_values and columns.split is not None:
         again = open_table(table, scan, is_path)[0]
         if len({_split_of(cells, columns) for _, cells in itertools.chain(again.head, again.rest)}) > 1:
@@ -142,13 +149,14 @@ def _note_other_columns(columns: Columns, names: list[str], file: LabelFile) -> 
             f"{file.origin}: a row whose {names[columns.score]} is 0, or below DATA.TABLE.MIN_SCORE, says that its "
             "label is absent. If it does not, set DATA.TABLE.SCORE_COLUMN to none."
         )
-    if columns.may_be_scores:
-        titles = [*(names[column] for column in columns.may_be_scores), "none"]
-        readings = indented(as_opts("DATA.TABLE.SCORE_COLUMN", title) for title in titles)
-        file.scan.note(
-            f"{file.origin}: every row's label counts as present, although {titles[0]} differs between the rows of "
-            f"an image. Say which column, if any, tells:{readings}"
-        )
+    for key, suspects, meaning in (
+        ("SCORE_COLUMN", columns.may_be_scores, "whether a row's label is present"),
+        ("SPLIT_COLUMN", () if columns.may_be_split is None else (columns.may_be_split,), "which split a row is in"),
+    ):
+        if suspects:
+            titles = [*(names[column] for column in suspects), "none"]
+            readings = indented(as_opts(f"DATA.TABLE.{key}", title) for title in titles)
+            file.scan.doubt("", f"{file.origin}: the column {titles[0]} may say {meaning}. Choose one:{readings}")
 
 
 def _if_present(table: Table, file: LabelFile, line: int, cells: list[Any], columns: Columns) -> list[Written]:
@@ -206,7 +214,18 @@ def _selected(everything: Iterator[Row], table: Table, columns: Columns, scan: S
         raise (NoValidationSplit if table.split == "val" and counts.keys() <= SPLIT_WORDS else DataError)(
             f"{table.file} has no {table.split} rows. Choose their value, or set DATA.VAL_HOLDOUT:{readings}"
         )
-    shown = ", ".join(f"{count} {value}" for value, count in counts.most_common(10))
+    known = {value.lower() for values in table.known_values.values() for value in values} | SPLIT_WORDS
+    if table.known_values and (unknown := sorted(counts.keys() - known)):
+        readings = indented(
+            as_opts(f"DATA.TABLE.{split.upper()}_VALUES", json.dumps([*values, *unknown[:20]], ensure_ascii=False))
+            for split, values in table.known_values.items()
+        )
+        scan.doubt(
+            "unknown_splits",
+            f"{table.file} has {sum(counts[value] for value in unknown)} rows that would be left out, because their "
+            f"split is {some_of(unknown)}. Correct them, or say which split they are in:{readings}",
+        )
+    shown = some_of([f"{count} {value}" for value, count in counts.most_common()], 10)
     scan.note(f"{table.file}: of its rows ({shown}), {key} selects {', '.join(wanted & set(counts))}", logging.INFO)
 
 
@@ -254,11 +273,15 @@ def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
 def _note_unlisted_images(table: Table, scan: Scan) -> None:
     rows = read_table(table.file, scan, ImageFolders(table, scan).names_an_image)
     listed, present = len(rows.head) + sum(1 for _ in rows.rest), sum(1 for _ in walk(str(table.root), scan))
-    if listed < present:
-        scan.note(
-            f"{table.file} lists {listed} of the {present} images beside it, and the others are not used. To take the "
-            "labels from their folders instead, set DATA.LAYOUT to folder."
-        )
+    problem = f"{table.file} lists {listed} of the {present} images beside it"
+    if listed < present and table.overrides_folders:
+        options = [
+            f"{as_opts('DATA.LAYOUT', 'list')}    (use only those)",
+            f"{as_opts('DATA.LAYOUT', 'folder')}    (use all, with their folders as the classes)",
+        ]
+        scan.doubt("", f"{problem}. Choose one:{indented(options)}")
+    elif listed < present:
+        scan.note(f"{problem}. The others have no label, and are not used.")
 
 
 def _refuse_two_labels(table: Table, file_hash: int) -> None:

@@ -27,16 +27,19 @@ class Table:
     group_column: str = ""
     score_column: str = ""
     split_values: tuple[str, ...] = ()  # Only rows with these are kept. Empty keeps all.
+    # Each split's values. Empty if the user has chosen the rows to train on, and so knows of any others.
+    known_values: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     join: str = ""
     class_names: str = ""
     first_number: int = 0  # Of the classes.
     name_pattern: str = ""  # Its group finds the name of a numbered class in an image's path.
     is_download: bool = False  # Of a well-known data set.
     is_for_all_splits: bool = False  # Then the paths' top folders may be the splits.
-    labels_a_folder: bool = False  # It was found beside the images. Any that it leaves out get a warning.
+    labels_a_folder: bool = False  # It was found beside the images. It should then list them all.
     overrides_folders: bool = False  # Class folders are there too, so only a column that is titled as a label counts.
     tag_separator: str = ""
     is_checked: bool = True  # Otherwise rows are taken as they are, even if they are short, clash or name no file.
+    joins_lines: bool = True  # Whether a quoted title may run over several lines.
     target: Any = None  # The `LabelReader`. A `Finder` sets it before the table is read.
     earlier: Found = field(default_factory=dict, repr=False)  # Guesses follow it where it still fits.
 
@@ -61,6 +64,9 @@ def with_keys(table: Table, keys: Mapping[str, Any]) -> Table:
     values = tuple(keys.get(f"{table.split.upper()}_VALUES", SPLIT_NAMES[table.split]))
     if values != SPLIT_NAMES[table.split] or (table.split == "train" and not table.split_values):
         given["split_values"] = values
+    of_splits = {split: tuple(keys.get(f"{split.upper()}_VALUES", usual)) for split, usual in SPLIT_NAMES.items()}
+    if of_splits["train"] == SPLIT_NAMES["train"] and not table.is_download:
+        given["known_values"] = of_splits
     return replace(table, **given)
 
 

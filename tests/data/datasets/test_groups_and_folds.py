@@ -8,7 +8,7 @@ from pathlib import Path
 import layouts
 import pytest
 from measured import png, swatch
-from support import tiny_config, words
+from support import SGD, metrics, run_args, tiny_config, words
 
 from vitkiln.data import build_loader
 from vitkiln.main import main
@@ -149,11 +149,23 @@ def test_given_splits_that_share_a_named_group_are_refused(tmp_path, layout, key
     assert len(sides(tmp_path, keys, *options(str(refusal.value)))[0]) == 80
 
 
-def test_given_splits_that_share_a_group_that_nobody_named_get_a_warning(tmp_path, caplog):
+def test_given_splits_that_share_a_plain_group_column_are_refused(tmp_path):
     sides(write(write(tmp_path), [30, 31], "val"))
-    assert "share a" not in caplog.text
-    sides(write(tmp_path, [19, 30, 31], "val"))
-    assert "4 of the 12 validation images share a" in caplog.text
+    with pytest.raises(DataError, match="4 of the 12 validation images share a") as refusal:
+        sides(write(tmp_path, [19, 30, 31], "val"))
+    assert [len(sides(tmp_path, keys)[0]) for keys in options(str(refusal.value))] == [80, 80]
+
+
+def test_a_test_split_that_shares_a_plain_group_column_is_refused_when_it_is_scored(tmp_path):
+    data = write(write(write(tmp_path / "data"), [30, 31], "val"), [39, 40], "test")
+    (data / "test.csv").write_text((data / "test.csv").read_text().replace(",39,", ",19,"))
+    main(run_args(data, tmp_path / "out", SGD))
+    scoring = ["--eval", "--split", "test", "--resume", str(next(tmp_path.glob("out/*/*/ckpt_best.pth")))]
+    with pytest.raises(SystemExit, match="4 of the 8 test images share a") as refusal:
+        main(scoring)
+    for keys in options(str(refusal.value)):
+        main([*scoring, "--opts", *words(keys)])
+    assert [line["samples"] for line in metrics(tmp_path / "out", "test")] == [8, 8]
 
 
 @pytest.mark.parametrize(("layout", "keys"), [("table", {}), ("table", COLUMN), ("folders", PATTERN)])

@@ -34,7 +34,8 @@ def test_avif_counts_and_skipped_files_are_counted_at_every_start(tmp_path, capl
     )
     for _ in ("cold", "warm"):
         caplog.clear()
-        train = datasets(write(tmp_path, packed | {"val/a/1.jpg": encoded(2)}) if _ == "cold" else tmp_path)[0]
+        root = write(tmp_path, packed | {"val/a/1.jpg": encoded(2)}) if _ == "cold" else tmp_path
+        train = datasets(root, {"DATA.ALLOW": "partial_train"})[0]
         assert (train.classes, len(contents(train))) == (["a", "b"], 2)
         assert re.search(r"Skipped 3 files: 2 \.heic, 1 \.xml\..*Convert them", caplog.text)
 

@@ -27,7 +27,7 @@ def labels(root, *settings):
 def labels_after_advice(root, *settings):
     with pytest.raises(DataError) as refusal:
         labels(root, *settings)
-    key, value = shlex.split(re.search(r"--opts (.*)", str(refusal.value))[1])
+    key, value = shlex.split(re.search(r"--opts (.*)", str(refusal.value))[1])[:2]
     return labels(root, *settings, {key: value})
 
 
@@ -118,13 +118,12 @@ def test_a_missing_image_is_never_taken_from_another_split_or_from_the_masks(tmp
         labels(tmp_path, HOLDOUT)
 
 
-def test_a_table_with_its_own_name_labels_the_folder_beside_it(tmp_path, caplog):
+def test_a_table_with_its_own_name_labels_the_folder_beside_it(tmp_path):
     paths = [f"Lot9_Input/p{n}.jpg" for n in range(30)]
     expected = write(tmp_path, paths, "image,label", "p{0},{2}".format, "Lot9_GroundTruth.csv")
     assert labels(tmp_path, HOLDOUT) == expected
     layouts.write(tmp_path, {"Lot10_Input/q.jpg": b""})
-    labels(tmp_path, HOLDOUT)
-    assert labels(tmp_path, HOLDOUT, dict([shlex.split(re.search("add --opts (.*)", caplog.text)[1])])) == expected
+    assert labels_after_advice(tmp_path, HOLDOUT) == expected
 
 
 def test_inaturalists_mini_split_and_places_easy_format_load_unedited(tmp_path):

@@ -170,11 +170,10 @@ def test_no_label_is_guessed(tmp_path, table, message):
         opened(write(tmp_path, images("train/") | {"train.csv": table}), HOLDOUT)
 
 
-def test_odd_numbers_get_a_warning_every_time_and_a_way_on(tmp_path, caplog):
+def test_odd_numbers_are_refused_and_sparse_ones_get_a_way_on(tmp_path, caplog):
     write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{k}") + "\ngone.jpg,-1"})
-    for _ in range(2):
+    with pytest.raises(DataError, match="are numbers, except for -1"):
         opened(tmp_path, HOLDOUT)
-    assert caplog.text.count("are numbers, except for -1") == 2
     write(tmp_path, {"train.csv": lines("p{n}.jpg,{k}07")})
     assert len(opened(tmp_path, HOLDOUT)[0].classes) == 208 and "DATA.COMPACT_LABELS" in caplog.text
     assert truths(*opened(tmp_path, HOLDOUT, {"DATA.COMPACT_LABELS": True})) == {"7": {0}, "107": {1}, "207": {2}}
@@ -262,7 +261,7 @@ def test_shards_with_labels_in_json_after_all_images_and_a_gap(tmp_path, caplog)
     }
     files = {f"train/{number:05}.tar": layouts.tar_bytes(layouts.distinct(members)) for number in (0, 3)}
     write(tmp_path, files | {"_info.json": json.dumps({"splits": {"train": {"num_samples": 280}}})})
-    assert truths(*opened(tmp_path, HOLDOUT)) == NUMBERED
+    assert truths(*opened(tmp_path, HOLDOUT, {"DATA.ALLOW": "partial_train"})) == NUMBERED
     assert "2 train shards, but their numbers say 4" in caplog.text and "hold 140 images, but" in caplog.text
     write(tmp_path, {name: layouts.tar_bytes(images("")) for name in files})
     with pytest.raises(DataError, match="has no label"):
@@ -322,7 +321,7 @@ def test_a_split_column_is_kept_to_whatever_reads_the_table(tmp_path):
     table = lines("p{n},{part},{split}", "id,kind,split").replace("p0,bolt,train", "p0,bolt,other")
     files = {name.replace("a/", f"part{n % 2}/"): data for n, (name, data) in enumerate(images("a/").items())}
     write(tmp_path, files | {"labels.csv": table})
-    folders = {"DATA.TABLE.IMAGES": ["part0", "part1"]}
+    folders = {"DATA.TABLE.IMAGES": ["part0", "part1"], "DATA.ALLOW": "unknown_splits"}
     for settings in ({}, {"DATA.TABLE.VAL": "labels.csv"}, {"DATA.UNLABELLED": True}):
         train_set, val_set = open_data(tiny_config(tmp_path, folders, settings), trains=True)
         assert (len(train_set), len(val_set), truths(val_set)) == (8, 3, NAMED)

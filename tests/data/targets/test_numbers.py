@@ -153,7 +153,7 @@ def test_a_mixed_cell_is_the_share_of_the_pixels_or_blank_if_either_is(tmp_path)
 
 def test_measurements_are_refused_as_classes_unless_the_user_insists(tmp_path):
     write_table(tmp_path, "file,score", lambda file, _, tilt: f"{file},{tilt}")
-    with pytest.raises(DataError, match=r"look like measurements.*DATA\.REGRESSION"):
+    with pytest.raises(DataError, match=r"look like measurements.*\n.*DATA\.REGRESSION"):
         build_loader(tiny_config(tmp_path))
     assert len(build_loader(tiny_config(tmp_path, {"DATA.REGRESSION": False}))[0].classes) == len(LEVELS)
 

@@ -165,7 +165,7 @@ UNSURE = [[-1 if n % 5 == place else flag or "" for place, flag in enumerate(row
 @pytest.mark.parametrize(("meaning", "value"), [("negative", 0), ("positive", 1), ("ignore", np.nan)])
 def test_minus_one_beside_blanks_means_what_the_user_says(tmp_path, meaning, value):
     root, keys = write_table(tmp_path / "data", NAMES, UNSURE), MULTI | {"DATA.TABLE.UNCERTAIN": meaning}
-    with pytest.raises(DataError, match=r"line 2: -1 for bent.*DATA\.TABLE\.UNCERTAIN"):
+    with pytest.raises(DataError, match=r"line 2: -1 for bent.*\n.*DATA\.TABLE\.UNCERTAIN"):
         read(root, MULTI)
     main(["pack", "--data-path", str(root), "--to", str(tmp_path / "pack"), "--opts", *words(keys)])
     expected = [[value if cell == -1 else cell or 0 for cell in row] for row in UNSURE]
@@ -192,23 +192,22 @@ def test_an_ignored_flag_is_in_neither_the_loss_nor_the_scores(tmp_path):
 
 
 @pytest.mark.parametrize("title", ["Confidence", "checked"])
-def test_a_row_may_say_that_its_label_is_absent(tmp_path, caplog, title):
+def test_a_row_may_say_that_its_label_is_absent(tmp_path, title):
     rows = [f"{n}.png,{name},{flag}" for n, row in enumerate(TAGS) for name, flag in zip(NAMES, row, strict=True)]
     write_table(tmp_path, NAMES, TAGS)
     layouts.write(tmp_path, dict.fromkeys(("train.csv", "val.csv"), "\n".join([f"file,label,{title}", *rows])))
     keys = {} if title == "Confidence" else {"DATA.TABLE.SCORE_COLUMN": title}
     if keys:
-        read(tmp_path, MULTI)
-        assert "--opts DATA.TABLE.SCORE_COLUMN checked" in caplog.text
+        with pytest.raises(DataError, match=r"--opts DATA\.TABLE\.SCORE_COLUMN checked"):
+            read(tmp_path, MULTI)
     assert read(tmp_path, MULTI, keys) == TAGS
 
 
 @pytest.mark.parametrize("slip", ["golden retriever.", "golden-retriever", "\uff47olden retriever", "Golden Retriever"])
-def test_labels_that_differ_by_a_slip_get_a_warning(tmp_path, caplog, slip):
+def test_labels_that_differ_by_a_slip_are_refused(tmp_path, slip):
     read(write_table(tmp_path / "a", ["label"], [["pug"], ["grade 1.5"], ["grade 15"], ["golden retriever"]]))
-    assert "differ only" not in caplog.text
-    read(write_table(tmp_path / "b", ["label"], [["pug"], [slip], ["golden retriever"]]))
-    assert "differ only" in caplog.text and slip in caplog.text
+    with pytest.raises(DataError, match=f"differ only.*{slip}"):
+        read(write_table(tmp_path / "b", ["label"], [["pug"], [slip], ["golden retriever"]]))
 
 
 def test_short_lists_of_zeros_and_ones_are_flags(tmp_path):

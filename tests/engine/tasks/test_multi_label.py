@@ -89,9 +89,10 @@ def test_mixed_targets_are_the_shares_of_the_pixels(data):
         assert_same(targets, samples.mean((2, 3)).flip(1) * 255 / 230, rtol=0, atol=0.01)
 
 
-def test_tag_lists_without_the_key_get_a_warning(tmp_path, caplog):
-    build_loader(tiny_config(write(tmp_path, "file;label", lambda file, tags: f"{file};{','.join(tags) or 'black'}")))
-    assert "look like lists of tags, such as 'blue,green'" in caplog.text
+def test_tag_lists_without_the_key_are_refused(tmp_path):
+    write(tmp_path, "file;label", lambda file, tags: f"{file};{','.join(tags) or 'black'}")
+    with pytest.raises(DataError, match="look like lists of tags, such as 'blue,green'"):
+        build_loader(tiny_config(tmp_path))
 
 
 def test_it_learns_reports_predicts_exports_and_teaches(data, tmp_path, capsys):
