@@ -130,7 +130,7 @@ def test_weights_that_are_not_finite_are_refused(run, small_set, tmp_path):
 def test_a_checkpoint_neither_prunes_nor_uploads_the_run_that_its_name_selects(small_set, run, tmp_path):
     train(small_set, "output", {"TRAIN.EPOCHS": 2, "TRAIN.KEEP_CHECKPOINTS": 0})
     theirs = {"TRAIN.KEEP_CHECKPOINTS": 1, "TRAIN.EPOCHS": 3, "USE_WANDB": True}
-    cli("--resume", altered(run, tmp_path / "theirs.pth", theirs))
+    cli("--resume", altered(run, Path("output/naflexvit/default/theirs.pth"), theirs))
     assert len(list(Path("output").glob("*/*/ckpt_epoch_*"))) == 3
     assert not load_config("output/naflexvit/default/config.yaml").USE_WANDB
 
@@ -154,6 +154,8 @@ def test_odd_descriptions_of_weights_end_in_no_traceback(run, small_set, tmp_pat
     with pytest.raises(SystemExit, match=r"odd\.pth.*DATA\.(MEAN|STD)"):
         evaluate(altered(run, tmp_path / "odd.pth", {"DATA.MEAN": "x", "DATA.STD": "y"}))
     cli("export", "--resume", run / "ckpt_best.pth", "--to", "exported")
-    Path("exported/config.json").write_text('{"pretrained_cfg": null, "vitkiln": null}')
+    Path("exported/config.json").write_text(
+        '{"pretrained_cfg": null, "vitkiln": null, "label_names": ["ant", "bee", "cat"]}'
+    )
     evaluate("exported")
     assert len({line["loss"] for line in metrics(tmp_path / "eval", "val")}) == 1
