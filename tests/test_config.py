@@ -38,6 +38,7 @@ def test_defaults_are_swins(tmp_path):
         ("TRAIN.OPTIMIZER.BETAS", "(0.9, 0.95)", [0.9, 0.95]),
         ("DATA.NAFLEX.TRAIN_SEQ_LENS", "[64, 128]", [64, 128]),
         ("DATA.NAFLEX.TRAIN_SEQ_LENS", "64", [64]),
+        ("DATA.TABLE.VAL_VALUES", '["val", "hold out"]', ["val", "hold out"]),
         ("AUG.CUTMIX_MINMAX", "None", None),
         ("AUG.AUTO_AUGMENT", "None", "none"),
         (

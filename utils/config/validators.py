@@ -176,7 +176,8 @@ def optional(validator: Validator) -> Validator:
 def list_of(validator: Validator, count: int | None = None) -> Validator:
     def parse(raw: Any) -> list[Any]:
         if isinstance(raw, str):
-            raw = [] if is_none(raw) else re.findall(r"""[^\s,;()\[\]'"]+""", raw)
+            items = re.findall(r"""(['"])(.*?)\1|([^\s,;()\[\]'"]+)""", raw)  # A quoted one may hold a space.
+            raw = [] if is_none(raw) else [quoted or bare for _, quoted, bare in items]
         if not isinstance(raw, list) or count not in (None, len(raw)):
             raise ValueError(f"a list of {count} values" if count else "a list")
         try:
