@@ -20,7 +20,7 @@ from vitkiln.utils.user_code import user_code
 
 from ..shapes import Image, Wanted
 from ..sources.decode import Decoding, as_rgba, cut_region, decode, is_deep, open_with_pillow, read_header
-from ..sources.entries import Scan, report_skipped, walk
+from ..sources.entries import Scan, is_image, is_unreadable_image, report_skipped, walk
 from ..sources.jpeg import ORIENTATION, turned
 from ..sources.levels import on_background, to_eight_bits
 from ..targets.base import UNLABELLED, Label, Target
@@ -213,6 +213,13 @@ class GivenImages(CustomImages):
         return self.to_sample(index, (image, None), needed)
 
 
+def _images_below(folder: str, scan: Scan) -> list[str]:
+    """Those in a format that we cannot read are among them, to be reported, unless they have a readable copy."""
+    names = list(walk(folder, scan, lambda name: is_image(name) or is_unreadable_image(name)))
+    readable = {os.path.splitext(name)[0] for name in names if is_image(name)}
+    return [name for name in names if is_image(name) or os.path.splitext(name)[0] not in readable]
+
+
 def _expanded(image: Any) -> list[Any]:
     if isinstance(image, PIL.Image.Image):
         # Either way it is read now, because forked workers would share the position in its file.
@@ -222,9 +229,9 @@ def _expanded(image: Any) -> list[Any]:
     if not isinstance(image, str | os.PathLike):
         return [image]
     path, scan = os.path.expanduser(os.fsdecode(image)), Scan()
-    if not os.path.exists(path):
+    if not os.path.lexists(path):  # A broken link is one of the unreadable files.
         raise DataError(f"There is no {path}.")
-    found = [os.path.join(path, name) for name in walk(path, scan)] if os.path.isdir(path) else [path]
+    found = [os.path.join(path, name) for name in _images_below(path, scan)] if os.path.isdir(path) else [path]
     report_skipped(path, scan.skipped)
     if not found:
         raise DataError(f"{path} holds no images.")

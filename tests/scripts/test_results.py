@@ -244,7 +244,8 @@ def test_no_memory_is_a_plain_error(monkeypatch, workers, allocate):
 def test_unreadable_files_are_listed_and_the_others_finished():
     predictor = load(f"first/{RUN}")
     names, embeddings = predictor.names("data/val"), predictor.embed("data/val")
-    bad = [Path(f"data/val/{name}.jpg") for name in ("ant/0", "ant/1", "cat/z")]
+    bad = [Path(f"data/val/{name}.jpg") for name in ("ant/0", "ant/1")] + [Path("data/val/cat/z.heic")]
+    Path(names[0]).with_suffix(".heic").write_bytes(b"The original of a photo that has been converted.")
     for path in bad:
         path.write_bytes(Path(names[0]).read_bytes()[:300])
     listed = "(?s)Cannot read 3 of the 9 images:" + "".join(f".*{path}" for path in bad)
