@@ -37,10 +37,10 @@ Tensors = dict[str, torch.Tensor]
 class HuggingFaceModel(nn.Module):
     """Maps pixels to logits or, without a head, to pooled features. A backbone's head is a linear layer of ours."""
 
-    def __init__(self, network: Any, is_classifier: bool, size: int) -> None:
+    def __init__(self, network: Any, is_classifier: bool, size: int, name: str = "") -> None:
         super().__init__()
         self.network, self.head = network.eval(), nn.Identity()
-        self.is_classifier = is_classifier
+        self.is_classifier, self.name = is_classifier, name  # The hub id or folder that it was built from.
         # A ViT takes other sizes than its own only if it is told to.
         towers = (network, getattr(network, "vision_model", network))  # CLIP's classifier hands the argument on.
         resizes = any("interpolate_pos_encoding" in inspect.signature(tower.forward).parameters for tower in towers)
@@ -135,14 +135,15 @@ def create_huggingface(config: CfgNode, pretrained: bool) -> HuggingFaceModel:
     """The model with the head that it was published with, if any."""
     described = _read_config(name := config.MODEL.TRANSFORMERS.NAME)
     _set_dropout(getattr(described, "vision_config", described), config)
-    return HuggingFaceModel(_network(name, described, pretrained), _is_classifier(described), config.DATA.IMG_SIZE)
+    network = _network(name, described, pretrained)
+    return HuggingFaceModel(network, _is_classifier(described), config.DATA.IMG_SIZE, name)
 
 
 def read_pretrained(name: str) -> tuple[Tensors, list[str] | None]:
-    """The tensors of a hub id or folder under the names of its modules, and its classes."""
+    """The tensors of a hub id or folder as a `HuggingFaceModel` names them, and its classes."""
     described = _read_config(name)
     classes = label_names(described.id2label) if _is_classifier(described) else None
-    return _network(name, described, pretrained=True).state_dict(), classes
+    return _network(name, described, pretrained=True).state_dict(prefix="network."), classes
 
 
 def _read_config(name: str) -> Any:
@@ -183,12 +184,26 @@ def _take_rgb(network: Any, input_size: tuple[int, ...], name: str) -> None:
     """Reverses the first convolution's channels. Checkpoints and exports of a model for BGR then need nothing more."""
     images = torch.rand(1, *input_size, generator=torch.Generator().manual_seed(0))
     expected = network(pixel_values=images.flip(1))[0]
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d) and layer.in_channels == 3:
-            layer.weight.copy_(layer.weight.flip(1))
-            break
+    if first := _first_convolution(network):
+        network.get_parameter(first).copy_(network.get_parameter(first).flip(1))
     if (network(pixel_values=images)[0] - expected).abs().max() > 1e-3 * expected.abs().max():
         raise ModelError(f"{name} takes its channels as BGR, and has no first convolution that could take RGB instead.")
+
+
+def _first_convolution(network: Any) -> str:
+    """The name of its weight, or nothing."""
+    layers = network.named_modules()
+    return next(
+        (f"{name}.weight" for name, each in layers if isinstance(each, nn.Conv2d) and each.in_channels == 3), ""
+    )
+
+
+def from_bare_state_dict(tensors: Tensors, model: HuggingFaceModel) -> Tensors:
+    """Those that transformers' own model has saved, which took its pixels from the model's processor."""
+    first = _first_convolution(model.network)
+    if first in tensors and describe_processor(model.name, required=False).get("bgr"):
+        tensors = tensors | {first: tensors[first].flip(1)}
+    return {f"network.{name}": value for name, value in tensors.items()}
 
 
 def as_backbone(network: Any) -> Any:

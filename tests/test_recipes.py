@@ -99,8 +99,9 @@ def test_the_tinyvit_chain_from_shipped_configs(tmp_path, capsys):
     layouts.write(tmp_path / "22k", layouts.tinyvit_22k(layouts.image_set(layouts.WNIDS)))
     toy = {"OUTPUT": tmp_path / "out", "TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 4, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True,
            "DATA.IMG_SIZE": 64, "MODEL.TINY_VIT.DEPTHS": [1] * 4}  # fmt: skip
+    clip = CLIP | {"DATA.IMG_SIZE": 56}  # A whole number of its patches.
     teacher = build_model(
-        load_config("teacher/clip_vit_large14_22k.yaml", words(toy, CLIP, {"MODEL.NUM_CLASSES": 21841}))
+        load_config("teacher/clip_vit_large14_22k.yaml", words(toy, clip, {"MODEL.NUM_CLASSES": 21841}))
     )
     torch.save({"model": teacher.state_dict()}, tmp_path / "clip.pth")
 
@@ -110,7 +111,7 @@ def test_the_tinyvit_chain_from_shipped_configs(tmp_path, capsys):
     store = {"DATA.DATA_PATH": tmp_path / "22k", "DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits"}
     stage(
         "teacher/clip_vit_large14_22k.yaml",
-        CLIP,
+        clip,
         store,
         {"MODEL.RESUME": tmp_path / "clip.pth", "DISTILL.SAVE_TEACHER_LOGITS": True},
     )

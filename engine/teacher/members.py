@@ -126,8 +126,8 @@ def load_members(
         trained = _as_begun(config, identity, load) or load(config)
         if not identity or "layers" in identity:
             # Of outputs that differ only by rounding, every rank and every later job records the same ones.
-            own = _test_outputs(trained, device)
-            known = from_first_rank(identity["layers"] if _are_close(identity.get("layers", ""), own) else own)
+            own, stored = _test_outputs(trained, device), identity.get("layers", "")
+            known = from_first_rank(stored if _are_close(stored, own) else own)
             trained.layers = known if _are_close(known, own) else own
         members.append(trained)
     return members

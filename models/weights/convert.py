@@ -17,7 +17,7 @@ from timm.models.tiny_vit import TinyVit
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
-from ..huggingface import HuggingFaceModel, for_backbone
+from ..huggingface import HuggingFaceModel, for_backbone, from_bare_state_dict
 from .read import Tensors
 
 _DEEPEST_PREFIX = 10
@@ -72,7 +72,7 @@ def _prefixes(name: str) -> list[str]:
 def _converted(tensors: Tensors, model: Any) -> Tensors:
     if isinstance(model, HuggingFaceModel):
         is_bare = not any(name.startswith("network.") for name in tensors)  # As transformers' own `state_dict`.
-        return for_backbone({f"network.{name}": tensors[name] for name in tensors} if is_bare else tensors, model)
+        return for_backbone(from_bare_state_dict(tensors, model) if is_bare else tensors, model)
     state = model.state_dict()
     tensors = {name: value for name, value in tensors.items() if name in state or not name.endswith(_DERIVED)}
     if isinstance(model, TinyVit | SwinTransformer | SwinTransformerV2):

@@ -143,7 +143,10 @@ def test_a_model_for_bgr_is_fine_tuned_on_the_right_colours(tmp_path):
     folder = save_vit(tmp_path / "model", PROCESSORS["bgr"](), id2label=dict(enumerate(CLASSES)))
     keys = {"MODEL.TYPE": "transformers", "MODEL.TRANSFORMERS.NAME": folder, "MODEL.NUM_CLASSES": 3}
     theirs, images = transformers.ViTForImageClassification.from_pretrained(folder), torch.rand(2, 3, 32, 32)
-    for source in ({}, {"MODEL.PRETRAINED": folder}):
+    torch.save(theirs.state_dict(), tmp_path / "bare.pth")
+    (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
+    bare = {"MODEL.PRETRAINED": tmp_path / "bare.pth", "MODEL.CLASS_LIST": tmp_path / "classes.txt"}
+    for source in ({}, {"MODEL.PRETRAINED": folder}, bare):
         model = build_model(tiny_config("", keys, source), CLASSES).eval()
         assert_same(model(images), theirs(images.flip(1)).logits, rtol=0, atol=1e-5)
 
