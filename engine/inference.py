@@ -137,7 +137,7 @@ def load_trained(
         trained = _from_publisher(config, name)
     else:
         weights = reader.read(source).as_asked_by(config)
-        log.info(f"{role}: {weights.origin}{', with its EMA weights' if weights.is_ema else ''}")
+        log.info(f"{role}: {weights.origin}{' (its EMA weights)' if weights.is_ema else ''}")
         began_from = weights.contents.get("starting_weights", {}).get("name")
         is_other = not config.MODEL.RESUME and config.MODEL.PRETRAINED not in (source, began_from)
         if is_other and origin_of(config, "MODEL.PRETRAINED") == "--pretrained":
