@@ -199,7 +199,7 @@ def build_shape_schedule(config: CfgNode) -> ShapeSchedule:
     elif config.MODEL.TYPE == "timm":
         multiple = config.MODEL.TIMM.ARGS.get("patch_size") or (int(in_name[1]) if in_name else multiple)
         multiple = math.lcm(*multiple) if isinstance(multiple, list) else multiple
-    elif config.MODEL.TYPE == "clip_vit_large14_224":
+    elif config.MODEL.TYPE == "clip_vit_large14_224" or re.search("(?i)dinov2|patch14", config.MODEL.TRANSFORMERS.NAME):
         multiple = 14
     scales = tuple(config.TRAIN.SIZE_SCHEDULE or [1.0])
     return ShapeSchedule(scales, config.TRAIN.EPOCHS, multiple, config.DATA.NAFLEX.TOKEN_DROP)

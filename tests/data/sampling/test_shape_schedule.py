@@ -11,8 +11,9 @@ from support import NAFLEX, RESNET, SWIN, assert_same, checkpoint, metrics, tiny
 from torch import nn
 
 from vitkiln.data import build_loader
+from vitkiln.data.build import build_shape_schedule
 from vitkiln.data.sampling.plan import ShapeSchedule
-from vitkiln.data.shapes import Patches, frame_size, patch_grid
+from vitkiln.data.shapes import Patches, Square, frame_size, patch_grid
 from vitkiln.engine import Classification
 from vitkiln.main import main
 from vitkiln.models import build_model
@@ -108,3 +109,8 @@ def test_a_wrapped_naflex_vit_looks_up_the_positions_of_kept_tokens(small_set):
     accept_dropped_tokens(torch.nn.Sequential(inner))
     patches, coord, valid = (samples[name] for name in ("patches", "patch_coord", "patch_valid"))
     assert not torch.allclose(inner(patches, coord, valid), inner(patches, coord.flip(1), valid), atol=1e-6)
+
+
+def test_dinov2_from_transformers_grows_by_whole_patches():
+    keys = {"MODEL.TYPE": "transformers", "MODEL.TRANSFORMERS.NAME": "facebook/dinov2-small", "DATA.IMG_SIZE": 224}
+    assert build_shape_schedule(tiny_config("", keys)).scaled(Square(224), 0.7) == Square(154)
