@@ -43,7 +43,7 @@ def run(job: Job) -> None:
         )
     as_given = with_values(job.config, {"DATA.ALLOW_OVERLAP": True})  # The copies are among what it looks for.
     resolved = resolve_for_probing(as_given, job.reader)
-    probing = Probing(resolved, job.device, job.reader)
+    probing = Probing(resolved, job.device)
     config, datasets = probing.config, _datasets(probing, folder)
     head, new_head = probing.loaded_head, copy_of_head(probing.model, config.MODEL.NUM_CLASSES)
     weights = probing.pretrained

@@ -33,7 +33,7 @@ def run(job: Job) -> None:
         if list_checkpoints(folder):
             raise RunError(f"{folder} holds a training run. Give the probe a folder of its own, as with --tag probe")
         resolved = resolve_for_probing(job.config, job.reader)
-        probing = Probing(resolved, job.device, job.reader)
+        probing = Probing(resolved, job.device)
         config, model, backbone, train_set = probing.config, probing.model, probing.backbone, probing.train_set
         check_saveable(model)
         head = copy_of_head(model, config.MODEL.NUM_CLASSES)

@@ -19,7 +19,6 @@ from vitkiln.models.linear_head import copy_of_head, head_inputs, write_head
 from vitkiln.models.timm_models import check_fills_the_model
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
 from vitkiln.models.weights.names import published_name
-from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.log import log, muted
@@ -58,7 +57,7 @@ class _FeatureLoader:
 
 
 class Probing:
-    def __init__(self, run: ResolvedRun, device: torch.device, reader: WeightsReader) -> None:
+    def __init__(self, run: ResolvedRun, device: torch.device) -> None:
         """`run` is from `resolve_for_probing`."""
         assert run.train_set is not None
         self.config: CfgNode = run.config

@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from PIL import Image
@@ -35,16 +36,9 @@ def first_run(folder, count, *kinds):
     weights = {"checkpoint": next(folder.glob("out/*/*/ckpt_best.pth"))}
     for kind in kinds:
         weights[kind] = folder / EXPORTS[kind]
-        main(
-            [
-                "export",
-                "--resume",
-                str(weights["checkpoint"]),
-                "--to",
-                str(weights[kind]),
-                *["--int8"] * (kind == "int8"),
-            ]
-        )
+        flags = ["--int8"] if kind == "int8" else []
+        with mock.patch("vitkiln.engine.export.int8.FEWEST_IMAGES", 1):
+            main(["export", "--resume", str(weights["checkpoint"]), "--to", str(weights[kind]), *flags])
     held = held_out(folder / "out")
     return SimpleNamespace(data=data, weights=weights, held=held, trained=stems(data) - held)
 
