@@ -14,6 +14,7 @@ ORDER = [
     "data.shapes",
     "data.sources",
     "data.migrations.files",
+    "data.migrations.matches",
     "data.targets",
     "data.datasets",
     "data.sampling",
