@@ -15,7 +15,7 @@ from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
+from vitkiln.data.datasets.separation import Earlier, leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
@@ -294,7 +294,7 @@ def _save_step(
         writer.append([np.concatenate(of_output) for of_output in zip(*by_rank, strict=True)])
 
 
-def lacks_views(config: CfgNode, is_pinned: bool, earlier: Earlier = NOTHING_EARLIER) -> bool:
+def lacks_views(config: CfgNode, is_pinned: bool, earlier: Earlier) -> bool:
     """A run that `is_pinned` goes on with the images that it began with, so only an epoch can be missing."""
     return bool(config.DISTILL.SAVE_MISSING) and any(from_all_ranks(_lacks_views(config, is_pinned, earlier)))
 
@@ -317,7 +317,7 @@ def _lacks_views(config: CfgNode, is_pinned: bool, earlier: Earlier) -> bool:
         )
 
 
-def save_missing(config: CfgNode, device: torch.device, dry_run: bool = False, start: Path | None = None) -> None:
+def save_missing(config: CfgNode, device: torch.device, dry_run: bool, start: Path | None) -> None:
     if not config.DISTILL.TEACHER:
         raise RunError(
             f"DISTILL.SAVE_MISSING needs a teacher to fill {config.DISTILL.TEACHER_LOGITS_PATH}. Add --opts "

@@ -481,3 +481,16 @@ def test_the_partner_of_an_image_that_became_unreadable_gets_no_weight(project):
     loader = project.loader({"DATA.MAX_BAD_IMAGES": 1})
     project.files()[0].write_bytes(b"")
     assert [batch.weights.tolist() for batch in loader if batch.weights is not None] == [[0, 0]]
+
+
+def test_a_resumed_run_saves_what_its_own_split_lacks(project):
+    """Each class has one validation image by exception. A new run would choose others among the added images."""
+    shutil.rmtree(project.data / "val")
+    settings = {"DATA.VAL_HOLDOUT": 0.01, "DISTILL.SAVE_MISSING": True, "DISTILL.SKIP_EVAL": True}
+    project.run("train", settings, {"TRAIN.EPOCHS": 1})
+    for label in CLASSES:
+        project.add(12, label)
+    project.run("save-logits", settings)
+    with pytest.raises(SystemExit, match=r"lacks .* or set DISTILL\.SAVE_MISSING"):
+        project.run("train --allow-changes", settings, {"DISTILL.SAVE_MISSING": False})
+    assert "lacks" not in project.run("train --allow-changes", settings)
