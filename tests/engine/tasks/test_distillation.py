@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import yaml
 from PIL import Image
 from support import (
     NAFLEX,
@@ -131,7 +132,8 @@ def test_stored_and_online_teachers_train_the_same_student(saved, capsys):
 
 def test_a_student_never_becomes_its_own_teacher(saved, capsys):
     own = tiny_config("unused", {"DATA.IMG_SIZE": 64, "MODEL.PRETRAINED": saved.folder / "teacher.pth"})
-    (saved.folder / "teacher.yaml").write_text(own.dump())
+    published = {name: keys for name, keys in yaml.safe_load(own.dump()).items() if name not in ("TRAIN", "AUG")}
+    (saved.folder / "teacher.yaml").write_text(yaml.safe_dump(published))
     for epochs in (1, 2):
         saved.run("train", {"DISTILL.TEACHER_LOGITS_PATH": "none", "TRAIN.EPOCHS": epochs})
     assert capsys.readouterr().out.count(f"The teacher: {saved.folder / 'teacher.pth'}") == 2

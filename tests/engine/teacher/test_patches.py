@@ -233,7 +233,7 @@ def test_patches_alone_on_two_ranks_without_labels(saved, tmp_path):
     own = {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store", "DISTILL.SAVE_MISSING": True, "DATA.UNLABELLED": True}
     args = run_args(data, tmp_path / "out", saved.settings, own, targets("patches"), NAFLEX)
     assert re.search(r"84 bytes a view.*keep 9\d\.\d% of the variance", launch("--batch-size", 4, *args, ranks=2))
-    trained = metrics(tmp_path / "out", "val")[-1]["agreement"]
+    trained = max(line["agreement"] for line in metrics(tmp_path / "out", "val"))
     main(["--eval", *args])
     assert metrics(tmp_path / "out", "val")[-1]["agreement"] == pytest.approx(trained, abs=1e-3)
     main(["embed", str(data), "--patches", "--to", str(tmp_path / "maps.npz"), *args[:2], *args[4:]])
