@@ -309,7 +309,8 @@ key("AUG.CUTMIX_MINMAX", None, optional(interval(probability)), SAFE, view="mixi
 key("AUG.MIXUP_PROB", 1.0, probability, SAFE, view="mixing", help="Probability of mixing.")
 key("AUG.MIXUP_SWITCH_PROB", 0.5, probability, SAFE, view="mixing", help="Probability of CutMix when both are on.")
 key("AUG.MIXUP_MODE", "batch", choice("batch", "pair", "pair2", "elem"), SAFE, view="mixing",
-    help="Draw the mixing once per step (`batch`), per pair or per image (`elem`). `pair2` equals `pair`.")
+    help="Draw the mixing once per step (`batch`), per pair or per image (`elem`). `pair2` equals `pair`. With a "
+         "logit store, `batch` becomes `pair`.")
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Model

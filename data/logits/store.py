@@ -67,10 +67,6 @@ class LogitStore:
         self._check_settings(config)
         self.formats = {output: self.manifest.view_format(output, self.folder) for output in self.manifest.outputs}
         self._check_sizes(taught_outputs(config))
-        if self.recipe.mixing and config.AUG.MIXUP_MODE == "batch":
-            log.info(
-                "AUG.MIXUP_MODE: mixing per pair, not per batch, so that the views do not depend on the batch size"
-            )
         if self.recipe.crop != build_recipe(config).crop:
             size = self.recipe.reference_size
             log.info(

@@ -32,6 +32,8 @@ def upgrade_config(saved: str) -> str:
     values = yaml.safe_load(Path(__file__).with_name("unsaved_keys.yaml").read_bytes()) | values
     if values["DATA.UNLABELLED"] and values.get("DISTILL.TEACHER_LOGITS_PATH"):
         values["DISTILL.HARD_LABEL_WEIGHT"] = 0.0  # It was ignored then, and is refused now.
+    if values.get("DISTILL.TEACHER_LOGITS_PATH") and values.get("AUG.MIXUP_MODE") == "batch":
+        values["AUG.MIXUP_MODE"] = "pair"  # The run mixed so, though its config did not show it.
     return yaml.safe_dump(nest(values))
 
 

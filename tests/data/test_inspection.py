@@ -282,7 +282,7 @@ def test_a_store_decides_for_its_students(tmp_path):
     train(root, tmp_path / "student", keys)
     config = yaml.safe_load(checkpoint(tmp_path / "student", "ckpt_best.pth")["config"])
     assert (config["DATA"]["BACKGROUND"], config["AUG"]["HFLIP"]) == ([255, 0, 0], 0.25)
-    assert config["DISTILL"]["LOGITS_TOPK"] == 2
+    assert (config["AUG"]["MIXUP_MODE"], config["DISTILL"]["LOGITS_TOPK"]) == ("pair", 2)
 
 
 def test_a_shrunk_pack_shows_its_drawings_and_records_their_ground(tmp_path):

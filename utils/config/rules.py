@@ -50,6 +50,8 @@ def fill_dependent_defaults(values: Values, given: Mapping[str, str]) -> None:
         values["DISTILL.TEACHER_LOGITS_PATH"] = store if is_url(store) else os.path.abspath(store)
     if values["DISTILL.TEACHER"] or values["DISTILL.TEACHER_LOGITS_PATH"]:
         values["DISTILL.ENABLED"] = True
+    if values["DISTILL.TEACHER_LOGITS_PATH"] and values["AUG.MIXUP_MODE"] == "batch":
+        values["AUG.MIXUP_MODE"] = "pair"  # One draw for each step would make stored views depend on the batch size.
     if values["DISTILL.STORED_EPOCHS"] and "DISTILL.REUSE_EPOCHS" not in given:
         values["DISTILL.REUSE_EPOCHS"] = True
     values |= defaults_of_the_target(values, given)
