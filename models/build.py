@@ -9,16 +9,18 @@ from timm.layers import DropPath
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import with_values
+from vitkiln.config import is_set, with_values
+from vitkiln.data import Normalisation
+from vitkiln.data.build import build_input_format
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
 from .classes import imagenet_classes
 from .factory import adapt_custom_model, create_from_factory
-from .huggingface import HuggingFaceModel, create_huggingface
+from .huggingface import HuggingFaceModel, create_huggingface, describe_processor
 from .image_text import ImageTextModel
 from .naflex import accept_dropped_tokens
-from .timm_models import create_by_name, create_by_type
+from .timm_models import create_by_name, create_by_type, describe_pretrained
 from .weights.load import (
     has_known_order,
     load_for_fine_tuning,
@@ -29,6 +31,7 @@ from .weights.load import (
     unknown_order,
     with_class_list,
 )
+from .weights.names import published_name
 from .weights.read import Weights, WeightsReader, read_weights, timm_classes
 
 _TIMM_LOADING_ARGUMENTS = ("checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
@@ -42,6 +45,8 @@ def build_model(
     `classes` are the data's. Without them, a pretrained head can only be matched to ImageNet's standard lists.
     """
     reader = reader or WeightsReader()
+    if not config.MODEL.PRETRAINED and (name := published_name(config)):
+        _check_normalisation(name, config)
     if config.TEXT.ENABLED:
         return _build_image_text(config, classes, reader)
     model = _create_classifier(config, pretrained=config.MODEL.TIMM.PRETRAINED and not config.MODEL.PRETRAINED)
@@ -58,6 +63,20 @@ def build_model(
     if config.TRAIN.USE_CHECKPOINT:
         _checkpoint_activations(model)
     return model
+
+
+def _check_normalisation(name: str, config: CfgNode) -> None:
+    """The commands take it from the weights. In a user's own loop, `build_loader` has taken it from the config."""
+    described = (describe_processor if config.MODEL.TYPE == "transformers" else describe_pretrained)(name)
+    if "mean" not in described or any(is_set(config, f"DATA.{key}") for key in ("MEAN_AND_STD_TYPE", "MEAN", "STD")):
+        return
+    needed = Normalisation.for_channels(described["mean"], described["std"], config.DATA.IN_CHANS)
+    if str(needed) != str(used := build_input_format(config).normalisation):
+        raise ModelError(
+            f"{name} was trained with {needed}, but this config's loaders give {used}. Set DATA.MEAN to "
+            f"{list(described['mean'])} and DATA.STD to {list(described['std'])} or, to keep those, "
+            "DATA.MEAN_AND_STD_TYPE to default."
+        )
 
 
 def build_untrained(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Module:

@@ -18,8 +18,6 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, with_values
-from vitkiln.data import Normalisation
-from vitkiln.data.build import build_input_format
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log, muted
@@ -43,16 +41,9 @@ def create_by_name(config: CfgNode, name: str, num_classes: int | None, pretrain
             raise ModelError(f"DATA.NAFLEX.PATCH_SIZE is {naflex.PATCH_SIZE}, but {name} has {model.get_patch_size()}.")
     elif naflex.ENABLED and not _is_users(name):
         raise ModelError(f"MODEL.TIMM.NAME: {name} takes no patches. Set DATA.NAFLEX.ENABLED to false.")
-    if pretrained and (described := getattr(model, "pretrained_cfg", None)):
-        trained_with = Normalisation.for_channels(described["mean"], described["std"], config.DATA.IN_CHANS)
-        if str(trained_with) != str(used := build_input_format(config).normalisation):
-            log.warning(
-                f"{name} was trained with {trained_with}, but this config has {used}. See DATA.MEAN and DATA.STD."
-            )
-        if num_classes not in (None, described["num_classes"]):
-            log.info(
-                f"Loaded {name} without its head of {described['num_classes']} outputs; this run needs {num_classes}"
-            )
+    described = getattr(model, "pretrained_cfg", None)
+    if pretrained and described and num_classes not in (None, described["num_classes"]):
+        log.info(f"Loaded {name} without its head of {described['num_classes']} outputs; this run needs {num_classes}")
     return model
 
 

@@ -10,6 +10,12 @@ def by_name(name):
     return {"MODEL.TYPE": "timm", "MODEL.TIMM.NAME": name}
 
 
+def test_a_loop_of_ones_own_is_not_given_weights_for_another_normalisation():
+    keys = by_name("vit_tiny_patch16_224.augreg_in21k_ft_in1k") | {"MODEL.TIMM.PRETRAINED": True}
+    with pytest.raises(ModelError, match=r"Set DATA\.MEAN to \[0\.5, 0\.5, 0\.5\]"):
+        build_model(tiny_config("unused", keys))
+
+
 def test_default_tiny_vit_is_the_21m():
     model = build_model(tiny_config("unused", {"MODEL.TYPE": "tiny_vit"}))
     assert sum(parameter.numel() for parameter in model.parameters()) == 21_198_568
