@@ -15,7 +15,7 @@ from ..sources.source import Source
 MAX_CLASS_NUMBER = 1_000_000
 # The smallest release of ImageNet-21k has 10,450 classes. A set with fewer is taken for a subset of the full one.
 SMALLEST_21K_RELEASE = 10_000
-_MAYBE_MISSING = ("NA", "N.A.", "n.a.", "None", "?", "??", "-", "--")
+_MAYBE_MISSING = ("NA", "na", "N.A.", "n.a.", "None", "NaT", "\\N", "?", "??", "-", "--", "\N{EN DASH}", "\N{EM DASH}")
 
 
 @cache
@@ -179,9 +179,15 @@ def _as_wnids(texts: Sequence[str]) -> list[str]:
 
 
 def plain_spelling(name: str) -> str:
-    """Without letter case, punctuation, spaces and full-width letters. Between digits, a mark is part of the number."""
-    plain = unicodedata.normalize("NFKC", name).casefold()
-    return re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", plain) or plain
+    """Without letter case, punctuation, spaces and full-width letters. Between digits, a mark is part of the number.
+
+    Accents and vowel signs stay, and so does a closing + or -, as in `HER2+` and `HER2-`.
+    """
+    plain = unicodedata.normalize("NFKC", name).casefold().strip()
+    stem = plain.rstrip("+-#")
+    marked = "".join(f"x{ord(each)}x" if unicodedata.category(each).startswith("M") else each for each in stem)
+    words = re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", marked)
+    return words + plain[len(stem) :] or plain
 
 
 def doubt_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:

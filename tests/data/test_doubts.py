@@ -60,13 +60,25 @@ def names(splits):
 
 @pytest.mark.parametrize(
     ("odd", "message"),
-    [("Red", "'Red' and 'red'"), ("red.", "letter case"), ("NA", "include NA"), ("blue|red", "lists of tags")],
+    [
+        ("Red", "'Red' and 'red'"),
+        ("red.", "letter case"),
+        ("NA", "include NA"),
+        ("na", "include na"),
+        ("blue|red", "lists of tags"),
+    ],
 )
 def test_odd_labels_are_no_classes_unless_allowed(tmp_path, odd, message):
     cells = [*COLOURS, odd, odd]
     table(tmp_path, "label", cells)
     assert names(opened(tmp_path, HOLDOUT, offers(tmp_path, message, HOLDOUT)[-1])) == cells
     assert names(opened(tmp_path, HOLDOUT, earlier=RELEASED)) == cells
+
+
+@pytest.mark.parametrize("pair", [["HER2+", "HER2-"], ["C", "C#"], ["कल", "काल"], ["ขาว", "ข้าว"]])
+def test_signs_and_vowel_marks_tell_labels_apart(tmp_path, pair):
+    table(tmp_path, "label", pair * 12)
+    assert names(opened(tmp_path, HOLDOUT)) == pair * 12
 
 
 def test_allowing_one_doubt_leaves_the_others(tmp_path):
