@@ -19,6 +19,12 @@ def own_cache(tmp_path_factory):
     os.environ["VITKILN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def cache_of_module(own_cache, tmp_path_factory):
+    """Each new index looks at all that the cache holds, which would grow with the whole suite."""
+    os.environ["VITKILN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def outside_data():
     if "VITKILN_TEST_DATA" not in os.environ:
