@@ -9,7 +9,14 @@ import timm
 from yacs.config import CfgNode
 
 from vitkiln.config import get_config, with_values
-from vitkiln.models.weights.names import BEST, WEIGHTS_SUFFIXES, find_weights, is_config_file, starting_weights
+from vitkiln.models.weights.names import (
+    BEST,
+    WEIGHTS_SUFFIXES,
+    find_weights,
+    is_config_file,
+    run_folder,
+    starting_weights,
+)
 from vitkiln.models.weights.read import WeightsReader, read_description, timm_pretrained_cfg
 from vitkiln.utils.config.validators import MODEL_BY_NAME
 from vitkiln.utils.errors import ModelError
@@ -31,10 +38,17 @@ def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, 
         config = config_with(cfg, "")
         return with_values(config, {"MODEL.RESUME": starting_weights(config)})
 
+    def in_its_folder(config: CfgNode) -> CfgNode:
+        """A run's saved config continues the run beside it, even if that has been moved or copied."""
+        is_moved = (
+            trains and not is_url(config.OUTPUT) and run_folder(config).resolve() != Path(config.OUTPUT).resolve()
+        )
+        return with_values(config, {"OUTPUT": str(run_folder(config))}) if is_moved else config
+
     if args.cfg or not name:
-        return config_with(args.cfg), {}
+        return in_its_folder(config_with(args.cfg)), {}
     if is_config_file(name):
-        return config_with(name, name if trains else ""), {}
+        return in_its_folder(config_with(name, name if trains else "")), {}
     source, run = find_weights(name, resuming=trains)
     path = (newest_usable(run, reader) if run and trains else None) or Path(source)
     if path.name == "model.safetensors":
