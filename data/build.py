@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from vitkiln.config import SCHEMA, set_value
 from vitkiln.utils.config.rules import KEEPING_VALUES
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import muted
 from vitkiln.utils.machine import usable_cores
 from vitkiln.utils.storage.places import begin_session
 
@@ -19,6 +21,7 @@ from .augment.recipe import SMALL_IMAGE, Recipe, build_recipe
 from .datasets.images import ImageDataset, Images
 from .datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
 from .datasets.streams import StreamImages
+from .inspection import DECODING_KEYS, WHITE_LEVEL
 from .loading.builder import BatchBuilder, EvalRenderer, TrainRenderer, WholeStream
 from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader, describe_images
 from .loading.parts import BatchPart, Prompts, RequiredLabels, StoredLogits, TeacherInput, TextPart
@@ -64,7 +67,12 @@ def build_loader(
     def build(earlier: Earlier, state: dict[str, Any] | None) -> tuple[Any, Images, Any, EvalLoader]:
         own_sets, fixed = (dataset_train, dataset_val), stored_classes or classes
         opened = open_as_given(followed, fixed, *own_sets, trains=trains, earlier=earlier)
-        resolved, train, val, earlier = opened.inspected()
+        inspected = opened.inspected()
+        if not trains and inspected.config.DATA.WHITE_LEVEL != followed.DATA.WHITE_LEVEL:
+            with suppress(DataError), muted():  # Validation alone may use fewer bits than training did.
+                whole = open_as_given(followed, fixed, *own_sets, trains=True).inspected(DECODING_KEYS)
+                inspected = opened.inspected(recorded={WHITE_LEVEL: whole.config.DATA.WHITE_LEVEL})
+        resolved, train, val, earlier = inspected
         val, settled = leave_out_trained(val, earlier.history, config, earlier), SCHEMA.flatten(resolved)
         for name in (*SETTLED_BY_DATA, *KEEPING_VALUES):
             set_value(config, name, settled[name])

@@ -1,7 +1,8 @@
 """Sets the keys that depend on what a data set's images look like, from a keyed sample of them."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,13 +13,16 @@ import PIL.Image
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, is_set, is_users_choice, with_values
+from vitkiln.config import SCHEMA, is_for_other_data, is_users_choice, origin_of, with_values
+from vitkiln.utils.config.files import shipped_name
 from vitkiln.utils.config.rules import KEEPING_VALUES, Values
 from vitkiln.utils.config.validators import AUTO
+from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
 
+from .datasets.custom import CustomImages
 from .datasets.images import ImageDataset, Images
 from .datasets.streams import StreamImages
 from .shapes import Box, Image, Region
@@ -34,15 +38,21 @@ from .sources.decode import (
     unzipped,
 )
 from .sources.jpeg import JPEG_START
-from .sources.levels import bits_used, choose_background, contrasts, is_transparent
+from .sources.levels import BACKGROUNDS, bits_used, choose_background, contrasts, is_transparent
 from .targets.class_names import all_in_imagenet
 
 EXIF, BACKGROUND, WHITE_LEVEL = DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
 FLIP, FOLLOWS_ASPECT, EVAL_CROP = "AUG.HFLIP", "AUG.CROP_FOLLOWS_ASPECT", "TEST.CROP"
 CHOSEN_KEYS = (*DECODING_KEYS, FLIP, FOLLOWS_ASPECT, EVAL_CROP)
 _WHOLE_IMAGE = {FOLLOWS_ASPECT: True, EVAL_CROP: False}
+_CHOICES: dict[str, list[Any]] = {  # Any other value is the user's own.
+    EXIF: [True, False],
+    BACKGROUND: [*map(list, BACKGROUNDS), None],
+    WHITE_LEVEL: [*(2**bits - 1 for bits in range(8, 17)), None],
+}
 
 SAMPLE = 256
+_RARE = 0.1
 _FEWEST, _MOST_BYTES = 32, 64 << 20  # A sample of large files ends early.
 WIDE = 1.6  # Between 3:2 and 16:9.
 _SIDE = 64  # Of the thumbnails that are tested for mirrored classes.
@@ -61,35 +71,72 @@ def follow_images(
 
     It keeps to the choices of the run that is `resumed`, and then to those that are `stored` with a store or pack.
     """
-    images, is_imagenets = train or val, is_imagenet(val, config.DATA.DATASET)
-    current, recorded = SCHEMA.flatten(config), _as_packed(images) | (stored or {})
+    is_imagenets = is_imagenet(val, config.DATA.DATASET)
+    recorded = _as_packed(train or val) | (stored or {})
     if is_imagenets and not recorded.get(EXIF):
         recorded[EXIF] = AUTO  # It is off for these images, but the model must turn its users' photos.
     recorded |= resumed or {}
-    names = [*names, *KEEPING_VALUES] if config.DATA.REGRESSION and FLIP in names else names
-    unset = [name for name in names if name in DECODING_KEYS and current[name] == AUTO]
-    unset += [name for name in names if name not in DECODING_KEYS and not is_users_choice(config, name)]
+    unset = _unset_keys(config, names)
     chosen = {name: recorded[name] for name in unset if name in recorded}
     undecided = {name for name in unset if name not in chosen}
+    chosen |= {name: True if name == EXIF else AUTO for name in DECODING_KEYS if name in undecided}
     if _asks_for_a_crop(config) or chosen.get(FOLLOWS_ASPECT) is False:
         undecided -= {FOLLOWS_ASPECT, EVAL_CROP}
-    if config.AUG.NO_AUG or is_set(config, FLIP) or not images.labelled:
+    if config.AUG.NO_AUG or not (config.AUG.HFLIP and (train or val).labelled) or _recipe_sets_flips(config):
         undecided.discard(FLIP)
-    if EXIF in undecided:
-        chosen[EXIF] = True
     if config.DATA.REGRESSION:
         chosen |= {name: value for name, value in _WHOLE_IMAGE.items() if name in undecided}
         undecided -= _WHOLE_IMAGE.keys()
-    if is_imagenets or isinstance(images, StreamImages):
-        undecided.clear()
+    undecided = set() if is_imagenets else undecided & {BACKGROUND, WHITE_LEVEL, FLIP, *_WHOLE_IMAGE}
 
+    images = _inspected(train, val) if undecided else val
     if undecided & {BACKGROUND, WHITE_LEVEL}:
-        chosen |= _choose_decoding(images, undecided)
+        chosen |= _agreed(choose_decoding(images, undecided), images)
     decoding = Decoding.from_config(config := with_values(config, chosen))
-    _decode_with(
-        replace(decoding, exif=False) if config.DATA.APPLY_EXIF == AUTO and is_imagenets else decoding, train, val
-    )
-    return with_values(config, _choose_framing(images, undecided))
+    if is_imagenets and config.DATA.APPLY_EXIF == AUTO:
+        decoding = replace(decoding, exif=False)
+    _decode_with(decoding, train, val, images)
+    return with_values(config, _agreed(_choose_framing(images, undecided), images))
+
+
+def _unset_keys(config: CfgNode, names: Sequence[str]) -> list[str]:
+    """For a run on other data, they include what a saved config says that its own images chose."""
+    current, is_new_run = SCHEMA.flatten(config), EVAL_CROP in names
+    names = [*names, *KEEPING_VALUES] if config.DATA.REGRESSION and FLIP in names else names
+
+    def is_unset(name: str) -> bool:
+        if name not in DECODING_KEYS:
+            return not _is_users(config, name)
+        may_be_chosen = current[name] in _CHOICES[name] and is_new_run
+        return bool(current[name] == AUTO or (may_be_chosen and is_for_other_data(config, name)))
+
+    return list(filter(is_unset, names))
+
+
+def _is_users(config: CfgNode, name: str) -> bool:
+    return is_users_choice(config, name) and not is_for_other_data(config, name)
+
+
+def _recipe_sets_flips(config: CfgNode) -> bool:
+    """Such a recipe is for one data set, on which flips are known to help."""
+    return bool(shipped_name(origin_of(config, FLIP) or ""))
+
+
+class _StartOfStream(CustomImages):
+    """Each rank may get other items."""
+
+
+def _inspected(train: Images | None, val: Images) -> Images:
+    """Reading a training stream may use up its items, so validation stands in for it."""
+    images = val if train is None or isinstance(train, StreamImages) else train
+    if not isinstance(images, StreamImages):
+        return images
+    first = list(itertools.islice(images.one_pass(), SAMPLE))
+    return _StartOfStream(first, images.classes, images.decoding, images.target)
+
+
+def _agreed(chosen: Values, images: Images) -> Values:
+    return from_first_rank(chosen) if isinstance(images, _StartOfStream) else chosen
 
 
 def is_imagenet(val: Images, dataset: str) -> bool:
@@ -104,6 +151,17 @@ def _as_packed(images: Images) -> Values:
     """The small files of a shrunk pack must be decoded as its large ones were."""
     packed = images.source.packed if isinstance(images, ImageDataset) else None
     return packed_decoding(packed) if packed and packed["short_side"] else {}
+
+
+def check_pack_decoding(scored: Images) -> None:
+    """A model must not be scored on pixels that were made with another background or white level than its own."""
+    packed, wanted = _as_packed(scored), packed_decoding(scored.decoding.describe())
+    for name in (BACKGROUND, WHITE_LEVEL):
+        if packed.get(name) not in (None, AUTO, wanted[name]) and wanted[name] != AUTO:
+            raise DataError(
+                f"This data was shrunk with {name} {packed[name]}, and the model needs {wanted[name]}. Score the "
+                "originals, or pack them again with the model's value."
+            )
 
 
 def packed_decoding(description: dict[str, Any]) -> Values:
@@ -122,26 +180,37 @@ def _sample(images: Images) -> Iterator[int]:
     return images.fetched(ids, _FEWEST)
 
 
-def _choose_decoding(images: Images, unset: set[str]) -> Values:
-    """A key stays `auto` if the sample has no image that needs it."""
-    transparent, depths, size = [], [], 0
+def choose_decoding(images: Images, unset: Collection[str]) -> Values:
+    """A key is left out unless many of the images need it. The few others then choose for themselves."""
+    transparent, depths, size, count = [], [], 0, 0
     for count, index in enumerate(_sample(images), 1):
         with suppress(DataError, OSError):  # Training reports an unreadable image.
             rgba, values = _alpha_and_depth(image := images.undecoded(index))
             transparent += [contrasts(rgba)] if rgba is not None and is_transparent(rgba) else []
-            depths += [bits_used(values)] if values is not None and values.dtype.kind != "f" else []
+            if values is not None and values.dtype.kind != "f":
+                depths.append(bits_used(values) if values.min() >= 0 else 0)
             size += len(image) if isinstance(image, bytes) else 0
         if count >= _FEWEST and size > _MOST_BYTES:
             break
     chosen: Values = {}
-    if transparent and BACKGROUND in unset:
+    if len(transparent) > _RARE * count and BACKGROUND in unset:
         colour = choose_background(transparent)
         chosen[BACKGROUND] = colour and list(colour)
-        log.info(f"Some images are transparent. They show best with DATA.BACKGROUND {chosen[BACKGROUND]}.")
-    if depths and WHITE_LEVEL in unset:
+        log.info(f"The transparent images show best with DATA.BACKGROUND {chosen[BACKGROUND]}.")
+    # A white level would clip negative samples. Without one, decoding refuses them.
+    if len(depths) > _RARE * count and all(depths) and WHITE_LEVEL in unset:
         chosen[WHITE_LEVEL] = 2.0 ** max(depths) - 1
         log.info(f"The images use {max(depths)} bits, so white is {chosen[WHITE_LEVEL]:g}.")
     return chosen
+
+
+def settle_decoding(images: Images) -> None:
+    """For images to predict on. What the weights have left `auto` is chosen once for all of them."""
+    fields = {BACKGROUND: "background", WHITE_LEVEL: "white_level"}
+    unset = [name for name, field in fields.items() if getattr(images.decoding, field) == AUTO]
+    chosen = choose_decoding(images, unset) if unset and len(images) > 1 else {}
+    changes: Values = {fields[name]: tuple(each) if isinstance(each, list) else each for name, each in chosen.items()}
+    images.decoding = replace(images.decoding, **changes)
 
 
 def _alpha_and_depth(image: Any) -> tuple[Image | None, NDArray[Any] | None]:
@@ -196,7 +265,7 @@ def _asks_for_a_crop(config: CfgNode) -> bool:
         FOLLOWS_ASPECT: not config.AUG.CROP_FOLLOWS_ASPECT,
         "AUG.RATIO": not config.AUG.CROP_FOLLOWS_ASPECT,
     }
-    return any(crops and is_users_choice(config, name) for name, crops in asks.items())
+    return any(crops and _is_users(config, name) for name, crops in asks.items())
 
 
 def _name_sides(classes: Sequence[str]) -> bool:

@@ -17,6 +17,7 @@ from vitkiln.data.build import build_eval_loader, eval_shape
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.splits import SPLIT_TITLES
+from vitkiln.data.inspection import settle_decoding
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.prefetch import default_device
@@ -97,7 +98,9 @@ class Predictor:
             return self.score(config, split).result.metrics
 
     def open(self, images: Any) -> GivenImages:
-        return GivenImages(images, Decoding.from_config(self.config))
+        given = GivenImages(images, Decoding.from_config(self.config))
+        settle_decoding(given)
+        return given
 
     def loader(self, images: Any, alone: bool = False) -> EvalLoader:
         """It goes past unreadable images, and lists them in its `bad_images`. If `alone`, this rank gets all images."""

@@ -18,7 +18,7 @@ from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained
 from vitkiln.data.datasets.split_record import SplitRecord
-from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL
+from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL, check_pack_decoding
 from vitkiln.data.loading.loader import SEGMENTS
 from vitkiln.data.logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from vitkiln.data.logits.outputs import projection_width, taught_outputs
@@ -125,8 +125,10 @@ def resolve(
             with_stored_outputs(config, stored), device, reader if only_teacher else WeightsReader(), begun_with
         )
     resumed.update(with_recorded_split(resumed, config))  # For the resume check too.
-    chosen = _choices_of_run(resumed) if resumed or stored else _choices_of_teacher(members)
+    chosen = _choices_of_run(resumed, config.TRAIN.ALLOW_CHANGES) if resumed or stored else _choices_of_teacher(members)
     opened = open_for_training(config, classes_of(members), continuing(resumed, config), chosen)
+    if members and not (resumed or stored):
+        _check_teachers_decoding(members[0], config, opened.config)
     config, train_set, val_set, earlier = opened
     assert train_set is not None
     _warn_of_other_reading(earlier.found, opened)
@@ -165,10 +167,10 @@ def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
     return replace(earlier, keeps_validation=True)
 
 
-def _choices_of_run(checkpoint: dict[str, Any]) -> Values:
-    """What the user left to be chosen when the run began. Its images are not inspected again."""
-    stored, users = config_values(str(checkpoint.get("config"))), checkpoint.get("resolved", {}).get("set by user", ())
-    return {name: value for name, value in stored.items() if name not in users}
+def _choices_of_run(checkpoint: dict[str, Any], allows_changes: bool) -> Values:
+    """A resumed run's images are not inspected again, unless the user takes a setting back."""
+    users = checkpoint.get("resolved", {}).get("set by user", ()) if allows_changes else ()
+    return {name: value for name, value in config_values(str(checkpoint.get("config"))).items() if name not in users}
 
 
 def _sizes_of(store: Manifest) -> Values:
@@ -182,6 +184,18 @@ def _choices_of_teacher(members: Sequence[TrainedModel]) -> Values:
     """A teacher sees the images that its student decodes."""
     values = config_values(members[0].config) if members else {}
     return {name: values[name] for name in (BACKGROUND, WHITE_LEVEL) if values.get(name) not in (None, AUTO)}
+
+
+def _check_teachers_decoding(teacher: TrainedModel, given: CfgNode, chosen: CfgNode) -> None:
+    """A teacher with no background or white level may have learned such images so, or never have seen any."""
+    for name in ("BACKGROUND", "WHITE_LEVEL"):
+        is_needed = given.DATA[name] == AUTO and chosen.DATA[name] not in (AUTO, None, 65535)
+        if is_needed and teacher.config.DATA[name] is None:
+            raise RunError(
+                f"These images need DATA.{name} {chosen.DATA[name]}, but the teacher, {teacher.origin}, was trained "
+                f"without one. If it has learned such images as they are, add --opts DATA.{name} none. Otherwise set "
+                "the key to that value."
+            )
 
 
 def _starting_run(config: CfgNode, start: Path | None, reader: WeightsReader) -> dict[str, Any]:
@@ -229,6 +243,7 @@ def _for_evaluation(
     fixed_classes = trained.fixed_classes if trained.classifies else None
     opened = open_for_scoring(config, fixed_classes, trained.run, split).inspected(DECODING_KEYS)
     config, _, val_set, _ = opened
+    check_pack_decoding(val_set)
     if (
         split == "val"
         and val_set.fingerprint != trained.run.get("val_fingerprint")

@@ -19,7 +19,7 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.user_code import user_code
 
 from ..shapes import Image, Wanted
-from ..sources.decode import Decoding, as_rgba, cut_region, decode, is_deep, open_with_pillow, read_header
+from ..sources.decode import Decoding, as_rgba, cut_region, decode, is_deep, is_min_white, open_with_pillow, read_header
 from ..sources.entries import Scan, is_image, is_unreadable_image, report_skipped, walk
 from ..sources.jpeg import ORIENTATION, turned
 from ..sources.levels import on_background, to_eight_bits
@@ -79,8 +79,12 @@ def _unread_file_of(image: Any) -> bytes | None:
 
 
 def _deep_file_of(image: Any) -> bytes | None:
-    """The file of an unedited image of more than 8 bits. Pillow drops the low bits of colours, and rescales a PGM."""
-    if image.format not in ("PNG", "TIFF", "PPM") or not (image.format == "PPM" or image.mode in ("RGB", "RGBA")):
+    """The file of an unedited image of more than 8 bits.
+
+    Pillow drops the low bits of colours, rescales a PGM, and ignores that a TIFF's 0 may be white.
+    """
+    is_inverted = image.format == "TIFF" and is_min_white(image)
+    if not (is_inverted or image.format == "PPM" or (image.format in ("PNG", "TIFF") and image.mode.startswith("RGB"))):
         return None
     encoded = unread = _unread_file_of(image)
     if not unread and os.path.isfile(getattr(image, "filename", "")):
@@ -161,7 +165,7 @@ class CustomImages(Images):
         with user_code(f"the data set, at item {index}"):
             image = unpack_item(self.dataset[index], self.name(index), may_be_bare=not self.labelled)[0]
             if isinstance(image, PIL.Image.Image):
-                return _deep_file_of(image) or image.copy()
+                return _deep_file_of(image) or image
         return Path(image).read_bytes() if isinstance(image, str | os.PathLike) else image
 
     def label_sets(self) -> tuple[list[tuple[int, ...]], NDArray[np.int64]]:

@@ -105,7 +105,7 @@ def _colours(encoded: bytes, header: Any, decoding: Decoding) -> Image:
     if image.dtype != np.uint8:
         white_level = decoding.white_level
         image = to_eight_bits(image, pnm_maximum if pnm_maximum and white_level in (None, AUTO) else white_level)
-        if header.format == "TIFF" and header.tag_v2.get(_PHOTOMETRIC) == _MIN_IS_WHITE:
+        if header.format == "TIFF" and is_min_white(header):
             image = 255 - image  # OpenCV only does this when it reduces the depth itself.
     elif pnm_maximum:
         image = to_eight_bits(image, pnm_maximum)
@@ -135,6 +135,10 @@ def is_deep(encoded: bytes, header: Any) -> bool:
         return bool(np.max(header.tag_v2.get(_BITS_PER_SAMPLE, 1)) > 8)
     pnm = _PNM_HEADER.match(encoded[:4096])
     return pnm is not None and int(pnm[2]) > 255
+
+
+def is_min_white(tiff: Any) -> bool:
+    return bool(tiff.tag_v2.get(_PHOTOMETRIC) == _MIN_IS_WHITE)
 
 
 def needs_white_level(encoded: bytes, header: Any) -> bool:

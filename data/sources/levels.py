@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
@@ -16,7 +17,8 @@ Colour = tuple[int, ...]
 
 BACKGROUNDS: tuple[Colour, ...] = ((255, 255, 255), (0, 0, 0), (128, 128, 128))  # In order of preference.
 _LEAST_CONTRAST = 0.25  # As a share of an image's contrast on the background that suits it best.
-_STUCK_SHARE = 0.01  # Fewer samples than this at 65535 are faulty pixels or gaps, and say nothing of the depth.
+_FAINT = 64  # An alpha channel that stays below this is a mask of numbers, and no opacity.
+_GAP_SHARE = 0.01  # Fewer samples than this at 65535 mark gaps, and say nothing of the depth.
 
 
 def is_transparent(rgba: Image) -> bool:
@@ -34,7 +36,9 @@ def contrasts(rgba: Image) -> list[float]:
     """The spread of its levels on each of `BACKGROUNDS`, and last without its alpha channel."""
     step = max(1, min(rgba.shape[:2]) // 256)
     small = np.ascontiguousarray(rgba[::step, ::step])
-    return [float(on_background(small, colour).std(axis=(0, 1)).max()) for colour in (*BACKGROUNDS, None)]
+    spreads = [float(on_background(small, colour).std(axis=(0, 1)).max()) for colour in (*BACKGROUNDS, None)]
+    is_mask = rgba[..., 3].max() < _FAINT and spreads[-1] > 0
+    return [0.0] * len(BACKGROUNDS) + spreads[-1:] if is_mask else spreads
 
 
 def choose_background(images: Sequence[Sequence[float]]) -> Colour | None:
@@ -48,10 +52,12 @@ def choose_background(images: Sequence[Sequence[float]]) -> Colour | None:
 
 
 def bits_used(values: NDArray[Any]) -> int:
-    """The depth of the sensor that gave these integers, from 8 to 16."""
-    is_stuck = values == 65535
-    highest = values.max() if is_stuck.mean() >= _STUCK_SHARE else values.max(where=~is_stuck, initial=0)
-    return min(max(int(highest).bit_length(), 8), 16)
+    """The depth of the sensor that gave these integers, from 8 to 16. Hot pixels, which stand alone, do not count."""
+    values = values.clip(0, 65535).astype(np.uint16) if values.dtype != np.uint16 else values
+    if (is_gap := values == 65535).mean() < _GAP_SHARE:
+        values = np.where(is_gap, np.uint16(0), values)
+    peak, bulk = (int(each.max()).bit_length() for each in (values, cv2.medianBlur(values, 3)))
+    return max(peak if peak <= bulk + 1 else bulk, 8)
 
 
 def to_eight_bits(values: NDArray[Any], white_level: float | str | None) -> Image:

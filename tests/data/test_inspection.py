@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import cv2
 import numpy as np
@@ -16,6 +17,7 @@ from vitkiln.data import build_loader
 from vitkiln.data.datasets.custom import CustomImages, GivenImages
 from vitkiln.data.inspection import Glance, mirror_confuses
 from vitkiln.data.sources.decode import Decoding, decode
+from vitkiln.data.sources.levels import bits_used
 from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.engine import load
 from vitkiln.main import main
@@ -146,6 +148,7 @@ def awkward_files():
         "deep.png": (Image.fromarray(grey), {}),
         "deep_keyed.png": (Image.fromarray(grey), {"transparency": int(grey[0, 0])}),
         "deep.tif": (Image.fromarray(grey), {}),
+        "deep_inverted.tif": (Image.fromarray(grey), {"tiffinfo": {0x106: 0}}),
         "wide_integers.tif": (Image.fromarray(grey.astype(np.int32)), {}),
         "floats.tif": (Image.fromarray(grey.astype(np.float32) / 4095), {}),
     }
@@ -291,3 +294,90 @@ def test_a_shrunk_pack_shows_its_drawings_and_records_their_ground(tmp_path):
     assert json.loads((tmp_path / "packed/val/pack.json").read_text())["background"] == BLACK
     config, train_set, *_ = chosen(tmp_path / "packed")
     assert config.DATA.BACKGROUND == BLACK and np.ptp(train_set[0][0]) > 200
+
+
+def test_hot_pixels_do_not_set_the_depth_and_bright_spots_do():
+    values = deep(10)(0, np.random.default_rng(0))
+    values[5, 5], values[20, 9] = 65534, 16000
+    assert bits_used(values) == 10
+    values[30:33, 30:33] = 4000
+    assert bits_used(values) == 12
+
+
+def test_negative_samples_are_refused_and_not_clipped(tmp_path):
+    for split in ("train", "val"):
+        for name, level in (("air", -800), ("fat", -200)):
+            (tmp_path / split / name).mkdir(parents=True)
+            for number in range(4):
+                values = np.full((SIDE, SIDE), level + number + 9 * len(split), np.int32)
+                values[:9] = 1000
+                Image.fromarray(values).save(tmp_path / split / name / f"{number}.tif")
+    with pytest.raises(DataError, match="samples run from -7"):
+        chosen(tmp_path)[1][0]
+
+
+def test_a_mask_of_small_numbers_in_the_alpha_channel_is_dropped(tmp_path):
+    def draw(label, rng):
+        return np.dstack([picture(rng.integers(1 << 30), SIDE, SIDE), stripes(0, rng).astype(np.uint8)])
+
+    assert chosen(folders(tmp_path, draw))[0].DATA.BACKGROUND is None
+
+
+def test_one_deep_image_among_photos_decides_only_for_itself(tmp_path):
+    cv2.imwrite(str(write_folders(tmp_path, train=6) / "train/ant/a.png"), deep(12)(0, np.random.default_rng(0)))
+    config, train_set, *_ = chosen(tmp_path)
+    assert (config.DATA.WHITE_LEVEL, train_set[0][0].max()) == ("auto", 230)
+
+
+def dim_and_bright(label, rng):
+    return (rng.integers(0, 40, (SIDE, SIDE)) + (900, 3600)[label]).astype(np.uint16)
+
+
+def test_predict_and_eval_choose_alike_what_the_weights_left_open(small_set, tmp_path):
+    train(small_set, tmp_path / "out", {"TRAIN.EPOCHS": 1})
+    root = folders(tmp_path / "data", dim_and_bright, classes=("ant", "bee"))
+    predictor = load(next(tmp_path.glob("out/*/*")))
+    expected = load(next(tmp_path.glob("out/*/*")), {"DATA.WHITE_LEVEL": 4095}).predict(root / "val")
+    assert np.array_equal(predictor.predict(root / "val"), expected)
+    loss = -np.log(expected[np.arange(8), np.arange(8) // 4]).mean()
+    assert predictor.evaluate(root)["loss"] == pytest.approx(loss, abs=1e-4)
+
+
+def test_evaluation_in_a_loop_of_ones_own_takes_trainings_white_level(tmp_path):
+    shutil.rmtree(folders(tmp_path, dim_and_bright) / "val/b")
+    assert chosen(tmp_path, {"EVAL_MODE": True})[0].DATA.WHITE_LEVEL == 4095
+
+
+def test_a_stream_is_judged_by_its_validation_images(tmp_path):
+    root = folders(tmp_path, lambda label, rng: np.tile(dim_and_bright(label, rng), (1, 3)))
+    items = [(path, "ab".index(path.parent.name)) for path in sorted(root.glob("*/*/*"))]
+    config = tiny_config("", {"MODEL.NUM_CLASSES": 2, "DATA.STREAM.SAMPLES": 16})
+    build_loader(config, lambda: iter(items), lambda: iter(items))
+    assert (config.DATA.WHITE_LEVEL, config.TEST.CROP) == (4095, False)
+
+
+def test_a_saved_config_chooses_anew_for_other_data_and_continues_its_moved_run(tmp_path):
+    first = folders(tmp_path / "first", deep(10))
+    train(first, tmp_path / "out", {"TRAIN.EPOCHS": 1})
+    run = next(tmp_path.glob("out/*/*")).rename(tmp_path / "moved")
+    other = folders(tmp_path / "other", lambda label, rng: np.tile(ramps(label, rng), (1, 2, 1)) * np.uint16(16))
+    main(["--cfg", str(run / "config.yaml"), "--data-path", str(other), "--output", str(tmp_path / "new")])
+    main(["probe", "--resume", str(run), "--data-path", str(other), "--output", str(tmp_path / "probe")])
+    for output in ("new", "probe"):
+        config = saved_config(tmp_path / output)
+        assert (config["DATA"]["WHITE_LEVEL"], config["TEST"]["CROP"]) == (4095, False)
+    assert saved_config(tmp_path / "new")["AUG"]["HFLIP"] == 0
+
+    main(["--cfg", str(run / "config.yaml"), "--opts", "TRAIN.EPOCHS", "2"])
+    assert (run / "ckpt_epoch_1.pth").exists() and not list(tmp_path.glob("out/*/*"))
+
+
+def test_pixels_that_a_teacher_or_a_model_may_not_know_are_refused(tmp_path):
+    root, once = folders(tmp_path / "data", deep(12)), {"TRAIN.EPOCHS": 1}
+    train(root, tmp_path / "out", once, {"DATA.WHITE_LEVEL": "none"})
+    run = next(tmp_path.glob("out/*/*"))
+    with pytest.raises(SystemExit, match=r"add --opts DATA\.WHITE_LEVEL none"):
+        train(root, tmp_path / "student", once, {"DISTILL.TEACHER": run})
+    main(["pack", "--data-path", str(root), "--to", str(tmp_path / "packed"), "--short-side", "40"])
+    with pytest.raises(DataError, match=r"shrunk with DATA\.WHITE_LEVEL 4095"):
+        load(run).evaluate(tmp_path / "packed")
