@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -50,6 +51,7 @@ _CHOICES: dict[str, list[Any]] = {  # Any other value is the user's own.
     BACKGROUND: [*map(list, BACKGROUNDS), None],
     WHITE_LEVEL: [*(2**bits - 1 for bits in range(8, 17)), None],
 }
+_IMAGENET_FILE = re.compile(r"(^|/)(n\d{8}|ILSVRC2012_)[^/]*$")
 
 SAMPLE = 256
 _RARE = 0.1
@@ -140,11 +142,14 @@ def _agreed(chosen: Values, images: Images) -> Values:
 
 
 def is_imagenet(val: Images, dataset: str) -> bool:
-    """Numbered classes only count in a split of the size of ImageNet's."""
+    """A part of it is known by its files' names. Numbered classes only count in a split of the size of its own."""
     if dataset == "imagenet22k" or not isinstance(val, ImageDataset):
         return dataset == "imagenet22k"
     classes = val.source.classes
-    return len(classes) == 1000 and (all_in_imagenet(classes) or len(val) == 50_000)
+    if len(classes) == 1000:
+        return all_in_imagenet(classes) or len(val) == 50_000
+    names = (val.source.index.name(index) for index in {0, len(val) // 2, len(val) - 1})
+    return all(_IMAGENET_FILE.search(name) for name in names) and all_in_imagenet(classes)
 
 
 def _as_packed(images: Images) -> Values:
