@@ -153,26 +153,31 @@ def test_retrying_lasts_two_minutes_and_says_so(mock, monkeypatch, caplog):
 
 
 def test_a_slow_line_carries_large_objects_both_ways(mock, monkeypatch):
-    for name, value in {"PART_BYTES": 1000, "SMALL_BYTES": 100, "SECONDS_A_PART": 1, "SECONDS_OF_RETRYING": 0}.items():
+    part_bytes = client.PART_BYTES
+    for name, value in {"PART_BYTES": 1000, "SMALL_BYTES": 100, "SECONDS_OF_RETRYING": 0}.items():
         monkeypatch.setattr(client, name, value)
-    line, contents = threading.Lock(), os.urandom(12_000)
+    line, contents, waiting, crowds = threading.Lock(), os.urandom(12_000), [], []
 
     def shared_line(request):
-        with line:  # Twelve parts at once would take too long.
-            time.sleep(len(request.body) / 8000)
+        waiting.append(request)
+        with line:
+            time.sleep(len(request.body) / 20_000)
+            crowds.append(len(waiting))
+            waiting.pop()
 
     mock.rule = shared_line
     client_for("s3://tests").put("large", contents, lambda: None)
     assert mock.objects["large"] == contents and len(mock.requests) == 12 + 2
+    assert 8 * max(crowds) * part_bytes / client.SECONDS_A_PART < 2.3e6  # Parts that share 2.3 Mbit/s arrive in time.
 
     class Dripping(bucket.Quiet):
         def do_GET(self):
             self.reply(200, length=10)
             for byte in b"0123456789":
-                time.sleep(0.1)
+                time.sleep(0.3)
                 self.wfile.write(bytes([byte]))
 
-    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 0.6)
+    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 2)
     with bucket.Server(Dripping) as server:
         reader = client_for(f"http://127.0.0.1:{server.port}")
         assert reader.read([Span.whole(client.Object("slow", 10, ""))]) == [b"0123456789"]

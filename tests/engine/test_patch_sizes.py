@@ -1,5 +1,7 @@
 """An image size that a model's patches do not divide."""
 
+import shutil
+
 import pytest
 import transformers
 from support import RESNET, metrics, run_args, train
@@ -43,6 +45,7 @@ def test_a_transformers_model_may_have_only_its_published_size(small_set, tmp_pa
     with pytest.raises(SystemExit, match="patches of 14"):
         train(small_set, tmp_path, {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.TARGET": "embedding"})
     keys = {"MODEL.TYPE": "transformers", "MODEL.TRANSFORMERS.NAME": folder, "TRAIN.EPOCHS": 1, "DATA.IMG_SIZE": 56}
+    keys["MODEL.TRANSFORMERS.NAME"] = shutil.copytree(folder, tmp_path / "unknown")  # The name tells of no patches.
     with pytest.raises(SystemExit, match=r"TRAIN\.SIZE_SCHEDULE gives 24 pixels"):
         train(small_set, tmp_path, keys, {"TRAIN.SIZE_SCHEDULE": [0.4, 1]})
 

@@ -44,7 +44,8 @@ def test_swins_checkpoints_in_the_output_folder_are_all_kept(small_set, tmp_path
     for epoch in range(3):
         torch.save({"model": weights, "epoch": epoch}, folder / f"ckpt_epoch_{epoch}.pth")
     theirs = {path.name: path.read_bytes() for path in folder.iterdir()}
-    train(small_set, tmp_path / "swin", {"TRAIN.EPOCHS": 4, "TRAIN.KEEP_CHECKPOINTS": 1})
+    (classes := tmp_path / "classes.txt").write_text("ant\nbee\ncat\n")
+    train(small_set, tmp_path / "swin", {"TRAIN.EPOCHS": 4, "TRAIN.KEEP_CHECKPOINTS": 1, "MODEL.CLASS_LIST": classes})
     assert {line["epoch"] for line in metrics(tmp_path / "swin", "train")} == {3}
     assert {path.name: path.read_bytes() for path in (folder / "previous_1").iterdir()} == theirs
 
