@@ -92,7 +92,8 @@ def test_other_sizes_work_or_are_refused_with_the_models_own(small_set, tmp_path
 
 @pytest.mark.parametrize("kind", ["swin", "swinv2"])
 def test_swin_decays_by_block_and_spares_its_position_tables(tmp_path, kind):
-    config = load_config(saved(kind, tmp_path), words({"DATA.IMG_SIZE": 48, "TRAIN.LAYER_LR_DECAY": 0.5}))
+    keys = {"DATA.IMG_SIZE": 48, "TRAIN.LAYER_LR_DECAY": 0.5, "DATA.MEAN_AND_STD_TYPE": "inception"}
+    config = load_config(saved(kind, tmp_path), words(keys))
 
     def groups(checkpoint):
         group_parameters_as_before(checkpoint, model := build_model(config))

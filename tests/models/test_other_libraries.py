@@ -147,7 +147,7 @@ def test_a_model_for_bgr_is_fine_tuned_on_the_right_colours(tmp_path):
     (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
     bare = {"MODEL.PRETRAINED": tmp_path / "bare.pth", "MODEL.CLASS_LIST": tmp_path / "classes.txt"}
     for source in ({}, {"MODEL.PRETRAINED": folder}, bare):
-        model = build_model(tiny_config("", keys, source), CLASSES).eval()
+        model = build_model(tiny_config("", keys, source, {"DATA.MEAN": 0, "DATA.STD": 1}), CLASSES).eval()
         assert_same(model(images), theirs(images.flip(1)).logits, rtol=0, atol=1e-5)
 
 

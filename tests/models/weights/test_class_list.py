@@ -72,6 +72,7 @@ def test_the_list_also_names_the_head_of_a_timm_model_and_of_its_export(tmp_path
         theirs := timm.create_model("test_resnet", num_classes=3), tmp_path / "hub", safe_serialization=True
     )
     model = RESNET | {"MODEL.TIMM.NAME": f"local-dir:{tmp_path / 'hub'}", "MODEL.TIMM.PRETRAINED": True}
+    model["DATA.MEAN_AND_STD_TYPE"] = "inception"
     (tmp_path / "classes.txt").write_text("cat\nant\nbee")
     listed = {"MODEL.CLASS_LIST": tmp_path / "classes.txt"}
     tuned = build_model(tiny_config("", model, listed, {"MODEL.NUM_CLASSES": 3}), ["ant", "bee", "cat"])
