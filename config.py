@@ -678,12 +678,11 @@ def is_users_choice(config: CfgNode, name: str) -> bool:
     return SCHEMA.flatten(config)[name] != loaded or (origin is not None and not shipped_name(origin))
 
 
-def is_for_other_data(config: CfgNode, name: str) -> bool:
-    """Whether the value is from the config that a run saved, and the user has since named another data path."""
+def saved_values(config: CfgNode, name: str) -> Values:
+    """If the key comes from a config that a run saved, all that was taken from that config. Otherwise nothing."""
     provenance, origin = provenance_of(config), origin_of(config, name)
-    saved = {key: value for key, value, source in provenance.settings if source == origin} if provenance else {}
-    is_saved = "LOCAL_RANK" in saved  # Nobody writes that key.
-    return is_saved and bool(config.DATA.DATA_PATH) and saved.get("DATA.DATA_PATH") != config.DATA.DATA_PATH
+    values = {key: value for key, value, source in provenance.settings if source == origin} if provenance else {}
+    return values if "LOCAL_RANK" in values else {}  # A saved config has every key, and nobody writes that one.
 
 
 def with_values(config: CfgNode, values: Values) -> CfgNode:

@@ -14,7 +14,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, is_for_other_data, is_users_choice, origin_of, with_values
+from vitkiln.config import SCHEMA, is_users_choice, origin_of, saved_values, with_values
 from vitkiln.utils.config.files import shipped_name
 from vitkiln.utils.config.rules import KEEPING_VALUES, Values
 from vitkiln.utils.config.validators import AUTO
@@ -110,13 +110,19 @@ def _unset_keys(config: CfgNode, names: Sequence[str]) -> list[str]:
         if name not in DECODING_KEYS:
             return not _is_users(config, name)
         may_be_chosen = current[name] in _CHOICES[name] and is_new_run
-        return bool(current[name] == AUTO or (may_be_chosen and is_for_other_data(config, name)))
+        return bool(current[name] == AUTO or (may_be_chosen and _is_for_other_data(config, name)))
 
     return list(filter(is_unset, names))
 
 
+def _is_for_other_data(config: CfgNode, name: str) -> bool:
+    """Whether the value is from the config that a run saved, and the user has since named another data path."""
+    saved = saved_values(config, name)
+    return bool(saved and config.DATA.DATA_PATH) and saved.get("DATA.DATA_PATH") != config.DATA.DATA_PATH
+
+
 def _is_users(config: CfgNode, name: str) -> bool:
-    return is_users_choice(config, name) and not is_for_other_data(config, name)
+    return is_users_choice(config, name) and not _is_for_other_data(config, name)
 
 
 def _recipe_sets_flips(config: CfgNode) -> bool:

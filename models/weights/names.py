@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, load_config, origin_of, provenance_of
+from vitkiln.config import SCHEMA, load_config, origin_of, provenance_of, saved_values
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.storage.places import local_path, local_weights
 from vitkiln.utils.storage.urls import is_url
@@ -115,8 +115,7 @@ def is_chosen(config: CfgNode, name: str) -> bool:
     value, provenance = functools.reduce(operator.getitem, name.split("."), config), provenance_of(config)
     if provenance is None or value != provenance.values[name]:
         return True
-    saved = [origin for key, _, origin in provenance.settings if key == "LOCAL_RANK"]  # Nobody writes that key.
-    return origin_of(config, name) not in (None, *saved)
+    return origin_of(config, name) is not None and not saved_values(config, name)
 
 
 def is_config_file(name: str | Path) -> bool:
