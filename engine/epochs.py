@@ -10,13 +10,14 @@ from yacs.config import CfgNode
 from vitkiln.data import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.preview import draw_sheet
+from vitkiln.models.weights.names import BEST
 from vitkiln.utils.distributed import rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError, StorageError
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.storage.places import local_path
 
-from .checkpoint.files import BEST, CheckpointWriter, checkpoint_name
+from .checkpoint.files import CheckpointWriter, checkpoint_name
 from .evaluate import evaluate, scored_classes
 from .guards.images import list_bad_images
 from .guards.stopping import Stopped, StopRequests, StorageFailed

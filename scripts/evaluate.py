@@ -13,11 +13,12 @@ from vitkiln.config import SCHEMA, config_values, with_values
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.migrations.files import upgrade_config
-from vitkiln.engine.checkpoint.files import BEST, save_config
+from vitkiln.engine.checkpoint.files import save_config
 from vitkiln.engine.checkpoint.resume import validated_on
 from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.reports.files import list_held_out, write_csv
+from vitkiln.models.weights.names import BEST
 from vitkiln.utils.config import validators
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact

@@ -17,8 +17,7 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import dump_config
-from vitkiln.models.weights.names import BEST as BEST
-from vitkiln.models.weights.names import list_checkpoints as list_checkpoints
+from vitkiln.models.weights.names import list_checkpoints
 from vitkiln.models.weights.read import Weights, WeightsReader, checksums_hold
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import ModelError, RunError, format_too_new

@@ -14,7 +14,14 @@ from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.resolve import SETTLED_BY_DATA
 from vitkiln.data.sources.identity import differ
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
-from vitkiln.models.weights.names import find_weights, is_chosen, is_config_file, starting_weights
+from vitkiln.models.weights.names import (
+    BEST,
+    find_weights,
+    is_chosen,
+    is_config_file,
+    list_checkpoints,
+    starting_weights,
+)
 from vitkiln.models.weights.read import Weights, WeightsReader, hash_of
 from vitkiln.utils.config.files import read_opts, shipped_name
 from vitkiln.utils.config.rules import Values
@@ -25,7 +32,7 @@ from vitkiln.utils.log import log
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
 
-from .files import BEST, check_resumable, is_ours, list_checkpoints, newest_usable, read_if_usable, set_aside
+from .files import check_resumable, is_ours, newest_usable, read_if_usable, set_aside
 from .state import TrainState
 
 
