@@ -79,7 +79,7 @@ class Predictor:
 
     def names(self, images: Any) -> list[str]:
         """What each row of `predict` and `embed` stands for."""
-        given = self.open(images)
+        given = GivenImages(images, Decoding.from_config(self.config))
         return list(map(given.name, range(len(given))))
 
     def predict(self, images: Any) -> NDArray[np.float32]:
