@@ -10,7 +10,7 @@ import torch
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, set_value
-from vitkiln.utils.config.rules import KEEPING_VALUES
+from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import muted
@@ -74,7 +74,7 @@ def build_loader(
                 inspected = opened.inspected(recorded={WHITE_LEVEL: whole.config.DATA.WHITE_LEVEL})
         resolved, train, val, earlier = inspected
         val, settled = leave_out_trained(val, earlier.history, config, earlier), SCHEMA.flatten(resolved)
-        for name in (*SETTLED_BY_DATA, *KEEPING_VALUES):
+        for name in (*SETTLED_BY_DATA, *REGRESSION_AUGMENTATION):
             set_value(config, name, settled[name])
         if train is None:
             return None, val, None, build_eval_loader(config, val)

@@ -16,7 +16,7 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, is_users_choice, origin_of, saved_values, with_values
 from vitkiln.utils.config.files import shipped_name
-from vitkiln.utils.config.rules import KEEPING_VALUES, Values
+from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION, Values
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
@@ -54,14 +54,14 @@ _CHOICES: dict[str, list[Any]] = {  # Any other value is the user's own.
 _IMAGENET_FILE = re.compile(r"(^|/)(n\d{8}|ILSVRC2012_)[^/]*$")
 
 SAMPLE = 256
-_RARE = 0.1
+_RARE = 0.1  # Up to this share of the sample, transparent or deep images do not decide for the whole set.
 _FEWEST, _MOST_BYTES = 32, 64 << 20  # A sample of large files ends early.
 WIDE = 1.6  # Between 3:2 and 16:9.
 _SIDE = 64  # Of the thumbnails that are tested for mirrored classes.
 _CHANCE = 0.005  # At most this share of the data sets without mirrored classes lose their flips.
 
 
-def follow_images(
+def configure_from_images(
     config: CfgNode,
     train: Images | None,
     val: Images,
@@ -93,18 +93,18 @@ def follow_images(
 
     images = _inspected(train, val) if undecided else val
     if undecided & {BACKGROUND, WHITE_LEVEL}:
-        chosen |= _agreed(choose_decoding(images, undecided), images)
+        chosen |= _same_on_all_ranks(choose_decoding(images, undecided), images)
     decoding = Decoding.from_config(config := with_values(config, chosen))
     if is_imagenets and config.DATA.APPLY_EXIF == AUTO:
         decoding = replace(decoding, exif=False)
     _decode_with(decoding, train, val, images)
-    return with_values(config, _agreed(_choose_framing(images, undecided), images))
+    return with_values(config, _same_on_all_ranks(_choose_framing(images, undecided), images))
 
 
 def _unset_keys(config: CfgNode, names: Sequence[str]) -> list[str]:
-    """For a run on other data, they include what a saved config says that its own images chose."""
+    """Those of `names` that are left to us. On other data, so are the ones that a saved run's images chose."""
     current, is_new_run = SCHEMA.flatten(config), EVAL_CROP in names
-    names = [*names, *KEEPING_VALUES] if config.DATA.REGRESSION and FLIP in names else names
+    names = [*names, *REGRESSION_AUGMENTATION] if config.DATA.REGRESSION and FLIP in names else names
 
     def is_unset(name: str) -> bool:
         if name not in DECODING_KEYS:
@@ -126,12 +126,12 @@ def _is_users(config: CfgNode, name: str) -> bool:
 
 
 def _recipe_sets_flips(config: CfgNode) -> bool:
-    """Such a recipe is for one data set, on which flips are known to help."""
+    """Whether a shipped recipe sets `AUG.HFLIP`. It then knows its data set, and no test is needed."""
     return bool(shipped_name(origin_of(config, FLIP) or ""))
 
 
 class _StartOfStream(CustomImages):
-    """Each rank may get other items."""
+    """The first items of a stream, which may differ between ranks."""
 
 
 def _inspected(train: Images | None, val: Images) -> Images:
@@ -143,17 +143,17 @@ def _inspected(train: Images | None, val: Images) -> Images:
     return _StartOfStream(first, images.classes, images.decoding, images.target)
 
 
-def _agreed(chosen: Values, images: Images) -> Values:
+def _same_on_all_ranks(chosen: Values, images: Images) -> Values:
     return from_first_rank(chosen) if isinstance(images, _StartOfStream) else chosen
 
 
 def is_imagenet(val: Images, dataset: str) -> bool:
-    """A part of it is known by its files' names. Numbered classes only count in a split of the size of its own."""
+    """Whether the images are ImageNet's own: all of its classes, or some of them under its file names."""
     if dataset == "imagenet22k" or not isinstance(val, ImageDataset):
         return dataset == "imagenet22k"
     classes = val.source.classes
     if len(classes) == 1000:
-        return all_in_imagenet(classes) or len(val) == 50_000
+        return all_in_imagenet(classes) or len(val) == 50_000  # Shards number their classes.
     names = (val.source.index.name(index) for index in {0, len(val) // 2, len(val) - 1})
     return all(_IMAGENET_FILE.search(name) for name in names) and all_in_imagenet(classes)
 
@@ -236,33 +236,33 @@ def _alpha_and_depth(image: Any) -> tuple[Image | None, NDArray[Any] | None]:
     return rgba, read_samples(image, header) if needs_white_level(image, header) else None
 
 
-class Glance(NamedTuple):
-    thumbnail: Image
+class Thumbnail(NamedTuple):
+    pixels: Image
     aspect: float
     label: str
 
 
 def _choose_framing(images: Images, unset: set[str]) -> Values:
-    glances = list(_glance_at(images)) if unset & {FLIP, FOLLOWS_ASPECT, EVAL_CROP} else []
+    thumbnails = list(_thumbnails_of(images)) if unset & {FLIP, FOLLOWS_ASPECT, EVAL_CROP} else []
     chosen: Values = {}
-    stretch = np.median([max(glance.aspect, 1 / glance.aspect) for glance in glances] or [1])
+    stretch = np.median([max(each.aspect, 1 / each.aspect) for each in thumbnails] or [1])
     if stretch > WIDE and unset & {FOLLOWS_ASPECT, EVAL_CROP}:
         log.info(f"The typical image's sides are {stretch:.1f} to 1, so training and scoring use all of it.")
         chosen |= _WHOLE_IMAGE
-    if FLIP in unset and (_name_sides(images.classes) or mirror_confuses(glances)):
+    if FLIP in unset and (_has_left_and_right(images.classes) or mirror_confuses(thumbnails)):
         log.info("A mirror may change the class of these images, so they are not flipped.")
         chosen[FLIP] = 0.0
     return {name: value for name, value in chosen.items() if name in unset}
 
 
-def _glance_at(images: Images) -> Iterator[Glance]:
+def _thumbnails_of(images: Images) -> Iterator[Thumbnail]:
     size = 0
     for count, index in enumerate(_sample(images), 1):
         sample = images.sample(index, lambda _: Region(Box(), _SIDE, _SIDE))
         if not sample.error:
             thumbnail = cv2.resize(sample.image, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
             is_labelled = index < len(images) - images.added_unlabelled
-            yield Glance(thumbnail, sample.aspect, str(sample.label) if is_labelled else "")
+            yield Thumbnail(thumbnail, sample.aspect, str(sample.label) if is_labelled else "")
         size += memoryview(sample.raw).nbytes
         if count >= _FEWEST and size > _MOST_BYTES:
             break
@@ -279,20 +279,20 @@ def _asks_for_a_crop(config: CfgNode) -> bool:
     return any(crops and _is_users(config, name) for name, crops in asks.items())
 
 
-def _name_sides(classes: Sequence[str]) -> bool:
+def _has_left_and_right(classes: Sequence[str]) -> bool:
     """Whether two classes differ only in left and right. A sample of many classes may hold too few of their images."""
     names = {name.lower() for name in classes}
     return any(name.replace("left", "right") in names for name in names if "left" in name)
 
 
-def mirror_confuses(glances: Sequence[Glance]) -> bool:
+def mirror_confuses(thumbnails: Sequence[Thumbnail]) -> bool:
     """Whether an image's nearest neighbour has its label less often after a flip, by McNemar's exact test."""
-    glances = [glance for glance in glances if glance.label]
-    if len(glances) < 2:
+    thumbnails = [each for each in thumbnails if each.label]
+    if len(thumbnails) < 2:
         return False
-    labels = np.array([glance.label for glance in glances])
-    plain = np.stack([_describe(glance.thumbnail) for glance in glances])
-    flipped = np.stack([_describe(cv2.flip(glance.thumbnail, 1)) for glance in glances])
+    labels = np.array([each.label for each in thumbnails])
+    plain = np.stack([_describe(each.pixels) for each in thumbnails])
+    flipped = np.stack([_describe(cv2.flip(each.pixels, 1)) for each in thumbnails])
 
     def hits(queries: NDArray[Any]) -> Any:
         distances = np.square(plain).sum(1) - 2 * queries @ plain.T

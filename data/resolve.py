@@ -17,7 +17,7 @@ from .datasets.images import ImageDataset, Images
 from .datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
 from .datasets.split_record import SplitRecord
 from .datasets.unlabelled import add_unlabelled
-from .inspection import BACKGROUND, CHOSEN_KEYS, FOLLOWS_ASPECT, WHITE_LEVEL, follow_images
+from .inspection import BACKGROUND, CHOSEN_KEYS, FOLLOWS_ASPECT, WHITE_LEVEL, configure_from_images
 from .logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from .logits.outputs import projection_width
 from .logits.stored_images import list_path
@@ -43,7 +43,7 @@ class OpenedData(NamedTuple):
     def inspected(self, names: Sequence[str] = CHOSEN_KEYS, recorded: Values | None = None) -> "OpenedData":
         """With the keys that depend on what the images look like. What a run has `recorded` wins over its store."""
         stored = _choices_of(existing_manifest(self.config)) if self.train else {}
-        return self._replace(config=follow_images(self.config, self.train, self.val, names, stored, recorded))
+        return self._replace(config=configure_from_images(self.config, self.train, self.val, names, stored, recorded))
 
 
 def _choices_of(store: Manifest | None) -> Values:

@@ -14,7 +14,7 @@ from yacs.config import CfgNode
 from vitkiln.data import ImageDataset
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.datasets.factory import open_data_path, open_test_split
-from vitkiln.data.inspection import DECODING_KEYS, follow_images
+from vitkiln.data.inspection import DECODING_KEYS, configure_from_images
 from vitkiln.data.loading.workers import run_in_workers
 from vitkiln.data.sources.decode import unzipped
 from vitkiln.data.sources.entries import NoLabels
@@ -71,7 +71,7 @@ def run(job: Job) -> None:
         train, val = open_data_path(job.config, trains=None, reindex=rank() == 0, earlier=job.earlier())
     except NoLabels as error:
         raise NoLabels(f"{error}\n  To check images that have no labels, add --opts DATA.UNLABELLED true") from None
-    config = follow_images(job.config, train, val, DECODING_KEYS)
+    config = configure_from_images(job.config, train, val, DECODING_KEYS)
     splits = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     datasets = {split: dataset for split, dataset in splits.items() if dataset}
     findings = {split: _decode_all(split, dataset, job.config) for split, dataset in datasets.items()}

@@ -11,7 +11,7 @@ from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.datasets.finding import data_root
 from vitkiln.data.datasets.separation import Earlier
-from vitkiln.data.inspection import DECODING_KEYS, SAMPLE, follow_images, packed_decoding
+from vitkiln.data.inspection import DECODING_KEYS, SAMPLE, configure_from_images, packed_decoding
 from vitkiln.data.pack.shards import (
     DEFAULT_DECODED_SIDE,
     Conversion,
@@ -92,10 +92,10 @@ def _open_splits(
         first = next(iter(splits.values()))
         files_of = [(item.encoded, None) for item in itertools.islice(first.items(0), SAMPLE)]
         sample = CustomImages(files_of, [], convert.decoding, Unlabelled())
-        follow_images(config, None, sample, DECODING_KEYS, begun)
+        configure_from_images(config, None, sample, DECODING_KEYS, begun)
         return dict(splits), replace(convert, decoding=sample.decoding)
     train, val = open_data_path(config, trains=None, earlier=earlier)
-    config = follow_images(config, train, val, DECODING_KEYS, begun)
+    config = configure_from_images(config, train, val, DECODING_KEYS, begun)
     convert = replace(convert, decoding=val.decoding)
     datasets = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     for source in (dataset.source for dataset in datasets.values() if dataset):

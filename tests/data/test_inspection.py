@@ -15,7 +15,7 @@ from support import PLAIN, ROOT, checkpoint, metrics, picture, run_args, tiny_co
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
 from vitkiln.data.datasets.custom import CustomImages, GivenImages
-from vitkiln.data.inspection import Glance, mirror_confuses
+from vitkiln.data.inspection import Thumbnail, mirror_confuses
 from vitkiln.data.sources.decode import Decoding, decode
 from vitkiln.data.sources.levels import bits_used
 from vitkiln.data.targets.no_labels import Unlabelled
@@ -251,7 +251,7 @@ def test_streets_are_told_from_their_mirror_images(outside_data):
     files = sorted((outside_data / "camvid/images/train").iterdir())[::5]
     small = [cv2.resize(cv2.imread(str(file)), (64, 64), interpolation=cv2.INTER_AREA) for file in files]
     assert mirror_confuses(
-        [Glance(cv2.flip(each, 1) if n % 2 else each, 1, str(n % 2)) for n, each in enumerate(small)]
+        [Thumbnail(cv2.flip(each, 1) if n % 2 else each, 1, str(n % 2)) for n, each in enumerate(small)]
     )
 
 

@@ -17,7 +17,7 @@ Values = dict[str, Any]
 Conflicts = Iterator[tuple[list[str], str]]  # Keys whose values are wrong together, and why.
 
 # The augmentation for regression. Flips, strong crops and changes of colour can change a size, a count or an angle.
-KEEPING_VALUES: Values = {
+REGRESSION_AUGMENTATION: Values = {
     "AUG.SCALE": [0.9, 1.0],
     "AUG.RATIO": [0.95, 1.05],
     "AUG.AUTO_AUGMENT": "none",
@@ -71,7 +71,7 @@ def defaults_of_the_target(values: Values, origins: Mapping[str, str]) -> Values
     defaults: Values = {name: 0.0 for name in off if name not in origins}
     if values["DATA.REGRESSION"]:  # These win over a shipped recipe too, since that is for classes.
         users = [name for name, origin in origins.items() if not shipped_name(origin)]
-        defaults |= {name: value for name, value in KEEPING_VALUES.items() if name not in users}
+        defaults |= {name: value for name, value in REGRESSION_AUGMENTATION.items() if name not in users}
     return defaults
 
 
