@@ -10,34 +10,33 @@ import torch
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, set_value
+from vitkiln.data.augment.recipe import SMALL_IMAGE, Recipe, build_recipe
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
+from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.inspection import DECODING_KEYS, WHITE_LEVEL
+from vitkiln.data.loading.builder import BatchBuilder, EvalRenderer, TrainRenderer, WholeStream
+from vitkiln.data.loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader, describe_images
+from vitkiln.data.loading.parts import BatchPart, Prompts, RequiredLabels, StoredLogits, TeacherInput, TextPart
+from vitkiln.data.loading.prefetch import default_device
+from vitkiln.data.loading.workers import LoaderOptions, start_method_for
+from vitkiln.data.logits.outputs import taught_outputs
+from vitkiln.data.logits.store import LogitStore, check_epochs, open_store, reusable_epochs
+from vitkiln.data.migrations.splits import split_of_state
+from vitkiln.data.pack.cache import CachedImages, with_decoded_cache
+from vitkiln.data.render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
+from vitkiln.data.render.frames import EvalCrop
+from vitkiln.data.resolve import SETTLED_BY_DATA, follow_store, open_as_given
+from vitkiln.data.sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler, bucket_shapes
+from vitkiln.data.sampling.plan import EpochOrder, ShapeSchedule, StepKind, naflex_step_kinds
+from vitkiln.data.sampling.samplers import EvalSampler, StepSampler, SweepSampler
+from vitkiln.data.shapes import Patches, Shape, Square
 from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import muted
 from vitkiln.utils.machine import usable_cores
 from vitkiln.utils.storage.places import begin_session
-
-from .augment.recipe import SMALL_IMAGE, Recipe, build_recipe
-from .datasets.images import ImageDataset, Images
-from .datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
-from .datasets.streams import StreamImages
-from .inspection import DECODING_KEYS, WHITE_LEVEL
-from .loading.builder import BatchBuilder, EvalRenderer, TrainRenderer, WholeStream
-from .loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoader, describe_images
-from .loading.parts import BatchPart, Prompts, RequiredLabels, StoredLogits, TeacherInput, TextPart
-from .loading.prefetch import default_device
-from .loading.workers import LoaderOptions, start_method_for
-from .logits.outputs import taught_outputs
-from .logits.store import LogitStore, check_epochs, open_store, reusable_epochs
-from .migrations.splits import split_of_state
-from .pack.cache import CachedImages, with_decoded_cache
-from .render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
-from .render.frames import EvalCrop
-from .resolve import SETTLED_BY_DATA, follow_store, open_as_given
-from .sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler, bucket_shapes
-from .sampling.plan import EpochOrder, ShapeSchedule, StepKind, naflex_step_kinds
-from .sampling.samplers import EvalSampler, StepSampler, SweepSampler
-from .shapes import Patches, Shape, Square
 
 
 def build_loader(

@@ -15,20 +15,12 @@ from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, is_users_choice, origin_of, saved_values, with_values
-from vitkiln.utils.config.files import shipped_name
-from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION, Values
-from vitkiln.utils.config.validators import AUTO
-from vitkiln.utils.distributed import from_first_rank
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.log import log
-from vitkiln.utils.random import Draws
-
-from .datasets.custom import CustomImages
-from .datasets.images import ImageDataset, Images
-from .datasets.streams import StreamImages
-from .shapes import Box, Image, Region
-from .sources.copies import is_pixels
-from .sources.decode import (
+from vitkiln.data.datasets.custom import CustomImages
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.shapes import Box, Image, Region
+from vitkiln.data.sources.copies import is_pixels
+from vitkiln.data.sources.decode import (
     Decoding,
     as_rgba,
     has_alpha,
@@ -38,9 +30,16 @@ from .sources.decode import (
     read_samples,
     unzipped,
 )
-from .sources.jpeg import JPEG_START
-from .sources.levels import BACKGROUNDS, bits_used, choose_background, contrasts, is_transparent
-from .targets.class_names import all_in_imagenet
+from vitkiln.data.sources.jpeg import JPEG_START
+from vitkiln.data.sources.levels import BACKGROUNDS, bits_used, choose_background, contrasts, is_transparent
+from vitkiln.data.targets.class_names import all_in_imagenet
+from vitkiln.utils.config.files import shipped_name
+from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION, Values
+from vitkiln.utils.config.validators import AUTO
+from vitkiln.utils.distributed import from_first_rank
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
+from vitkiln.utils.random import Draws
 
 EXIF, BACKGROUND, WHITE_LEVEL = DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
 FLIP, FOLLOWS_ASPECT, EVAL_CROP = "AUG.HFLIP", "AUG.CROP_FOLLOWS_ASPECT", "TEST.CROP"

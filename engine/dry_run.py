@@ -22,6 +22,11 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.data.pack.cache import CachedImages
+from vitkiln.engine.checkpoint.resume import find_checkpoint
+from vitkiln.engine.epochs import is_evaluated
+from vitkiln.engine.evaluate import evaluate, scored_classes
+from vitkiln.engine.step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
+from vitkiln.engine.trainer import Run, complete_store, prepared_run
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, world_size
 from vitkiln.utils.errors import RunError, disk_size
@@ -30,12 +35,6 @@ from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.storage.files import merged_runs
 from vitkiln.utils.storage.places import cache_limit, local_path
-
-from .checkpoint.resume import find_checkpoint
-from .epochs import is_evaluated
-from .evaluate import evaluate, scored_classes
-from .step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
-from .trainer import Run, complete_store, prepared_run
 
 _SAMPLED_IMAGES, _SAMPLED_BATCHES = 20_000, 20
 

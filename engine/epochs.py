@@ -10,19 +10,18 @@ from yacs.config import CfgNode
 from vitkiln.data import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.preview import draw_sheet
+from vitkiln.engine.checkpoint.files import CheckpointWriter, checkpoint_name
+from vitkiln.engine.evaluate import evaluate, scored_classes
+from vitkiln.engine.guards.images import list_bad_images
+from vitkiln.engine.guards.stopping import Stopped, StopRequests, StorageFailed
+from vitkiln.engine.loop import Loop
+from vitkiln.engine.tasks.base import Task
 from vitkiln.models.weights.names import BEST
 from vitkiln.utils.distributed import rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError, StorageError
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.storage.places import local_path
-
-from .checkpoint.files import CheckpointWriter, checkpoint_name
-from .evaluate import evaluate, scored_classes
-from .guards.images import list_bad_images
-from .guards.stopping import Stopped, StopRequests, StorageFailed
-from .loop import Loop
-from .tasks.base import Task
 
 
 def is_evaluated(config: CfgNode, epoch: int) -> bool:

@@ -13,6 +13,10 @@ from yacs.config import CfgNode
 from vitkiln.data import Batch, ImageDataset
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.loader import EvalLoader, Loader
+from vitkiln.engine.guards.stopping import StopRequests
+from vitkiln.engine.precision import Precision
+from vitkiln.engine.tasks.base import PerImage, Sums, Task
+from vitkiln.engine.tasks.build import check_names, checked_results
 from vitkiln.models.classes import in_classes
 from vitkiln.utils.distributed import from_all_ranks, share_buffers
 from vitkiln.utils.errors import DataError, RunError
@@ -20,11 +24,6 @@ from vitkiln.utils.log import log, progress
 from vitkiln.utils.meters import RunningSums
 from vitkiln.utils.torch_internals import tree_leaves
 from vitkiln.utils.user_code import user_code
-
-from .guards.stopping import StopRequests
-from .precision import Precision
-from .tasks.base import PerImage, Sums, Task
-from .tasks.build import check_names, checked_results
 
 T = TypeVar("T")
 

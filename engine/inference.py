@@ -10,6 +10,15 @@ from yacs.config import CfgNode
 
 from vitkiln.config import config_values, origin_of, with_values
 from vitkiln.data.build import eval_size
+from vitkiln.engine.checkpoint.files import is_ours
+from vitkiln.engine.guards.patches import check_whole_patches
+from vitkiln.engine.preprocessing import (
+    Recorded,
+    follow_for_inference,
+    published_run,
+    recorded_by_publisher,
+    recorded_for,
+)
 from vitkiln.models.build import build_untrained
 from vitkiln.models.classes import OpenVocabularyModel, imagenet_classes
 from vitkiln.models.example import example_samples
@@ -32,16 +41,6 @@ from vitkiln.models.weights.read import Weights, WeightsReader, timm_classes
 from vitkiln.utils.errors import ModelError, RunError, code_not_given, differences, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import tree_map
-
-from .checkpoint.files import is_ours
-from .guards.patches import check_whole_patches
-from .preprocessing import (
-    Recorded,
-    follow_for_inference,
-    published_run,
-    recorded_by_publisher,
-    recorded_for,
-)
 
 
 @dataclass

@@ -12,6 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from yacs.config import CfgNode
 
 from vitkiln.data import Batch
+from vitkiln.engine.checkpoint.state import TrainState
+from vitkiln.engine.evaluate import describe_batch
+from vitkiln.engine.freezing import Freezer
+from vitkiln.engine.guards.losses import FirstLoss, NonFiniteGuard
+from vitkiln.engine.guards.stopping import whole_steps
+from vitkiln.engine.parallelize import TrainStep, freeze_batch_norm, parallelize
+from vitkiln.engine.precision import Precision
+from vitkiln.engine.tasks.base import Sums, Task
+from vitkiln.engine.teacher.feed import TeacherFeed
 from vitkiln.models.naflex import prewarm_patch_sizes
 from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, world_size
 from vitkiln.utils.errors import duration
@@ -22,16 +31,6 @@ from vitkiln.utils.random import Draws
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.torch_internals import allow_recompiles, step_unless
 from vitkiln.utils.user_code import user_code
-
-from .checkpoint.state import TrainState
-from .evaluate import describe_batch
-from .freezing import Freezer
-from .guards.losses import FirstLoss, NonFiniteGuard
-from .guards.stopping import whole_steps
-from .parallelize import TrainStep, freeze_batch_norm, parallelize
-from .precision import Precision
-from .tasks.base import Sums, Task
-from .teacher.feed import TeacherFeed
 
 # Advice is given once, after this many log lines in a row have spent more than this share of their time waiting.
 STARVED_LINES, STARVED_WAIT = 3, 0.3

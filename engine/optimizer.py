@@ -23,12 +23,11 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA
 from vitkiln.data.build import global_batch
+from vitkiln.engine.parallelize import has_batch_norm
 from vitkiln.models.decay import exempt_from_decay
 from vitkiln.models.head import head_layers
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-
-from .parallelize import has_batch_norm
 
 REFERENCE_BATCH = 512  # The config's learning rates are for this global batch.
 SQRT_BATCH = 32  # Here both kinds of scaling agree, so that choosing `sqrt` keeps a rate that was tuned on one GPU.

@@ -15,6 +15,9 @@ from yacs.config import CfgNode
 
 from vitkiln.data import Batch
 from vitkiln.data.logits.outputs import PATCHES, learns_classes, taught_outputs
+from vitkiln.engine.precision import Precision
+from vitkiln.engine.tasks.base import Sums, Task
+from vitkiln.engine.tasks.build import checked_train_sums
 from vitkiln.models import build_model
 from vitkiln.models.build import build_untrained
 from vitkiln.models.classes import OpenVocabularyModel
@@ -23,10 +26,6 @@ from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import mean_in_rank_order, world_size
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
-
-from .precision import Precision
-from .tasks.base import Sums, Task
-from .tasks.build import checked_train_sums
 
 
 def has_batch_norm(model: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from vitkiln.data.build import build_input_format
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, WHITE_LEVEL
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.data.targets.build import TARGET_KEYS
+from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_models import describe_pretrained
 from vitkiln.models.weights.names import published_name
@@ -22,8 +23,6 @@ from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import ModelError, differences
 from vitkiln.utils.log import log
-
-from .checkpoint.files import is_ours
 
 # What weights say about their input, by the names of our keys. `DATA.MEAN` and `DATA.STD` are always lists.
 Recorded = dict[str, Any]

@@ -27,6 +27,15 @@ from vitkiln.data.logits.store import LogitStore, open_store
 from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
+from vitkiln.engine.checkpoint.files import is_ours
+from vitkiln.engine.checkpoint.resume import describe_origins, restore_config
+from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.precision import build_precision
+from vitkiln.engine.preprocessing import follow_for_probing, follow_for_training, published_run
+from vitkiln.engine.scored_data import is_same_path, open_for_scoring
+from vitkiln.engine.teacher.feed import runs_online
+from vitkiln.engine.teacher.members import check_stores_teacher, classes_of, load_members, with_stored_outputs
+from vitkiln.engine.teacher.model import Teacher
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.names import backbone_of
 from vitkiln.models.weights.read import Weights, WeightsReader
@@ -35,16 +44,6 @@ from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import RunError, differences, indented
 from vitkiln.utils.log import log
-
-from .checkpoint.files import is_ours
-from .checkpoint.resume import describe_origins, restore_config
-from .inference import TrainedModel
-from .precision import build_precision
-from .preprocessing import follow_for_probing, follow_for_training, published_run
-from .scored_data import is_same_path, open_for_scoring
-from .teacher.feed import runs_online
-from .teacher.members import check_stores_teacher, classes_of, load_members, with_stored_outputs
-from .teacher.model import Teacher
 
 _NOT_FOR_PROBING = ("MODEL.RESUME", "TRAIN.TASK", "TRAIN.SIZE_SCHEDULE", "DATA.UNLABELLED", "DATA.UNLABELLED_PATH")
 

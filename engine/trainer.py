@@ -27,6 +27,32 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader, bytes_in_flight, check_shared_memory
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
+from vitkiln.engine.checkpoint.description import describe_run
+from vitkiln.engine.checkpoint.files import CheckpointWriter, check_saveable, is_ours, save_config
+from vitkiln.engine.checkpoint.resume import describe_start, find_checkpoint, restore_config, resume, take_over_folder
+from vitkiln.engine.checkpoint.state import Best, TrainState
+from vitkiln.engine.epochs import Epochs
+from vitkiln.engine.evaluate import scored_classes
+from vitkiln.engine.guards.images import warn_of_lost_edges
+from vitkiln.engine.guards.patches import check_whole_patches
+from vitkiln.engine.guards.rank_agreement import check_same_config, check_same_inputs
+from vitkiln.engine.guards.stopping import StopRequests
+from vitkiln.engine.loop import Loop
+from vitkiln.engine.objectives.base import Start
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.optimizer import build_optimizer, build_scheduler
+from vitkiln.engine.parallelize import place_model, synchronise_batch_norm
+from vitkiln.engine.precision import STEPS_IN_BFLOAT16, Precision, build_precision, kernel_settings, steps_in_bfloat16
+from vitkiln.engine.preprocessing import follow_for_training, recorded_by
+from vitkiln.engine.probe.probing import fit_head_if_asked
+from vitkiln.engine.reports.files import list_held_out
+from vitkiln.engine.resolve import ResolvedRun, continuing, pin_of, resolve
+from vitkiln.engine.tasks.base import Task
+from vitkiln.engine.tasks.build import batch_parts_of, build_task, modules_of
+from vitkiln.engine.tasks.features import with_features
+from vitkiln.engine.teacher.feed import check_has_teacher, open_teacher_feed, some_labels, validation_parts
+from vitkiln.engine.teacher.members import teacher_configs
+from vitkiln.engine.teacher.saving import lacks_views, save_missing
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.timm_models import as_timm_if_wrapped
 from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, holds_run, is_config_file, weights_of
@@ -39,33 +65,6 @@ from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path, local_weights, session, writing
 from vitkiln.utils.user_code import user_code
-
-from .checkpoint.description import describe_run
-from .checkpoint.files import CheckpointWriter, check_saveable, is_ours, save_config
-from .checkpoint.resume import describe_start, find_checkpoint, restore_config, resume, take_over_folder
-from .checkpoint.state import Best, TrainState
-from .epochs import Epochs
-from .evaluate import scored_classes
-from .guards.images import warn_of_lost_edges
-from .guards.patches import check_whole_patches
-from .guards.rank_agreement import check_same_config, check_same_inputs
-from .guards.stopping import StopRequests
-from .loop import Loop
-from .objectives.base import Start
-from .objectives.build import objective_for
-from .optimizer import build_optimizer, build_scheduler
-from .parallelize import place_model, synchronise_batch_norm
-from .precision import STEPS_IN_BFLOAT16, Precision, build_precision, kernel_settings, steps_in_bfloat16
-from .preprocessing import follow_for_training, recorded_by
-from .probe.probing import fit_head_if_asked
-from .reports.files import list_held_out
-from .resolve import ResolvedRun, continuing, pin_of, resolve
-from .tasks.base import Task
-from .tasks.build import batch_parts_of, build_task, modules_of
-from .tasks.features import with_features
-from .teacher.feed import check_has_teacher, open_teacher_feed, some_labels, validation_parts
-from .teacher.members import teacher_configs
-from .teacher.saving import lacks_views, save_missing
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import timm
 from yacs.config import CfgNode
 
 from vitkiln.config import get_config, with_values
+from vitkiln.engine.checkpoint.files import newest_usable, read_stored_config
+from vitkiln.engine.checkpoint.stored_config import config_from_checkpoint
 from vitkiln.models.weights.names import (
     BEST,
     WEIGHTS_SUFFIXES,
@@ -21,9 +23,6 @@ from vitkiln.models.weights.read import WeightsReader, read_description, timm_pr
 from vitkiln.utils.config.validators import MODEL_BY_NAME
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.storage.urls import is_url
-
-from .checkpoint.files import newest_usable, read_stored_config
-from .checkpoint.stored_config import config_from_checkpoint
 
 
 def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, dict[str, str]]:

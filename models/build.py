@@ -12,16 +12,13 @@ from yacs.config import CfgNode
 from vitkiln.config import is_set, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
-from vitkiln.utils.errors import ModelError
-from vitkiln.utils.log import log
-
-from .classes import imagenet_classes
-from .factory import adapt_custom_model, create_from_factory
-from .huggingface import HuggingFaceModel, create_huggingface, describe_processor
-from .image_text import ImageTextModel
-from .naflex import accept_dropped_tokens
-from .timm_models import create_by_name, create_by_type, describe_pretrained
-from .weights.load import (
+from vitkiln.models.classes import imagenet_classes
+from vitkiln.models.factory import adapt_custom_model, create_from_factory
+from vitkiln.models.huggingface import HuggingFaceModel, create_huggingface, describe_processor
+from vitkiln.models.image_text import ImageTextModel
+from vitkiln.models.naflex import accept_dropped_tokens
+from vitkiln.models.timm_models import create_by_name, create_by_type, describe_pretrained
+from vitkiln.models.weights.load import (
     has_known_order,
     load_for_fine_tuning,
     load_head,
@@ -31,8 +28,10 @@ from .weights.load import (
     unknown_order,
     with_class_list,
 )
-from .weights.names import published_name
-from .weights.read import Weights, WeightsReader, read_weights, timm_classes
+from vitkiln.models.weights.names import published_name
+from vitkiln.models.weights.read import Weights, WeightsReader, read_weights, timm_classes
+from vitkiln.utils.errors import ModelError
+from vitkiln.utils.log import log
 
 _TIMM_LOADING_ARGUMENTS = ("checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
 

@@ -7,13 +7,12 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
+from vitkiln.models.example import example_samples
+from vitkiln.models.naflex import TokenDropNaFlexVit
+from vitkiln.models.timm_models import create_by_name
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
-
-from .example import example_samples
-from .naflex import TokenDropNaFlexVit
-from .timm_models import create_by_name
 
 
 def create_from_factory(config: CfgNode) -> nn.Module:

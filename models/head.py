@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from vitkiln.models.classes import OpenVocabularyModel
 from vitkiln.utils.errors import ModelError
-
-from .classes import OpenVocabularyModel
 
 
 def head_layers(model: nn.Module, num_outputs: int) -> list[str]:

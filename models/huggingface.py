@@ -23,9 +23,8 @@ from vitkiln.data.logits.probes import probe_chart
 from vitkiln.data.render.frames import EvalCrop, render_square, resize
 from vitkiln.data.sources.entries import canonical
 from vitkiln.data.targets.class_names import from_label_texts
+from vitkiln.models.head import head_tensors, layers_with_outputs
 from vitkiln.utils.errors import ModelError
-
-from .head import head_tensors, layers_with_outputs
 
 log = logging.getLogger("vitkiln")
 

@@ -10,10 +10,9 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_prompts
+from vitkiln.models.classes import OpenVocabularyModel
+from vitkiln.models.decay import exempt_from_decay
 from vitkiln.utils.errors import ModelError
-
-from .classes import OpenVocabularyModel
-from .decay import exempt_from_decay
 
 _PROMPTS_PER_PASS = 512
 

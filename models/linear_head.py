@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from vitkiln.models.classes import as_logits
+from vitkiln.models.head import head_layers
+from vitkiln.models.outputs import pooled_input
+from vitkiln.models.units import MEAN, STD, use_units
 from vitkiln.utils.errors import ModelError
-
-from .classes import as_logits
-from .head import head_layers
-from .outputs import pooled_input
-from .units import MEAN, STD, use_units
 
 
 def linear_layers(model: nn.Module, num_outputs: int) -> list[Any]:

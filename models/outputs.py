@@ -12,11 +12,10 @@ from vitkiln.data.logits.outputs import EMBEDDING as EMBEDDING
 from vitkiln.data.logits.outputs import LOGITS as LOGITS
 from vitkiln.data.logits.outputs import PATCHES as PATCHES
 from vitkiln.data.logits.patches import FeatureMap
+from vitkiln.models.classes import OpenVocabularyModel, as_logits
+from vitkiln.models.head import head_modules
+from vitkiln.models.huggingface import HuggingFaceModel
 from vitkiln.utils.errors import ModelError
-
-from .classes import OpenVocabularyModel, as_logits
-from .head import head_modules
-from .huggingface import HuggingFaceModel
 
 _MOST_UNDECLARED_PREFIX = 2  # Class and distillation tokens.
 # The logits and the embedding are float32 tensors with a row for each sample. The patches are a `FeatureMap`.

@@ -18,13 +18,12 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, with_values
+from vitkiln.models.weights.names import starting_weights
+from vitkiln.models.weights.read import not_timms, read_description, timm_pretrained_cfg
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.user_code import load_function, user_code
-
-from .weights.names import starting_weights
-from .weights.read import not_timms, read_description, timm_pretrained_cfg
 
 Architecture = tuple[str, dict[str, Any]]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .head import head_tensors
+from vitkiln.models.head import head_tensors
 
 MEAN, STD = "vitkiln_output_mean", "vitkiln_output_std"
 

@@ -21,13 +21,12 @@ from vitkiln.engine.probe.fitting import Fitter, ids_to_fit
 from vitkiln.engine.probe.probing import Probing
 from vitkiln.engine.resolve import resolve_for_probing
 from vitkiln.models.linear_head import copy_of_head
+from vitkiln.scripts.job import Job
+from vitkiln.scripts.outputs import maker_from_backbone
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import write_result
-
-from .job import Job
-from .outputs import maker_from_backbone
 
 MAX_IMAGES = 500_000  # Every image's features are in memory, and are compared with every other's.
 

@@ -19,13 +19,12 @@ from vitkiln.data.loading.workers import run_in_workers
 from vitkiln.data.sources.decode import unzipped
 from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
+from vitkiln.scripts.job import Job
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_start, world_size
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.run_files import write_run_file
 from vitkiln.utils.storage.places import local_path
-
-from .job import Job
 
 IMAGES_PER_CHUNK = 64
 CLASSES_SHOWN = 50

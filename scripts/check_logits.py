@@ -19,12 +19,11 @@ from vitkiln.engine.evaluate import checked_finite
 from vitkiln.engine.resolve import resolve
 from vitkiln.engine.teacher.members import teacher_changes, warn_of_students_flags
 from vitkiln.engine.teacher.model import Teacher
+from vitkiln.scripts.job import Job
 from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.meters import RunningSums
 from vitkiln.utils.random import Draws
-
-from .job import Job
 
 # One view's KL may be this many times the tolerance. The mean alone would hide a few views that are entirely wrong.
 OUTLIER_FACTOR = 25

@@ -14,12 +14,11 @@ from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import EMBEDDING, PATCHES
+from vitkiln.scripts.job import Job
+from vitkiln.scripts.outputs import fail_if_unreadable, maker_from_model, open_output
 from vitkiln.utils.distributed import from_all_ranks, gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-
-from .job import Job
-from .outputs import fail_if_unreadable, maker_from_model, open_output
 
 _VERSION = b"vitkiln embeddings 1"  # The zip's comment.
 _ARRAYS = {EMBEDDING: "embeddings", "name": "names", PATCHES: "patches"}

@@ -19,6 +19,7 @@ from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.reports.files import list_held_out, write_csv
 from vitkiln.models.weights.names import BEST
+from vitkiln.scripts.job import Job
 from vitkiln.utils.config import validators
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
@@ -30,8 +31,6 @@ from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.tables import to_columns
 from vitkiln.utils.user_code import user_code
-
-from .job import Job
 
 
 def run(job: Job) -> None:

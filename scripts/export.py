@@ -15,14 +15,13 @@ from vitkiln.engine.inference import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel
+from vitkiln.scripts.job import Job
+from vitkiln.scripts.outputs import maker_from_model
 from vitkiln.utils.distributed import rank, world_size
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import write_result
 from vitkiln.utils.user_code import user_code
-
-from .job import Job
-from .outputs import maker_from_model
 
 
 @torch.no_grad()

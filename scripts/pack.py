@@ -25,6 +25,7 @@ from vitkiln.data.pack.splits import Packable, ParquetSplit, find_parquet
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description
 from vitkiln.data.targets.no_labels import Unlabelled
+from vitkiln.scripts.job import Job
 from vitkiln.utils.config.rules import Values
 from vitkiln.utils.distributed import world_size
 from vitkiln.utils.errors import RunError, differences
@@ -32,8 +33,6 @@ from vitkiln.utils.log import log
 from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path, publish, remove, storage_of, writing
 from vitkiln.utils.storage.urls import without_secrets
-
-from .job import Job
 
 
 def run(job: Job) -> None:

@@ -9,13 +9,12 @@ from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import LOGITS
+from vitkiln.scripts.job import Job
+from vitkiln.scripts.outputs import fail_if_unreadable, maker_from_model, open_output
 from vitkiln.utils.distributed import gather_on_first_rank, rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns, to_csv
-
-from .job import Job
-from .outputs import fail_if_unreadable, maker_from_model, open_output
 
 FORMATS = ("table", "csv", "json")
 

@@ -8,13 +8,12 @@ from vitkiln.data.loading.preview import draw_sheet
 from vitkiln.data.logits.store import open_store
 from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.reports.files import write_picture
+from vitkiln.scripts.job import Job
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import EventFile
 from vitkiln.utils.storage.places import local_path
-
-from .job import Job
 
 BATCHES = 4
 

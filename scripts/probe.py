@@ -11,15 +11,14 @@ from vitkiln.engine.reports.files import list_held_out
 from vitkiln.engine.resolve import resolve_for_probing
 from vitkiln.models.linear_head import copy_of_head, write_head
 from vitkiln.models.weights.names import BEST, list_checkpoints
+from vitkiln.scripts.job import Job
+from vitkiln.scripts.outputs import maker_from_backbone
 from vitkiln.utils.distributed import rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics, discard_metrics
 from vitkiln.utils.run_files import discard_run_files, discard_run_folder, lock_folder, write_result
 from vitkiln.utils.storage.places import local_path, local_weights
-
-from .job import Job
-from .outputs import maker_from_backbone
 
 
 def run(job: Job) -> None:

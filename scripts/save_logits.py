@@ -3,9 +3,8 @@
 from vitkiln.config import origin_of
 from vitkiln.engine.teacher.members import warn_of_students_flags
 from vitkiln.engine.teacher.saving import save_store
+from vitkiln.scripts.job import Job
 from vitkiln.utils.errors import RunError
-
-from .job import Job
 
 
 def run(job: Job) -> None:

@@ -9,10 +9,9 @@ from vitkiln.data import build_loader
 from vitkiln.data.build import eval_size
 from vitkiln.engine.parallelize import place_model
 from vitkiln.engine.precision import build_precision
+from vitkiln.scripts.job import Job
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import user_code
-
-from .job import Job
 
 WARMUP_SECONDS, MEASURE_SECONDS = 1.0, 3.0
 

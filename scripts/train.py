@@ -2,8 +2,7 @@
 
 from vitkiln.engine.dry_run import dry_run
 from vitkiln.engine.trainer import run_training
-
-from .job import Job
+from vitkiln.scripts.job import Job
 
 
 def run(job: Job) -> None:

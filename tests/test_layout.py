@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-from importlib.util import resolve_name
 
 from support import ROOT
 
@@ -43,14 +42,11 @@ def part_of(module):
 
 
 def imports_of(path):
-    """Each imported module's full name, and whether the import is relative."""
-    package = ".".join(["vitkiln", *path.relative_to(ROOT).parts[:-1]])
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from ((alias.name, False) for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from ((f"{module}.{alias.name}", node.level > 0) for alias in node.names)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_follow_the_order_of_the_pipeline():
@@ -58,12 +54,11 @@ def test_imports_follow_the_order_of_the_pipeline():
     for path in SOURCE:
         importer = part_of(".".join(["vitkiln", *path.relative_to(ROOT).with_suffix("").parts]))
         assert importer != "data" or path == ROOT / "data/__init__.py", f"{path} belongs in a stage's folder"
-        for module, relative in imports_of(path):
+        for module in imports_of(path):
             assert module.split(".")[0] not in TOP_LEVEL, f"{path} imports {module} by a bare name"
             if module.startswith("vitkiln."):
                 imported = part_of(module)
                 assert ORDER.index(imported) <= ORDER.index(importer), f"{path} imports {module}"
-                assert not relative or imported.split(".")[0] == importer.split(".")[0], path
 
 
 def test_the_package_links_to_every_top_level_name():

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from .errors import DataError
-from .files import atomic_write
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import atomic_write
 
 _CHECKSUM_BYTES = 4
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .errors import DataError, RunError
-from .files import file_lock, remove_old_drafts
+from vitkiln.utils.errors import DataError, RunError
+from vitkiln.utils.files import file_lock, remove_old_drafts
 
 
 def cache_folder() -> Path:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .errors import RunError
+from vitkiln.utils.errors import RunError
 
 T = TypeVar("T")
 

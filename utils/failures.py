@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistError
 
-from .errors import VitkilnError, indented
-from .torch_internals import was_receiving_a_tensor
-from .user_code import user_code_report
+from vitkiln.utils.errors import VitkilnError, indented
+from vitkiln.utils.torch_internals import was_receiving_a_tensor
+from vitkiln.utils.user_code import user_code_report
 
 # Libraries and loader workers report these under types of their own, so only the text tells.
 _NO_MEMORY = re.compile(r"MemoryError|[Cc]an(no|')t allocate memory|Insufficient memory|bad_alloc")

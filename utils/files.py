@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import RunError
+from vitkiln.utils.errors import RunError
 
 _DRAFT = ".vitkiln-draft"
 

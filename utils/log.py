@@ -10,8 +10,8 @@ from typing import NoReturn, TextIO, TypeVar
 from termcolor import colored
 from tqdm import tqdm
 
-from .distributed import rank
-from .errors import escaped_message
+from vitkiln.utils.distributed import rank
+from vitkiln.utils.errors import escaped_message
 
 T = TypeVar("T")
 

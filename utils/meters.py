@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from .distributed import from_all_ranks
+from vitkiln.utils.distributed import from_all_ranks
 
 
 class RunningSums:

@@ -21,11 +21,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 from yacs.config import CfgNode
 
-from .distributed import rank
-from .errors import RunError
-from .files import appending, atomic_write
-from .run_files import keep_aside
-from .storage.places import remove
+from vitkiln.utils.distributed import rank
+from vitkiln.utils.errors import RunError
+from vitkiln.utils.files import appending, atomic_write
+from vitkiln.utils.run_files import keep_aside
+from vitkiln.utils.storage.places import remove
 
 _LINE_START = b'{"split": "'
 

@@ -13,11 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from .distributed import from_first_rank, rank
-from .errors import RunError, escaped
-from .files import atomic_write, naming, remove_drafts, sha256_of, temporary_lock, try_lock
-from .log import log
-from .storage.places import remove
+from vitkiln.utils.distributed import from_first_rank, rank
+from vitkiln.utils.errors import RunError, escaped
+from vitkiln.utils.files import atomic_write, naming, remove_drafts, sha256_of, temporary_lock, try_lock
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.places import remove
 
 _RECORD, _WORK = ".written.json", ".vitkiln-work"
 _MAKER = "/maker"  # A record's other keys are the names of files.

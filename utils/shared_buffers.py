@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .torch_internals import shared_bytes
+from vitkiln.utils.torch_internals import shared_bytes
 
 _REMEMBERED = 8  # More than a worker has in flight. A buffer that the caller keeps for longer is simply forgotten.
 _FREE, _IN_USE = 0, 1  # The last byte of a buffer.

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from .errors import escaped
+from vitkiln.utils.errors import escaped
 
 _NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
 

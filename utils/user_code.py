@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import VitkilnError
+from vitkiln.utils.errors import VitkilnError
 
 _NOTE = "vitkiln: "
 

@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
+from vitkiln.data.loading.parts import Prompts
+from vitkiln.data.loading.stacking import stack_images
+from vitkiln.data.targets.base import UNLABELLED
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
-
-from ..loading.parts import Prompts
-from ..loading.stacking import stack_images
-from ..targets.base import UNLABELLED
 
 
 class MultiImageCollate:

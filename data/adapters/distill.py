@@ -7,19 +7,18 @@ import torch
 from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
+from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.loading.batch import to_batch
+from vitkiln.data.loading.builder import BatchBuilder, TrainRenderer
+from vitkiln.data.loading.parts import StoredLogits
+from vitkiln.data.loading.prefetch import Prefetcher
+from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
+from vitkiln.data.logits.store import check_epochs, open_store, reusable_epochs
+from vitkiln.data.sampling.plan import Step, replayed_epoch
+from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.torch_internals import tree_map
-
-from ..build import build_input_format, eval_shape
-from ..datasets.images import Images
-from ..loading.batch import to_batch
-from ..loading.builder import BatchBuilder, TrainRenderer
-from ..loading.parts import StoredLogits
-from ..loading.prefetch import Prefetcher
-from ..logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
-from ..logits.store import check_epochs, open_store, reusable_epochs
-from ..sampling.plan import Step, replayed_epoch
-from ..sampling.samplers import BatchRequest
 
 
 class DistillDataset(Dataset[tuple[Any, torch.Tensor, Any]]):

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sized
 import numpy as np
 from torch.utils.data import Sampler
 
+from vitkiln.data.sampling.plan import epoch_content, padded_length
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
-
-from ..sampling.plan import epoch_content, padded_length
 
 
 class DistributedSampler(Sampler[int]):

@@ -6,11 +6,10 @@ from typing import Literal, NamedTuple
 
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.sampling.plan import EpochOrder, expected_showings
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
-
-from ..datasets.images import Images
-from ..sampling.plan import EpochOrder, expected_showings
 
 SMALL_IMAGE = 32  # Up to this `IMG_SIZE`, as in Swin, images are shifted a little and never cropped at random.
 

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.augment.recipe import Mixing, Op, Recipe, draw_ops
+from vitkiln.data.shapes import Box
 from vitkiln.utils.random import Draws
-
-from ..shapes import Box
-from .recipe import Mixing, Op, Recipe, draw_ops
 
 PADDING = 4
 ERASE_AREA = (0.02, 1 / 3)

@@ -14,18 +14,26 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import Images, Sample
+from vitkiln.data.shapes import Image, Wanted
+from vitkiln.data.sources.decode import (
+    Decoding,
+    as_rgba,
+    cut_region,
+    decode,
+    is_deep,
+    is_min_white,
+    open_with_pillow,
+    read_header,
+)
+from vitkiln.data.sources.entries import Scan, is_image, is_unreadable_image, report_skipped, walk
+from vitkiln.data.sources.jpeg import ORIENTATION, turned
+from vitkiln.data.sources.levels import on_background, to_eight_bits
+from vitkiln.data.targets.base import UNLABELLED, Label, Target
+from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.user_code import user_code
-
-from ..shapes import Image, Wanted
-from ..sources.decode import Decoding, as_rgba, cut_region, decode, is_deep, is_min_white, open_with_pillow, read_header
-from ..sources.entries import Scan, is_image, is_unreadable_image, report_skipped, walk
-from ..sources.jpeg import ORIENTATION, turned
-from ..sources.levels import on_background, to_eight_bits
-from ..targets.base import UNLABELLED, Label, Target
-from ..targets.no_labels import Unlabelled
-from .images import Images, Sample
 
 FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF", "PPM")  # Pillow's names of those that we read.
 

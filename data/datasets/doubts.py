@@ -7,17 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from vitkiln.data.sources.entries import PARTIAL, Doubt, Found, NoLabels, as_opts, canonical, name_bytes
+from vitkiln.data.sources.labels import MAX_BYTES
+from vitkiln.data.sources.layouts import Finder
+from vitkiln.data.sources.source import Source, open_source
+from vitkiln.data.sources.tables.finding import tables_near
+from vitkiln.data.sources.tables.table import FOLDER, Table
+from vitkiln.data.targets.class_names import plain_spelling
+from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log, muted
-
-from ..sources.entries import PARTIAL, Doubt, Found, NoLabels, as_opts, canonical, name_bytes
-from ..sources.labels import MAX_BYTES
-from ..sources.layouts import Finder
-from ..sources.source import Source, open_source
-from ..sources.tables.finding import tables_near
-from ..sources.tables.table import FOLDER, Table
-from ..targets.class_names import plain_spelling
-from ..targets.no_labels import Unlabelled
 
 
 def refuse_doubts(doubts: Iterable[Doubt], split: str, allowed: Sequence[str], only_warns: bool = False) -> None:

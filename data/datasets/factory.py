@@ -9,24 +9,23 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import with_values
+from vitkiln.data.datasets.custom import CustomImages, declared_classes, unpack_item
+from vitkiln.data.datasets.finding import advise_tables
+from vitkiln.data.datasets.holdout import Items, hold_out_items
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier
+from vitkiln.data.datasets.splits import build_finder, open_datasets
+from vitkiln.data.datasets.streams import StreamImages, StreamSettings
+from vitkiln.data.datasets.unlabelled import open_unlabelled
+from vitkiln.data.datasets.wrappers import MappedDataset, is_stream
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.sources.entries import NoLabels, NoTestSplit, WrongLevel
+from vitkiln.data.targets.base import Target
+from vitkiln.data.targets.build import target_for
+from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
-
-from ..sources.decode import Decoding
-from ..sources.entries import NoLabels, NoTestSplit, WrongLevel
-from ..targets.base import Target
-from ..targets.build import target_for
-from ..targets.no_labels import Unlabelled
-from .custom import CustomImages, declared_classes, unpack_item
-from .finding import advise_tables
-from .holdout import Items, hold_out_items
-from .images import ImageDataset, Images
-from .separation import NOTHING_EARLIER, Earlier
-from .splits import build_finder, open_datasets
-from .streams import StreamImages, StreamSettings
-from .unlabelled import open_unlabelled
-from .wrappers import MappedDataset, is_stream
 
 
 def open_data(

@@ -8,21 +8,20 @@ from pathlib import Path
 
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.grouping import with_groups
+from vitkiln.data.datasets.synthetic import synthetic_folder
+from vitkiln.data.sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit, as_opts, words_of
+from vitkiln.data.sources.layouts import Finder, folders_listing
+from vitkiln.data.sources.source import Source, open_source
+from vitkiln.data.sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
+from vitkiln.data.sources.tables.finding import tables_near
+from vitkiln.data.sources.tables.table import Table, download_table
+from vitkiln.data.sources.unlabelled import holds_images, unlabelled_listing
+from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
-
-from ..sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit, as_opts, words_of
-from ..sources.layouts import Finder, folders_listing
-from ..sources.source import Source, open_source
-from ..sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
-from ..sources.tables.finding import tables_near
-from ..sources.tables.table import Table, download_table
-from ..sources.unlabelled import holds_images, unlabelled_listing
-from ..targets.no_labels import Unlabelled
-from .grouping import with_groups
-from .synthetic import synthetic_folder
 
 
 def data_root(config: CfgNode) -> Path:

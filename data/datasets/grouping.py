@@ -12,14 +12,13 @@ from pathlib import Path
 import numpy as np
 from yacs.config import CfgNode
 
+from vitkiln.data.sources.entries import FILE, NO_CLASS, as_opts, is_number
+from vitkiln.data.sources.index import Index
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_key, is_group_title, plainly_holds_groups
 from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.places import local_path
-
-from ..sources.entries import FILE, NO_CLASS, as_opts, is_number
-from ..sources.index import Index
-from ..sources.source import Source
-from ..sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_key, is_group_title, plainly_holds_groups
 
 _PATHS_INSPECTED = 10_000
 

@@ -8,16 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.sources.entries import NO_CLASS, UNSURE
+from vitkiln.data.sources.identity import Identities, identities_of
+from vitkiln.data.sources.index import STEM, Index
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.groups import NO_GROUP, group_key
+from vitkiln.data.targets.base import as_python
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
-
-from ..sources.entries import NO_CLASS, UNSURE
-from ..sources.identity import Identities, identities_of
-from ..sources.index import STEM, Index
-from ..sources.source import Source
-from ..sources.tables.groups import NO_GROUP, group_key
-from ..targets.base import as_python
 
 NEW, TRAIN, VAL, UNUSED = range(4)  # An image's side in a run's split. One that the run did not have is new.
 # The keys that decide which images are held out, in the order of `Holdout`'s fields.

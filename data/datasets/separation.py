@@ -9,22 +9,31 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.custom import CustomImages
+from vitkiln.data.datasets.grouping import check_groups_are_clear, check_shared_groups
+from vitkiln.data.datasets.holdout import (
+    NEW,
+    TRAIN,
+    UNUSED,
+    VAL,
+    Holdout,
+    Items,
+    choose_held_out,
+    holds_out,
+    name_lacking_classes,
+)
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.split_record import Sides, SplitRecord, as_rows
+from vitkiln.data.sources.entries import Found, is_number
+from vitkiln.data.sources.identity import MOST_READ, Identities, find_copies, is_among, is_known, with_ids
+from vitkiln.data.sources.index import IDENTITY
+from vitkiln.data.sources.layouts import Finder
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.groups import NO_GROUP
+from vitkiln.data.targets.class_names import all_in_imagenet
 from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
-
-from ..sources.entries import Found, is_number
-from ..sources.identity import MOST_READ, Identities, find_copies, is_among, is_known, with_ids
-from ..sources.index import IDENTITY
-from ..sources.layouts import Finder
-from ..sources.source import Source
-from ..sources.tables.groups import NO_GROUP
-from ..targets.class_names import all_in_imagenet
-from .custom import CustomImages
-from .grouping import check_groups_are_clear, check_shared_groups
-from .holdout import NEW, TRAIN, UNUSED, VAL, Holdout, Items, choose_held_out, holds_out, name_lacking_classes
-from .images import ImageDataset, Images
-from .split_record import Sides, SplitRecord, as_rows
 
 MOST_RECORDED = 2_000_000  # Up to this many training images are recorded one by one, and read for a holdout.
 _NAMES_SHOWN = 20

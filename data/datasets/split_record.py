@@ -11,14 +11,22 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.holdout import NEW, TRAIN, UNUSED, VAL, Holdout
+from vitkiln.data.shapes import Box, Region
+from vitkiln.data.sources.decode import Decoding, decode_region
+from vitkiln.data.sources.identity import (
+    NO_MATCH,
+    Identities,
+    for_each_image,
+    is_among,
+    is_known,
+    match_images,
+    pair_up,
+    with_ids,
+)
+from vitkiln.data.sources.index import IDENTITY, STEM
+from vitkiln.data.sources.source import Source
 from vitkiln.utils.errors import DataError
-
-from ..shapes import Box, Region
-from ..sources.decode import Decoding, decode_region
-from ..sources.identity import NO_MATCH, Identities, for_each_image, is_among, is_known, match_images, pair_up, with_ids
-from ..sources.index import IDENTITY, STEM
-from ..sources.source import Source
-from .holdout import NEW, TRAIN, UNUSED, VAL, Holdout
 
 Sides = NDArray[np.uint8]
 # `is_forced` marks an image that lies on another side than its draw says.

@@ -9,28 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.doubts import refuse_doubts, refuse_unused_tables
+from vitkiln.data.datasets.finding import data_root, find_test, find_train, find_val, is_official_test, open_test_images
+from vitkiln.data.datasets.grouping import check_shared_groups, has_groups, with_groups
+from vitkiln.data.datasets.holdout import Holdout
+from vitkiln.data.datasets.images import ImageDataset
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, separate
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.sources.entries import NO_CLASS, WNID, Listing, NoLabels, NoValidationSplit
+from vitkiln.data.sources.identity import MOST_READ
+from vitkiln.data.sources.index import Index
+from vitkiln.data.sources.labels import SPELLING
+from vitkiln.data.sources.layouts import Finder
+from vitkiln.data.sources.source import Source, open_source, refuse_folders_that_are_no_classes
+from vitkiln.data.targets.base import UNLABELLED, Target
+from vitkiln.data.targets.build import check_packed_kind, target_for
+from vitkiln.data.targets.class_names import all_in_imagenet, class_list, labels_in
+from vitkiln.data.targets.one_class import OneClass
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.storage.places import local_path
-
-from ..sources.decode import Decoding
-from ..sources.entries import NO_CLASS, WNID, Listing, NoLabels, NoValidationSplit
-from ..sources.identity import MOST_READ
-from ..sources.index import Index
-from ..sources.labels import SPELLING
-from ..sources.layouts import Finder
-from ..sources.source import Source, open_source, refuse_folders_that_are_no_classes
-from ..targets.base import UNLABELLED, Target
-from ..targets.build import check_packed_kind, target_for
-from ..targets.class_names import all_in_imagenet, class_list, labels_in
-from ..targets.one_class import OneClass
-from .doubts import refuse_doubts, refuse_unused_tables
-from .finding import data_root, find_test, find_train, find_val, is_official_test, open_test_images
-from .grouping import check_shared_groups, has_groups, with_groups
-from .holdout import Holdout
-from .images import ImageDataset
-from .separation import NOTHING_EARLIER, Earlier, separate
 
 DEBUG_IMAGES = 2048
 SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}

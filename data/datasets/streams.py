@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from vitkiln.data.datasets.custom import CustomImages, unpack_item
+from vitkiln.data.datasets.images import SOME_ITEMS, Sample
+from vitkiln.data.datasets.wrappers import MappedStream, Portable
+from vitkiln.data.shapes import Wanted
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.targets.base import Target
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
 from vitkiln.utils.user_code import user_code
-
-from ..shapes import Wanted
-from ..sources.decode import Decoding
-from ..targets.base import Target
-from .custom import CustomImages, unpack_item
-from .images import SOME_ITEMS, Sample
-from .wrappers import MappedStream, Portable
 
 
 class Shard(NamedTuple):

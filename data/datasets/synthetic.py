@@ -6,10 +6,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from vitkiln.data.shapes import Image
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.random import Draws
-
-from ..shapes import Image
 
 COLOURS = {"red": (215, 50, 45), "green": (50, 175, 70), "blue": (55, 90, 220), "yellow": (230, 205, 50)}
 PATTERNS = ("plain", "striped")

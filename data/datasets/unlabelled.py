@@ -6,25 +6,11 @@ from pathlib import Path
 import numpy as np
 from yacs.config import CfgNode
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.log import log
-from vitkiln.utils.storage.places import local_path
-
-from ..sources.decode import Decoding
-from ..sources.entries import NO_CLASS, Listing, NoLabels, visible
-from ..sources.identity import is_among, with_ids
-from ..sources.layouts import Finder
-from ..sources.source import Source, open_source
-from ..sources.split_names import holds_classes, named_for, numbered_shards
-from ..sources.tables.groups import NO_GROUP
-from ..sources.unlabelled import holds_images, unlabelled_listing, without_classes
-from ..targets.build import target_for
-from ..targets.no_labels import Unlabelled
-from .finding import data_root, find_test, find_train, find_val, open_test_images
-from .grouping import has_groups, with_groups
-from .images import ImageDataset
-from .separation import NOTHING_EARLIER, Earlier, separate
-from .splits import (
+from vitkiln.data.datasets.finding import data_root, find_test, find_train, find_val, open_test_images
+from vitkiln.data.datasets.grouping import has_groups, with_groups
+from vitkiln.data.datasets.images import ImageDataset
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, separate
+from vitkiln.data.datasets.splits import (
     Splits,
     build_finder,
     check_splits,
@@ -34,6 +20,19 @@ from .splits import (
     labelled,
     spares_test_split,
 )
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.sources.entries import NO_CLASS, Listing, NoLabels, visible
+from vitkiln.data.sources.identity import is_among, with_ids
+from vitkiln.data.sources.layouts import Finder
+from vitkiln.data.sources.source import Source, open_source
+from vitkiln.data.sources.split_names import holds_classes, named_for, numbered_shards
+from vitkiln.data.sources.tables.groups import NO_GROUP
+from vitkiln.data.sources.unlabelled import holds_images, unlabelled_listing, without_classes
+from vitkiln.data.targets.build import target_for
+from vitkiln.data.targets.no_labels import Unlabelled
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.places import local_path
 
 # The share to hold out of a set with at least this many images, if there is no validation split.
 _DEFAULT_HOLDOUT = {200_000: 0.005, 200: 0.05, 0: 0.25}

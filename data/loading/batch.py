@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..datasets.images import Images
-from ..logits.patches import FeatureMap
-from ..logits.records import TopK, spread
-from ..sampling.plan import Step
-from ..targets.base import partners
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.logits.patches import FeatureMap
+from vitkiln.data.logits.records import TopK, spread
+from vitkiln.data.sampling.plan import Step
+from vitkiln.data.targets.base import partners
 
 # The loader fills these only in some batches, or only on the device. A batch part may not use their names.
 RESERVED_FIELDS = (

@@ -11,23 +11,22 @@ from typing import Any, ClassVar
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
+from vitkiln.data.augment.recipe import Recipe
+from vitkiln.data.augment.views import draw_crop, draw_uncropped_views
+from vitkiln.data.datasets.images import Images, Sample
+from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.loading.batch import RESERVED_FIELDS, Fields
+from vitkiln.data.loading.parts import BatchPart, StoredLogits
+from vitkiln.data.render.canvas import Canvas, InputFormat
+from vitkiln.data.render.frames import EvalCrop, cut, eval_region, paint_for_evaluation
+from vitkiln.data.render.paint import Crop, paint
+from vitkiln.data.sampling.plan import Step
+from vitkiln.data.sampling.samplers import BatchRequest
+from vitkiln.data.shapes import Box, Patches, Region, Shape, frame_size
+from vitkiln.data.targets.base import Label
 from vitkiln.utils.errors import DataError, StorageError, VitkilnError
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.user_code import user_code
-
-from ..augment.recipe import Recipe
-from ..augment.views import draw_crop, draw_uncropped_views
-from ..datasets.images import Images, Sample
-from ..datasets.streams import StreamImages
-from ..render.canvas import Canvas, InputFormat
-from ..render.frames import EvalCrop, cut, eval_region, paint_for_evaluation
-from ..render.paint import Crop, paint
-from ..sampling.plan import Step
-from ..sampling.samplers import BatchRequest
-from ..shapes import Box, Patches, Region, Shape, frame_size
-from ..targets.base import Label
-from .batch import RESERVED_FIELDS, Fields
-from .parts import BatchPart, StoredLogits
 
 # A mixed pair shares a NaFlex grid. With the usual range of crop aspects, that stretches a side by up to this much.
 _PAIR_STRETCH = 1.16

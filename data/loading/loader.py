@@ -13,26 +13,25 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import Sampler
 
+from vitkiln.data.augment.recipe import Recipe
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.loading.batch import Batch, to_batch
+from vitkiln.data.loading.builder import BatchBuilder, WholeStream
+from vitkiln.data.loading.parts import StoredLogits
+from vitkiln.data.loading.prefetch import Prefetcher
+from vitkiln.data.loading.workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
+from vitkiln.data.logits.reader import StoreReader
+from vitkiln.data.logits.segments import Segment
+from vitkiln.data.sampling.buckets import BucketStepSampler
+from vitkiln.data.sampling.plan import replayed_epoch
+from vitkiln.data.sampling.samplers import BatchRequest, EvalSampler, StepSampler
+from vitkiln.data.shapes import Patches, Shape, frame_size
 from vitkiln.utils.errors import DataError, RunError, differences, disk_size, too_many_bad_images
 from vitkiln.utils.log import log
 from vitkiln.utils.machine import ranks_on_machine
 from vitkiln.utils.random import Draws
 from vitkiln.utils.torch_internals import kill_workers
-
-from ..augment.recipe import Recipe
-from ..datasets.images import ImageDataset, Images
-from ..datasets.streams import StreamImages
-from ..logits.reader import StoreReader
-from ..logits.segments import Segment
-from ..sampling.buckets import BucketStepSampler
-from ..sampling.plan import replayed_epoch
-from ..sampling.samplers import BatchRequest, EvalSampler, StepSampler
-from ..shapes import Patches, Shape, frame_size
-from .batch import Batch, to_batch
-from .builder import BatchBuilder, WholeStream
-from .parts import StoredLogits
-from .prefetch import Prefetcher
-from .workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
 
 STATE_VERSION = 1
 SEGMENTS = "store_segments"

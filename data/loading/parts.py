@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import Images, Sample
+from vitkiln.data.loading.batch import DistinctTexts, Fields
+from vitkiln.data.logits.patches import PatchFormat
+from vitkiln.data.logits.reader import StoreReader
+from vitkiln.data.logits.records import image_check
+from vitkiln.data.logits.validation import ValidationOutputs
+from vitkiln.data.render.canvas import InputFormat
+from vitkiln.data.sampling.samplers import BatchRequest
+from vitkiln.data.shapes import Shape
+from vitkiln.data.targets.base import UNLABELLED
+from vitkiln.data.targets.class_names import readable
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
-
-from ..datasets.images import Images, Sample
-from ..logits.patches import PatchFormat
-from ..logits.reader import StoreReader
-from ..logits.records import image_check
-from ..logits.validation import ValidationOutputs
-from ..render.canvas import InputFormat
-from ..sampling.samplers import BatchRequest
-from ..shapes import Shape
-from ..targets.base import UNLABELLED
-from ..targets.class_names import readable
-from .batch import DistinctTexts, Fields
 
 TOKENIZER, TEMPLATE, LENGTH = "openai/clip-vit-base-patch16", "this is a photo of <>.", 77
 

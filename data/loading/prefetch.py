@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from vitkiln.data.render.canvas import Normalisation, Pixels
+from vitkiln.data.render.paint import fill_table
 from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.torch_internals import tree_leaves, tree_map
-
-from ..render.canvas import Normalisation, Pixels
-from ..render.paint import fill_table
 
 # A CPU normalises this many values at a time, so that they stay in its L2 cache between converting and scaling.
 _VALUES_IN_CPU_CACHE = 200_000

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from ..datasets.images import Images
-from ..render.canvas import Normalisation
-from ..shapes import Patches, frame_size
-from .batch import Batch
-from .loader import TrainLoader
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.loading.batch import Batch
+from vitkiln.data.loading.loader import TrainLoader
+from vitkiln.data.render.canvas import Normalisation
+from vitkiln.data.shapes import Patches, frame_size
 
 CELL, CAPTION, GAP, COLUMNS = 200, 30, 6, 8
 

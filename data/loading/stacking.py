@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from vitkiln.data.datasets.custom import as_pixels
+from vitkiln.data.render.canvas import empty_uint8
 from vitkiln.utils.errors import DataError
-
-from ..datasets.custom import as_pixels
-from ..render.canvas import empty_uint8
 
 
 def stack_images(images: Sequence[Any]) -> torch.Tensor:

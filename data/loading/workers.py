@@ -13,11 +13,10 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from vitkiln.data.render.canvas import Pixels
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.storage.places import is_remote
 from vitkiln.utils.torch_internals import keep_freed_memory
-
-from ..render.canvas import Pixels
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,18 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
+from vitkiln.data.augment.recipe import Recipe
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.split_record import SplitRecord
+from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
+from vitkiln.data.logits.patches import PatchFormat, read_projection
+from vitkiln.data.logits.records import RecordFormat, record_format
+from vitkiln.data.migrations.files import upgrade_manifest
+from vitkiln.data.targets.build import target_for
 from vitkiln.utils.errors import DataError, format_too_new
 from vitkiln.utils.random import DRAWS_VERSION
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import UNFOLLOWED
-
-from ..augment.recipe import Recipe
-from ..datasets.images import Images
-from ..datasets.split_record import SplitRecord
-from ..migrations.files import upgrade_manifest
-from ..targets.build import target_for
-from .outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
-from .patches import PatchFormat, read_projection
-from .records import RecordFormat, record_format
 
 FORMAT_VERSION = 5
 MANIFEST = "manifest.json"

@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
+from vitkiln.data.logits.records import Records, record_checks
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
-
-from .records import Records, record_checks
 
 PROJECTION = "projection.safetensors"
 _LEVELS, _LLOYD_STEPS, _PLACE_STEPS = 16, 20, 256

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.augment.recipe import Op, Recipe
+from vitkiln.data.augment.views import View, draw_view
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.render.canvas import Canvas, InputFormat, Normalisation
+from vitkiln.data.render.frames import cut, resize
+from vitkiln.data.render.ops import apply_op
+from vitkiln.data.render.paint import Crop, paint
+from vitkiln.data.sampling.plan import epoch_content
+from vitkiln.data.shapes import Image, Square
+from vitkiln.data.sources.copies import original_of
 from vitkiln.utils.errors import DataError
-
-from ..augment.recipe import Op, Recipe
-from ..augment.views import View, draw_view
-from ..datasets.images import Images
-from ..render.canvas import Canvas, InputFormat, Normalisation
-from ..render.frames import cut, resize
-from ..render.ops import apply_op
-from ..render.paint import Crop, paint
-from ..sampling.plan import epoch_content
-from ..shapes import Image, Square
-from ..sources.copies import original_of
 
 _DECODING = "decoding and resizing image"
 SIDE = 48

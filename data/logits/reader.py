@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.logits.patches import PatchFormat
+from vitkiln.data.logits.records import RecordFormat, check_records
+from vitkiln.data.logits.segments import POSITION_BITS, Segment, segment_path
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.storage.files import Storage
 from vitkiln.utils.storage.places import keep_copies
-
-from ..datasets.images import Images
-from .patches import PatchFormat
-from .records import RecordFormat, check_records
-from .segments import POSITION_BITS, Segment, segment_path
 
 
 @dataclass(frozen=True)

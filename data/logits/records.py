@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.logits.segments import POSITION_BITS
+from vitkiln.data.sources.copies import original_of
 from vitkiln.utils.errors import DataError
-
-from ..datasets.images import Images
-from ..sources.copies import original_of
-from .segments import POSITION_BITS
 
 MAX_SPAN = 64.0  # In nats. A class further below the top one than this has no mass, even at a high temperature.
 

@@ -15,13 +15,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.logits.stored_images import Match
+from vitkiln.data.sampling.plan import EpochOrder, EpochViews, epoch_content
 from vitkiln.utils.arrays import array_length, read_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
-
-from ..sampling.plan import EpochOrder, EpochViews, epoch_content
-from .stored_images import Match
 
 POSITION_BITS = 32  # A position has its segment's number above these bits, so each segment has draws of its own.
 MEMBER = np.dtype("<u4")

@@ -7,21 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.utils.errors import DataError, class_difference, differences, indented
-from vitkiln.utils.log import log
-from vitkiln.utils.storage.places import storage_of
-
-from ..augment.recipe import Framing, Recipe, build_recipe
-from ..datasets.images import ImageDataset, Images
-from ..sampling.plan import EpochOrder, padded_length
-from ..sources.identity import NO_MATCH
-from ..sources.reading import is_images_fault
-from .manifest import IMAGE_COUNT, describe_content, other_targets, read_manifest, store_differences, store_folder
-from .outputs import LOGITS, taught_outputs
-from .probes import find_drift, take_probes
-from .reader import StoreReader
-from .records import image_check
-from .segments import (
+from vitkiln.data.augment.recipe import Framing, Recipe, build_recipe
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.logits.manifest import (
+    IMAGE_COUNT,
+    describe_content,
+    other_targets,
+    read_manifest,
+    store_differences,
+    store_folder,
+)
+from vitkiln.data.logits.outputs import LOGITS, taught_outputs
+from vitkiln.data.logits.probes import find_drift, take_probes
+from vitkiln.data.logits.reader import StoreReader
+from vitkiln.data.logits.records import image_check
+from vitkiln.data.logits.segments import (
     TAKE_IN,
     TOP_UP,
     LiveOrder,
@@ -32,7 +32,13 @@ from .segments import (
     pinned_segments,
     segment_path,
 )
-from .stored_images import Match, StoredImages, list_path
+from vitkiln.data.logits.stored_images import Match, StoredImages, list_path
+from vitkiln.data.sampling.plan import EpochOrder, padded_length
+from vitkiln.data.sources.identity import NO_MATCH
+from vitkiln.data.sources.reading import is_images_fault
+from vitkiln.utils.errors import DataError, class_difference, differences, indented
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.places import storage_of
 
 IMAGES_CHECKED_AT_START = 2048  # Of a store that lists no images.
 MOST_EPOCHS = 100_000

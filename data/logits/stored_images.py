@@ -14,16 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import ImageDataset
+from vitkiln.data.migrations.files import upgraded_list
+from vitkiln.data.migrations.matches import whole_match
+from vitkiln.data.sources.identity import MOST_READ, NO_MATCH, Identities, differ, match_images, pair_up, with_ids
+from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import array_length, read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, stamp_of
-
-from ..datasets.images import ImageDataset
-from ..migrations.files import upgraded_list
-from ..migrations.matches import whole_match
-from ..sources.identity import MOST_READ, NO_MATCH, Identities, differ, match_images, pair_up, with_ids
-from ..sources.index import IDENTITY
 
 # For each image of the store, its index in a data set, or `NO_MATCH` if it is not live there.
 Match = NDArray[np.int32]

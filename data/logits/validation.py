@@ -14,17 +14,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.logits.manifest import Manifest, read_manifest
+from vitkiln.data.logits.records import RecordFormat, Records, check_records, record_checks
+from vitkiln.data.logits.stored_images import read_ids
+from vitkiln.data.migrations.files import upgraded_list
+from vitkiln.data.sources.identity import NO_MATCH, match_images, with_ids
+from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, file_lock
-
-from ..datasets.images import ImageDataset, Images
-from ..migrations.files import upgraded_list
-from ..sources.identity import NO_MATCH, match_images, with_ids
-from ..sources.index import IDENTITY
-from .manifest import Manifest, read_manifest
-from .records import RecordFormat, Records, check_records, record_checks
-from .stored_images import read_ids
 
 VALIDATION_EPOCH = -1  # In the records' checksums.
 

@@ -16,16 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.utils.arrays import write_array
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import atomic_write, file_lock, naming, remove_drafts, temporary_lock
-
-from ..augment.recipe import build_recipe, config_framing
-from ..datasets.images import ImageDataset, Images
-from ..datasets.split_record import SplitRecord
-from ..sampling.plan import EpochOrder
-from ..sources.identity import NO_MATCH
-from .manifest import (
+from vitkiln.data.augment.recipe import build_recipe, config_framing
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.datasets.split_record import SplitRecord
+from vitkiln.data.logits.manifest import (
     MANIFEST,
     TEACHER_SPLITS,
     Manifest,
@@ -34,14 +28,19 @@ from .manifest import (
     store_folder,
     targets_of,
 )
-from .outputs import EMBEDDING, LOGITS, PATCHES
-from .patches import PROJECTION
-from .probes import take_probes
-from .records import Records, record_checks
-from .segments import MEMBER, POSITION_BITS, LiveOrder, Segment, list_segments, segment_path
-from .store import LogitStore, can_be_listed
-from .stored_images import Growth, list_path, read_ids
-from .validation import validation_identity
+from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES
+from vitkiln.data.logits.patches import PROJECTION
+from vitkiln.data.logits.probes import take_probes
+from vitkiln.data.logits.records import Records, record_checks
+from vitkiln.data.logits.segments import MEMBER, POSITION_BITS, LiveOrder, Segment, list_segments, segment_path
+from vitkiln.data.logits.store import LogitStore, can_be_listed
+from vitkiln.data.logits.stored_images import Growth, list_path, read_ids
+from vitkiln.data.logits.validation import validation_identity
+from vitkiln.data.sampling.plan import EpochOrder
+from vitkiln.data.sources.identity import NO_MATCH
+from vitkiln.utils.arrays import write_array
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import atomic_write, file_lock, naming, remove_drafts, temporary_lock
 
 _SYNC_SECONDS = 30
 _RECORDS_A_READ = 1 << 16

@@ -12,6 +12,7 @@ import numpy as np
 import yaml
 
 from vitkiln.config import config_values
+from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.config.schema import nest
@@ -19,8 +20,6 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
-
-from ..sources.index import IDENTITY
 
 _LISTED = np.dtype([("stamp", "<u8"), ("name", "<u4"), ("checksum", "<u4"), ("sides", "<u4")])
 

@@ -2,16 +2,15 @@
 
 import numpy as np
 
+from vitkiln.data.logits.segments import segment_path
+from vitkiln.data.logits.store import LogitStore, can_be_listed
+from vitkiln.data.logits.stored_images import list_path, read_ids
 from vitkiln.utils.arrays import write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import file_lock
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.client import PART_BYTES
 from vitkiln.utils.storage.places import storage_of
-
-from ..logits.segments import segment_path
-from ..logits.store import LogitStore, can_be_listed
-from ..logits.stored_images import list_path, read_ids
 
 
 def list_images(store: LogitStore) -> None:

@@ -21,20 +21,19 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.loading.workers import LoaderOptions, run_in_workers
+from vitkiln.data.pack import shards
+from vitkiln.data.pack.shards import Conversion
+from vitkiln.data.sources.copies import Encoded, unreadable_copy
+from vitkiln.data.sources.identity import Identities, content_keys, id_and_checksum, with_ids
+from vitkiln.data.sources.reading import is_images_fault
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError, VitkilnError, disk_size, duration
 from vitkiln.utils.files import atomic_write, free_bytes, remove_drafts
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.machine import cores_worth_using
 from vitkiln.utils.meters import TimeLeft
-
-from ..datasets.images import ImageDataset, Images
-from ..loading.workers import LoaderOptions, run_in_workers
-from ..sources.copies import Encoded, unreadable_copy
-from ..sources.identity import Identities, content_keys, id_and_checksum, with_ids
-from ..sources.reading import is_images_fault
-from . import shards
-from .shards import Conversion
 
 # `key` is the original's, from `content_keys`.
 ENTRY = np.dtype([("key", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])

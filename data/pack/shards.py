@@ -17,21 +17,20 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from torch.utils.data import Dataset
 
+from vitkiln.data.datasets.images import ImageDataset
+from vitkiln.data.loading.workers import LoaderOptions, run_in_workers
+from vitkiln.data.pack.splits import Item, Packable, PackableSplit
+from vitkiln.data.render.frames import resize
+from vitkiln.data.shapes import Box, Region
+from vitkiln.data.sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy
+from vitkiln.data.sources.decode import Decoding, decode_region, read_header, unzipped
+from vitkiln.data.sources.identity import PACKED_ID, id_and_checksum
+from vitkiln.data.sources.packed import DESCRIPTION, read_shard_index, shard_path
 from vitkiln.utils.errors import DataError, VitkilnError, duration, too_many_bad_images
 from vitkiln.utils.files import atomic_write, free_bytes
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.meters import TimeLeft
 from vitkiln.utils.storage.places import publish
-
-from ..datasets.images import ImageDataset
-from ..loading.workers import LoaderOptions, run_in_workers
-from ..render.frames import resize
-from ..shapes import Box, Region
-from ..sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy
-from ..sources.decode import Decoding, decode_region, read_header, unzipped
-from ..sources.identity import PACKED_ID, id_and_checksum
-from ..sources.packed import DESCRIPTION, read_shard_index, shard_path
-from .splits import Item, Packable, PackableSplit
 
 SHARD_IMAGES = 2048
 PIXEL_SHARD_IMAGES = 512  # Pixels are larger and slower to write, so smaller shards keep more workers busy.

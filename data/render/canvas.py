@@ -10,11 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from vitkiln.data.render.ops import to_grey
+from vitkiln.data.shapes import Image, Patches, Shape, frame_size, patch_positions, write_patches
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.torch_internals import shared_bytes
-
-from ..shapes import Image, Patches, Shape, frame_size, patch_positions, write_patches
-from .ops import to_grey
 
 NAMED_STATISTICS = {
     "default": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),

@@ -10,10 +10,10 @@ import PIL.Image
 import torch
 import torch.nn.functional as F
 
-from ..augment.views import Mix, View
-from ..shapes import FILL, Box, Image, Region, Shape, Square, frame_size
-from .canvas import Canvas
-from .ops import apply_op, translate
+from vitkiln.data.augment.views import Mix, View
+from vitkiln.data.render.canvas import Canvas
+from vitkiln.data.render.ops import apply_op, translate
+from vitkiln.data.shapes import FILL, Box, Image, Region, Shape, Square, frame_size
 
 
 def resize(image: Image, height: int, width: int, interpolation: str) -> Image:

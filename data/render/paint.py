@@ -12,13 +12,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vitkiln.data.augment.recipe import Recipe
+from vitkiln.data.augment.views import Erase, View, draw_kept_tokens
+from vitkiln.data.render.canvas import Canvas
+from vitkiln.data.render.frames import mix_frames, render_view
+from vitkiln.data.shapes import Image, Patches, Shape, frame_size
 from vitkiln.utils.random import Draws
-
-from ..augment.recipe import Recipe
-from ..augment.views import Erase, View, draw_kept_tokens
-from ..shapes import Image, Patches, Shape, frame_size
-from .canvas import Canvas
-from .frames import mix_frames, render_view
 
 NOISE_ROWS = 1 << 15  # A power of two, so that a mask can stand in for the much slower remainder.
 

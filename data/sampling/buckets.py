@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.sampling.plan import Step
+from vitkiln.data.sampling.samplers import BatchRequest, EvalSampler, StepSampler
+from vitkiln.data.shapes import Rectangle
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
-
-from ..datasets.images import ImageDataset, Images
-from ..shapes import Rectangle
-from .plan import Step
-from .samplers import BatchRequest, EvalSampler, StepSampler
 
 T = TypeVar("T")
 

@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.shapes import Patches, Rectangle, Shape, Square
 from vitkiln.utils.random import Draws
-
-from ..datasets.images import Images
-from ..shapes import Patches, Rectangle, Shape, Square
 
 POWERS = {"balanced": 1.0, "sqrt": 0.5}
 

@@ -9,10 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Sampler
 
-from vitkiln.utils.distributed import rank_and_world
-
-from ..shapes import Shape
-from .plan import (
+from vitkiln.data.sampling.plan import (
     EpochOrder,
     EpochViews,
     ShapeSchedule,
@@ -24,6 +21,8 @@ from .plan import (
     reshuffled_positions,
     split_positions,
 )
+from vitkiln.data.shapes import Shape
+from vitkiln.utils.distributed import rank_and_world
 
 
 class BatchRequest(NamedTuple):

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from vitkiln.data.shapes import Box, Image, Wanted
 from vitkiln.utils.errors import DataError
-
-from ..shapes import Box, Image, Wanted
 
 _PIXELS_START = b"VKP1"
 _PIXELS_HEADER = struct.Struct("<4s6I")  # The start, a kind, the height and width, and the three fields of `Original`.

@@ -13,13 +13,12 @@ import PIL.ImageOps
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.shapes import Image, Wanted
+from vitkiln.data.sources.copies import Encoded, is_pixels, original_of, read_pixels
+from vitkiln.data.sources.jpeg import JPEG_END, JPEG_START, ORIENTATION, decode_plain_jpeg
+from vitkiln.data.sources.levels import Colour, on_background, to_eight_bits
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
-
-from ..shapes import Image, Wanted
-from .copies import Encoded, is_pixels, original_of, read_pixels
-from .jpeg import JPEG_END, JPEG_START, ORIENTATION, decode_plain_jpeg
-from .levels import Colour, on_background, to_eight_bits
 
 MAX_PIXELS = 178_956_970  # The same limit as that of Pillow, which reads the header for us.
 MAX_BYTES = 1 << 30

@@ -7,12 +7,22 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from vitkiln.data.sources.entries import (
+    FILE,
+    SPAN,
+    WNID,
+    Entry,
+    Scan,
+    is_image,
+    refuse_broken_link,
+    unlabelled,
+    visible,
+    walk,
+)
+from vitkiln.data.sources.tables.formats import read_lines
+from vitkiln.data.sources.tar import COMPRESSED, compressed_tar, list_class_tar, read_members
+from vitkiln.data.sources.zip import list_class_zip
 from vitkiln.utils.errors import DataError
-
-from .entries import FILE, SPAN, WNID, Entry, Scan, is_image, refuse_broken_link, unlabelled, visible, walk
-from .tables.formats import read_lines
-from .tar import COMPRESSED, compressed_tar, list_class_tar, read_members
-from .zip import list_class_zip
 
 DEVKIT, SOLUTION = "ILSVRC2012_devkit_t12", "LOC_val_solution.csv"
 _TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat"

@@ -20,18 +20,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vitkiln.data.sources.copies import Encoded, original_of
+from vitkiln.data.sources.entries import FILE, NO_CLASS, name_bytes
+from vitkiln.data.sources.index import IDENTITY, STEM, Index
+from vitkiln.data.sources.packed import read_shard_index
+from vitkiln.data.sources.reading import is_transient, with_retries
+from vitkiln.data.sources.source import Source
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.storage.files import ArchiveChanged
-
-from .copies import Encoded, original_of
-from .entries import FILE, NO_CLASS, name_bytes
-from .index import IDENTITY, STEM, Index
-from .packed import read_shard_index
-from .reading import is_transient, with_retries
-from .source import Source
 
 Identities = NDArray[Any]  # An `IDENTITY` for each image.
 NO_MATCH = -1

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .entries import NO_CLASS, UNSURE, WNID, Entry, canonical, is_number, name_bytes
+from vitkiln.data.sources.entries import NO_CLASS, UNSURE, WNID, Entry, canonical, is_number, name_bytes
 
 RECORD = np.dtype([("container", "<u4"), ("kind", "u1"), ("offset", "<u8"), ("size", "<u4")])
 CAPTION = np.dtype([("offset", "<u8"), ("size", "<u4")])

@@ -19,13 +19,12 @@ from typing import Any
 
 import numpy as np
 
+from vitkiln.data.sources.entries import Doubt, Found, Scan, name_bytes
+from vitkiln.data.sources.index import CAPTION, IDENTITY, RECORD, Index
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, stamp_of
 from vitkiln.utils.log import log
-
-from .entries import Doubt, Found, Scan, name_bytes
-from .index import CAPTION, IDENTITY, RECORD, Index
 
 VERSION = 8  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 

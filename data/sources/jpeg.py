@@ -14,7 +14,7 @@ import numpy as np
 import PIL.Image
 import simplejpeg
 
-from ..shapes import Box, Image, Region, Wanted
+from vitkiln.data.shapes import Box, Image, Region, Wanted
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 ORIENTATION = 0x112  # Its tag in EXIF data.

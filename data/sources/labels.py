@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
+from vitkiln.data.sources.entries import Found, Listed, Scan, canonical, is_number
 from vitkiln.utils.errors import DataError
-
-from .entries import Found, Listed, Scan, canonical, is_number
 
 MAX_BYTES = 1 << 26
 _NUMBERED_LINES = (r"(\d+)[,;\t]\s*([^,;\t]+).*", r"(\d+)[\s:]+(.+)", r"(.+?)[\s,;:]+(\d+)")

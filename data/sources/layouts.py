@@ -6,9 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.errors import DataError, indented
-
-from .entries import (
+from vitkiln.data.sources.entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
     SPLIT_NAMES,
@@ -21,16 +19,23 @@ from .entries import (
     unlabelled,
     visible,
 )
-from .folder import DEVKIT, SOLUTION, list_flat, list_folder, list_folders
-from .labels import SPELLING, LabelReader
-from .packed import BEGUN, DESCRIPTION, list_packed, read_description
-from .split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
-from .tables.finding import only_one_with_labels, other_tables, table_at, tables_beside_images, tables_for
-from .tables.reader import columns_of, table_listing
-from .tables.table import TABLE_SUFFIXES, Table, download_table, with_keys
-from .tar import COMPRESSED, compressed_tar, list_tar, read_members
-from .webdataset import Shards, are_shards, label_suffix, list_shards
-from .zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip
+from vitkiln.data.sources.folder import DEVKIT, SOLUTION, list_flat, list_folder, list_folders
+from vitkiln.data.sources.labels import SPELLING, LabelReader
+from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, list_packed, read_description
+from vitkiln.data.sources.split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
+from vitkiln.data.sources.tables.finding import (
+    only_one_with_labels,
+    other_tables,
+    table_at,
+    tables_beside_images,
+    tables_for,
+)
+from vitkiln.data.sources.tables.reader import columns_of, table_listing
+from vitkiln.data.sources.tables.table import TABLE_SUFFIXES, Table, download_table, with_keys
+from vitkiln.data.sources.tar import COMPRESSED, compressed_tar, list_tar, read_members
+from vitkiln.data.sources.webdataset import Shards, are_shards, label_suffix, list_shards
+from vitkiln.data.sources.zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip
+from vitkiln.utils.errors import DataError, indented
 
 
 @dataclass(frozen=True)

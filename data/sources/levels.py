@@ -8,10 +8,9 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+from vitkiln.data.shapes import Image
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
-
-from ..shapes import Image
 
 Colour = tuple[int, ...]
 

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vitkiln.data.sources.entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
+from vitkiln.data.sources.index import from_stored_name
+from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS
 from vitkiln.utils.errors import DataError, format_too_new
-
-from .entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
-from .index import from_stored_name
-from .tables.groups import MAY_BE_GROUPS
 
 FORMAT_VERSION = 3  # Version 2 added pixels and tags, and 3 numbers. A set is written in the lowest that can hold it.
 DESCRIPTION = "pack.json"

@@ -12,14 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import stamp_of
-from vitkiln.utils.log import log
-from vitkiln.utils.storage.files import Part, Storage, open_archive
-from vitkiln.utils.storage.places import keep_copies, storage_of
-
-from .copies import Encoded
-from .entries import (
+from vitkiln.data.sources.copies import Encoded
+from vitkiln.data.sources.entries import (
     FILE,
     MAPPED,
     NO_CLASS,
@@ -38,9 +32,14 @@ from .entries import (
     report_skipped,
     words_of,
 )
-from .index import Index, build_index
-from .index_file import IndexFile, cached_index, index_if_cached
-from .zip import read_member
+from vitkiln.data.sources.index import Index, build_index
+from vitkiln.data.sources.index_file import IndexFile, cached_index, index_if_cached
+from vitkiln.data.sources.zip import read_member
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.files import Part, Storage, open_archive
+from vitkiln.utils.storage.places import keep_copies, storage_of
 
 
 class Source:

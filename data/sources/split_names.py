@@ -4,9 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from vitkiln.utils.errors import DataError
-
-from .entries import (
+from vitkiln.data.sources.entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
     SPLIT_NAMES,
@@ -17,8 +15,9 @@ from .entries import (
     visible,
     words_of,
 )
-from .tables.table import TEXT_SUFFIXES
-from .tar import COMPRESSED
+from vitkiln.data.sources.tables.table import TEXT_SUFFIXES
+from vitkiln.data.sources.tar import COMPRESSED
+from vitkiln.utils.errors import DataError
 
 KAGGLE_FOLDER = "ILSVRC/Data/CLS-LOC"
 

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from vitkiln.data.sources.entries import SPAN, Entry, Scan, class_and_name, is_image, path_parts, split_folder_depth
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.storage.places import storage_of
-
-from .entries import SPAN, Entry, Scan, class_and_name, is_image, path_parts, split_folder_depth
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _COMPRESSED_STARTS = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")

@@ -6,14 +6,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from .entries import FILE, NO_CLASS, SPAN, Entry, Listing, Scan, is_image, walk
-from .index import stored_name
-from .layouts import Finder
-from .packed import DESCRIPTION
-from .tables.reader import table_listing
-from .tables.table import TEXT_SUFFIXES
-from .tar import COMPRESSED, compressed_tar, members, open_tar, read_members
-from .zip import directory
+from vitkiln.data.sources.entries import FILE, NO_CLASS, SPAN, Entry, Listing, Scan, is_image, walk
+from vitkiln.data.sources.index import stored_name
+from vitkiln.data.sources.layouts import Finder
+from vitkiln.data.sources.packed import DESCRIPTION
+from vitkiln.data.sources.tables.reader import table_listing
+from vitkiln.data.sources.tables.table import TEXT_SUFFIXES
+from vitkiln.data.sources.tar import COMPRESSED, compressed_tar, members, open_tar, read_members
+from vitkiln.data.sources.zip import directory
 
 _ARCHIVES = (".tar", ".zip")
 

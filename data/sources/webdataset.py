@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .entries import (
+from vitkiln.data.sources.entries import (
     NO_CLASS,
     PARTIAL,
     SPAN,
@@ -24,11 +24,11 @@ from .entries import (
     is_image,
     words_of,
 )
-from .labels import LabelFile, LabelReader, Written, table_class_names
-from .tables.columns import LABEL_TITLES
-from .tables.formats import as_cell, parse_json
-from .tables.groups import MAY_BE_GROUPS, NO_GROUP, group_columns, group_key
-from .tar import Member, open_tar, read_at, read_members
+from vitkiln.data.sources.labels import LabelFile, LabelReader, Written, table_class_names
+from vitkiln.data.sources.tables.columns import LABEL_TITLES
+from vitkiln.data.sources.tables.formats import as_cell, parse_json
+from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_columns, group_key
+from vitkiln.data.sources.tar import Member, open_tar, read_at, read_members
 
 _LONGEST_TEXT = 1 << 16
 _LABELS_INSPECTED = 100

@@ -8,11 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from vitkiln.utils.errors import DataError
-from vitkiln.utils.storage.places import storage_of
-
-from .decode import inflate
-from .entries import (
+from vitkiln.data.sources.decode import inflate
+from vitkiln.data.sources.entries import (
     ZIP_DEFLATED,
     ZIP_STORED,
     Entry,
@@ -23,9 +20,11 @@ from .entries import (
     path_parts,
     split_folder_depth,
 )
-from .tables.formats import read_lines
-from .tables.reader import labelled_rows
-from .tables.table import Table
+from vitkiln.data.sources.tables.formats import read_lines
+from vitkiln.data.sources.tables.reader import labelled_rows
+from vitkiln.data.sources.tables.table import Table
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.storage.places import storage_of
 
 NAMES_FILE = "in22k_image_names.txt"
 

@@ -10,14 +10,13 @@ import torch
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.sources.entries import Doubt, Listed
+from vitkiln.data.sources.index import Index
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.columns import ColumnChooser
+from vitkiln.data.targets.flags import FlagMeaning
 from vitkiln.utils.errors import DataError
-
-from ..sources.entries import Doubt, Listed
-from ..sources.index import Index
-from ..sources.labels import ImageT, LabelFile, Place, Written
-from ..sources.source import Source
-from ..sources.tables.columns import ColumnChooser
-from .flags import FlagMeaning
 
 UNLABELLED = -1  # The label of an image that has none, or only a caption.
 IGNORED = -100  # Its target: the default `ignore_index` of torch's losses.

@@ -4,14 +4,13 @@ from dataclasses import replace
 
 from yacs.config import CfgNode
 
+from vitkiln.data.sources.source import Source
+from vitkiln.data.targets.base import Target
+from vitkiln.data.targets.flags import FlagMeaning
+from vitkiln.data.targets.numbers import Numbers
+from vitkiln.data.targets.one_class import OneClass
+from vitkiln.data.targets.tags import Tags
 from vitkiln.utils.errors import DataError
-
-from ..sources.source import Source
-from .base import Target
-from .flags import FlagMeaning
-from .numbers import Numbers
-from .one_class import OneClass
-from .tags import Tags
 
 _CHOSEN_BY_KEY = (Tags(), Numbers())
 TARGET_KEYS = [f"DATA.{target.key}" for target in _CHOSEN_BY_KEY]

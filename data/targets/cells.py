@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..sources.tables.columns import LABEL_TITLES
+from vitkiln.data.sources.tables.columns import LABEL_TITLES
 
 _BLANK = re.compile(r"|nan|na|n/a|#n/a|null|none|<na>", re.IGNORECASE)
 _LARGEST = float(np.finfo(np.float32).max)

@@ -6,11 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from vitkiln.data.sources.entries import WNID, Doubt, NoLabels, is_number, some_of
+from vitkiln.data.sources.source import Source
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
-
-from ..sources.entries import WNID, Doubt, NoLabels, is_number, some_of
-from ..sources.source import Source
 
 MAX_CLASS_NUMBER = 1_000_000
 # The smallest release of ImageNet-21k has 10,450 classes. A set with fewer is taken for a subset of the full one.

@@ -5,10 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from vitkiln.data.sources.entries import UNSURE, as_opts
+from vitkiln.data.targets.cells import Scores, is_blank
 from vitkiln.utils.errors import indented
-
-from ..sources.entries import UNSURE, as_opts
-from .cells import Scores, is_blank
 
 _WORDS = dict.fromkeys(("true", "yes", "y", "t", "x", "\u2713"), 1.0) | dict.fromkeys(("false", "no", "n", "f"), 0.0)
 FLAGS, SIGNS, VOTES = "1 and 0", "1 and -1", "votes"

@@ -7,12 +7,19 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+from vitkiln.data.sources.entries import UNSURE, as_opts, is_number
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written
+from vitkiln.data.targets.cells import (
+    TAG_SEPARATORS,
+    Scores,
+    from_python,
+    is_bracketed,
+    parse_bracketed,
+    split_cell,
+    unwrapped,
+)
+from vitkiln.data.targets.flags import FLAGS, VOTES, FlagMeaning, form_of, parse_score
 from vitkiln.utils.errors import DataError, indented
-
-from ..sources.entries import UNSURE, as_opts, is_number
-from ..sources.labels import ImageT, LabelFile, Place, Written
-from .cells import TAG_SEPARATORS, Scores, from_python, is_bracketed, parse_bracketed, split_cell, unwrapped
-from .flags import FLAGS, VOTES, FlagMeaning, form_of, parse_score
 
 Parsed = list[str] | Scores
 Split = Callable[[str], list[str]]  # For a cell without brackets.

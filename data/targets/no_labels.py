@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from ..sources.entries import NO_CLASS
-from ..sources.index import Index
-from ..sources.labels import ImageT, LabelFile, Place, Written
-from ..sources.source import Source
-from ..sources.tables.columns import ColumnChooser
-from .base import IGNORED, UNLABELLED, Label, Target
+from vitkiln.data.sources.entries import NO_CLASS
+from vitkiln.data.sources.index import Index
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.columns import ColumnChooser
+from vitkiln.data.targets.base import IGNORED, UNLABELLED, Label, Target
 
 
 class Unlabelled(Target):

@@ -12,16 +12,23 @@ import torch
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.sources.entries import NoLabels, as_opts, is_number, some_of, words_of
+from vitkiln.data.sources.index import Index
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.columns import LABEL_TITLES, NEVER_LABELS, ColumnChooser
+from vitkiln.data.sources.tables.groups import is_group_title
+from vitkiln.data.targets.base import Label, PackedLabels, Target, as_python, mixed
+from vitkiln.data.targets.cells import (
+    decimal_mark,
+    is_blank,
+    is_bracketed,
+    is_numeric,
+    parse_number,
+    split_cell,
+    unwrapped,
+)
 from vitkiln.utils.errors import DataError
-
-from ..sources.entries import NoLabels, as_opts, is_number, some_of, words_of
-from ..sources.index import Index
-from ..sources.labels import ImageT, LabelFile, Place, Written
-from ..sources.source import Source
-from ..sources.tables.columns import LABEL_TITLES, NEVER_LABELS, ColumnChooser
-from ..sources.tables.groups import is_group_title
-from .base import Label, PackedLabels, Target, as_python, mixed
-from .cells import decimal_mark, is_blank, is_bracketed, is_numeric, parse_number, split_cell, unwrapped
 
 UNTITLED = "value"
 _BOOKKEEPING = {"id", "idx", "index", "unnamed", "fold", "kfold", "row", "no", "nr"}  # Titles of what is no label.

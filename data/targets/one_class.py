@@ -11,16 +11,13 @@ import numpy as np
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.utils.errors import indented
-from vitkiln.utils.log import log
-
-from ..sources.entries import UNSURE, Doubt, as_opts, is_number, words_of
-from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label
-from ..sources.source import Source
-from ..sources.tables.formats import HEAD_ROWS
-from .base import UNLABELLED, Label, Target, as_python, partners
-from .cells import TAG_SEPARATORS, Scores, is_bracketed, is_numeric, parse_bracketed, unwrapped
-from .class_names import (
+from vitkiln.data.sources.entries import UNSURE, Doubt, as_opts, is_number, words_of
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label
+from vitkiln.data.sources.source import Source
+from vitkiln.data.sources.tables.formats import HEAD_ROWS
+from vitkiln.data.targets.base import UNLABELLED, Label, Target, as_python, partners
+from vitkiln.data.targets.cells import TAG_SEPARATORS, Scores, is_bracketed, is_numeric, parse_bracketed, unwrapped
+from vitkiln.data.targets.class_names import (
     class_list,
     doubt_numbered_classes,
     doubt_spellings,
@@ -30,8 +27,10 @@ from .class_names import (
     readable,
     validates_in_1k,
 )
-from .flags import parse_score
-from .label_lists import Split, names_in_item, read_lists
+from vitkiln.data.targets.flags import parse_score
+from vitkiln.data.targets.label_lists import Split, names_in_item, read_lists
+from vitkiln.utils.errors import indented
+from vitkiln.utils.log import log
 
 _LEAST_CLASSES = 8  # Fewer may well be grades, such as 1.5 and 2.5.
 _MEASURES = {"age", "year", "years", "months", "price", "weight", "mass", "height", "length", "size", "count", "score",

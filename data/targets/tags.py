@@ -12,18 +12,17 @@ import torch
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
+from vitkiln.data.sources.entries import UNSURE, Doubt, is_number, some_of
+from vitkiln.data.sources.index import Index, stored_name
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label
+from vitkiln.data.sources.source import Source
+from vitkiln.data.targets.base import Label, PackedLabels, Target, as_python, mixed
+from vitkiln.data.targets.cells import TAG_SEPARATORS, split_cell
+from vitkiln.data.targets.class_names import doubt_spellings, readable
+from vitkiln.data.targets.label_lists import Split, choose_separators, names_in_item, read_lists
+from vitkiln.data.targets.one_class import OneClass
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
-
-from ..sources.entries import UNSURE, Doubt, is_number, some_of
-from ..sources.index import Index, stored_name
-from ..sources.labels import ImageT, LabelFile, Place, Written, clean_label
-from ..sources.source import Source
-from .base import Label, PackedLabels, Target, as_python, mixed
-from .cells import TAG_SEPARATORS, split_cell
-from .class_names import doubt_spellings, readable
-from .label_lists import Split, choose_separators, names_in_item, read_lists
-from .one_class import OneClass
 
 
 class Tags(Target):

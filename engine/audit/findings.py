@@ -22,14 +22,13 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.shapes import Image
+from vitkiln.engine.audit.pixels import Alignment, align, laid_over, largest_difference, sketch, thumbnail
+from vitkiln.engine.objectives.base import Verdict
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.probe.features import Features
+from vitkiln.engine.probe.fitting import Fit, Fitter
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.machine import usable_cores
-
-from ..objectives.base import Verdict
-from ..objectives.build import objective_for
-from ..probe.features import Features
-from ..probe.fitting import Fit, Fitter
-from .pixels import Alignment, align, laid_over, largest_difference, sketch, thumbnail
 
 _SIMILARITIES_AT_ONCE = 1 << 26  # 256 MB on the device.
 NEIGHBOURS, LEAST_COSINE, LEAST_SKETCH_COSINE = 3, 0.4, 0.8

@@ -5,9 +5,8 @@ from typing import Any
 from vitkiln.config import dump_config
 from vitkiln.data.datasets.separation import record_split
 from vitkiln.data.loading.loader import TrainLoader, describe_images
-
-from ..resolve import ResolvedRun
-from ..tasks.base import Task
+from vitkiln.engine.resolve import ResolvedRun
+from vitkiln.engine.tasks.base import Task
 
 
 def describe_run(run: ResolvedRun, task: Task, loader: TrainLoader, teacher: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.resolve import SETTLED_BY_DATA
 from vitkiln.data.sources.identity import differ
+from vitkiln.engine.checkpoint.files import check_resumable, is_ours, newest_usable, read_if_usable, set_aside
+from vitkiln.engine.checkpoint.state import TrainState
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
 from vitkiln.models.weights.names import (
     BEST,
@@ -31,9 +33,6 @@ from vitkiln.utils.errors import RunError, VitkilnError, class_difference, diffe
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
-
-from .files import check_resumable, is_ours, newest_usable, read_if_usable, set_aside
-from .state import TrainState
 
 
 def describe_origins(config: CfgNode) -> dict[str, Any]:

@@ -10,12 +10,11 @@ from timm.utils import ModelEmaV3
 from torch import nn
 
 from vitkiln.data.loading.loader import TrainLoader
+from vitkiln.engine.optimizer import named_parameters
+from vitkiln.engine.tasks.base import PERCENTAGES
 from vitkiln.models.weights.read import is_by_ema
 from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.log import log
-
-from ..optimizer import named_parameters
-from ..tasks.base import PERCENTAGES
 
 
 @dataclass

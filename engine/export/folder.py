@@ -16,16 +16,15 @@ from vitkiln.data.build import build_eval_crop, eval_shapes, eval_size
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.shapes import frame_size
 from vitkiln.data.targets.class_names import readable
+from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
+from vitkiln.engine.inference import TrainedModel, from_weights
+from vitkiln.engine.objectives.build import objective_for
 from vitkiln.models import huggingface
 from vitkiln.models.huggingface import HuggingFaceModel, as_classifier
 from vitkiln.models.units import MEAN, STD, use_units, with_units_in_head
 from vitkiln.models.weights.names import published_name
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.log import log
-
-from ..inference import TrainedModel, from_weights
-from ..objectives.build import objective_for
-from .description import Reloaded, describe_preprocessing, our_entry
 
 FILES = ("config.json", "model.safetensors", "preprocessor_config.json")
 # What timm says of the weights that it publishes for an architecture.

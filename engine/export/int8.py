@@ -19,6 +19,9 @@ from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_loader
 from vitkiln.data.datasets.images import Images, Selection
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.predictor import Predictor
+from vitkiln.engine.scored_data import open_for_calibration
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import named_inputs
 from vitkiln.models.outputs import EMBEDDING, LOGITS
@@ -26,10 +29,6 @@ from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.errors import DataError, ModelError, RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns
-
-from ..inference import TrainedModel
-from ..predictor import Predictor
-from ..scored_data import open_for_calibration
 
 Feeds = Callable[[], Iterator[dict[str, NDArray[Any]]]]  # Each call gives the calibration images' batches anew.
 Quantiser = Callable[[Path, Path, Feeds], None]  # From the first file to the second.

@@ -16,17 +16,16 @@ from vitkiln.data.render.frames import paint_for_evaluation, resize
 from vitkiln.data.shapes import Image, Square
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
+from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
+from vitkiln.engine.export.preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
+from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.objectives.build import objective_for
 from vitkiln.models.example import example_samples
 from vitkiln.models.naflex import make_positions_traceable
 from vitkiln.models.onnx import INNER_OUTPUT, OnnxModel, named_inputs, start_session
 from vitkiln.models.units import described_scale
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-
-from ..inference import TrainedModel
-from ..objectives.build import objective_for
-from .description import Reloaded, describe_preprocessing, our_entry
-from .preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
 
 _CHECKED_SIZES = ((301, 402), (333, 250), (37, 61))
 _MOST_LEVELS = 1.0  # By which the graph's pixels may differ from the loader's, on average.

@@ -9,15 +9,14 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
+from vitkiln.engine.tasks.base import Task
+from vitkiln.engine.tasks.classification import Classification
 from vitkiln.models.units import MEAN
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import write_lines
 from vitkiln.utils.torch_internals import BatchNorm, copy_all
-
-from ..tasks.base import Task
-from ..tasks.classification import Classification
 
 FACTOR = 2  # On a balanced set, a head of small random weights stays well within this.
 IMAGES_SHOWN = 16

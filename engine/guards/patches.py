@@ -12,11 +12,10 @@ from yacs.config import CfgNode
 from vitkiln.data.build import build_shape_schedule, eval_size
 from vitkiln.data.sampling.buckets import bucket_shapes
 from vitkiln.data.shapes import Shape, Square, frame_size
+from vitkiln.engine.preprocessing import Recorded
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_models import describe_pretrained
 from vitkiln.utils.errors import ModelError
-
-from ..preprocessing import Recorded
 
 
 def check_whole_patches(

@@ -14,11 +14,10 @@ from vitkiln.data.datasets.images import ImageDataset
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
+from vitkiln.engine.precision import Precision
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError, differences, indented
-
-from ..precision import Precision
 
 
 def check_same_config(config: CfgNode) -> None:

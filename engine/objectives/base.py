@@ -12,10 +12,9 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.base import Target
 from vitkiln.data.targets.class_names import readable
+from vitkiln.engine.tasks.base import Task
+from vitkiln.engine.tasks.losses import Loss
 from vitkiln.models.weights.read import Weights
-
-from ..tasks.base import Task
-from ..tasks.losses import Loss
 
 Prediction = dict[str, Any]  # One image's, as `predict` writes it in JSON.
 RANKED_COLUMNS = ["file", "rank", "class", "name", "probability"]

@@ -3,11 +3,10 @@
 from yacs.config import CfgNode
 
 from vitkiln.data.targets.build import target_for
-
-from .base import Objective
-from .numbers import NumbersObjective
-from .one_class import OneClassObjective
-from .tags import TagsObjective
+from vitkiln.engine.objectives.base import Objective
+from vitkiln.engine.objectives.numbers import NumbersObjective
+from vitkiln.engine.objectives.one_class import OneClassObjective
+from vitkiln.engine.objectives.tags import TagsObjective
 
 _OBJECTIVES = (OneClassObjective(), TagsObjective(), NumbersObjective())
 

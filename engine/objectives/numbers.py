@@ -11,17 +11,16 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.sources.entries import some_of
 from vitkiln.data.targets.numbers import Numbers
+from vitkiln.engine.objectives.base import Objective, Prediction, Start, Verdict
+from vitkiln.engine.reports.regression import mean_scores, scores_by_column
+from vitkiln.engine.tasks.base import Task
+from vitkiln.engine.tasks.regression import Regression, RegressionDistillation
 from vitkiln.models.classes import class_rows
 from vitkiln.models.head import head_tensors
 from vitkiln.models.units import MEAN, STD, use_units
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
-
-from ..reports.regression import mean_scores, scores_by_column
-from ..tasks.base import Task
-from ..tasks.regression import Regression, RegressionDistillation
-from .base import Objective, Prediction, Start, Verdict
 
 
 class NumbersObjective(Objective):

@@ -16,11 +16,10 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.targets.base import partners
 from vitkiln.data.targets.one_class import OneClass
-
-from ..tasks.base import Task, weighted_sum
-from ..tasks.classification import Classification, Distillation
-from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
-from .base import Objective, Prediction, Verdict, ranked
+from vitkiln.engine.objectives.base import Objective, Prediction, Verdict, ranked
+from vitkiln.engine.tasks.base import Task, weighted_sum
+from vitkiln.engine.tasks.classification import Classification, Distillation
+from vitkiln.engine.tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
 
 
 class OneClassObjective(Objective):

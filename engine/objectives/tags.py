@@ -10,11 +10,10 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.tags import Tags
-
-from ..tasks.base import Task, weighted_sum
-from ..tasks.classification import MultiLabel, MultiLabelDistillation, where_known
-from ..tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
-from .base import Objective, Prediction, Verdict, ranked
+from vitkiln.engine.objectives.base import Objective, Prediction, Verdict, ranked
+from vitkiln.engine.tasks.base import Task, weighted_sum
+from vitkiln.engine.tasks.classification import MultiLabel, MultiLabelDistillation, where_known
+from vitkiln.engine.tasks.losses import Loss, check_threshold, class_weights, focusing_exponents
 
 # A store keeps these logits in 8 bits, so their range must be bounded. This keeps them within 0.05 of the truth.
 _LEAST_PROBABILITY = 1e-5

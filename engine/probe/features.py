@@ -28,6 +28,8 @@ from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.identity import Identities, content_keys, with_ids
+from vitkiln.engine.evaluate import checked_finite, run_over
+from vitkiln.engine.precision import Precision
 from vitkiln.models.head import head_layers
 from vitkiln.models.linear_head import head_inputs
 from vitkiln.models.units import MEAN, STD
@@ -37,9 +39,6 @@ from vitkiln.utils.errors import DataError, ModelError, too_many_bad_images
 from vitkiln.utils.files import atomic_write, remove_drafts
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function
-
-from ..evaluate import checked_finite, run_over
-from ..precision import Precision
 
 FORMAT_VERSION = 2  # It is part of the folder's name, so that another version starts a new one.
 _NO_SETTINGS = ("training", "num_classes", "num_labels", "grad_checkpointing", "gradient_checkpointing")

@@ -17,13 +17,12 @@ from vitkiln.data.loading.batch import Batch, to_batch
 from vitkiln.data.sampling.plan import Step
 from vitkiln.data.shapes import Square
 from vitkiln.data.sources.entries import name_bytes
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.probe.features import Features
+from vitkiln.engine.tasks.classification import Classification
+from vitkiln.engine.tasks.losses import Loss
 from vitkiln.utils.log import log
 from vitkiln.utils.random import Draws
-
-from ..objectives.build import objective_for
-from ..tasks.classification import Classification
-from ..tasks.losses import Loss
-from .features import Features
 
 _ROWS_AT_ONCE = 8192  # Keeps the logits small when there are many classes.
 _MOST_ITERATIONS = 100

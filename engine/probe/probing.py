@@ -12,6 +12,20 @@ from vitkiln.config import with_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.engine.evaluate import Evaluation, evaluate, scored_classes
+from vitkiln.engine.guards.images import warn_of_lost_edges
+from vitkiln.engine.guards.patches import check_whole_patches
+from vitkiln.engine.inference import check_same_layers
+from vitkiln.engine.objectives.base import Start
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.parallelize import has_batch_norm, place_model
+from vitkiln.engine.precision import Precision, build_precision
+from vitkiln.engine.preprocessing import recorded_by
+from vitkiln.engine.probe.features import Backbone, Features
+from vitkiln.engine.probe.fitting import Fitter, batches_of, ids_to_fit
+from vitkiln.engine.resolve import ResolvedRun
+from vitkiln.engine.tasks.base import Task
+from vitkiln.engine.tasks.build import build_task
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
 from vitkiln.models.head import head_tensors
@@ -23,21 +37,6 @@ from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.torch_internals import tree_map
-
-from ..evaluate import Evaluation, evaluate, scored_classes
-from ..guards.images import warn_of_lost_edges
-from ..guards.patches import check_whole_patches
-from ..inference import check_same_layers
-from ..objectives.base import Start
-from ..objectives.build import objective_for
-from ..parallelize import has_batch_norm, place_model
-from ..precision import Precision, build_precision
-from ..preprocessing import recorded_by
-from ..resolve import ResolvedRun
-from ..tasks.base import Task
-from ..tasks.build import build_task
-from .features import Backbone, Features
-from .fitting import Fitter, batches_of, ids_to_fit
 
 MAX_IMAGES = 10_000
 

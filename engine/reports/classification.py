@@ -9,10 +9,7 @@ import torch
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.class_names import readable
-from vitkiln.utils.log import log
-
-from ..scores import ROWS_AT_ONCE, average_precisions, has_predictions, label_counts
-from .files import (
+from vitkiln.engine.reports.files import (
     MISTAKES,
     Outcomes,
     draw_confusion_matrix,
@@ -21,6 +18,8 @@ from .files import (
     write_mistakes,
     write_picture,
 )
+from vitkiln.engine.scores import ROWS_AT_ONCE, average_precisions, has_predictions, label_counts
+from vitkiln.utils.log import log
 
 CONFUSED_PAIRS = 100
 

@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from vitkiln.data.datasets.images import Images
+from vitkiln.engine.reports.files import MISTAKES, printable, write_csv, write_mistakes, write_picture
 from vitkiln.utils.log import log
-
-from .files import MISTAKES, printable, write_csv, write_mistakes, write_picture
 
 FIGURES = ("mae", "rmse", "r2")
 PLOTTED_COLUMNS, _PLOTS_IN_A_ROW, _PLOTTED_IMAGES = 12, 3, 20_000

@@ -12,16 +12,15 @@ from yacs.config import CfgNode
 from vitkiln.data import BatchPart
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, learns_classes, taught_outputs
+from vitkiln.engine.objectives.base import Objective
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.tasks.base import PerImage, Sums, Task
+from vitkiln.engine.tasks.classification import Classification, Distillation
+from vitkiln.engine.tasks.features import EmbeddingDistillation, PatchDistillation
+from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
-
-from ..objectives.base import Objective
-from ..objectives.build import objective_for
-from .base import PerImage, Sums, Task
-from .classification import Classification, Distillation
-from .features import EmbeddingDistillation, PatchDistillation
-from .image_text import ImageText
 
 # These names are taken in a line of metrics.jsonl.
 _RESERVED_NAMES = {"split", "epoch", "step", "samples", "lr", "images_per_s", "data_wait", "ids", "labels", "scored"}

@@ -14,16 +14,15 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.logits.outputs import learns_classes, taught_outputs
 from vitkiln.data.logits.patches import FeatureMap, mean_patch
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.tasks.base import PerImage, Sums, Task, weighted_sum
+from vitkiln.engine.tasks.losses import loss_weight
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of, read_at, recording
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.random import Draws
 from vitkiln.utils.torch_internals import tree_map
-
-from ..objectives.build import objective_for
-from .base import PerImage, Sums, Task, weighted_sum
-from .losses import loss_weight
 
 KNN_TEMPERATURE = 0.07  # A neighbour's vote grows with its cosine, as in DINO.
 _QUERIES_AT_ONCE = 1024

@@ -9,10 +9,9 @@ from torch import nn
 from torch.distributed.nn.functional import all_reduce
 
 from vitkiln.data import Batch
+from vitkiln.engine.tasks.base import Sums, Task
 from vitkiln.utils.distributed import rank, world_size
 from vitkiln.utils.torch_internals import allow_recompiles
-
-from .base import Sums, Task
 
 _TEXT_SHAPES = 64  # Under COMPILE, the number and the length of a batch's distinct texts are powers of two.
 

@@ -10,14 +10,13 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
+from vitkiln.engine.reports.regression import FIGURES, mean_scores, scores_by_column, write_regression_report
+from vitkiln.engine.tasks.base import PerImage, Sums, weighted_sum
+from vitkiln.engine.tasks.classification import Classification
+from vitkiln.engine.tasks.losses import blend, loss_weight
 from vitkiln.models.classes import as_logits
 from vitkiln.models.outputs import LOGITS
 from vitkiln.utils.errors import DataError, RunError
-
-from ..reports.regression import FIGURES, mean_scores, scores_by_column, write_regression_report
-from .base import PerImage, Sums, weighted_sum
-from .classification import Classification
-from .losses import blend, loss_weight
 
 _LOSSES: dict[str, Any] = {"auto": F.mse_loss, "mse": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}
 _MOST_COLUMNS_IN_A_LINE = 20  # With more, only errors_by_column.csv has each column's figures.

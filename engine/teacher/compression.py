@@ -11,11 +11,10 @@ from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.logits.outputs import PATCHES
 from vitkiln.data.logits.patches import Projection, patch_record_type, projection_hash, sample_tokens
+from vitkiln.engine.evaluate import checked_finite
+from vitkiln.engine.teacher.model import Teacher
 from vitkiln.utils.distributed import gather_on_first_rank, rank
 from vitkiln.utils.log import log
-
-from ..evaluate import checked_finite
-from .model import Teacher
 
 VIEWS, _TOKENS_A_VIEW = 512, 64
 _HELD_OUT_SHARE = 1 / 8

@@ -22,11 +22,10 @@ from vitkiln.data.logits.validation import (
     validation_identity,
     write_validation,
 )
+from vitkiln.engine.teacher.model import Teacher
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-
-from .model import Teacher
 
 _FIELDS = {LOGITS: "teacher_logits", EMBEDDING: "teacher_embeddings", PATCHES: "teacher_patches"}
 _SCORES = {"acc1": "top-1 {:.2f}%", "knn": "k-NN {:.2f}%", "map": "mAP {:.2f}%", "r2": "r2 {:.4f}"}

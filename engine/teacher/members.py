@@ -24,6 +24,10 @@ from vitkiln.data.logits.manifest import Manifest, store_differences
 from vitkiln.data.logits.outputs import LOGITS, taught_outputs
 from vitkiln.data.migrations.files import earlier_teachers
 from vitkiln.data.targets.build import target_for
+from vitkiln.engine.inference import TrainedModel, load_trained
+from vitkiln.engine.parallelize import use_channels_last
+from vitkiln.engine.preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
+from vitkiln.engine.weights_config import config_of_weights
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.units import MEAN, STD
@@ -37,11 +41,6 @@ from vitkiln.utils.log import log, muted
 from vitkiln.utils.storage.urls import UNFOLLOWED, is_url, without_secrets
 from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
-
-from ..inference import TrainedModel, load_trained
-from ..parallelize import use_channels_last
-from ..preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
-from ..weights_config import config_of_weights
 
 JOINER = " + "  # Between the members, in an ensemble's identity.
 _TEST_OUTPUTS = 8

@@ -21,6 +21,13 @@ from vitkiln.data.logits.patches import mean_patch
 from vitkiln.data.logits.records import RecordFormat, Records, record_format
 from vitkiln.data.logits.validation import VALIDATION_EPOCH
 from vitkiln.data.targets.build import target_for
+from vitkiln.engine.evaluate import checked_finite, evaluate, run_over, scored_classes
+from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.objectives.base import Objective
+from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.precision import Precision
+from vitkiln.engine.tasks.features import NearestNeighbours, width_of
+from vitkiln.engine.teacher.members import JOINER, identity_of
 from vitkiln.models.classes import as_logits, check_coverage, in_classes
 from vitkiln.models.example import example_samples
 from vitkiln.models.outputs import LOGITS, PATCHES, Outputs, recording
@@ -29,14 +36,6 @@ from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
-
-from ..evaluate import checked_finite, evaluate, run_over, scored_classes
-from ..inference import TrainedModel
-from ..objectives.base import Objective
-from ..objectives.build import objective_for
-from ..precision import Precision
-from ..tasks.features import NearestNeighbours, width_of
-from .members import JOINER, identity_of
 
 
 def in_classes_of(dataset: Images, trained: TrainedModel) -> nn.Module:

@@ -38,6 +38,14 @@ from vitkiln.data.logits.writer import (
 from vitkiln.data.migrations.stores import list_images
 from vitkiln.data.resolve import open_for_training
 from vitkiln.data.sampling.samplers import SweepSampler
+from vitkiln.engine.evaluate import checked_finite
+from vitkiln.engine.precision import kernel_settings
+from vitkiln.engine.resolve import ResolvedRun, resolve
+from vitkiln.engine.step_timer import StepTimer, log_estimate
+from vitkiln.engine.teacher.compression import fit_projection, log_compression, patch_settings
+from vitkiln.engine.teacher.feed import is_accuracy_on, store_validation_outputs
+from vitkiln.engine.teacher.members import teacher_changes
+from vitkiln.engine.teacher.model import Teacher
 from vitkiln.models.outputs import Outputs
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, gather_on_first_rank, rank, wait_for_slow_start
@@ -46,15 +54,6 @@ from vitkiln.utils.files import free_bytes, stamp_of
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.meters import TimeLeft
 from vitkiln.utils.storage.places import list_again, publish, writing
-
-from ..evaluate import checked_finite
-from ..precision import kernel_settings
-from ..resolve import ResolvedRun, resolve
-from ..step_timer import StepTimer, log_estimate
-from .compression import fit_projection, log_compression, patch_settings
-from .feed import is_accuracy_on, store_validation_outputs
-from .members import teacher_changes
-from .model import Teacher
 
 
 def save_store(

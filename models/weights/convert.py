@@ -14,11 +14,10 @@ from timm.models.swin_transformer import SwinTransformer
 from timm.models.swin_transformer_v2 import SwinTransformerV2
 from timm.models.tiny_vit import TinyVit
 
+from vitkiln.models.huggingface import HuggingFaceModel, for_backbone, from_bare_state_dict
+from vitkiln.models.weights.read import Tensors
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
-
-from ..huggingface import HuggingFaceModel, for_backbone, from_bare_state_dict
-from .read import Tensors
 
 _DEEPEST_PREFIX = 10
 _TIMM_FILTERS = ("checkpoint_filter_fn", "_filter_fn", "_filter_torchvision_pretrained")

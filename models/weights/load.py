@@ -14,14 +14,13 @@ from vitkiln.config import config_values
 from vitkiln.data.logits.outputs import learns_classes
 from vitkiln.data.sources.entries import canonical
 from vitkiln.data.sources.labels import read_class_names
+from vitkiln.models.classes import class_rows, imagenet_classes
+from vitkiln.models.factory import is_timms
+from vitkiln.models.head import head_tensors
+from vitkiln.models.weights.convert import resize_to_fit, to_timm_names
+from vitkiln.models.weights.read import Weights
 from vitkiln.utils.errors import DataError, ModelError
 from vitkiln.utils.log import log
-
-from ..classes import class_rows, imagenet_classes
-from ..factory import is_timms
-from ..head import head_tensors
-from .convert import resize_to_fit, to_timm_names
-from .read import Weights
 
 MIN_MATCH = 0.5  # For fine-tuning, this share of the model's tensors and of its parameters must be in the file.
 

@@ -21,13 +21,12 @@ from safetensors.torch import load_file
 from yacs.config import CfgNode
 
 from vitkiln.data.migrations.files import upgrade_checkpoint
+from vitkiln.models.huggingface import describe_processor, kind_of_label, label_names, read_folder, read_pretrained
+from vitkiln.models.onnx import OnnxModel
+from vitkiln.models.units import MEAN, STD, standardised
+from vitkiln.models.weights.names import find_weights, is_chosen
 from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.storage.places import local_weights
-
-from ..huggingface import describe_processor, kind_of_label, label_names, read_folder, read_pretrained
-from ..onnx import OnnxModel
-from ..units import MEAN, STD, standardised
-from .names import find_weights, is_chosen
 
 Tensors = dict[str, torch.Tensor]
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from ..storage.urls import is_url
-from .schema import Fact, Schema, Setting
-from .validators import MODEL_BY_NAME, as_list, is_none
-from .yaml_text import parse_yaml
+from vitkiln.utils.config.schema import Fact, Schema, Setting
+from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list, is_none
+from vitkiln.utils.config.yaml_text import parse_yaml
+from vitkiln.utils.errors import ConfigError
+from vitkiln.utils.storage.urls import is_url
 
 SHIPPED = Path(__file__).resolve().parents[2] / "configs"
 MAX_FILE_BYTES = 1 << 20

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from ..machine import workers_per_rank
-from ..storage.urls import is_url
-from .files import shipped_name
-from .schema import Schema
-from .validators import as_list, path
+from vitkiln.utils.config.files import shipped_name
+from vitkiln.utils.config.schema import Schema
+from vitkiln.utils.config.validators import as_list, path
+from vitkiln.utils.errors import ConfigError
+from vitkiln.utils.machine import workers_per_rank
+from vitkiln.utils.storage.urls import is_url
 
 Values = dict[str, Any]
 Conflicts = Iterator[tuple[list[str], str]]  # Keys whose values are wrong together, and why.

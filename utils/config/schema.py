@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any, NamedTuple
 
-from ..errors import ConfigError
-from .validators import Validator, is_none, mapping
+from vitkiln.utils.config.validators import Validator, is_none, mapping
+from vitkiln.utils.errors import ConfigError
 
 
 class Fact(Flag):

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..storage.urls import is_url, without_secrets
-from .yaml_text import parse_yaml
+from vitkiln.utils.config.yaml_text import parse_yaml
+from vitkiln.utils.storage.urls import is_url, without_secrets
 
 Validator = Callable[[Any], Any]
 AUTO = "auto"

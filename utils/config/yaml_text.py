@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from ..errors import ConfigError
+from vitkiln.utils.errors import ConfigError
 
 MAX_NESTING = 16
 MAX_VALUES = 100_000

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from ..errors import DataError, StorageError, VitkilnError
-from ..log import log
-from .urls import Secrets, scrubbed
+from vitkiln.utils.errors import DataError, StorageError, VitkilnError
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.urls import Secrets, scrubbed
 
 T = TypeVar("T")
 

@@ -16,10 +16,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import StorageError, VitkilnError, disk_size
-from ..files import free_bytes
-from ..log import log
-from .client import PART_BYTES, SMALL_BYTES, Client, Object, Span
+from vitkiln.utils.errors import StorageError, VitkilnError, disk_size
+from vitkiln.utils.files import free_bytes
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.client import PART_BYTES, SMALL_BYTES, Client, Object, Span
 
 _SMALL_AT_ONCE = 64
 _SPARE_BYTES = 1 << 30  # Whatever the limit is, checkpoints need some of the disk too.

@@ -13,11 +13,11 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import DataError
-from ..files import stamp_of
-from .client import Client, Object, Span
-from .copies import copy_name, is_intact, require_copy
-from .table import ObjectTable
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import stamp_of
+from vitkiln.utils.storage.client import Client, Object, Span
+from vitkiln.utils.storage.copies import copy_name, is_intact, require_copy
+from vitkiln.utils.storage.table import ObjectTable
 
 # A file, and the offset and size of a part of it. A size of None stands for the whole file.
 Part = tuple[str, int, int | None]

@@ -12,14 +12,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..cache import cache_folder
-from ..errors import DataError
-from ..files import atomic_write
-from ..log import log
-from .client import SMALL_BYTES, Client, Object, Span
-from .copies import Copies, exclusively, is_intact, save
-from .files import RemoteStorage
-from .table import ObjectTable
+from vitkiln.utils.cache import cache_folder
+from vitkiln.utils.errors import DataError
+from vitkiln.utils.files import atomic_write
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.client import SMALL_BYTES, Client, Object, Span
+from vitkiln.utils.storage.copies import Copies, exclusively, is_intact, save
+from vitkiln.utils.storage.files import RemoteStorage
+from vitkiln.utils.storage.table import ObjectTable
 
 LEASE = ".vitkiln-lease"
 _DESCRIBES = re.compile(

@@ -9,17 +9,17 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..distributed import from_first_rank, rank, wait_for_slow_start
-from ..errors import DataError, ModelError, RunError, StorageError, VitkilnError
-from ..files import stamp_of
-from ..log import log
-from .client import import_obstore
-from .copies import Copies, exclusively, save
-from .files import LOCAL, Storage
-from .mirror import Mirror, home_of
-from .uploads import Lease, WritableMirror
-from .urls import UNFOLLOWED, is_bucket, is_url, secrets_of, without_secrets
-from .web import client_for
+from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
+from vitkiln.utils.errors import DataError, ModelError, RunError, StorageError, VitkilnError
+from vitkiln.utils.files import stamp_of
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.client import import_obstore
+from vitkiln.utils.storage.copies import Copies, exclusively, save
+from vitkiln.utils.storage.files import LOCAL, Storage
+from vitkiln.utils.storage.mirror import Mirror, home_of
+from vitkiln.utils.storage.uploads import Lease, WritableMirror
+from vitkiln.utils.storage.urls import UNFOLLOWED, is_bucket, is_url, secrets_of, without_secrets
+from vitkiln.utils.storage.web import client_for
 
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".tar", ".zip", ".parquet")
 _WEIGHTS_IN_A_FOLDER = (["ckpt_best.pth"], ["model.safetensors", "config.json", "preprocessor_config.json"])

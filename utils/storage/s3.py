@@ -7,9 +7,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from ..errors import StorageError
-from .client import Client, Object, RequestFailed, import_obstore
-from .urls import Secrets
+from vitkiln.utils.errors import StorageError
+from vitkiln.utils.storage.client import Client, Object, RequestFailed, import_obstore
+from vitkiln.utils.storage.urls import Secrets
 
 _WRONG_REGION = re.compile("redirect without LOCATION|AuthorizationHeaderMalformed|IllegalLocationConstraint")
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..files import atomic_write, sha256_of
-from .client import Object
+from vitkiln.utils.files import atomic_write, sha256_of
+from vitkiln.utils.storage.client import Object
 
 
 def _hash(key: str) -> int:

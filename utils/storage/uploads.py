@@ -15,12 +15,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..errors import RunError, StorageError, VitkilnError
-from ..files import atomic_write, stamp_of
-from ..log import log
-from .client import Client, Conflict, Object, Version
-from .mirror import LEASE, Mirror, home_of
-from .table import ObjectTable
+from vitkiln.utils.errors import RunError, StorageError, VitkilnError
+from vitkiln.utils.files import atomic_write, stamp_of
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.client import Client, Conflict, Object, Version
+from vitkiln.utils.storage.mirror import LEASE, Mirror, home_of
+from vitkiln.utils.storage.table import ObjectTable
 
 SECONDS_BETWEEN_RENEWALS, SECONDS_UNTIL_STALE = 4.0, 15.0
 _STAYS_HERE = re.compile(r"(\.partial|\.vitkiln-draft|\.vitkiln-lock|(^|/)\.lock)$|\.vitkiln-work/")

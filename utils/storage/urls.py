@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from ..errors import DataError
+from vitkiln.utils.errors import DataError
 
 # A checkpoint may be someone else's file, so a URL from one gets this mark, and is never opened.
 UNFOLLOWED = "unfollowed+"

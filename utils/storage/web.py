@@ -7,11 +7,11 @@ import re
 from typing import Any
 from urllib.parse import quote, unquote
 
-from ..errors import DataError, StorageError
-from ..log import log
-from .client import Client, Object, RequestFailed, Span, import_obstore
-from .s3 import S3Client
-from .urls import Secrets, secrets_of
+from vitkiln.utils.errors import DataError, StorageError
+from vitkiln.utils.log import log
+from vitkiln.utils.storage.client import Client, Object, RequestFailed, Span, import_obstore
+from vitkiln.utils.storage.s3 import S3Client
+from vitkiln.utils.storage.urls import Secrets, secrets_of
 
 _HUB = re.compile(r"hf://datasets/(?P<repository>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<folder>.*))?")
 SECONDS_OF_RATE_LIMIT = 1000.0  # The hub counts requests in windows of five minutes, and other workers may use one up.

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from vitkiln.data.sources.entries import (
+    IMAGE_WORDS,
+    SPLIT_WORDS,
+    NoLabels,
+    Scan,
+    as_opts,
+    is_image,
+    is_number,
+    words_of,
+)
+from vitkiln.data.sources.tables.formats import Rows
+from vitkiln.data.sources.tables.groups import group_columns
+from vitkiln.data.sources.tables.images import DERIVED_WORDS, ImageFolders, as_path, without_server
+from vitkiln.data.sources.tables.table import FOLDER, Table
 from vitkiln.utils.errors import DataError, indented
-
-from ..entries import IMAGE_WORDS, SPLIT_WORDS, NoLabels, Scan, as_opts, is_image, is_number, words_of
-from .formats import Rows
-from .groups import group_columns
-from .images import DERIVED_WORDS, ImageFolders, as_path, without_server
-from .table import FOLDER, Table
 
 LABEL_TITLES = ("label", "class", "category", "target", "class_name", "class_id", "wnid", "labels", "tags", "cls",
                 "category_id", "classid")  # fmt: skip

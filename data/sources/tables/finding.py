@@ -5,11 +5,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from vitkiln.data.sources.entries import SPLIT_NAMES, SPLIT_WORDS, NoLabels, as_opts, visible, words_of
+from vitkiln.data.sources.tables.reader import columns_of
+from vitkiln.data.sources.tables.table import TABLE_SUFFIXES, Table
 from vitkiln.utils.errors import DataError, indented
-
-from ..entries import SPLIT_NAMES, SPLIT_WORDS, NoLabels, as_opts, visible, words_of
-from .reader import columns_of
-from .table import TABLE_SUFFIXES, Table
 
 _HOMES = ("meta", "annotations", "labels")
 _NEVER_LABELS = {"submission", "predictions", "license", "readme"}

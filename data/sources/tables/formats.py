@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vitkiln.data.sources.entries import NoLabels, Scan, is_image, is_number, is_unreadable_image
+from vitkiln.data.sources.tables.table import TEXT_SUFFIXES
 from vitkiln.utils.errors import DataError
-
-from ..entries import NoLabels, Scan, is_image, is_number, is_unreadable_image
-from .table import TEXT_SUFFIXES
 
 MAX_JSON_BYTES = 1 << 29  # JSON is read whole, which takes several times its size in memory.
 HEAD_ROWS = 1000  # The columns are chosen from this many rows.

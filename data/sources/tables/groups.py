@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ..entries import name_bytes
-from ..labels import clean_label
+from vitkiln.data.sources.entries import name_bytes
+from vitkiln.data.sources.labels import clean_label
 
 NO_GROUP = 0  # Such an image is a group by itself.
 MAY_BE_GROUPS = "possible group columns"  # In a split's `Found`.

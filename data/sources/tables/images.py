@@ -17,9 +17,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
 
-from vitkiln.utils.errors import DataError, indented
-
-from ..entries import (
+from vitkiln.data.sources.entries import (
     IMAGE_SUFFIXES,
     IMAGE_WORDS,
     SPLIT_NAMES,
@@ -35,7 +33,8 @@ from ..entries import (
     walk,
     words_of,
 )
-from .table import Table
+from vitkiln.data.sources.tables.table import Table
+from vitkiln.utils.errors import DataError, indented
 
 _FOLDER_WORDS = {*IMAGE_WORDS, "jpeg", "jpg", "png", "photos", "data", "set"}
 _USUAL_SUFFIXES = [spelling for suffix in IMAGE_SUFFIXES for spelling in (suffix, suffix.upper())]

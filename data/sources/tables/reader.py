@@ -15,9 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from vitkiln.utils.errors import DataError, indented
-
-from ..entries import (
+from vitkiln.data.sources.entries import (
     FILE,
     NO_CLASS,
     SPLIT_NAMES,
@@ -35,12 +33,20 @@ from ..entries import (
     walk,
     words_of,
 )
-from ..labels import LabelFile, Written, table_class_names
-from .columns import NEVER_LABELS, PATH_WORDS, Columns, choose_columns, is_flag, split_in_path
-from .formats import SPACES, Row, Rows, read_table
-from .groups import MAY_BE_GROUPS, NO_GROUP, group_key
-from .images import ImageFolders, as_path, locate
-from .table import FOLDER, Table
+from vitkiln.data.sources.labels import LabelFile, Written, table_class_names
+from vitkiln.data.sources.tables.columns import (
+    NEVER_LABELS,
+    PATH_WORDS,
+    Columns,
+    choose_columns,
+    is_flag,
+    split_in_path,
+)
+from vitkiln.data.sources.tables.formats import SPACES, Row, Rows, read_table
+from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_key
+from vitkiln.data.sources.tables.images import ImageFolders, as_path, locate
+from vitkiln.data.sources.tables.table import FOLDER, Table
+from vitkiln.utils.errors import DataError, indented
 
 TOO_MANY_CELLS = "A label with a separator in it, or a number with a decimal comma, needs quotes."
 _NAMES_OF_IMAGES = {*PATH_WORDS, "id", "name", "photo", "picture", "sample", "scan", "frame", "ref", "slide"}
