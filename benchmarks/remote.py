@@ -66,7 +66,7 @@ def measure(kind: str, *arguments: str) -> None:
 
 
 def serve_proxy(upstream: int, ports: Any) -> None:
-    proxy = importlib.import_module("bucket").Proxy(upstream)
+    proxy = importlib.import_module("helpers.bucket").Proxy(upstream)
     proxy.fault = lambda *_: DELAY
     ports.put(proxy.port)
     time.sleep(1e6)
@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--turns", type=int, default=3)
-    args, bucket = parser.parse_args(), importlib.import_module("bucket")
+    args, bucket = parser.parse_args(), importlib.import_module("helpers.bucket")
     with tempfile.TemporaryDirectory() as name, bucket.seaweed(Path(tempfile.mkdtemp(dir=name))) as port:
         scratch, context = Path(name), get_context("spawn")
         context.Process(target=serve_proxy, args=(port, ports := context.Queue()), daemon=True).start()

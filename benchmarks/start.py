@@ -47,7 +47,16 @@ def generate(root: Path, count: int, median_size: int) -> Path:
 def start(checkout: Path, data: str, cache: Path) -> tuple[float, int]:
     """The seconds until the first step's log line, and the copies that the run left out."""
     with tempfile.TemporaryDirectory() as output:
-        command = [sys.executable, "main.py", "--cfg", "tests/tiny.yaml", "--data-path", data, "--output", output]
+        command = [
+            sys.executable,
+            "main.py",
+            "--cfg",
+            "tests/helpers/tiny.yaml",
+            "--data-path",
+            data,
+            "--output",
+            output,
+        ]
         command += ["--opts", "DATA.REMOTE_CACHE_GB", "0"]
         environment, began, said = os.environ | {"VITKILN_CACHE": str(cache)}, time.perf_counter(), ""
         with subprocess.Popen(command, cwd=checkout, env=environment, stdout=subprocess.PIPE, text=True) as process:
@@ -78,7 +87,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, nargs="*", default=[250_000, 1_300_000])
     parser.add_argument("--in-bucket", type=int, default=5000, help="images; 0 for no bucket")
     parser.add_argument("--turns", type=int, default=3)
-    args, bucket = parser.parse_args(), importlib.import_module("bucket")
+    args, bucket = parser.parse_args(), importlib.import_module("helpers.bucket")
     checkouts = [ROOT, args.checkout.resolve()]
     print(f"| Data | First start, here and there | Warm start | Copies found, of {COPIES} |\n|---|---|---|---|")
     for count in args.images:

@@ -17,8 +17,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import NAFLEX, RESNET, TINY, assert_same, metrics, picture, words
 
+from helpers.configs import NAFLEX, RESNET, TINY, words
+from helpers.images import picture
+from helpers.runs import assert_same, metrics
 from vitkiln.engine import load
 from vitkiln.main import main
 

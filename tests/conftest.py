@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from bucket import environment_for
-from support import write_folders
+
+from helpers.bucket import environment_for
+from helpers.images import write_folders
 
 torch.set_num_threads(1)
 # Without an endpoint and keys, a client would ask the cloud's metadata address, or use the developer's own account.

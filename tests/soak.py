@@ -12,8 +12,11 @@ import time
 from pathlib import Path
 
 import torch
-from support import NAFLEX, checkpoint, descendants, launch, metrics, run_args, started, wait_until, write_folders
 
+from helpers.configs import NAFLEX
+from helpers.images import write_folders
+from helpers.processes import descendants, launch, started, wait_until
+from helpers.runs import checkpoint, metrics, run_args
 from vitkiln.main import main
 
 

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from support import tiny_config
 
+from helpers.configs import tiny_config
 from vitkiln.data import build_loader
 from vitkiln.data.sampling.buckets import Buckets
 from vitkiln.data.sources.decode import Decoding

@@ -2,8 +2,8 @@ import sys
 from argparse import Namespace
 
 import pytest
-from support import ROOT
 
+from helpers.configs import ROOT
 from vitkiln.config import SCHEMA, config_values, dump_config, get_config, load_config
 from vitkiln.scripts.commands import parse_args
 from vitkiln.utils.config.schema import Fact

@@ -9,8 +9,10 @@ import pytest
 import torch
 import yaml
 from PIL import Image
-from support import assert_same, brightness_gap, checkpoint, metrics, picture, tiny_config, words
 
+from helpers.configs import tiny_config, words
+from helpers.images import brightness_gap, picture
+from helpers.runs import assert_same, checkpoint, metrics
 from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.render.frames import resize

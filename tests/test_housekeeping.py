@@ -9,8 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import SGD, checkpoint, metrics, run_args, tiny_config, train, write_folders, write_teacher
 
+from helpers.configs import SGD, tiny_config
+from helpers.images import write_folders
+from helpers.runs import checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.data import build_loader
 from vitkiln.engine import load
 from vitkiln.main import main

@@ -4,7 +4,7 @@ import ast
 import subprocess
 import sys
 
-from support import ROOT
+from helpers.configs import ROOT
 
 # Each part imports only from itself and from those before it.
 ORDER = [

@@ -1,7 +1,8 @@
 import re
 
 import pytest
-from support import ROOT, tiny_config
+
+from helpers.configs import ROOT, tiny_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = [

@@ -4,8 +4,10 @@ import csv
 import io
 
 import pytest
-from support import SGD, run_args, train, write_folders
 
+from helpers.configs import SGD
+from helpers.images import write_folders
+from helpers.runs import run_args, train
 from vitkiln.main import main
 from vitkiln.utils.errors import escaped_message, indented
 from vitkiln.utils.tables import to_csv

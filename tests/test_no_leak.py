@@ -11,8 +11,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from PIL import Image
-from support import PLAIN, SGD, metrics, picture, run_args, train, write_folders
 
+from helpers.configs import PLAIN, SGD
+from helpers.images import picture, write_folders
+from helpers.runs import metrics, run_args, train
 from vitkiln.data.loading.loader import Loader, TrainLoader
 from vitkiln.engine import load
 from vitkiln.main import main

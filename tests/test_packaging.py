@@ -9,12 +9,14 @@ import sys
 import zipfile
 from pathlib import Path
 
-import layouts
 import onnxruntime
 import pytest
 import torch
-from support import ROOT, TINY, environment, picture
 
+from helpers import layouts
+from helpers.configs import ROOT, TINY
+from helpers.images import picture
+from helpers.processes import environment
 from vitkiln.data import Normalisation
 from vitkiln.main import main
 

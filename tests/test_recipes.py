@@ -1,12 +1,12 @@
 from argparse import Namespace
 
-import layouts
 import pytest
 import torch
-from measured import write_table
-from support import ROOT, words
 from timm.loss import SoftTargetCrossEntropy
 
+from helpers import layouts
+from helpers.configs import ROOT, words
+from helpers.regression_data import write_table
 from vitkiln.config import get_config, load_config
 from vitkiln.data import build_loader
 from vitkiln.data.targets.class_names import imagenet_wnids

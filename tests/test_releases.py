@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import metrics
 
+from helpers.runs import metrics
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
 from vitkiln.engine import load, trainer

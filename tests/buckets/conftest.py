@@ -2,10 +2,10 @@ import json
 import shutil
 import uuid
 
-import bucket
 import pytest
-from bucket_runs import pack
 
+from helpers import bucket
+from helpers.bucket_runs import pack
 from vitkiln.utils.storage import places
 
 

@@ -9,19 +9,13 @@ import shutil
 import sys
 from pathlib import Path
 
-import bucket
-import layouts
 import pytest
-from bucket_runs import NO_CACHE, batches, batches_of, pack, wait_for_copies
-from support import (
-    assert_same,
-    checkpoint,
-    launch,
-    run_args,
-    tiny_config,
-    train,
-)
 
+from helpers import bucket, layouts
+from helpers.bucket_runs import NO_CACHE, batches, batches_of, pack, wait_for_copies
+from helpers.configs import tiny_config
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, run_args, train
 from vitkiln.data import DataError, build_loader
 from vitkiln.data.sources.source import Source
 from vitkiln.engine.step_timer import StepTimer
@@ -165,7 +159,7 @@ def test_a_lasting_fault_ends_the_run_with_a_checkpoint_and_is_no_bad_image(s3, 
         return 503 if is_training and shard in path and f"={offset}-" in headers.get("Range", "") else None
 
     s3.proxy.fault, args = fault, run_args(s3.upload(packed), output, settings)
-    printed = launch(*args, ranks=ranks, script="tests/programs/impatient.py", fails=True)
+    printed = launch(*args, ranks=ranks, script="tests/helpers/programs/impatient.py", fails=True)
     assert re.search(rf"Cannot read \S+{shard}, even after retrying.*503.*\n  The run is saved after step 2", printed)
     s3.proxy.fault = lambda *_: None
     launch(*args, ranks=ranks)

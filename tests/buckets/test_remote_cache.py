@@ -8,9 +8,11 @@ import subprocess
 import sys
 
 import pytest
-from bucket_runs import batches, batches_of, fill, wait_for_copies
-from support import assert_same, environment, tiny_config, train
 
+from helpers.bucket_runs import batches, batches_of, fill, wait_for_copies
+from helpers.configs import tiny_config
+from helpers.processes import environment
+from helpers.runs import assert_same, train
 from vitkiln.data import DataError, build_loader
 from vitkiln.utils.storage import copies
 

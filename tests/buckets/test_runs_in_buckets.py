@@ -5,8 +5,8 @@ import io
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import assert_same, run_args, train
 
+from helpers.runs import assert_same, run_args, train
 from vitkiln.main import main
 
 

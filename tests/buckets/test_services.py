@@ -9,11 +9,12 @@ import threading
 import time
 from urllib.parse import unquote, urlsplit
 
-import bucket
 import pytest
-from bucket_runs import NO_CACHE, batches, fill
-from support import assert_same, checkpoint, train, write_teacher
 
+from helpers import bucket
+from helpers.bucket_runs import NO_CACHE, batches, fill
+from helpers.runs import assert_same, checkpoint, train
+from helpers.teachers import write_teacher
 from vitkiln.data import DataError
 from vitkiln.engine import load
 from vitkiln.utils.errors import RunError, StorageError

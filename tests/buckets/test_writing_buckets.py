@@ -5,24 +5,15 @@ import shutil
 import signal
 import threading
 
-import bucket
-import layouts
 import pytest
-from bucket_runs import NO_CACHE, batches, pack
-from support import (
-    assert_same,
-    checkpoint,
-    environment,
-    launch,
-    run_args,
-    started,
-    tiny_config,
-    train,
-    wait_until,
-    write_folders,
-    write_teacher,
-)
 
+from helpers import bucket, layouts
+from helpers.bucket_runs import NO_CACHE, batches, pack
+from helpers.configs import tiny_config
+from helpers.images import write_folders
+from helpers.processes import environment, launch, started, wait_until
+from helpers.runs import assert_same, checkpoint, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.data import DataError, build_loader
 from vitkiln.engine import load
 from vitkiln.main import main
@@ -66,11 +57,11 @@ def test_a_killed_distillation_run_ends_on_an_empty_machine_as_if_undisturbed(s3
         return 0.5 if method == "PUT" and "ckpt_epoch_0" in path else None
 
     s3.proxy.fault = fault
-    with started(*args, "DATA.NUM_WORKERS", 1, script="tests/programs/impatient.py") as process:
+    with started(*args, "DATA.NUM_WORKERS", 1, script="tests/helpers/programs/impatient.py") as process:
         wait_until(is_stuck.is_set, process)
     s3.proxy.fault = lambda *_: None
     shutil.rmtree(tmp_path / "cache")
-    printed = launch(*args, "DATA.REMOTE_CACHE_GB", 0, script="tests/programs/impatient.py")
+    printed = launch(*args, "DATA.REMOTE_CACHE_GB", 0, script="tests/helpers/programs/impatient.py")
     assert f"Resuming from {s3.url}/runs/naflexvit/default/ckpt_step_8_epoch_1.pth" in printed
     assert "The teacher:" not in printed
 
@@ -115,7 +106,7 @@ def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packe
     monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 30)
     args = run_args(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 10_000, "SAVE_FREQ": 10_000, "TEST.FREQ": 10_000})
     s3.proxy.fault = lambda method, path, _: 0.5 if method == "PUT" and "ckpt" in path else None
-    with started(*args, script="tests/programs/impatient.py", env=environment()) as process:
+    with started(*args, script="tests/helpers/programs/impatient.py", env=environment()) as process:
         wait_until(lambda: "step 2" in process.output(), process)
         with pytest.raises(SystemExit, match=f"Another job is writing to {s3.url}/runs"):
             main(args)

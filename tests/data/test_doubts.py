@@ -4,11 +4,12 @@ import os
 import re
 import shlex
 
-import layouts
 import numpy as np
 import pytest
-from support import SGD, metrics, tiny_config, train
 
+from helpers import layouts
+from helpers.configs import SGD, tiny_config
+from helpers.runs import metrics, train
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.separation import Earlier
 from vitkiln.data.migrations.readings import LATEST, READINGS

@@ -8,10 +8,12 @@ import cv2
 import numpy as np
 import pytest
 import yaml
-from measured import REGRESSION, write_table
 from PIL import Image, PngImagePlugin
-from support import PLAIN, ROOT, checkpoint, metrics, picture, run_args, tiny_config, train, words, write_folders
 
+from helpers.configs import PLAIN, ROOT, tiny_config, words
+from helpers.images import picture, write_folders
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
 from vitkiln.data.datasets.custom import CustomImages, GivenImages

@@ -4,27 +4,18 @@ import shutil
 import tarfile
 from types import SimpleNamespace
 
-import layouts
 import numpy as np
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 from sklearn.neighbors import KNeighborsClassifier
-from support import (
-    NAFLEX,
-    RESNET,
-    SGD,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-    write_teacher,
-)
 
+from helpers import layouts
+from helpers.configs import NAFLEX, RESNET, SGD, tiny_config
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.resolve import open_for_training

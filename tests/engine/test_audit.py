@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from measured import REGRESSION, write_table
 from PIL import Image, ImageDraw, ImageOps
-from support import launch, run_args, train
 
+from helpers.processes import launch
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import run_args, train
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
@@ -20,7 +21,7 @@ from vitkiln.engine.audit import findings
 from vitkiln.engine.audit.findings import LEAST_SIMILARITY
 from vitkiln.engine.audit.pixels import align, thumbnail
 
-LINEAR = {"MODEL.FACTORY": "programs.own_code:linear"}
+LINEAR = {"MODEL.FACTORY": "helpers.programs.own_code:linear"}
 
 
 def write_textures(root):

@@ -7,20 +7,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from support import (
-    NAFLEX,
-    RESNET,
-    SGD,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-    words,
-    write_teacher,
-)
 from torch.overrides import TorchFunctionMode
 
+from helpers.configs import NAFLEX, RESNET, SGD, tiny_config, words
+from helpers.processes import launch
+from helpers.runs import metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.engine.guards.losses import NonFiniteGuard
 from vitkiln.engine.loop import Loop
 from vitkiln.engine.precision import build_precision, kernel_settings

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from combinations import KINDS, NAMES, add_images, write_data
-from fake_gpu import ON_GPU, steps_on_fake_gpu
-from support import NAFLEX, RESNET, metrics, tiny_config, train
 
+from helpers.configs import NAFLEX, RESNET, tiny_config
+from helpers.fake_gpu import ON_GPU, steps_on_fake_gpu
+from helpers.runs import metrics, train
 from vitkiln.engine import Classification
 
 ALL_OUTPUTS = {"DISTILL.TARGET": ["logits", "embedding", "patches"], "DISTILL.HARD_LABEL_WEIGHT": 0.5}

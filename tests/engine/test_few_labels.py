@@ -3,24 +3,17 @@
 import shutil
 from pathlib import Path
 
-import layouts
 import pytest
 import torch
 import torch.nn.functional as F
-from measured import REGRESSION, write_table
-from support import (
-    PLAIN,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-    write_folders,
-    write_teacher,
-)
 
+from helpers import layouts
+from helpers.configs import PLAIN, tiny_config
+from helpers.images import write_folders
+from helpers.processes import launch
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.data import build_loader
 from vitkiln.engine.tasks.build import build_task
 from vitkiln.main import main

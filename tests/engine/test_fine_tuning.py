@@ -7,21 +7,12 @@ import numpy as np
 import pytest
 import timm
 import torch
-from support import (
-    PLAIN,
-    RESNET,
-    SGD,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-    write_folders,
-    write_teacher,
-)
 
+from helpers.configs import PLAIN, RESNET, SGD, tiny_config
+from helpers.images import write_folders
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.data.build import build_loader
 from vitkiln.engine.freezing import Freezer
 from vitkiln.main import main

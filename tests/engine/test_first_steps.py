@@ -6,20 +6,12 @@ import shutil
 import pytest
 import timm
 import torch
-from measured import REGRESSION, write_table
-from support import (
-    PLAIN,
-    RESNET,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-    write_teacher,
-)
 
+from helpers.configs import PLAIN, RESNET, tiny_config
+from helpers.processes import launch
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.engine import load
 from vitkiln.models import build_model
 

@@ -9,8 +9,10 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file
-from support import RESNET, TINY, assert_same, checkpoint, metrics, run_args, tiny_config, train, write_folders
 
+from helpers.configs import RESNET, TINY, tiny_config
+from helpers.images import write_folders
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.engine import load
 from vitkiln.engine.teacher.members import identity_of, load_members
 from vitkiln.main import main

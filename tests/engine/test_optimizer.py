@@ -3,9 +3,10 @@ import math
 
 import pytest
 import torch
-from support import assert_same, checkpoint, tiny_config, train
 from timm.optim import list_optimizers
 
+from helpers.configs import tiny_config
+from helpers.runs import assert_same, checkpoint, train
 from vitkiln.engine.optimizer import build_optimizer, build_scheduler
 from vitkiln.models import build_model
 from vitkiln.utils.torch_internals import step_unless

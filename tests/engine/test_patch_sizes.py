@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 import transformers
-from support import RESNET, metrics, run_args, train
 
+from helpers.configs import RESNET
+from helpers.runs import metrics, run_args, train
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.utils.errors import ModelError

@@ -4,20 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import (
-    NAFLEX,
-    RESNET,
-    SGD,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    train,
-    write_folders,
-    write_teacher,
-)
 from timm.models.naflexvit import NaFlexVit
+
+from helpers.configs import NAFLEX, RESNET, SGD
+from helpers.images import write_folders
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 
 # On `tinted_set` the loss falls through both epochs. Erasing is by a colour, since each device has its own noise.
 LEARNING = SGD | NAFLEX | {"TRAIN.EPOCHS": 2, "TRAIN.BASE_LR": 2, "TRAIN.LR_SCHEDULER.NAME": "step"}

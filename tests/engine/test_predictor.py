@@ -8,8 +8,11 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import NAFLEX, RESNET, launch, metrics, picture, tiny_config, write_folders
 
+from helpers.configs import NAFLEX, RESNET, tiny_config
+from helpers.images import picture, write_folders
+from helpers.processes import launch
+from helpers.runs import metrics
 from vitkiln import VitkilnError, engine
 from vitkiln.engine.evaluate import Evaluation
 from vitkiln.main import main
@@ -86,7 +89,7 @@ def test_evaluate_keeps_the_holdout_of_the_runs_own_data_and_no_other(data, tmp_
 
 
 def test_under_torchrun_each_rank_predicts_its_own_images(result, data, tmp_path):
-    launch(result.folder, data / "val", tmp_path, ranks=2, script="tests/programs/predict_on_ranks.py")
+    launch(result.folder, data / "val", tmp_path, ranks=2, script="tests/helpers/programs/predict_on_ranks.py")
     expected = engine.load(result.folder).predict(data / "val")
     for rank in (0, 1):
         np.testing.assert_allclose(np.load(tmp_path / f"{rank}.npy"), expected[rank::2], atol=1e-5)

@@ -8,8 +8,9 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support import RESNET, SWIN, TINY, assert_same, checkpoint, metrics, train
 
+from helpers.configs import RESNET, SWIN, TINY
+from helpers.runs import assert_same, checkpoint, metrics, train
 from vitkiln.config import load_config
 from vitkiln.main import main
 

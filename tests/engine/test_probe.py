@@ -6,25 +6,17 @@ import numpy as np
 import pytest
 import timm
 import torch
-from measured import REGRESSION, write_table
 from PIL import Image
 from sklearn.linear_model import LogisticRegression, Ridge
-from support import (
-    NAFLEX,
-    RESNET,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    picture,
-    run_args,
-    train,
-    write_folders,
-    write_teacher,
-)
 from torch import nn
 from torchvision.models import squeezenet1_1
 
+from helpers.configs import NAFLEX, RESNET
+from helpers.images import picture, write_folders
+from helpers.processes import launch
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.engine import load
 from vitkiln.engine.checkpoint.files import write_checkpoint
 from vitkiln.engine.probe import fitting
@@ -142,7 +134,7 @@ def test_only_new_images_are_run(tmp_path, capsys):
     [
         NAFLEX,
         RESNET | {"DATA.ASPECT_BUCKETS": [0.75, 1.5], "DATA.VAL_HOLDOUT": 0.3},
-        {"MODEL.FACTORY": "programs.own_code:linear"},
+        {"MODEL.FACTORY": "helpers.programs.own_code:linear"},
     ],
     ids=["naflex", "buckets", "factory"],
 )

@@ -7,8 +7,10 @@ import pytest
 import torch
 from PIL import Image
 from sklearn import metrics as sklearn_metrics
-from support import NAFLEX, metrics, picture, train
 
+from helpers.configs import NAFLEX
+from helpers.images import picture
+from helpers.runs import metrics, train
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.targets.class_names import imagenet_wnids

@@ -2,12 +2,15 @@
 
 import json
 
-import layouts
 import pytest
 import yaml
 from PIL import Image
-from support import assert_same, checkpoint, metrics, picture, tiny_config, train, write_teacher
 
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.images import picture
+from helpers.runs import assert_same, checkpoint, metrics, train
+from helpers.teachers import write_teacher
 from vitkiln import engine
 from vitkiln.config import config_values, with_values
 from vitkiln.main import main

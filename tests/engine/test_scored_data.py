@@ -3,13 +3,15 @@
 import shlex
 import shutil
 
-import layouts
 import numpy as np
 import pytest
 from PIL import Image
 from scipy.stats import binomtest
-from support import SGD, checkpoint, metrics, picture, run_args, train, write_folders
 
+from helpers import layouts
+from helpers.configs import SGD
+from helpers.images import picture, write_folders
+from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.engine import load
 from vitkiln.engine.scores import accuracy_interval
 from vitkiln.main import main

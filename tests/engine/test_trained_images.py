@@ -11,8 +11,10 @@ from unittest import mock
 
 import pytest
 from PIL import Image
-from support import SGD, checkpoint, metrics, picture, run_args, train, write_folders
 
+from helpers.configs import SGD
+from helpers.images import picture, write_folders
+from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.data import DataError
 from vitkiln.engine import load
 from vitkiln.main import main

@@ -10,26 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import (
-    NAFLEX,
-    PLAIN,
-    RESNET,
-    SGD,
-    TINY,
-    assert_same,
-    checkpoint,
-    command,
-    environment,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-    write_folders,
-)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
+from helpers.configs import NAFLEX, PLAIN, RESNET, SGD, TINY, tiny_config
+from helpers.images import write_folders
+from helpers.processes import command, environment, launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.data import build_loader
 from vitkiln.engine.evaluate import Evaluation
 from vitkiln.engine.loop import Loop

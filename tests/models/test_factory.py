@@ -8,17 +8,18 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from programs import own_code
 from safetensors.torch import load_file
-from support import NAFLEX, PLAIN, TINY, assert_same, checkpoint, metrics, run_args, tiny_config, train
 
+from helpers.configs import NAFLEX, PLAIN, TINY, tiny_config
+from helpers.programs import own_code
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.data import build_loader
 from vitkiln.main import main
 from vitkiln.models import build_model
 
 
 def factory(name):
-    return {"MODEL.FACTORY": f"programs.own_code:{name}", "MODEL.NAME": "own"}
+    return {"MODEL.FACTORY": f"helpers.programs.own_code:{name}", "MODEL.NAME": "own"}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_fine_tuning_finds_the_head_and_matches_its_classes(small_set, tmp_path)
 
 
 def test_a_checkpoint_alone_imports_nothing_and_says_what_to_pass(small_set, tmp_path, monkeypatch, capsys):
-    task = {"TRAIN.TASK": "programs.own_code:Regression"}
+    task = {"TRAIN.TASK": "helpers.programs.own_code:Regression"}
     train(small_set, tmp_path / "teacher", factory("linear"), task, {"TRAIN.EPOCHS": 1})
     teacher_config = tmp_path / "teacher/own/default/config.yaml"
     train(small_set, tmp_path / "student", {"DISTILL.TEACHER": teacher_config, "TRAIN.EPOCHS": 1})

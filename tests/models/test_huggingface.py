@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
-from support import checkpoint, metrics, words
 
+from helpers.configs import words
+from helpers.runs import checkpoint, metrics
 from vitkiln.data.targets.class_names import from_label_texts, imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models.weights.read import read_weights

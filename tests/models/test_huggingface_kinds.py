@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from measured import REGRESSION, write_table
 from PIL import Image
-from support import words
 
+from helpers.configs import words
+from helpers.regression_data import REGRESSION, write_table
 from vitkiln.config import load_config
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.engine import load

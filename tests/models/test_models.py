@@ -1,7 +1,7 @@
 import pytest
 import torch
-from support import NAFLEX, tiny_config
 
+from helpers.configs import NAFLEX, tiny_config
 from vitkiln.data import build_loader
 from vitkiln.models import ModelError, build_model
 

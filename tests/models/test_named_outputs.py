@@ -1,9 +1,9 @@
 import pytest
 import timm
 import torch
-from support import assert_same
 from torch import nn
 
+from helpers.runs import assert_same
 from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
 from vitkiln.utils.errors import ModelError
 

@@ -9,8 +9,10 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
-from support import assert_same, checkpoint, picture, tiny_config, train, words
 
+from helpers.configs import tiny_config, words
+from helpers.images import picture
+from helpers.runs import assert_same, checkpoint, train
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.models import build_model

@@ -9,8 +9,10 @@ import timm
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from support import NAFLEX, SWIN, TINY_VIT, metrics, run_args, tiny_config, words, write_folders
 
+from helpers.configs import NAFLEX, SWIN, TINY_VIT, tiny_config, words
+from helpers.images import write_folders
+from helpers.runs import metrics, run_args
 from vitkiln.data import build_loader
 from vitkiln.main import main
 from vitkiln.models.example import example_samples

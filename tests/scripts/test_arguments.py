@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from measured import REGRESSION, write_table
-from support import RESNET, ROOT, TINY, metrics, train, write_folders
 
+from helpers.configs import RESNET, ROOT, TINY
+from helpers.images import write_folders
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import metrics, train
 from vitkiln.config import SCHEMA
 from vitkiln.main import main
 from vitkiln.scripts.commands import COMMANDS, parse_args

@@ -8,8 +8,10 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import NAFLEX, RESNET, ROOT, SGD, assert_same, metrics, run_args, tiny_config, train, write_folders
 
+from helpers.configs import NAFLEX, RESNET, ROOT, SGD, tiny_config
+from helpers.images import write_folders
+from helpers.runs import assert_same, metrics, run_args, train
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.models import build_model

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAFLEX, checkpoint, launch, train
 
+from helpers.configs import NAFLEX
+from helpers.processes import launch
+from helpers.runs import checkpoint, train
 from vitkiln.main import main
 
 

@@ -9,8 +9,9 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 import yaml
-from support import metrics, train, write_folders
 
+from helpers.images import write_folders
+from helpers.runs import metrics, train
 from vitkiln.config import config_values, load_config
 from vitkiln.main import main
 from vitkiln.utils.config.schema import nest

@@ -14,8 +14,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import SGD, launch, metrics, picture, run_args, started, train, wait_until, write_folders
 
+from helpers.configs import SGD
+from helpers.images import picture, write_folders
+from helpers.processes import launch, started, wait_until
+from helpers.runs import metrics, run_args, train
 from vitkiln import VitkilnError
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.sources.decode import Decoding

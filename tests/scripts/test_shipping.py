@@ -10,11 +10,13 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from measured import REGRESSION, write_table
 from PIL import Image
-from support import NAFLEX, RESNET, picture, train, words, write_folders
 from timm.data import create_transform
 
+from helpers.configs import NAFLEX, RESNET, words
+from helpers.images import picture, write_folders
+from helpers.regression_data import REGRESSION, write_table
+from helpers.runs import train
 from vitkiln.config import with_values
 from vitkiln.engine import load
 from vitkiln.engine.export import int8
@@ -23,7 +25,7 @@ from vitkiln.engine.export.preprocessing_graph import graph_text
 from vitkiln.main import main
 from vitkiln.models.onnx import OnnxModel
 
-LINEAR = {"MODEL.FACTORY": "programs.own_code:linear"}
+LINEAR = {"MODEL.FACTORY": "helpers.programs.own_code:linear"}
 
 
 def probed(data, output, *settings):

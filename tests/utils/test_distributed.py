@@ -1,8 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
-from support import launch, run_args
 
+from helpers.processes import launch
+from helpers.runs import run_args
 from vitkiln.utils.distributed import fresh_store
 from vitkiln.utils.failures import describe_failure
 
@@ -25,7 +26,7 @@ def test_an_nccl_error_keeps_its_cause():
 
 def test_a_slow_start_is_waited_for_and_a_stuck_rank_is_not(tmp_path):
     settings = {
-        "DATA.FACTORY": "programs.own_code:slow_on_rank_1",
+        "DATA.FACTORY": "helpers.programs.own_code:slow_on_rank_1",
         "DIST_TIMEOUT_MINUTES": 0.05,
         "MODEL.NUM_CLASSES": 2,
     }

@@ -8,11 +8,11 @@ import signal
 
 import pytest
 import torch
-from support import ROOT
 from timm.layers import BatchNormAct2d
 from torch import nn
 from torch.utils.data import DataLoader
 
+from helpers.configs import ROOT
 from vitkiln.data import Shard
 from vitkiln.utils import torch_internals
 from vitkiln.utils.failures import explain

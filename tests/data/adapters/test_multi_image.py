@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import picture
 from torch.utils.data import DataLoader
 from torchvision.transforms import functional as reference
 
+from helpers.images import picture
 from vitkiln.data import DataError, MultiImageCollate, Normalisation, Prefetcher
 
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 from scipy import stats
-from support import tiny_config
 from timm.data import Mixup, RandomResizedCropAndInterpolation, auto_augment
 from timm.data.random_erasing import RandomErasing
 from torchvision.transforms import ColorJitter
 
+from helpers.configs import tiny_config
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.augment.views import draw_view
 

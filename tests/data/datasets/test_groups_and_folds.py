@@ -5,11 +5,12 @@ import re
 import shlex
 from pathlib import Path
 
-import layouts
 import pytest
-from measured import png, swatch
-from support import SGD, metrics, run_args, tiny_config, words
 
+from helpers import layouts
+from helpers.configs import SGD, tiny_config, words
+from helpers.regression_data import png, swatch
+from helpers.runs import metrics, run_args
 from vitkiln.data import build_loader
 from vitkiln.main import main
 from vitkiln.utils.errors import ConfigError, DataError

@@ -6,12 +6,14 @@ import re
 import zlib
 from pathlib import Path
 
-import layouts
 import pytest
-from bucket_runs import pack
-from layouts import datasets, digests, distinct, file_names, write
-from support import metrics, tiny_config, train, words, write_folders
 
+from helpers import layouts
+from helpers.bucket_runs import pack
+from helpers.configs import tiny_config, words
+from helpers.images import write_folders
+from helpers.layouts import datasets, digests, distinct, file_names, write
+from helpers.runs import metrics, train
 from vitkiln.data.datasets.splits import open_datasets
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError

@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import NAFLEX, PLAIN, RESNET, TINY, launch, metrics, picture, run_args, tiny_config, words
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Subset
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
+from helpers.configs import NAFLEX, PLAIN, RESNET, TINY, tiny_config, words
+from helpers.images import picture
+from helpers.processes import launch
+from helpers.runs import metrics, run_args
 from vitkiln.data import (
     DataError,
     DistributedSampler,
@@ -148,7 +151,7 @@ def test_stream_refusals(stream, settings, message):
 
 def test_naflex_trains_from_uneven_shards_on_two_ranks_with_two_workers(tmp_path):
     settings = {
-        "DATA.FACTORY": "programs.stream_factory:uneven",
+        "DATA.FACTORY": "helpers.programs.stream_factory:uneven",
         "DATA.NUM_WORKERS": 2,
         "DATA.BATCH_SIZE": 2,
         "MODEL.NUM_CLASSES": 3,

@@ -3,11 +3,11 @@
 import re
 import time
 
-import layouts
 import pytest
-from layouts import digests, file_names, write
-from support import tiny_config
 
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.layouts import digests, file_names, write
 from vitkiln.data.datasets import separation, splits
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.resolve import open_as_given

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from programs.record_batches import record
-from support import NAFLEX, PLAIN, assert_same, launch, tiny_config, unpatch
 from timm.data import constants
 from timm.data.mixup import mixup_target
 from timm.data.naflex_transforms import patchify_image
 from torchvision import transforms
 
+from helpers.configs import NAFLEX, PLAIN, tiny_config
+from helpers.images import unpatch
+from helpers.processes import launch
+from helpers.programs.record_batches import record
+from helpers.runs import assert_same
 from vitkiln.data import DataError, build_loader
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.shapes import patch_grid
@@ -193,7 +196,7 @@ def test_data_depends_only_on_its_seed_and_the_global_batch(small_set, tmp_path)
     assert not set(record(small_set, {"DATA.SEED": 1}).values()) & set(expected[0].values())
 
     cases = json.dumps([recipe | {"DATA.BATCH_SIZE": 4} for recipe in recipes])
-    launch(small_set, tmp_path, cases, ranks=2, script="tests/programs/record_batches.py")
+    launch(small_set, tmp_path, cases, ranks=2, script="tests/helpers/programs/record_batches.py")
     ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
     for first, second, whole in zip(*ranks, expected, strict=True):
         assert not first.keys() & second.keys()

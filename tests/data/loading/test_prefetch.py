@@ -4,9 +4,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from support import NAFLEX, tiny_config
 from torch.utils.data import DataLoader
 
+from helpers.configs import NAFLEX, tiny_config
 from vitkiln.data import Normalisation, Pixels, Prefetcher, build_loader
 
 

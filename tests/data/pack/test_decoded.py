@@ -7,22 +7,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from layouts import datasets, labels
 from PIL import Image, ImageOps
-from support import (
-    TINY,
-    assert_same,
-    brightness_gap,
-    launch,
-    metrics,
-    picture,
-    run_args,
-    tiny_config,
-    train,
-    write_folders,
-    write_teacher,
-)
 
+from helpers.configs import TINY, tiny_config
+from helpers.images import brightness_gap, picture, write_folders
+from helpers.layouts import datasets, labels
+from helpers.processes import launch
+from helpers.runs import assert_same, metrics, run_args, train
+from helpers.teachers import write_teacher
 from vitkiln.data import build_loader
 from vitkiln.data.render.frames import cut
 from vitkiln.data.shapes import Box, Region
@@ -158,7 +150,7 @@ def test_the_cache_keeps_the_place_of_an_unreadable_image(tmp_path):
 
 def test_two_ranks_make_the_cache_once(small_set, tmp_path):
     args = run_args(small_set, tmp_path / "out", CACHE, {"TRAIN.EPOCHS": 1})
-    output = launch(*args, ranks=2, script="tests/programs/slow_shards.py")
+    output = launch(*args, ranks=2, script="tests/helpers/programs/slow_shards.py")
     assert re.findall(r"writes the shard of (\d+)", output) == ["51"] and len(shard_times(tmp_path)) == 1
     assert metrics(tmp_path / "out", "val")[0]["samples"] == 10
 

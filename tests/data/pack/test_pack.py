@@ -1,15 +1,16 @@
 import json
 
-import layouts
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 import webdataset
-from layouts import contents, datasets, expected, labels
 from PIL import Image
-from support import picture, tiny_config, write_folders
 
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.images import picture, write_folders
+from helpers.layouts import contents, datasets, expected, labels
 from vitkiln.data import DataError
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.main import main

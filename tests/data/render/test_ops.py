@@ -5,10 +5,11 @@ import pytest
 import timm
 import torch
 from PIL import Image
-from support import picture, tiny_config
 from timm.data import auto_augment
 from torchvision.transforms import functional as reference
 
+from helpers.configs import tiny_config
+from helpers.images import picture
 from vitkiln.data import build_loader
 from vitkiln.data.augment.recipe import op_at_level
 from vitkiln.data.augment.views import View

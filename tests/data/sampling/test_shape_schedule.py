@@ -7,9 +7,11 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import NAFLEX, RESNET, SWIN, assert_same, checkpoint, metrics, tiny_config, train, write_teacher
 from torch import nn
 
+from helpers.configs import NAFLEX, RESNET, SWIN, tiny_config
+from helpers.runs import assert_same, checkpoint, metrics, train
+from helpers.teachers import write_teacher
 from vitkiln.data import build_loader
 from vitkiln.data.build import build_shape_schedule
 from vitkiln.data.sampling.plan import ShapeSchedule

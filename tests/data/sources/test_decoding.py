@@ -7,12 +7,14 @@ import re
 from pathlib import Path
 
 import cv2
-import layouts
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from support import decode_top, picture, run_args, tiny_config, write_folders
 
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.images import decode_top, picture, write_folders
+from helpers.runs import run_args
 from vitkiln.data.datasets.custom import as_pixels
 from vitkiln.data.sources.decode import Decoding, decode, image_size
 from vitkiln.main import main

@@ -11,9 +11,12 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
-from support import NAFLEX, PLAIN, decode_top, launch, metrics, picture, run_args, tiny_config, write_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers.configs import NAFLEX, PLAIN, tiny_config
+from helpers.images import decode_top, picture, write_folders
+from helpers.processes import launch
+from helpers.runs import metrics, run_args
 from vitkiln.data import DataError, build_loader
 from vitkiln.data.loading.preview import CAPTION, CELL, GAP
 from vitkiln.data.shapes import Box, Region

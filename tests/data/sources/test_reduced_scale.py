@@ -6,10 +6,11 @@ from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
-from layouts import distinct, write
 from PIL import Image, ImageOps
-from support import NAFLEX, picture, tiny_config
 
+from helpers.configs import NAFLEX, tiny_config
+from helpers.images import picture
+from helpers.layouts import distinct, write
 from vitkiln.data import build_loader
 from vitkiln.data.render.frames import cut, resize
 from vitkiln.data.shapes import Box, Region

@@ -8,11 +8,14 @@ import zipfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-import layouts
 import numpy as np
 import pytest
 import torchvision.datasets.imagenet
-from layouts import (
+
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.images import write_folders
+from helpers.layouts import (
     LAYOUTS,
     LAYOUTS_22K,
     WNIDS,
@@ -28,8 +31,7 @@ from layouts import (
     write,
     zip_bytes,
 )
-from support import metrics, run_args, tiny_config, write_folders
-
+from helpers.runs import metrics, run_args
 from vitkiln.data import DataError, build_loader
 from vitkiln.data.sources import source
 from vitkiln.data.sources.entries import Entry

@@ -12,11 +12,14 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-import layouts
 import pytest
-from layouts import contents, datasets, encoded, image_set, tar_bytes, write, zip_bytes
-from support import environment, tiny_config, train, write_folders
 
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.images import write_folders
+from helpers.layouts import contents, datasets, encoded, image_set, tar_bytes, write, zip_bytes
+from helpers.processes import environment
+from helpers.runs import train
 from vitkiln.data import build_loader
 from vitkiln.data.sources.index import build_index
 from vitkiln.data.sources.source import Source
@@ -99,7 +102,7 @@ def test_accents_in_an_ascii_locale(tmp_path):
         "VITKILN_CACHE": str(tmp_path / "cache"),
     }
     program = f"""
-from support import *
+from helpers.runs import *
 train, val = build_loader(tiny_config({str(tmp_path)!r}))[:2]
 print(train.fingerprint, train[0][1], val[0][1])
 """

@@ -4,10 +4,10 @@ import os
 import re
 import shlex
 
-import layouts
 import pytest
-from support import tiny_config
 
+from helpers import layouts
+from helpers.configs import tiny_config
 from vitkiln.data.datasets.splits import open_datasets
 from vitkiln.utils.errors import DataError
 

@@ -8,12 +8,13 @@ import re
 import shlex
 from collections import defaultdict
 
-import layouts
 import pytest
 from PIL import Image
-from support import picture, tiny_config
 from torchvision import datasets as torchvision_sets
 
+from helpers import layouts
+from helpers.configs import tiny_config
+from helpers.images import picture
 from vitkiln.data.build import build_loader
 from vitkiln.data.datasets.factory import open_data
 from vitkiln.data.datasets.splits import open_datasets

@@ -3,13 +3,14 @@
 import json
 import math
 
-import layouts
 import numpy as np
 import pytest
 import torch
-from measured import LEVELS, REGRESSION, TITLES, png, swatch, values_of, write_table
-from support import assert_same, tiny_config, words
 
+from helpers import layouts
+from helpers.configs import tiny_config, words
+from helpers.regression_data import LEVELS, REGRESSION, TITLES, png, swatch, values_of, write_table
+from helpers.runs import assert_same
 from vitkiln.data.build import build_loader
 from vitkiln.data.targets.cells import decimal_mark, parse_number
 from vitkiln.main import main

@@ -5,14 +5,15 @@ import io
 import json
 from pathlib import Path
 
-import layouts
 import numpy as np
 import pytest
 import torch
-from measured import png, swatch
 from sklearn.metrics import average_precision_score
-from support import SGD, metrics, tiny_config, train, words
 
+from helpers import layouts
+from helpers.configs import SGD, tiny_config, words
+from helpers.regression_data import png, swatch
+from helpers.runs import metrics, train
 from vitkiln.data import build_loader
 from vitkiln.engine import MultiLabel
 from vitkiln.main import main

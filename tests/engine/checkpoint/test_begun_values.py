@@ -4,8 +4,9 @@ import dataclasses
 import shutil
 
 import pytest
-from support import TINY, assert_same, checkpoint, words
 
+from helpers.configs import TINY, words
+from helpers.runs import assert_same, checkpoint
 from vitkiln.config import SCHEMA
 from vitkiln.engine import optimizer
 from vitkiln.main import main

@@ -6,9 +6,10 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from support import checkpoint, metrics, run_args, train, write_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers.images import write_folders
+from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.engine.guards.stopping import Agreed
 from vitkiln.main import main
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import train
 
+from helpers.runs import train
 from vitkiln.engine.checkpoint.files import CheckpointWriter, host_copy, write_checkpoint
 from vitkiln.engine.loop import Loop
 

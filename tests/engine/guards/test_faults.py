@@ -11,22 +11,11 @@ import time
 import psutil
 import pytest
 from soak import last_step, soak
-from support import (
-    NAFLEX,
-    SGD,
-    assert_same,
-    checkpoint,
-    descendants,
-    launch,
-    metrics,
-    run_args,
-    started,
-    train,
-    two_machines,
-    wait_until,
-)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from helpers.configs import NAFLEX, SGD
+from helpers.processes import descendants, launch, started, two_machines, wait_until
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.engine.checkpoint.files import read_if_usable
 from vitkiln.engine.tasks.base import top_k_hits
 from vitkiln.main import main
@@ -199,7 +188,7 @@ def test_a_damaged_checkpoint_is_never_loaded(small_set, tmp_path):
 def test_kills_inside_index_and_pack_writes(small_set, tmp_path, monkeypatch):
     monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
     args = ["pack", "--data-path", str(small_set), "--to", str(tmp_path / "packed"), "--opts", "DATA.NUM_WORKERS", "0"]
-    launch(4, *args, script="tests/programs/killed_in_writes.py")
+    launch(4, *args, script="tests/helpers/programs/killed_in_writes.py")
     main(args)
     for root, name in ((small_set, "loose"), (tmp_path / "packed", "packed")):
         train(root, tmp_path / name / "out", {"TRAIN.EPOCHS": 1})
@@ -209,7 +198,9 @@ def test_kills_inside_index_and_pack_writes(small_set, tmp_path, monkeypatch):
 def test_kills_inside_checkpoint_writes(small_set, tmp_path):
     settings = {"TRAIN.SAVE_STEPS": 2}
     train(small_set, tmp_path / "whole", settings)
-    log = launch(8, *run_args(small_set, tmp_path / "killed", settings), script="tests/programs/killed_in_writes.py")
+    log = launch(
+        8, *run_args(small_set, tmp_path / "killed", settings), script="tests/helpers/programs/killed_in_writes.py"
+    )
     assert "Resuming from" in log
     assert list(tmp_path.glob("killed/*/*/.ckpt*"))
     train(small_set, tmp_path / "killed", settings)

@@ -6,17 +6,10 @@ import signal
 import subprocess
 
 import pytest
-from support import (
-    ROOT,
-    environment,
-    free_port,
-    metrics,
-    run_args,
-    started,
-    two_machines,
-    wait_until,
-)
 
+from helpers.configs import ROOT
+from helpers.processes import environment, free_port, started, two_machines, wait_until
+from helpers.runs import metrics, run_args
 from vitkiln.main import main
 
 

@@ -4,18 +4,10 @@ import re
 
 import pytest
 import torch
-from support import (
-    RESNET,
-    SGD,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    train,
-)
 
+from helpers.configs import RESNET, SGD, tiny_config
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.data import build_loader
 from vitkiln.engine.tasks.classification import Classification
 
@@ -69,7 +61,10 @@ def test_float16_gradients_that_never_become_finite_stop_the_run(small_set, tmp_
 def test_a_non_finite_loss_on_one_rank_skips_the_step_on_both(small_set, tmp_path):
     settings = {"TRAIN.MAX_SKIPPED_STEPS": 2, "TRAIN.SAVE_STEPS": 1, "DATA.BATCH_SIZE": 4, "TRAIN.WARMUP_EPOCHS": 0}
     log = launch(
-        *run_args(small_set, tmp_path, RESNET, settings), ranks=2, script="tests/programs/poisoned_rank.py", fails=True
+        *run_args(small_set, tmp_path, RESNET, settings),
+        ranks=2,
+        script="tests/helpers/programs/poisoned_rank.py",
+        fails=True,
     )
     assert re.findall(r"Step (\d) was skipped", log) == ["2", "5", "6"]
     assert "Error: The loss or gradient was not finite for 2 steps in a row" in log

@@ -10,21 +10,14 @@ import torch
 import torch.nn.functional as F
 import yaml
 from PIL import Image
-from support import (
-    NAFLEX,
-    TEACHER,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    unpatch,
-    write_folders,
-    write_teacher,
-)
 from torch.utils.data import DataLoader
 
 import vitkiln.data.sources.decode
+from helpers.configs import NAFLEX, tiny_config
+from helpers.images import unpatch, write_folders
+from helpers.processes import launch
+from helpers.runs import checkpoint, metrics, run_args
+from helpers.teachers import TEACHER, write_teacher
 from vitkiln.data import DataError, DistillDataset, Normalisation, build_loader
 from vitkiln.data.logits.records import record_checks, record_type
 from vitkiln.data.render import ops
@@ -254,7 +247,7 @@ def test_a_job_killed_inside_a_write_goes_on_with_other_ranks(saved):
     saved.run("save-logits")  # Indexes the data and takes its checksums, so that the records are the only writes.
     (saved.store / "epoch_1.logits").unlink()
     args = run_args(saved.data, saved.folder / "out", saved.settings)
-    launch(2, "save-logits", "--skip-eval", *args, script="tests/programs/killed_in_writes.py")
+    launch(2, "save-logits", "--skip-eval", *args, script="tests/helpers/programs/killed_in_writes.py")
     assert (saved.store / "epoch_1.logits.partial").stat().st_size % record_type(3, 3).itemsize
     with open(saved.store / "epoch_1.logits.partial", "ab") as file:
         file.write(bytes(60))  # What a power cut may leave.

@@ -2,27 +2,20 @@ import json
 import sys
 from types import SimpleNamespace
 
-import layouts
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fake_gpu import ON_GPU, steps_on_fake_gpu
 from safetensors.torch import load_file
-from support import (
-    NAFLEX,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    picture,
-    run_args,
-    tiny_config,
-    train,
-)
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoTokenizer, CLIPConfig, CLIPModel
 
+from helpers import layouts
+from helpers.configs import NAFLEX, tiny_config
+from helpers.fake_gpu import ON_GPU, steps_on_fake_gpu
+from helpers.images import picture
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.data import DataError, PromptCollate, Prompts, build_loader
 from vitkiln.data.loading.batch import DistinctTexts
 from vitkiln.data.loading.parts import TextPart

@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SGD, assert_same, checkpoint, tiny_config, train
 from torchvision.datasets import FakeData
 
+from helpers.configs import SGD, tiny_config
+from helpers.runs import assert_same, checkpoint, train
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.sources.decode import Decoding

@@ -3,14 +3,16 @@
 import csv
 import json
 
-import layouts
 import numpy as np
 import pytest
 import torch
-from measured import png
 from sklearn.metrics import average_precision_score, f1_score
-from support import NAFLEX, SGD, assert_same, launch, metrics, run_args, tiny_config, train, words
 
+from helpers import layouts
+from helpers.configs import NAFLEX, SGD, tiny_config, words
+from helpers.processes import launch
+from helpers.regression_data import png
+from helpers.runs import assert_same, metrics, run_args, train
 from vitkiln.data.build import build_loader
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError

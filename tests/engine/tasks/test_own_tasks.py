@@ -6,22 +6,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from PIL import Image
-from programs import own_code
 from safetensors.torch import load_file
-from support import PLAIN, SGD, assert_same, checkpoint, launch, metrics, run_args, tiny_config, train
 
+from helpers.configs import PLAIN, SGD, tiny_config
+from helpers.processes import launch
+from helpers.programs import own_code
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln import VitkilnError, engine
 from vitkiln.data import build_loader
 
-LINEAR = {"MODEL.FACTORY": "programs.own_code:linear"}
+LINEAR = {"MODEL.FACTORY": "helpers.programs.own_code:linear"}
 FAILING = {
-    key: f"programs.own_code:failing_{name}"
+    key: f"helpers.programs.own_code:failing_{name}"
     for key, name in (("DATA.FACTORY", "data"), ("MODEL.FACTORY", "model"), ("TRAIN.TASK", "task"))
 }
 
 
 def task(name):
-    return {"TRAIN.TASK": f"programs.own_code:{name}"}
+    return {"TRAIN.TASK": f"helpers.programs.own_code:{name}"}
 
 
 def test_a_task_owns_its_fields_loss_metrics_and_best_on_any_number_of_ranks(small_set, tmp_path):
@@ -144,7 +146,7 @@ def test_values_assigned_to_a_config_are_checked_and_followed(small_set, tmp_pat
 
 
 def test_a_tasks_own_modules_are_trained_on_all_ranks_resumed_and_left_out_of_exports(small_set, tmp_path, capsys):
-    task, last = {"TRAIN.TASK": "programs.own_code:WithProjection"}, "ckpt_epoch_1.pth"
+    task, last = {"TRAIN.TASK": "helpers.programs.own_code:WithProjection"}, "ckpt_epoch_1.pth"
     settings = SGD, task, {"TRAIN.EPOCHS": 2}
     train(small_set, tmp_path / "one", *settings)
     assert "neither trained" not in capsys.readouterr().out

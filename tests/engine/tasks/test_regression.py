@@ -9,10 +9,12 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from measured import LEVELS, REGRESSION, TITLES, swatch, values_of, write_table
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
-from support import NAFLEX, SGD, assert_same, checkpoint, launch, metrics, run_args, tiny_config, train
 
+from helpers.configs import NAFLEX, SGD, tiny_config
+from helpers.processes import launch
+from helpers.regression_data import LEVELS, REGRESSION, TITLES, swatch, values_of, write_table
+from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.data import build_loader
 from vitkiln.engine import Regression, load
 from vitkiln.engine import train as train_in_python

@@ -13,19 +13,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import (
-    PLAIN,
-    TEACHER,
-    assert_same,
-    checkpoint,
-    launch,
-    picture,
-    run_args,
-    tiny_config,
-    write_folders,
-    write_teacher,
-)
 
+from helpers.configs import PLAIN, tiny_config
+from helpers.images import picture, write_folders
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, run_args
+from helpers.teachers import TEACHER, write_teacher
 from vitkiln.data import DataError, DistillDataset, build_loader
 from vitkiln.data.logits.store import LogitStore
 from vitkiln.data.logits.writer import EpochWriter

@@ -9,21 +9,12 @@ import torch
 import torch.nn.functional as F
 import transformers
 from sklearn.decomposition import PCA
-from support import (
-    NAFLEX,
-    RESNET,
-    SWIN,
-    TEACHER,
-    assert_same,
-    checkpoint,
-    launch,
-    metrics,
-    run_args,
-    tiny_config,
-    write_folders,
-    write_teacher,
-)
 
+from helpers.configs import NAFLEX, RESNET, SWIN, tiny_config
+from helpers.images import write_folders
+from helpers.processes import launch
+from helpers.runs import assert_same, checkpoint, metrics, run_args
+from helpers.teachers import TEACHER, write_teacher
 from vitkiln.data import DataError, DistillDataset, build_loader
 from vitkiln.data.logits.patches import FeatureMap, PatchFormat, Projection
 from vitkiln.engine.tasks.features import patch_distances

@@ -1,8 +1,10 @@
 import pytest
 import timm
 import torch
-from support import RESNET, assert_same, checkpoint, metrics, tiny_config, train, write_folders
 
+from helpers.configs import RESNET, tiny_config
+from helpers.images import write_folders
+from helpers.runs import assert_same, checkpoint, metrics, train
 from vitkiln.models import build_model
 from vitkiln.models.weights.load import read_class_list
 from vitkiln.utils.errors import ModelError

@@ -7,11 +7,12 @@ import timm
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
-from support import NAFLEX, SWIN, SWINV2, TINY_VIT, checkpoint, metrics, run_args, tiny_config
 from timm.data.naflex_transforms import patchify_image
 from torch import nn
 from yacs.config import CfgNode
 
+from helpers.configs import NAFLEX, SWIN, SWINV2, TINY_VIT, tiny_config
+from helpers.runs import checkpoint, metrics, run_args
 from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models import ModelError, build_model

@@ -7,10 +7,10 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from support import picture
 from timm.models import register_model
 from torch import nn
 
+from helpers.images import picture
 from vitkiln.data import BatchPart
 from vitkiln.engine import Classification, PerImage, Task
 

@@ -1,9 +1,6 @@
 """What the tests of reading and of writing a bucket share."""
 
-from support import (
-    tiny_config,
-)
-
+from helpers.configs import tiny_config
 from vitkiln.data import build_loader
 from vitkiln.main import main
 from vitkiln.utils.storage import places

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 from scipy.io import savemat
-from support import picture, tiny_config
 
+from helpers.configs import tiny_config
+from helpers.images import picture
 from vitkiln.data import build_loader
 
 WNIDS = ["n01440764", "n02084071", "n15075141"]  # The second is in ImageNet-22k only.

@@ -5,8 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from support import tiny_config
-
+from helpers.configs import tiny_config
 from vitkiln.data import build_loader
 from vitkiln.utils.distributed import process_group, rank
 

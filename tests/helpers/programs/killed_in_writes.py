@@ -1,6 +1,6 @@
 """`main.py` with SIGKILL half-way through a write: in its first write, then in its second, and so on.
 
-python tests/programs/killed_in_writes.py KILLS ARGS...    # Each run is forked, so that torch is imported once.
+python tests/helpers/programs/killed_in_writes.py KILLS ARGS...    # Each run is forked, so that torch is imported once.
 """
 
 import itertools

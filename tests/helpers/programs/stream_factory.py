@@ -2,8 +2,7 @@
 
 import os
 
-from support import picture
-
+from helpers.images import picture
 from vitkiln.data import map_dataset
 
 SIZES = (3, 11, 6, 20)  # One shard for each of two workers on two ranks.

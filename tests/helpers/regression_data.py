@@ -2,9 +2,10 @@
 
 import io
 
-import layouts
 import numpy as np
 from PIL import Image, PngImagePlugin
+
+from helpers import layouts
 
 REGRESSION = {"DATA.REGRESSION": True}
 TITLES = ["year", "tilt"]
