@@ -36,8 +36,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def run(args: Namespace) -> None:
-    from vitkiln.engine.guards.rank_agreement import check_same_config
-    from vitkiln.engine.weights_config import config_of_weights
+    from vitkiln.engine.checkpoint.stored_config import config_of_weights
+    from vitkiln.engine.training.faults import check_same_config
     from vitkiln.models.timm_models import as_timm_if_wrapped
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job

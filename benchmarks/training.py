@@ -29,12 +29,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also 
 from benchmarks.peers import Job, timms
 from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread, synthetic_photos
 from vitkiln.data import build_loader
-from vitkiln.engine.checkpoint.state import Best, TrainState
-from vitkiln.engine.loop import Loop
-from vitkiln.engine.optimizer import build_optimizer, build_scheduler
-from vitkiln.engine.parallelize import place_model, use_channels_last
-from vitkiln.engine.precision import Precision, build_precision, kernel_settings
+from vitkiln.engine.device import Precision, build_precision, kernel_settings, place_model, use_channels_last
 from vitkiln.engine.tasks.classification import Classification
+from vitkiln.engine.training.loop import Loop
+from vitkiln.engine.training.optimizer import build_optimizer, build_scheduler
+from vitkiln.engine.training.state import Best, TrainState
 from vitkiln.models import build_model
 from vitkiln.utils.machine import cores_worth_using
 from vitkiln.utils.metrics import Metrics

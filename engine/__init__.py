@@ -6,7 +6,7 @@ from vitkiln.engine.tasks.classification import Classification, Distillation, Mu
 from vitkiln.engine.tasks.features import EmbeddingDistillation
 from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.engine.tasks.regression import Regression
-from vitkiln.engine.trainer import TrainResult, train
+from vitkiln.engine.training.trainer import TrainResult, train
 from vitkiln.utils.errors import RunError
 
 __all__ = [

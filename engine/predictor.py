@@ -23,20 +23,20 @@ from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.prefetch import default_device
 from vitkiln.data.shapes import Patches, Square, patch_grid
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.engine.checkpoint.resume import validated_on
-from vitkiln.engine.checkpoint.state import load_exactly
-from vitkiln.engine.evaluate import Evaluation, checked_finite, evaluate, run_over, scored_classes
-from vitkiln.engine.guards.images import warn_of_lost_edges
-from vitkiln.engine.inference import TrainedModel, load_trained
+from vitkiln.engine.checkpoint.files import load_exactly
+from vitkiln.engine.checkpoint.stored_config import config_of_weights
+from vitkiln.engine.device import build_precision
+from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evaluate, run_over, scored_classes
+from vitkiln.engine.inference.input_checks import warn_of_lost_edges
+from vitkiln.engine.inference.load import TrainedModel, load_trained
+from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.objectives.build import objective_for
-from vitkiln.engine.precision import build_precision
 from vitkiln.engine.resolve import ResolvedRun, resolve
-from vitkiln.engine.scores import accuracy_interval, has_predictions
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.build import batch_parts_of, build_task, modules_of
 from vitkiln.engine.tasks.features import NearestNeighbours
+from vitkiln.engine.tasks.scores import accuracy_interval, has_predictions
 from vitkiln.engine.teacher.feed import validation_parts
-from vitkiln.engine.weights_config import config_of_weights
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import OnnxModel

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, origin_of, with_values
+from vitkiln.config import SCHEMA, config_values, dump_config, origin_of, with_values
 from vitkiln.data.build import build_input_format, eval_shape, eval_size
 from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained
+from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained, record_split
 from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL, check_pack_decoding
-from vitkiln.data.loading.loader import SEGMENTS
+from vitkiln.data.loading.loader import SEGMENTS, TrainLoader, describe_images
 from vitkiln.data.logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from vitkiln.data.logits.outputs import projection_width, taught_outputs
 from vitkiln.data.logits.segments import Pin
@@ -28,11 +28,12 @@ from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
 from vitkiln.data.targets.build import target_for
 from vitkiln.engine.checkpoint.files import is_ours
-from vitkiln.engine.checkpoint.resume import describe_origins, restore_config
-from vitkiln.engine.inference import TrainedModel
-from vitkiln.engine.precision import build_precision
-from vitkiln.engine.preprocessing import follow_for_probing, follow_for_training, published_run
-from vitkiln.engine.scored_data import is_same_path, open_for_scoring
+from vitkiln.engine.checkpoint.preprocessing import follow_for_probing, follow_for_training, published_run
+from vitkiln.engine.checkpoint.stored_config import describe_origins, restore_config
+from vitkiln.engine.device import build_precision
+from vitkiln.engine.inference.load import TrainedModel
+from vitkiln.engine.inference.scored_data import is_same_path, open_for_scoring
+from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.teacher.feed import runs_online
 from vitkiln.engine.teacher.members import check_stores_teacher, classes_of, load_members, with_stored_outputs
 from vitkiln.engine.teacher.model import Teacher
@@ -270,3 +271,35 @@ def _warn_of_other_reading(found: FoundBySplit, opened: OpenedData) -> None:
     ]
     if changes:
         log.warning(f"The data is not read as it was for this run:{indented(changes)}")
+
+
+def describe_run(run: ResolvedRun, task: Task, loader: TrainLoader, teacher: dict[str, Any]) -> dict[str, Any]:
+    """`teacher` is the teacher's identity, or empty without one."""
+    return _describe_model_and_data(run) | {
+        "plan": loader.describe_plan(),
+        "teacher": teacher,
+        "compares_samples": task.compares_samples,
+    }
+
+
+def describe_probe(run: ResolvedRun, penalty: float, images: int) -> dict[str, Any]:
+    assert run.train_set is not None
+    return _describe_model_and_data(run) | {
+        "plan": {"training images": describe_images(run.train_set)},
+        "probe": {"penalty": penalty, "images": images},
+    }
+
+
+def _describe_model_and_data(run: ResolvedRun) -> dict[str, Any]:
+    assert run.train_set is not None
+    records = [record_split(run.train_set, run.val_set, run.config), *run.history]
+    return {
+        "config": dump_config(run.config),
+        "resolved": run.describe(),
+        "classes": run.classes,
+        "splits": [record.describe() for record in {each.digest: each for each in records}.values()],
+        **({"reading": run.reading} if run.reading else {}),
+        "val_fingerprint": run.val_set.fingerprint,
+        "val_identity": run.val_set.identity,
+        **({"embedding_width": run.embedding_width} if run.embedding_width else {}),
+    }

@@ -15,7 +15,7 @@ from vitkiln.data.logits.patches import FeatureMap, PatchFormat, projection_on, 
 from vitkiln.data.logits.records import TopK, TopKFormat
 from vitkiln.data.logits.store import LogitStore, check_complete, epochs_to_store
 from vitkiln.data.sampling.samplers import SweepSampler
-from vitkiln.engine.evaluate import checked_finite
+from vitkiln.engine.inference.evaluate import checked_finite
 from vitkiln.engine.resolve import resolve
 from vitkiln.engine.teacher.members import teacher_changes, warn_of_students_flags
 from vitkiln.engine.teacher.model import Teacher

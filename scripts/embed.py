@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.data.loading.loader import EvalLoader
-from vitkiln.engine.inference import load_trained
+from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import EMBEDDING, PATCHES
 from vitkiln.scripts.job import Job

@@ -14,8 +14,8 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.migrations.files import upgrade_config
 from vitkiln.engine.checkpoint.files import save_config
-from vitkiln.engine.checkpoint.resume import validated_on
-from vitkiln.engine.inference import TrainedModel, load_trained
+from vitkiln.engine.inference.load import TrainedModel, load_trained
+from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.reports.files import list_held_out, write_csv
 from vitkiln.models.weights.names import BEST

@@ -11,7 +11,7 @@ from vitkiln.engine.export.description import Reloaded
 from vitkiln.engine.export.folder import FILES, TOLERANCE, write_folder
 from vitkiln.engine.export.int8 import Int8Export
 from vitkiln.engine.export.onnx import add_preprocessing, check_can_preprocess, write_onnx
-from vitkiln.engine.inference import TrainedModel, load_trained
+from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel

@@ -7,7 +7,7 @@ import torch
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier
-from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.resolve import continuing
 from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.weights.read import WeightsReader

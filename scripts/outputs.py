@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from vitkiln.config import config_values
 from vitkiln.data.loading.loader import EvalLoader
-from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.probe.probing import Probing
 from vitkiln.utils.distributed import from_all_ranks, rank, wait_for_slow_start
 from vitkiln.utils.errors import unreadable_images

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from vitkiln.data.loading.loader import EvalLoader
-from vitkiln.engine.inference import load_trained
+from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.models.outputs import LOGITS
 from vitkiln.scripts.job import Job

@@ -2,7 +2,7 @@
 
 from vitkiln.config import origin_of
 from vitkiln.engine.teacher.members import warn_of_students_flags
-from vitkiln.engine.teacher.saving import save_store
+from vitkiln.engine.training.save_logits import save_store
 from vitkiln.scripts.job import Job
 from vitkiln.utils.errors import RunError
 

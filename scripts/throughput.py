@@ -7,8 +7,7 @@ import torch
 from vitkiln.config import with_values
 from vitkiln.data import build_loader
 from vitkiln.data.build import eval_size
-from vitkiln.engine.parallelize import place_model
-from vitkiln.engine.precision import build_precision
+from vitkiln.engine.device import build_precision, place_model
 from vitkiln.scripts.job import Job
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import user_code

@@ -1,7 +1,7 @@
 """`train`: trains a model, or resumes its run."""
 
-from vitkiln.engine.dry_run import dry_run
-from vitkiln.engine.trainer import run_training
+from vitkiln.engine.training.dry_run import dry_run
+from vitkiln.engine.training.trainer import run_training
 from vitkiln.scripts.job import Job
 
 

@@ -11,8 +11,8 @@ from vitkiln.config import get_config, load_config
 from vitkiln.data import build_loader
 from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.engine.objectives.build import objective_for
-from vitkiln.engine.optimizer import build_optimizer
 from vitkiln.engine.tasks.image_text import ImageText
+from vitkiln.engine.training.optimizer import build_optimizer
 from vitkiln.main import main
 from vitkiln.models import build_model
 

@@ -12,7 +12,8 @@ import torch
 from helpers.runs import metrics
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
-from vitkiln.engine import load, trainer
+from vitkiln.engine import load
+from vitkiln.engine.training import trainer
 from vitkiln.main import main
 
 FIXTURES = Path(__file__).parent / "formats/releases"

@@ -1,1 +1,1 @@
-"""Checkpoints: their files, their contents, resuming from one, and which changes that allows."""
+"""Checkpoint files, and the config and preprocessing that weights record."""

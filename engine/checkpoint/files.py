@@ -221,3 +221,17 @@ def host_copy(value: Any) -> Any:
         copied.update({name: host_copy(item) for name, item in value.items()})
         return copied
     return type(value)(map(host_copy, value)) if type(value) in (list, tuple) else value
+
+
+def load_exactly(model: nn.Module, saved: dict[str, Any], path: Path | str) -> None:
+    def shape_in(state: dict[str, Any], name: str) -> object:
+        return list(getattr(state[name], "shape", ())) if name in state else "missing"
+
+    current = model.state_dict()
+    for name in sorted(current.keys() | saved.keys()):
+        if shape_in(saved, name) != shape_in(current, name):
+            raise RunError(
+                f"{path} holds another model: {name} is {shape_in(saved, name)} in the checkpoint and "
+                f"{shape_in(current, name)} in this model. Use that run's config.yaml, or another --tag for a new run."
+            )
+    model.load_state_dict(saved)

@@ -12,8 +12,8 @@ from vitkiln.data.inspection import DECODING_KEYS
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.resolve import earlier_run
 from vitkiln.data.shapes import frame_size
-from vitkiln.engine.inference import TrainedModel
-from vitkiln.engine.preprocessing import EXPORTED_KEYS
+from vitkiln.engine.checkpoint.preprocessing import EXPORTED_KEYS
+from vitkiln.engine.inference.load import TrainedModel
 
 FORMAT_VERSION = 2
 

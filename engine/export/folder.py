@@ -17,7 +17,7 @@ from vitkiln.data.loading.batch import Samples
 from vitkiln.data.shapes import frame_size
 from vitkiln.data.targets.class_names import readable
 from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
-from vitkiln.engine.inference import TrainedModel, from_weights
+from vitkiln.engine.inference.load import TrainedModel, from_weights
 from vitkiln.engine.objectives.build import objective_for
 from vitkiln.models import huggingface
 from vitkiln.models.huggingface import HuggingFaceModel, as_classifier

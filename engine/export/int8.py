@@ -19,9 +19,9 @@ from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_loader
 from vitkiln.data.datasets.images import Images, Selection
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.inference.load import TrainedModel
+from vitkiln.engine.inference.scored_data import open_for_calibration
 from vitkiln.engine.predictor import Predictor
-from vitkiln.engine.scored_data import open_for_calibration
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import named_inputs
 from vitkiln.models.outputs import EMBEDDING, LOGITS

@@ -18,7 +18,7 @@ from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
 from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
 from vitkiln.engine.export.preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
-from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.objectives.build import objective_for
 from vitkiln.models.example import example_samples
 from vitkiln.models.naflex import make_positions_traceable

@@ -28,8 +28,8 @@ from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.identity import Identities, content_keys, with_ids
-from vitkiln.engine.evaluate import checked_finite, run_over
-from vitkiln.engine.precision import Precision
+from vitkiln.engine.device import Precision
+from vitkiln.engine.inference.evaluate import checked_finite, run_over
 from vitkiln.models.head import head_layers
 from vitkiln.models.linear_head import head_inputs
 from vitkiln.models.units import MEAN, STD

@@ -12,20 +12,19 @@ from vitkiln.config import with_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
-from vitkiln.engine.evaluate import Evaluation, evaluate, scored_classes
-from vitkiln.engine.guards.images import warn_of_lost_edges
-from vitkiln.engine.guards.patches import check_whole_patches
-from vitkiln.engine.inference import check_same_layers
+from vitkiln.engine.checkpoint.preprocessing import recorded_by
+from vitkiln.engine.device import Precision, build_precision, place_model
+from vitkiln.engine.inference.evaluate import Evaluation, evaluate, scored_classes
+from vitkiln.engine.inference.input_checks import check_whole_patches, warn_of_lost_edges
+from vitkiln.engine.inference.load import check_same_layers
 from vitkiln.engine.objectives.base import Start
 from vitkiln.engine.objectives.build import objective_for
-from vitkiln.engine.parallelize import has_batch_norm, place_model
-from vitkiln.engine.precision import Precision, build_precision
-from vitkiln.engine.preprocessing import recorded_by
 from vitkiln.engine.probe.features import Backbone, Features
 from vitkiln.engine.probe.fitting import Fitter, batches_of, ids_to_fit
 from vitkiln.engine.resolve import ResolvedRun
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.build import build_task
+from vitkiln.models.batch_norm import has_batch_norm
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
 from vitkiln.models.head import head_tensors

@@ -18,7 +18,7 @@ from vitkiln.engine.reports.files import (
     write_mistakes,
     write_picture,
 )
-from vitkiln.engine.scores import ROWS_AT_ONCE, average_precisions, has_predictions, label_counts
+from vitkiln.engine.tasks.scores import ROWS_AT_ONCE, average_precisions, has_predictions, label_counts
 from vitkiln.utils.log import log
 
 CONFUSED_PAIRS = 100

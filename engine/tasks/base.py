@@ -11,7 +11,7 @@ from torch import nn
 from vitkiln.data import Batch, BatchPart
 from vitkiln.data.datasets.images import Images
 from vitkiln.engine.reports.classification import warn_if_top1_flatters, write_single_label_report
-from vitkiln.engine.scores import has_predictions, single_label_scores
+from vitkiln.engine.tasks.scores import has_predictions, single_label_scores
 from vitkiln.models.classes import as_logits
 from vitkiln.utils.errors import RunError
 

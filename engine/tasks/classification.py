@@ -14,9 +14,9 @@ from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.targets.one_class import OneClass
 from vitkiln.engine.reports.classification import write_multi_label_report
-from vitkiln.engine.scores import multi_label_scores
 from vitkiln.engine.tasks.base import PerImage, Sums, Task, top_k_hits, weighted_sum
 from vitkiln.engine.tasks.losses import Loss, blend, loss_weight
+from vitkiln.engine.tasks.scores import multi_label_scores
 from vitkiln.models.classes import as_logits
 from vitkiln.models.outputs import LOGITS
 from vitkiln.utils.errors import RunError

@@ -11,7 +11,7 @@ from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.logits.outputs import PATCHES
 from vitkiln.data.logits.patches import Projection, patch_record_type, projection_hash, sample_tokens
-from vitkiln.engine.evaluate import checked_finite
+from vitkiln.engine.inference.evaluate import checked_finite
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.utils.distributed import gather_on_first_rank, rank
 from vitkiln.utils.log import log

@@ -24,10 +24,10 @@ from vitkiln.data.logits.manifest import Manifest, store_differences
 from vitkiln.data.logits.outputs import LOGITS, taught_outputs
 from vitkiln.data.migrations.files import earlier_teachers
 from vitkiln.data.targets.build import target_for
-from vitkiln.engine.inference import TrainedModel, load_trained
-from vitkiln.engine.parallelize import use_channels_last
-from vitkiln.engine.preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
-from vitkiln.engine.weights_config import config_of_weights
+from vitkiln.engine.checkpoint.preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
+from vitkiln.engine.checkpoint.stored_config import config_of_weights
+from vitkiln.engine.device import use_channels_last
+from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.units import MEAN, STD

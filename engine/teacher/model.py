@@ -21,11 +21,11 @@ from vitkiln.data.logits.patches import mean_patch
 from vitkiln.data.logits.records import RecordFormat, Records, record_format
 from vitkiln.data.logits.validation import VALIDATION_EPOCH
 from vitkiln.data.targets.build import target_for
-from vitkiln.engine.evaluate import checked_finite, evaluate, run_over, scored_classes
-from vitkiln.engine.inference import TrainedModel
+from vitkiln.engine.device import Precision
+from vitkiln.engine.inference.evaluate import checked_finite, evaluate, run_over, scored_classes
+from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.objectives.base import Objective
 from vitkiln.engine.objectives.build import objective_for
-from vitkiln.engine.precision import Precision
 from vitkiln.engine.tasks.features import NearestNeighbours, width_of
 from vitkiln.engine.teacher.members import JOINER, identity_of
 from vitkiln.models.classes import as_logits, check_coverage, in_classes

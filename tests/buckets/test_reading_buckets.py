@@ -18,7 +18,7 @@ from helpers.processes import launch
 from helpers.runs import assert_same, checkpoint, run_args, train
 from vitkiln.data import DataError, build_loader
 from vitkiln.data.sources.source import Source
-from vitkiln.engine.step_timer import StepTimer
+from vitkiln.engine.training.step_timer import StepTimer
 from vitkiln.main import main
 from vitkiln.utils.errors import StorageError
 from vitkiln.utils.storage import client, places

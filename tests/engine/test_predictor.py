@@ -14,7 +14,7 @@ from helpers.images import picture, write_folders
 from helpers.processes import launch
 from helpers.runs import metrics
 from vitkiln import VitkilnError, engine
-from vitkiln.engine.evaluate import Evaluation
+from vitkiln.engine.inference.evaluate import Evaluation
 from vitkiln.main import main
 
 
@@ -115,7 +115,9 @@ def test_weights_that_say_too_little_are_refused(tmp_path):
 
 def test_the_result_tells_the_last_epoch_from_the_best_also_after_a_resume(data, tmp_path, monkeypatch):
     scores = [10.0, 30.0, 20.0, 20.0]
-    monkeypatch.setattr("vitkiln.engine.epochs.evaluate", lambda *_, **__: Evaluation({"acc1": scores.pop(0)}, {}))
+    monkeypatch.setattr(
+        "vitkiln.engine.training.epochs.evaluate", lambda *_, **__: Evaluation({"acc1": scores.pop(0)}, {})
+    )
     for _ in range(2):
         result = engine.train(tiny_config(data, {"OUTPUT": tmp_path, "TRAIN.EPOCHS": 3}))
         assert (result.epoch, result.metrics) == (2, {"acc1": 20})

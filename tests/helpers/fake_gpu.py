@@ -10,10 +10,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
 
-from vitkiln.engine import evaluate
-from vitkiln.engine.guards.losses import NonFiniteGuard
-from vitkiln.engine.loop import Loop
-from vitkiln.engine.trainer import prepared_run
+from vitkiln.engine.inference import evaluate
+from vitkiln.engine.training.faults import NonFiniteGuard
+from vitkiln.engine.training.loop import Loop
+from vitkiln.engine.training.trainer import prepared_run
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.torch_internals import tree_leaves
 

@@ -13,7 +13,7 @@ from helpers.regression_data import REGRESSION, write_table
 from vitkiln.config import load_config
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.engine import load
-from vitkiln.engine.optimizer import build_optimizer
+from vitkiln.engine.training.optimizer import build_optimizer
 from vitkiln.main import main
 from vitkiln.models import build_model
 from vitkiln.utils.errors import ModelError

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 
-import vitkiln.engine.trainer  # noqa: F401
+import vitkiln.engine.training.trainer  # noqa: F401
 from vitkiln.data.logits.writer import EpochWriter
 from vitkiln.main import main
 

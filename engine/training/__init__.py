@@ -1,0 +1,1 @@
+"""Training: putting a run together, its loop, and its checkpoints."""
