@@ -29,15 +29,15 @@ from benchmarks.small_model import BACKBONE, MOBILE, linked, with_wrong_labels
 from vitkiln.config import load_config
 from vitkiln.data import ImageDataset, build_loader
 from vitkiln.data.augment.recipe import build_recipe, config_framing
-from vitkiln.data.logits.manifest import IMAGE_COUNT, MANIFEST, Manifest, describe_content
-from vitkiln.data.logits.probes import take_probes
-from vitkiln.data.logits.segments import segment_path
-from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.stored_images import StoredImages, list_path
-from vitkiln.data.logits.writer import plan_segment
 from vitkiln.data.resolve import open_as_given
 from vitkiln.data.sources.identity import NO_MATCH, with_ids
 from vitkiln.data.sources.index import IDENTITY
+from vitkiln.data.store.manifest import IMAGE_COUNT, MANIFEST, Manifest, describe_content
+from vitkiln.data.store.probes import take_probes
+from vitkiln.data.store.segments import segment_path
+from vitkiln.data.store.store import LogitStore
+from vitkiln.data.store.stored_images import StoredImages, list_path
+from vitkiln.data.store.writer import plan_segment
 from vitkiln.utils.arrays import write_array
 
 RELABELLED, DELETED, SEGMENTS = 15, 5, 10

@@ -26,9 +26,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also 
 
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
+from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.data.sources.entries import SPAN, Entry, Listing, Scan
 from vitkiln.data.sources.source import open_source
-from vitkiln.data.targets.class_names import imagenet_wnids
 
 
 def generate(root: Path, count: int) -> float:

@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also 
 from benchmarks.runs import Run, execute_all, mean_and_each
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
-from vitkiln.data.logits.patches import Projection, patch_record_type
+from vitkiln.data.store.patches import Projection, patch_record_type
 from vitkiln.engine import load
 from vitkiln.models.outputs import PATCHES, outputs_of
 

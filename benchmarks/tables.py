@@ -16,9 +16,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
+from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.sources.layouts import Finder
 from vitkiln.data.sources.source import open_source
-from vitkiln.data.targets.one_class import OneClass
 
 
 def make_images(folder: Path, count: int) -> None:

@@ -1,8 +1,6 @@
 """The data pipeline. The names below are its public interface."""
 
-from vitkiln.data.adapters.collate import MultiImageCollate, PromptCollate
-from vitkiln.data.adapters.distill import DistillDataset
-from vitkiln.data.adapters.sampler import DistributedSampler
+from vitkiln.data.adapters import DistillDataset, DistributedSampler, MultiImageCollate, PromptCollate
 from vitkiln.data.build import build_loader
 from vitkiln.data.datasets.images import ImageDataset
 from vitkiln.data.datasets.streams import Shard

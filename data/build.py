@@ -12,7 +12,6 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, set_value
 from vitkiln.data.augment.recipe import SMALL_IMAGE, Recipe, build_recipe
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, leave_out_trained
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.inspection import DECODING_KEYS, WHITE_LEVEL
 from vitkiln.data.loading.builder import BatchBuilder, EvalRenderer, TrainRenderer, WholeStream
@@ -20,8 +19,6 @@ from vitkiln.data.loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoade
 from vitkiln.data.loading.parts import BatchPart, Prompts, RequiredLabels, StoredLogits, TeacherInput, TextPart
 from vitkiln.data.loading.prefetch import default_device
 from vitkiln.data.loading.workers import LoaderOptions, start_method_for
-from vitkiln.data.logits.outputs import taught_outputs
-from vitkiln.data.logits.store import LogitStore, check_epochs, open_store, reusable_epochs
 from vitkiln.data.migrations.splits import split_of_state
 from vitkiln.data.pack.cache import CachedImages, with_decoded_cache
 from vitkiln.data.render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
@@ -31,6 +28,9 @@ from vitkiln.data.sampling.buckets import BucketEvalSampler, Buckets, BucketStep
 from vitkiln.data.sampling.plan import EpochOrder, ShapeSchedule, StepKind, naflex_step_kinds
 from vitkiln.data.sampling.samplers import EvalSampler, StepSampler, SweepSampler
 from vitkiln.data.shapes import Patches, Shape, Square
+from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, leave_out_trained
+from vitkiln.data.store.outputs import taught_outputs
+from vitkiln.data.store.store import LogitStore, check_epochs, open_store, reusable_epochs
 from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError

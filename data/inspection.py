@@ -18,6 +18,7 @@ from vitkiln.config import SCHEMA, is_users_choice, origin_of, saved_values, wit
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.labels.class_names import all_in_imagenet
 from vitkiln.data.shapes import Box, Image, Region
 from vitkiln.data.sources.copies import is_pixels
 from vitkiln.data.sources.decode import (
@@ -32,7 +33,6 @@ from vitkiln.data.sources.decode import (
 )
 from vitkiln.data.sources.jpeg import JPEG_START
 from vitkiln.data.sources.levels import BACKGROUNDS, bits_used, choose_background, contrasts, is_transparent
-from vitkiln.data.targets.class_names import all_in_imagenet
 from vitkiln.utils.config.files import shipped_name
 from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION, Values
 from vitkiln.utils.config.validators import AUTO

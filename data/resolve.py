@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 from yacs.config import CfgNode
 
 from vitkiln.config import with_values
-from vitkiln.data.datasets.factory import open_data
-from vitkiln.data.datasets.holdout import holds_out
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit
-from vitkiln.data.datasets.split_record import SplitRecord
-from vitkiln.data.datasets.unlabelled import add_unlabelled
 from vitkiln.data.inspection import BACKGROUND, CHOSEN_KEYS, FOLLOWS_ASPECT, WHITE_LEVEL, configure_from_images
-from vitkiln.data.logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
-from vitkiln.data.logits.outputs import projection_width
-from vitkiln.data.logits.stored_images import list_path
 from vitkiln.data.migrations.readings import READINGS
 from vitkiln.data.migrations.splits import split_of_store, with_recorded_split
 from vitkiln.data.sources.entries import NoLabels, is_number
+from vitkiln.data.splits.factory import open_data
+from vitkiln.data.splits.holdout import holds_out
+from vitkiln.data.splits.record import SplitRecord
+from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, FoundBySplit
+from vitkiln.data.splits.unlabelled import add_unlabelled
+from vitkiln.data.store.manifest import Manifest, existing_manifest, store_folder, teacher_history
+from vitkiln.data.store.outputs import projection_width
+from vitkiln.data.store.stored_images import list_path
 from vitkiln.utils.config.rules import Values
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log

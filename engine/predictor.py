@@ -16,13 +16,13 @@ from vitkiln.config import with_data_path, with_values
 from vitkiln.data.build import build_eval_loader, eval_shape
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.inspection import settle_decoding
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.prefetch import default_device
 from vitkiln.data.shapes import Patches, Square, patch_grid
 from vitkiln.data.sources.decode import Decoding
+from vitkiln.data.splits.opening import SPLIT_TITLES
 from vitkiln.engine.checkpoint.files import load_exactly
 from vitkiln.engine.checkpoint.stored_config import config_of_weights
 from vitkiln.engine.device import build_precision

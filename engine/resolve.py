@@ -14,19 +14,19 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, dump_config, origin_of, with_values
 from vitkiln.data.build import build_input_format, eval_shape, eval_size
-from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained, record_split
-from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL, check_pack_decoding
+from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.loader import SEGMENTS, TrainLoader, describe_images
-from vitkiln.data.logits.manifest import Manifest, existing_manifest, store_folder, teacher_history
-from vitkiln.data.logits.outputs import projection_width, taught_outputs
-from vitkiln.data.logits.segments import Pin
-from vitkiln.data.logits.store import LogitStore, open_store
 from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
-from vitkiln.data.targets.build import target_for
+from vitkiln.data.splits.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
+from vitkiln.data.splits.record import SplitRecord
+from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained, record_split
+from vitkiln.data.store.manifest import Manifest, existing_manifest, store_folder, teacher_history
+from vitkiln.data.store.outputs import projection_width, taught_outputs
+from vitkiln.data.store.segments import Pin
+from vitkiln.data.store.store import LogitStore, open_store
 from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.engine.checkpoint.preprocessing import follow_for_probing, follow_for_training, published_run
 from vitkiln.engine.checkpoint.stored_config import describe_origins, restore_config

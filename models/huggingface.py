@@ -19,10 +19,10 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import is_set
-from vitkiln.data.logits.probes import probe_chart
+from vitkiln.data.labels.class_names import from_label_texts
 from vitkiln.data.render.frames import EvalCrop, render_square, resize
 from vitkiln.data.sources.entries import canonical
-from vitkiln.data.targets.class_names import from_label_texts
+from vitkiln.data.store.probes import probe_chart
 from vitkiln.models.head import head_tensors, layers_with_outputs
 from vitkiln.utils.errors import ModelError
 

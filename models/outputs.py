@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitkiln.data.logits.outputs import EMBEDDING as EMBEDDING
-from vitkiln.data.logits.outputs import LOGITS as LOGITS
-from vitkiln.data.logits.outputs import PATCHES as PATCHES
-from vitkiln.data.logits.patches import FeatureMap
+from vitkiln.data.store.outputs import EMBEDDING as EMBEDDING
+from vitkiln.data.store.outputs import LOGITS as LOGITS
+from vitkiln.data.store.outputs import PATCHES as PATCHES
+from vitkiln.data.store.patches import FeatureMap
 from vitkiln.models.classes import OpenVocabularyModel, as_logits
 from vitkiln.models.head import head_modules
 from vitkiln.models.huggingface import HuggingFaceModel

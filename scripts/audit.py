@@ -8,11 +8,11 @@ import numpy as np
 from torch import nn
 
 from vitkiln.config import with_values
-from vitkiln.data.datasets.factory import open_test_split
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.datasets.separation import comparable_with
-from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.splits.factory import open_test_split
+from vitkiln.data.splits.record import SplitRecord
+from vitkiln.data.splits.separation import comparable_with
 from vitkiln.engine.audit.findings import JudgedImage, Twins, find_twins, judge_labels, ranked_twins
 from vitkiln.engine.audit.report import DOUBTFUL, FILES, write_labels, write_summary, write_twins
 from vitkiln.engine.checkpoint.files import is_ours, is_probe

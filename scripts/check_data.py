@@ -13,12 +13,12 @@ from yacs.config import CfgNode
 
 from vitkiln.data import ImageDataset
 from vitkiln.data.build import build_loader_options
-from vitkiln.data.datasets.factory import open_data_path, open_test_split
 from vitkiln.data.inspection import DECODING_KEYS, configure_from_images
 from vitkiln.data.loading.workers import run_in_workers
 from vitkiln.data.sources.decode import unzipped
 from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
+from vitkiln.data.splits.factory import open_data_path, open_test_split
 from vitkiln.scripts.job import Job
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_start, world_size
 from vitkiln.utils.errors import RunError

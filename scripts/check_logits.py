@@ -9,12 +9,12 @@ from vitkiln.data import Loader
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import StoredLogits
-from vitkiln.data.logits.manifest import read_manifest, store_folder
-from vitkiln.data.logits.outputs import EMBEDDING, PATCHES
-from vitkiln.data.logits.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
-from vitkiln.data.logits.records import TopK, TopKFormat
-from vitkiln.data.logits.store import LogitStore, check_complete, epochs_to_store
 from vitkiln.data.sampling.samplers import SweepSampler
+from vitkiln.data.store.manifest import read_manifest, store_folder
+from vitkiln.data.store.outputs import EMBEDDING, PATCHES
+from vitkiln.data.store.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
+from vitkiln.data.store.records import TopK, TopKFormat
+from vitkiln.data.store.store import LogitStore, check_complete, epochs_to_store
 from vitkiln.engine.inference.evaluate import checked_finite
 from vitkiln.engine.resolve import resolve
 from vitkiln.engine.teacher.members import teacher_changes, warn_of_students_flags

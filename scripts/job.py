@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.data.datasets.separation import NOTHING_EARLIER, Earlier
+from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.resolve import continuing
 from vitkiln.models.onnx import OnnxModel

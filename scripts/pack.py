@@ -8,10 +8,8 @@ from yacs.config import CfgNode
 
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.datasets.custom import CustomImages
-from vitkiln.data.datasets.factory import open_data_path, open_test_split
-from vitkiln.data.datasets.finding import data_root
-from vitkiln.data.datasets.separation import Earlier
 from vitkiln.data.inspection import DECODING_KEYS, SAMPLE, configure_from_images, packed_decoding
+from vitkiln.data.labels.no_labels import Unlabelled
 from vitkiln.data.pack.shards import (
     DEFAULT_DECODED_SIDE,
     Conversion,
@@ -24,7 +22,9 @@ from vitkiln.data.pack.shards import (
 from vitkiln.data.pack.splits import Packable, ParquetSplit, find_parquet
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description
-from vitkiln.data.targets.no_labels import Unlabelled
+from vitkiln.data.splits.factory import open_data_path, open_test_split
+from vitkiln.data.splits.finding import data_root
+from vitkiln.data.splits.separation import Earlier
 from vitkiln.scripts.job import Job
 from vitkiln.utils.config.rules import Values
 from vitkiln.utils.distributed import world_size

@@ -1,1 +1,1 @@
-"""Data sets as the loader sees them: splits on disk, class lists, users' own sets and streams."""
+"""Data sets as the loader sees them: images on disk, users' own sets and streams."""

@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 
 from vitkiln.data.datasets.images import Images, Sample
+from vitkiln.data.labels.base import UNLABELLED, Label, Target
+from vitkiln.data.labels.no_labels import Unlabelled
 from vitkiln.data.shapes import Image, Wanted
 from vitkiln.data.sources.decode import (
     Decoding,
@@ -29,8 +31,6 @@ from vitkiln.data.sources.decode import (
 from vitkiln.data.sources.entries import Scan, is_image, is_unreadable_image, report_skipped, walk
 from vitkiln.data.sources.jpeg import ORIENTATION, turned
 from vitkiln.data.sources.levels import on_background, to_eight_bits
-from vitkiln.data.targets.base import UNLABELLED, Label, Target
-from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.user_code import user_code

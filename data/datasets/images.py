@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from vitkiln.data.labels.base import Label, Target, count_classes
+from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.shapes import FILL, Image, Wanted
 from vitkiln.data.sources.copies import Encoded
 from vitkiln.data.sources.decode import Decoding, decode_region, image_size
 from vitkiln.data.sources.reading import RETRY_SECONDS, is_images_fault, is_transient, with_retries
 from vitkiln.data.sources.source import Source
-from vitkiln.data.targets.base import Label, Target, count_classes
-from vitkiln.data.targets.one_class import OneClass
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
 from vitkiln.utils.storage.files import ArchiveChanged

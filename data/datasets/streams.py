@@ -12,9 +12,9 @@ from torch.utils.data import get_worker_info
 from vitkiln.data.datasets.custom import CustomImages, unpack_item
 from vitkiln.data.datasets.images import SOME_ITEMS, Sample
 from vitkiln.data.datasets.wrappers import MappedStream, Portable
+from vitkiln.data.labels.base import Target
 from vitkiln.data.shapes import Wanted
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.targets.base import Target
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws

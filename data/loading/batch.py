@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.logits.patches import FeatureMap
-from vitkiln.data.logits.records import TopK, spread
+from vitkiln.data.labels.base import partners
 from vitkiln.data.sampling.plan import Step
-from vitkiln.data.targets.base import partners
+from vitkiln.data.store.patches import FeatureMap
+from vitkiln.data.store.records import TopK, spread
 
 # The loader fills these only in some batches, or only on the device. A batch part may not use their names.
 RESERVED_FIELDS = (

@@ -15,6 +15,7 @@ from vitkiln.data.augment.recipe import Recipe
 from vitkiln.data.augment.views import draw_crop, draw_uncropped_views
 from vitkiln.data.datasets.images import Images, Sample
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.labels.base import Label
 from vitkiln.data.loading.batch import RESERVED_FIELDS, Fields
 from vitkiln.data.loading.parts import BatchPart, StoredLogits
 from vitkiln.data.render.canvas import Canvas, InputFormat
@@ -23,7 +24,6 @@ from vitkiln.data.render.paint import Crop, paint
 from vitkiln.data.sampling.plan import Step
 from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.data.shapes import Box, Patches, Region, Shape, frame_size
-from vitkiln.data.targets.base import Label
 from vitkiln.utils.errors import DataError, StorageError, VitkilnError
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.user_code import user_code

@@ -21,12 +21,12 @@ from vitkiln.data.loading.builder import BatchBuilder, WholeStream
 from vitkiln.data.loading.parts import StoredLogits
 from vitkiln.data.loading.prefetch import Prefetcher
 from vitkiln.data.loading.workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
-from vitkiln.data.logits.reader import StoreReader
-from vitkiln.data.logits.segments import Segment
 from vitkiln.data.sampling.buckets import BucketStepSampler
 from vitkiln.data.sampling.plan import replayed_epoch
 from vitkiln.data.sampling.samplers import BatchRequest, EvalSampler, StepSampler
 from vitkiln.data.shapes import Patches, Shape, frame_size
+from vitkiln.data.store.reader import StoreReader
+from vitkiln.data.store.segments import Segment
 from vitkiln.utils.errors import DataError, RunError, differences, disk_size, too_many_bad_images
 from vitkiln.utils.log import log
 from vitkiln.utils.machine import ranks_on_machine

@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.data.datasets.images import Images, Sample
+from vitkiln.data.labels.base import UNLABELLED
+from vitkiln.data.labels.class_names import readable
 from vitkiln.data.loading.batch import DistinctTexts, Fields
-from vitkiln.data.logits.patches import PatchFormat
-from vitkiln.data.logits.reader import StoreReader
-from vitkiln.data.logits.records import image_check
-from vitkiln.data.logits.validation import ValidationOutputs
 from vitkiln.data.render.canvas import InputFormat
 from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.data.shapes import Shape
-from vitkiln.data.targets.base import UNLABELLED
-from vitkiln.data.targets.class_names import readable
+from vitkiln.data.store.patches import PatchFormat
+from vitkiln.data.store.reader import StoreReader
+from vitkiln.data.store.records import image_check
+from vitkiln.data.store.validation import ValidationOutputs
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import Draws
 

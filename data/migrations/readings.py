@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from vitkiln.data.labels.cells import TAG_SEPARATORS, split_cell
+from vitkiln.data.labels.flags import FlagMeaning, parse_score
+from vitkiln.data.labels.label_lists import choose_separators, given_separator
+from vitkiln.data.labels.numbers import Numbers
+from vitkiln.data.labels.one_class import OneClass
+from vitkiln.data.labels.tags import Tags, cleaned_tag
 from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label
 from vitkiln.data.sources.layouts import Finder
-from vitkiln.data.targets.cells import TAG_SEPARATORS, split_cell
-from vitkiln.data.targets.flags import FlagMeaning, parse_score
-from vitkiln.data.targets.label_lists import choose_separators, given_separator
-from vitkiln.data.targets.numbers import Numbers
-from vitkiln.data.targets.one_class import OneClass
-from vitkiln.data.targets.tags import Tags, cleaned_tag
 
 Rows = Iterable[tuple[Place, ImageT, Written]]
 _TRUE, _FALSE = {"1", "1.0", "True", "TRUE", "true"}, {"0", "0.0", "False", "FALSE", "false"}

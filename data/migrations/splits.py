@@ -16,18 +16,18 @@ from numpy.typing import NDArray
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, merge_settings, with_values
-from vitkiln.data.datasets.factory import open_data_path
-from vitkiln.data.datasets.grouping import has_groups
-from vitkiln.data.datasets.holdout import NO_HOLDOUT, TRAIN, VAL, Holdout, group_draw, holds_out
-from vitkiln.data.datasets.separation import MOST_RECORDED, Earlier, allows_overlap, selections
-from vitkiln.data.datasets.split_record import SplitRecord, as_rows
-from vitkiln.data.datasets.splits import for_debugging
 from vitkiln.data.migrations.readings import LATEST, READINGS
 from vitkiln.data.sources.entries import FILE, NO_CLASS, canonical
 from vitkiln.data.sources.identity import MOST_READ, NO_MATCH, is_among, match_images, with_ids
 from vitkiln.data.sources.index import IDENTITY, Index
 from vitkiln.data.sources.source import Source
 from vitkiln.data.sources.tables.groups import NO_GROUP
+from vitkiln.data.splits.factory import open_data_path
+from vitkiln.data.splits.grouping import has_groups
+from vitkiln.data.splits.holdout import NO_HOLDOUT, TRAIN, VAL, Holdout, group_draw, holds_out
+from vitkiln.data.splits.opening import for_debugging
+from vitkiln.data.splits.record import SplitRecord, as_rows
+from vitkiln.data.splits.separation import MOST_RECORDED, Earlier, allows_overlap, selections
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError, VitkilnError

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from vitkiln.data.logits.segments import segment_path
-from vitkiln.data.logits.store import LogitStore, can_be_listed
-from vitkiln.data.logits.stored_images import list_path, read_ids
+from vitkiln.data.store.segments import segment_path
+from vitkiln.data.store.store import LogitStore, can_be_listed
+from vitkiln.data.store.stored_images import list_path, read_ids
 from vitkiln.utils.arrays import write_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import file_lock

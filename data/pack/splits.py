@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from vitkiln.data.datasets.images import ImageDataset
+from vitkiln.data.labels.class_names import from_label_texts
 from vitkiln.data.sources.entries import SPLIT_NAMES, is_hidden
 from vitkiln.data.sources.identity import with_ids
 from vitkiln.data.sources.packed import FOUND
 from vitkiln.data.sources.reading import is_images_fault
-from vitkiln.data.targets.class_names import from_label_texts
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
 from vitkiln.utils.random import Draws

@@ -106,7 +106,7 @@ class LabelFile:
 
 
 class LabelReader(Protocol):
-    """The part of a target that the layouts use. `Target` in data/targets/ describes it."""
+    """The part of a target that the layouts use. `Target` in data/labels/ describes it."""
 
     @property
     def allows_blanks(self) -> bool: ...

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from vitkiln.data.targets.class_names import readable
+from vitkiln.data.labels.class_names import readable
 from vitkiln.engine.audit.findings import JudgedImage, Twins
 from vitkiln.engine.reports.files import MISTAKES, draw_contact_sheet, write_csv, write_picture
 from vitkiln.utils.run_files import write_run_file

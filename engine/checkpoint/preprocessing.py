@@ -12,8 +12,8 @@ from vitkiln.config import SCHEMA, config_values, is_set, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, WHITE_LEVEL
+from vitkiln.data.labels.build import TARGET_KEYS
 from vitkiln.data.render.canvas import NAMED_STATISTICS
-from vitkiln.data.targets.build import TARGET_KEYS
 from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_models import describe_pretrained

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from timm.models import save_for_hf
 
 from vitkiln.data.build import build_eval_crop, eval_shapes, eval_size
+from vitkiln.data.labels.class_names import readable
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.shapes import frame_size
-from vitkiln.data.targets.class_names import readable
 from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
 from vitkiln.engine.inference.load import TrainedModel, from_weights
 from vitkiln.engine.objectives.build import objective_for

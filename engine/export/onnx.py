@@ -10,12 +10,12 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes, eval_size
-from vitkiln.data.logits.probes import probe_chart
 from vitkiln.data.render.canvas import Canvas
 from vitkiln.data.render.frames import paint_for_evaluation, resize
 from vitkiln.data.shapes import Image, Square
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
+from vitkiln.data.store.probes import probe_chart
 from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
 from vitkiln.engine.export.preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
 from vitkiln.engine.inference.load import TrainedModel

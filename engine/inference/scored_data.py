@@ -9,15 +9,15 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, is_set, new_conflicts, with_values
-from vitkiln.data.datasets.holdout import HOLDOUT_KEYS, NO_HOLDOUT, VAL, holds_out
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.datasets.separation import Earlier, comparable_with, leave_out_trained
-from vitkiln.data.datasets.split_record import SplitRecord
-from vitkiln.data.datasets.splits import SPLIT_TITLES
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given
 from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.identity import differ
 from vitkiln.data.sources.labels import SPELLING
+from vitkiln.data.splits.holdout import HOLDOUT_KEYS, NO_HOLDOUT, VAL, holds_out
+from vitkiln.data.splits.opening import SPLIT_TITLES
+from vitkiln.data.splits.record import SplitRecord
+from vitkiln.data.splits.separation import Earlier, comparable_with, leave_out_trained
 from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError

@@ -10,8 +10,8 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.targets.base import Target
-from vitkiln.data.targets.class_names import readable
+from vitkiln.data.labels.base import Target
+from vitkiln.data.labels.class_names import readable
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.losses import Loss
 from vitkiln.models.weights.read import Weights

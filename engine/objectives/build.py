@@ -2,7 +2,7 @@
 
 from yacs.config import CfgNode
 
-from vitkiln.data.targets.build import target_for
+from vitkiln.data.labels.build import target_for
 from vitkiln.engine.objectives.base import Objective
 from vitkiln.engine.objectives.numbers import NumbersObjective
 from vitkiln.engine.objectives.one_class import OneClassObjective

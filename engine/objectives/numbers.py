@@ -9,8 +9,8 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.labels.numbers import Numbers
 from vitkiln.data.sources.entries import some_of
-from vitkiln.data.targets.numbers import Numbers
 from vitkiln.engine.objectives.base import Objective, Prediction, Start, Verdict
 from vitkiln.engine.reports.regression import mean_scores, scores_by_column
 from vitkiln.engine.tasks.base import Task

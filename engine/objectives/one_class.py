@@ -13,9 +13,9 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.labels.base import partners
+from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.targets.base import partners
-from vitkiln.data.targets.one_class import OneClass
 from vitkiln.engine.objectives.base import Objective, Prediction, Verdict, ranked
 from vitkiln.engine.tasks.base import Task, weighted_sum
 from vitkiln.engine.tasks.classification import Classification, Distillation

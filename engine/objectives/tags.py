@@ -9,7 +9,7 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.targets.tags import Tags
+from vitkiln.data.labels.tags import Tags
 from vitkiln.engine.objectives.base import Objective, Prediction, Verdict, ranked
 from vitkiln.engine.tasks.base import Task, weighted_sum
 from vitkiln.engine.tasks.classification import MultiLabel, MultiLabelDistillation, where_known

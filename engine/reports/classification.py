@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.targets.class_names import readable
+from vitkiln.data.labels.class_names import readable
 from vitkiln.engine.reports.files import (
     MISTAKES,
     Outcomes,

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.data.targets.class_names import readable
+from vitkiln.data.labels.class_names import readable
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import discard_run_files, write_lines, write_run_file

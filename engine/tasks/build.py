@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data import BatchPart
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, learns_classes, taught_outputs
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, learns_classes, taught_outputs
 from vitkiln.engine.objectives.base import Objective
 from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.tasks.base import PerImage, Sums, Task

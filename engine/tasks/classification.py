@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.targets.one_class import OneClass
+from vitkiln.data.labels.one_class import OneClass
 from vitkiln.engine.reports.classification import write_multi_label_report
 from vitkiln.engine.tasks.base import PerImage, Sums, Task, top_k_hits, weighted_sum
 from vitkiln.engine.tasks.losses import Loss, blend, loss_weight

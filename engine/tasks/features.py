@@ -12,8 +12,8 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.logits.outputs import learns_classes, taught_outputs
-from vitkiln.data.logits.patches import FeatureMap, mean_patch
+from vitkiln.data.store.outputs import learns_classes, taught_outputs
+from vitkiln.data.store.patches import FeatureMap, mean_patch
 from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.tasks.base import PerImage, Sums, Task, weighted_sum
 from vitkiln.engine.tasks.losses import loss_weight

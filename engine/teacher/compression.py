@@ -9,8 +9,8 @@ from yacs.config import CfgNode
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.logits.outputs import PATCHES
-from vitkiln.data.logits.patches import Projection, patch_record_type, projection_hash, sample_tokens
+from vitkiln.data.store.outputs import PATCHES
+from vitkiln.data.store.patches import Projection, patch_record_type, projection_hash, sample_tokens
 from vitkiln.engine.inference.evaluate import checked_finite
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.utils.distributed import gather_on_first_rank, rank

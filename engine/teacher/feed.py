@@ -12,10 +12,10 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import BatchPart, StoredLogits
-from vitkiln.data.logits.manifest import read_manifest, store_folder
-from vitkiln.data.logits.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
-from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.validation import (
+from vitkiln.data.store.manifest import read_manifest, store_folder
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
+from vitkiln.data.store.store import LogitStore
+from vitkiln.data.store.validation import (
     ValidationOutputs,
     gather_validation,
     read_validation,

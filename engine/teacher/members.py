@@ -20,10 +20,10 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, origin_of, output_root, with_values
 from vitkiln.data.build import build_input_format, eval_shape
-from vitkiln.data.logits.manifest import Manifest, store_differences
-from vitkiln.data.logits.outputs import LOGITS, taught_outputs
+from vitkiln.data.labels.build import target_for
 from vitkiln.data.migrations.files import earlier_teachers
-from vitkiln.data.targets.build import target_for
+from vitkiln.data.store.manifest import Manifest, store_differences
+from vitkiln.data.store.outputs import LOGITS, taught_outputs
 from vitkiln.engine.checkpoint.preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
 from vitkiln.engine.checkpoint.stored_config import config_of_weights
 from vitkiln.engine.device import use_channels_last

@@ -13,14 +13,14 @@ from yacs.config import CfgNode
 
 from vitkiln.data.build import build_eval_crop, build_eval_loader, teacher_input
 from vitkiln.data.datasets.images import Images, Selection
+from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.batch import Batch, Samples
 from vitkiln.data.loading.loader import EvalLoader, Loader
 from vitkiln.data.loading.parts import BatchPart, ImageChecks, TeacherInput
-from vitkiln.data.logits.outputs import taught_outputs
-from vitkiln.data.logits.patches import mean_patch
-from vitkiln.data.logits.records import RecordFormat, Records, record_format
-from vitkiln.data.logits.validation import VALIDATION_EPOCH
-from vitkiln.data.targets.build import target_for
+from vitkiln.data.store.outputs import taught_outputs
+from vitkiln.data.store.patches import mean_patch
+from vitkiln.data.store.records import RecordFormat, Records, record_format
+from vitkiln.data.store.validation import VALIDATION_EPOCH
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import checked_finite, evaluate, run_over, scored_classes
 from vitkiln.engine.inference.load import TrainedModel

@@ -9,12 +9,12 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
-from vitkiln.data.datasets.holdout import TRAIN
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
+from vitkiln.data.splits.holdout import TRAIN
+from vitkiln.data.splits.record import SplitRecord
 from vitkiln.engine.device import Precision
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.classification import Classification

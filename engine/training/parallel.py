@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from yacs.config import CfgNode
 
 from vitkiln.data import Batch
-from vitkiln.data.logits.outputs import PATCHES, learns_classes, taught_outputs
+from vitkiln.data.store.outputs import PATCHES, learns_classes, taught_outputs
 from vitkiln.engine.tasks.base import Sums, Task
 from vitkiln.engine.tasks.build import checked_train_sums
 from vitkiln.utils.distributed import mean_in_rank_order, world_size

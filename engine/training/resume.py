@@ -7,9 +7,9 @@ from typing import Any
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
-from vitkiln.data.datasets.holdout import TRAIN
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.sources.identity import differ
+from vitkiln.data.splits.holdout import TRAIN
 from vitkiln.engine.checkpoint.files import check_resumable, is_ours, newest_usable, read_if_usable, set_aside
 from vitkiln.engine.checkpoint.stored_config import _stored_values
 from vitkiln.engine.inference.scored_data import _recorded, validated_on

@@ -15,16 +15,19 @@ from vitkiln.data import Batch, Loader
 from vitkiln.data.augment.recipe import build_recipe
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.separation import Earlier, leave_out_trained
-from vitkiln.data.datasets.split_record import SplitRecord
 from vitkiln.data.loading.parts import ImageChecks
-from vitkiln.data.logits.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
-from vitkiln.data.logits.outputs import LOGITS, PATCHES, taught_outputs
-from vitkiln.data.logits.patches import patch_record_type
-from vitkiln.data.logits.segments import list_segments, segment_path
-from vitkiln.data.logits.store import LogitStore, epochs_to_store
-from vitkiln.data.logits.validation import gather_validation
-from vitkiln.data.logits.writer import (
+from vitkiln.data.migrations.stores import list_images
+from vitkiln.data.resolve import open_for_training
+from vitkiln.data.sampling.samplers import SweepSampler
+from vitkiln.data.splits.record import SplitRecord
+from vitkiln.data.splits.separation import Earlier, leave_out_trained
+from vitkiln.data.store.manifest import Manifest, existing_manifest, other_targets, store_differences, store_folder
+from vitkiln.data.store.outputs import LOGITS, PATCHES, taught_outputs
+from vitkiln.data.store.patches import patch_record_type
+from vitkiln.data.store.segments import list_segments, segment_path
+from vitkiln.data.store.store import LogitStore, epochs_to_store
+from vitkiln.data.store.validation import gather_validation
+from vitkiln.data.store.writer import (
     PARTIAL,
     EpochWriter,
     check_folder_is_new,
@@ -35,9 +38,6 @@ from vitkiln.data.logits.writer import (
     take_in,
     write_segment,
 )
-from vitkiln.data.migrations.stores import list_images
-from vitkiln.data.resolve import open_for_training
-from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.engine.device import kernel_settings
 from vitkiln.engine.inference.evaluate import checked_finite
 from vitkiln.engine.resolve import ResolvedRun, resolve

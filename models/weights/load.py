@@ -11,9 +11,9 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import config_values
-from vitkiln.data.logits.outputs import learns_classes
 from vitkiln.data.sources.entries import canonical
 from vitkiln.data.sources.labels import read_class_names
+from vitkiln.data.store.outputs import learns_classes
 from vitkiln.models.classes import class_rows, imagenet_classes
 from vitkiln.models.factory import is_timms
 from vitkiln.models.head import head_tensors

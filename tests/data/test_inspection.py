@@ -18,9 +18,9 @@ from vitkiln.config import load_config
 from vitkiln.data import build_loader
 from vitkiln.data.datasets.custom import CustomImages, GivenImages
 from vitkiln.data.inspection import Thumbnail, mirror_confuses
+from vitkiln.data.labels.no_labels import Unlabelled
 from vitkiln.data.sources.decode import Decoding, decode
 from vitkiln.data.sources.levels import bits_used
-from vitkiln.data.targets.no_labels import Unlabelled
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError

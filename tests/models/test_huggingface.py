@@ -13,7 +13,7 @@ from PIL import Image
 
 from helpers.configs import words
 from helpers.runs import checkpoint, metrics
-from vitkiln.data.targets.class_names import from_label_texts, imagenet_wnids
+from vitkiln.data.labels.class_names import from_label_texts, imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.errors import ModelError

@@ -12,7 +12,7 @@ from helpers.configs import tiny_config
 from helpers.images import picture, write_folders
 from helpers.layouts import contents, datasets, expected, labels
 from vitkiln.data import DataError
-from vitkiln.data.datasets.factory import open_data
+from vitkiln.data.splits.factory import open_data
 from vitkiln.main import main
 
 

@@ -33,11 +33,11 @@ from helpers.layouts import (
 )
 from helpers.runs import metrics, run_args
 from vitkiln.data import DataError, build_loader
+from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.data.sources import source
 from vitkiln.data.sources.entries import Entry
 from vitkiln.data.sources.index import build_index
 from vitkiln.data.sources.index_file import cached_index
-from vitkiln.data.targets.class_names import imagenet_wnids
 from vitkiln.main import main
 
 JPEG, VAL_JPEG = encoded(0), encoded(1)
@@ -163,7 +163,7 @@ def test_two_layouts_need_a_key(tmp_path):
 
 
 def test_debug_keeps_few_images_and_all_classes(small_set, monkeypatch):
-    monkeypatch.setattr("vitkiln.data.datasets.splits.DEBUG_IMAGES", 2)
+    monkeypatch.setattr("vitkiln.data.splits.opening.DEBUG_IMAGES", 2)
     train, _ = datasets(small_set, {"DATA.DEBUG": True})
     assert (labels(train), len(train.classes)) == ([0, 2], 3)
 

@@ -21,9 +21,9 @@ from helpers.layouts import contents, datasets, encoded, image_set, tar_bytes, w
 from helpers.processes import environment
 from helpers.runs import train
 from vitkiln.data import build_loader
+from vitkiln.data.labels.class_names import labels_in
 from vitkiln.data.sources.index import build_index
 from vitkiln.data.sources.source import Source
-from vitkiln.data.targets.class_names import labels_in
 from vitkiln.utils.errors import DataError
 
 JPEG = encoded(0)

@@ -8,7 +8,7 @@ import pytest
 
 from helpers import layouts
 from helpers.configs import tiny_config
-from vitkiln.data.datasets.splits import open_datasets
+from vitkiln.data.splits.opening import open_datasets
 from vitkiln.utils.errors import DataError
 
 HOLDOUT = {"DATA.VAL_HOLDOUT": 0.3}

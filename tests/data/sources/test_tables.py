@@ -16,9 +16,9 @@ from helpers import layouts
 from helpers.configs import tiny_config
 from helpers.images import picture
 from vitkiln.data.build import build_loader
-from vitkiln.data.datasets.factory import open_data
-from vitkiln.data.datasets.splits import open_datasets
 from vitkiln.data.sources.labels import clean_label
+from vitkiln.data.splits.factory import open_data
+from vitkiln.data.splits.opening import open_datasets
 from vitkiln.utils.errors import DataError
 
 PARTS = ["bolt", "nut", "washer"]

@@ -8,9 +8,9 @@ from torchvision.datasets import FakeData
 from helpers.configs import SGD, tiny_config
 from helpers.runs import assert_same, checkpoint, train
 from vitkiln.data.datasets.custom import CustomImages
+from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.targets.build import target_for
 from vitkiln.engine.objectives.build import objective_for
 from vitkiln.main import main
 

@@ -12,9 +12,9 @@ from helpers.configs import NAFLEX
 from helpers.images import picture
 from helpers.runs import metrics, train
 from vitkiln.data.datasets.custom import CustomImages
+from vitkiln.data.labels.class_names import imagenet_wnids
+from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.targets.class_names import imagenet_wnids
-from vitkiln.data.targets.one_class import OneClass
 from vitkiln.engine.reports import regression
 from vitkiln.engine.reports.classification import warn_if_top1_flatters, write_single_label_report
 from vitkiln.engine.reports.files import draw_confusion_matrix

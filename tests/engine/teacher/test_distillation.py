@@ -19,10 +19,10 @@ from helpers.processes import launch
 from helpers.runs import checkpoint, metrics, run_args
 from helpers.teachers import TEACHER, write_teacher
 from vitkiln.data import DataError, DistillDataset, Normalisation, build_loader
-from vitkiln.data.logits.records import record_checks, record_type
+from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.data.render import ops
 from vitkiln.data.sampling.plan import epoch_content
-from vitkiln.data.targets.class_names import imagenet_wnids
+from vitkiln.data.store.records import record_checks, record_type
 from vitkiln.engine.tasks.classification import Distillation
 from vitkiln.main import main
 from vitkiln.models.classes import SelectClasses
@@ -205,7 +205,7 @@ def test_what_a_student_may_change(original):
 def test_an_image_replaced_in_a_large_set_is_refused_when_it_is_used(saved, monkeypatch):
     path = sorted(saved.data.glob("train/*/*"))[epoch_content(21, 0, 0)[-1]]
     Image.open(path).transpose(Image.FLIP_LEFT_RIGHT).save(path)
-    monkeypatch.setattr("vitkiln.data.logits.stored_images.MOST_READ", 1)
+    monkeypatch.setattr("vitkiln.data.store.stored_images.MOST_READ", 1)
     loader = saved.loader({"DATA.BATCH_SIZE": 2})
     with pytest.raises(DataError, match=f"{path.name} is not the image that the teacher saw.*run save-logits"):
         list(loader)

@@ -20,10 +20,10 @@ from helpers.processes import launch
 from helpers.runs import assert_same, checkpoint, run_args
 from helpers.teachers import TEACHER, write_teacher
 from vitkiln.data import DataError, DistillDataset, build_loader
-from vitkiln.data.logits.store import LogitStore
-from vitkiln.data.logits.writer import EpochWriter
 from vitkiln.data.sources import identity
 from vitkiln.data.sources.index import IDENTITY
+from vitkiln.data.store.store import LogitStore
+from vitkiln.data.store.writer import EpochWriter
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.main import main
 
@@ -167,7 +167,7 @@ def test_a_run_that_began_on_an_incomplete_store_goes_on_as_it_began(project, mo
     project.files()[0].unlink()
     with monkeypatch.context() as patch:  # As earlier releases did.
         patch.setattr(LogitStore, "require_images", LogitStore.find_images)
-        patch.setattr("vitkiln.data.logits.store.check_complete", lambda order, epochs: None)
+        patch.setattr("vitkiln.data.store.store.check_complete", lambda order, epochs: None)
         project.run("train", output="whole")
     printed = project.run(f"train --resume {next(project.folder.glob('whole/*/*/ckpt_epoch_0.pth'))}")
     assert "lacks 1 of the 23" in printed

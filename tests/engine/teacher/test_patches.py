@@ -16,7 +16,7 @@ from helpers.processes import launch
 from helpers.runs import assert_same, checkpoint, metrics, run_args
 from helpers.teachers import TEACHER, write_teacher
 from vitkiln.data import DataError, DistillDataset, build_loader
-from vitkiln.data.logits.patches import FeatureMap, PatchFormat, Projection
+from vitkiln.data.store.patches import FeatureMap, PatchFormat, Projection
 from vitkiln.engine.tasks.features import patch_distances
 from vitkiln.main import main
 from vitkiln.models.huggingface import HuggingFaceModel

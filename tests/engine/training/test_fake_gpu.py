@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from combinations import KINDS, NAMES, add_images, write_data
 
+from helpers.combinations import KINDS, NAMES, add_images, write_data
 from helpers.configs import NAFLEX, RESNET, tiny_config
 from helpers.fake_gpu import ON_GPU, steps_on_fake_gpu
 from helpers.runs import metrics, train

@@ -10,12 +10,12 @@ import time
 
 import psutil
 import pytest
-from soak import last_step, soak
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers.configs import NAFLEX, SGD
 from helpers.processes import descendants, launch, started, two_machines, wait_until
 from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.soak import last_step, soak
 from vitkiln.engine.checkpoint.files import read_if_usable
 from vitkiln.engine.tasks.base import top_k_hits
 from vitkiln.main import main

@@ -9,7 +9,7 @@ import signal
 import sys
 
 import vitkiln.engine.training.trainer  # noqa: F401
-from vitkiln.data.logits.writer import EpochWriter
+from vitkiln.data.store.writer import EpochWriter
 from vitkiln.main import main
 
 

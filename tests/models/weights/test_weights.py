@@ -13,7 +13,7 @@ from yacs.config import CfgNode
 
 from helpers.configs import NAFLEX, SWIN, SWINV2, TINY_VIT, tiny_config
 from helpers.runs import checkpoint, metrics, run_args
-from vitkiln.data.targets.class_names import imagenet_wnids
+from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models import ModelError, build_model
 

@@ -1,1 +1,0 @@
-"""Pieces of the pipeline for a user's own `DataLoader`."""

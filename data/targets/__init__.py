@@ -1,1 +1,0 @@
-"""Targets: a file for each kind of label. Code elsewhere asks the target, and never which kind it is."""
