@@ -22,7 +22,7 @@ from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES, taught_output
 from vitkiln.data.store.store import check_epochs, open_store, reusable_epochs
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.torch_internals import tree_map
 
 
@@ -161,7 +161,7 @@ class PromptCollate:
         labels = [UNLABELLED if sample[1] is None else int(sample[1]) for sample in samples]
         captions = [sample[2] if len(sample) > 2 else None for sample in samples]
         # A user's DataLoader gives no position to key the draw by, so draw from the generator that it has seeded.
-        draws = [Draws("template", int(torch.randint(1 << 62, ())))] * len(samples)
+        draws = [KeyedRng("template", int(torch.randint(1 << 62, ())))] * len(samples)
         ids, mask = torch.from_numpy(self.prompts.for_samples(labels, captions, draws))
         images = stack_images([sample[0] for sample in samples])
         return {

@@ -39,7 +39,7 @@ from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 EXIF, BACKGROUND, WHITE_LEVEL = DECODING_KEYS = ("DATA.APPLY_EXIF", "DATA.BACKGROUND", "DATA.WHITE_LEVEL")
 FLIP, FOLLOWS_ASPECT, EVAL_CROP = "AUG.HFLIP", "AUG.CROP_FOLLOWS_ASPECT", "TEST.CROP"
@@ -186,7 +186,7 @@ def _decode_with(decoding: Decoding, *datasets: Any) -> None:
 
 
 def _sample(images: Images) -> Iterator[int]:
-    ids = Draws("inspection").permutation(len(images))[:SAMPLE].tolist()
+    ids = KeyedRng("inspection").permutation(len(images))[:SAMPLE].tolist()
     return images.fetched(ids, _FEWEST)
 
 

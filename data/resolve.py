@@ -15,7 +15,7 @@ from vitkiln.data.sources.entries import NoLabels, is_number
 from vitkiln.data.splits.factory import open_data
 from vitkiln.data.splits.holdout import holds_out
 from vitkiln.data.splits.record import SplitRecord
-from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, FoundBySplit
+from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, SchemaBySplit
 from vitkiln.data.splits.unlabelled import add_unlabelled
 from vitkiln.data.store.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from vitkiln.data.store.outputs import projection_width
@@ -35,7 +35,7 @@ class OpenedData(NamedTuple):
     earlier: Earlier  # With what a logit store adds. `val` may still hold images of its history.
 
     @property
-    def found(self) -> FoundBySplit:
+    def found(self) -> SchemaBySplit:
         splits = {"train": self.train, "val": self.val}
         return {name: split.source.found for name, split in splits.items() if isinstance(split, ImageDataset)}
 

@@ -22,13 +22,17 @@ from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given, open_for_training
 from vitkiln.data.splits.holdout import HOLDOUT_KEYS, TRAIN, VAL, holds_out
 from vitkiln.data.splits.record import SplitRecord
-from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, FoundBySplit, leave_out_trained, record_split
+from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, SchemaBySplit, leave_out_trained, record_split
 from vitkiln.data.store.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from vitkiln.data.store.outputs import projection_width, taught_outputs
 from vitkiln.data.store.segments import Pin
 from vitkiln.data.store.store import LogitStore, open_store
 from vitkiln.engine.checkpoint.files import is_ours
-from vitkiln.engine.checkpoint.preprocessing import follow_for_probing, follow_for_training, published_run
+from vitkiln.engine.checkpoint.preprocessing import (
+    published_run,
+    use_backbone_preprocessing,
+    use_pretrained_preprocessing,
+)
 from vitkiln.engine.checkpoint.stored_config import describe_origins, restore_config
 from vitkiln.engine.device import build_precision
 from vitkiln.engine.inference.load import TrainedModel
@@ -55,7 +59,7 @@ class ResolvedRun:
     train_set: Images | None  # None when only evaluating.
     val_set: Images
     classes: list[str]  # Of the model.
-    found: FoundBySplit  # What had to be worked out to read the data.
+    found: SchemaBySplit  # What had to be worked out to read the data.
     embedding_width: int = 0  # If the head is a projection to the teacher's features, and learns no classes.
     teacher: Teacher | None = None  # If it runs in this job.
     store: LogitStore | None = None  # If training reads one. `train_set` then has only the images that it has.
@@ -107,7 +111,7 @@ def resolve(
     else:
         if resumed:
             config = restore_config(config, resumed, str(start))
-        config, begun_with = follow_for_training(config, start, reader), resumed.get("teacher", {})
+        config, begun_with = use_pretrained_preprocessing(config, start, reader), resumed.get("teacher", {})
         if taught_outputs(config) != [LOGITS] and not config.DISTILL.ENABLED:
             named = " and ".join(taught_outputs(config))
             raise RunError(f"DISTILL.TARGET {named} needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
@@ -228,7 +232,7 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
         values["TRAIN.CLASS_WEIGHTS"] = config.TRAIN.CLASS_WEIGHTS or config.DATA.SAMPLING
     opened = open_as_given(with_values(config, values), trains=True).inspected((*DECODING_KEYS, EVAL_CROP))
     assert opened.train is not None
-    config = follow_for_probing(opened.config, reader)
+    config = use_backbone_preprocessing(opened.config, reader)
     config = with_values(config, {"DATA.IMG_SIZE": eval_size(config)})
     history = _history_of([_starting_run(config, None, reader)], config)
     val_set = leave_out_trained(opened.val, history, config, NOTHING_EARLIER)
@@ -262,7 +266,7 @@ def _for_evaluation(
     return ResolvedRun(config, None, val_set, classes, opened.found, trained.run.get("embedding_width", 0), teacher)
 
 
-def _warn_of_other_reading(found: FoundBySplit, opened: OpenedData) -> None:
+def _warn_of_other_reading(found: SchemaBySplit, opened: OpenedData) -> None:
     """The data is read as before wherever it still can be. This tells where it could not."""
     changes = [
         f"{split} {line}"

@@ -23,7 +23,7 @@ from vitkiln.scripts.job import Job
 from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.meters import RunningSums
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 # One view's KL may be this many times the tolerance. The mean alone would hide a few views that are entirely wrong.
 OUTLIER_FACTOR = 25
@@ -118,7 +118,7 @@ def _slots_to_check(length: int, epoch: int, samples: int) -> NDArray[np.int64]:
     """All of an epoch's, or about `samples` of them in whole pairs from all over it."""
     if not 0 < samples < length:
         return np.arange(length)
-    pairs = np.sort(Draws("check", epoch).permutation(length // 2)[: (samples + 1) // 2])
+    pairs = np.sort(KeyedRng("check", epoch).permutation(length // 2)[: (samples + 1) // 2])
     return (2 * pairs[:, None] + np.arange(2)).ravel()
 
 

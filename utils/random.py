@@ -22,8 +22,8 @@ _NORMAL = NormalDist()
 _unpack_block = struct.Struct("<8Q").unpack
 
 
-class Draws:
-    """A stream of random numbers for one purpose at one place in a run, such as `Draws("crop", seed, epoch, position)`.
+class KeyedRng:
+    """Random numbers for one purpose at one place in a run, such as `KeyedRng("crop", seed, epoch, position)`.
 
     Each purpose has its own stream, so changing one augmentation leaves the others' draws alone.
     """

@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.sampling.plan import EpochOrder, expected_showings
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 SMALL_IMAGE = 32  # Up to this `IMG_SIZE`, as in Swin, images are shifted a little and never cropped at random.
 
@@ -57,7 +57,7 @@ def parse_policy(text: str) -> Policy | None:
     return Policy(candidates, layers, weights, groups[0][0].magnitude_std, groups[0][0].magnitude_max or 10)
 
 
-def draw_ops(policy: Policy, draws: Draws) -> list[Op]:
+def draw_ops(policy: Policy, draws: KeyedRng) -> list[Op]:
     ops = []
     weights = list(policy.weights or ())
     for _ in range(policy.layers):
@@ -72,7 +72,7 @@ def draw_ops(policy: Policy, draws: Draws) -> list[Op]:
     return ops
 
 
-def op_at_level(name: str, level: float, draws: Draws) -> Op:
+def op_at_level(name: str, level: float, draws: KeyedRng) -> Op:
     """Our equivalent of timm's operation `name` at `level`, which is timm's magnitude divided by 10."""
     signed = level if draws.chance(0.5) else -level
     match name:

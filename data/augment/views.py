@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from vitkiln.data.augment.recipe import Mixing, Op, Recipe, draw_ops
 from vitkiln.data.shapes import Box
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 PADDING = 4
 ERASE_AREA = (0.02, 1 / 3)
@@ -67,13 +67,13 @@ def draw_uncropped_views(recipe: Recipe, epoch: int, positions: Sequence[int], s
     if mixing := recipe.mixing:
         # Samples with the same key get the same draw.
         keys = [{"batch": step_start, "pair": position // 2, "elem": position}[mixing.mode] for position in positions]
-        of_key = {key: _draw_mix(mixing, Draws("mix", recipe.seed, epoch, key)) for key in set(keys)}
+        of_key = {key: _draw_mix(mixing, KeyedRng("mix", recipe.seed, epoch, key)) for key in set(keys)}
         mixes = [of_key[key] for key in keys]
     return [_draw_view(recipe, (recipe.seed, epoch, at), mix) for at, mix in zip(positions, mixes, strict=True)]
 
 
 def _draw_view(recipe: Recipe, place: tuple[int, int, int], mix: Mix | None) -> View:
-    frame = Draws("frame", *place)
+    frame = KeyedRng("frame", *place)
     hflip, vflip, bilinear = frame.chance(recipe.hflip), frame.chance(recipe.vflip), frame.chance(0.5)
     shift = (0.0, 0.0)
     if recipe.crop == "shift":
@@ -84,7 +84,7 @@ def _draw_view(recipe: Recipe, place: tuple[int, int, int], mix: Mix | None) -> 
 
 def draw_crop(recipe: Recipe, epoch: int, position: int, aspect: float) -> Box:
     """The crop of that view alone, which is all that a decoder needs to know."""
-    return _draw_crop(recipe, aspect, Draws("crop", recipe.seed, epoch, position))
+    return _draw_crop(recipe, aspect, KeyedRng("crop", recipe.seed, epoch, position))
 
 
 def draw_kept_tokens(seed: int, epoch: int, position: int, count: int, kept: int) -> NDArray[np.int64]:
@@ -92,11 +92,11 @@ def draw_kept_tokens(seed: int, epoch: int, position: int, count: int, kept: int
 
     The last one always does, because timm infers an image's grid from the largest coordinates that it sees.
     """
-    others = Draws("tokens", seed, epoch, position).permutation(count - 1)[: kept - 1]
+    others = KeyedRng("tokens", seed, epoch, position).permutation(count - 1)[: kept - 1]
     return np.append(np.sort(others), count - 1)
 
 
-def _draw_crop(recipe: Recipe, aspect: float, draws: Draws) -> Box:
+def _draw_crop(recipe: Recipe, aspect: float, draws: KeyedRng) -> Box:
     if recipe.crop in ("whole", "shift"):
         return Box()
     target = 1.0
@@ -112,7 +112,7 @@ def _draw_crop(recipe: Recipe, aspect: float, draws: Draws) -> Box:
     return Box((1 - width) / 2, (1 - height) / 2, width, height)
 
 
-def _place(area: float, ratio: float, draws: Draws) -> Box | None:
+def _place(area: float, ratio: float, draws: KeyedRng) -> Box | None:
     """A box of this area and width over height at a random place in the unit square, if it fits."""
     width, height = math.sqrt(area * ratio), math.sqrt(area / ratio)
     if width > 1 or height > 1:
@@ -121,21 +121,21 @@ def _place(area: float, ratio: float, draws: Draws) -> Box | None:
 
 
 def _draw_ops(recipe: Recipe, place: tuple[int, ...]) -> tuple[Op, ...]:
-    ops = draw_ops(recipe.policy, Draws("policy", *place)) if recipe.policy else []
-    if recipe.jitter and (draws := Draws("jitter", *place)).chance(recipe.jitter_probability):
+    ops = draw_ops(recipe.policy, KeyedRng("policy", *place)) if recipe.policy else []
+    if recipe.jitter and (draws := KeyedRng("jitter", *place)).chance(recipe.jitter_probability):
         names = ["brightness", "contrast", "color"]
         while names:
             name = names.pop(draws.below(len(names)))
             ops.append(Op(name, draws.uniform(max(0, 1 - recipe.jitter), 1 + recipe.jitter)))
-    if recipe.grayscale_probability and Draws("grayscale", *place).chance(recipe.grayscale_probability):
+    if recipe.grayscale_probability and KeyedRng("grayscale", *place).chance(recipe.grayscale_probability):
         ops.append(Op("color", 0.0))
-    if recipe.blur_probability and (draws := Draws("blur", *place)).chance(recipe.blur_probability):
+    if recipe.blur_probability and (draws := KeyedRng("blur", *place)).chance(recipe.blur_probability):
         ops.append(Op("blur", draws.uniform(0.1, 2.0)))
     # A blur is drawn in pixels, and kept as a fraction of the frame.
     return tuple(Op("blur", op.value / recipe.reference_size) if op.name == "blur" else op for op in ops)
 
 
-def _draw_mix(mixing: Mixing, draws: Draws) -> Mix | None:
+def _draw_mix(mixing: Mixing, draws: KeyedRng) -> Mix | None:
     if not draws.chance(mixing.probability):
         return None
     switch = draws.chance(mixing.switch_probability)
@@ -153,7 +153,7 @@ def _draw_mix(mixing: Mixing, draws: Draws) -> Mix | None:
 
 def _draw_erase(recipe: Recipe, place: tuple[int, ...]) -> Erase | None:
     erasing = recipe.erasing
-    if not erasing or not (draws := Draws("erase", *place)).chance(erasing.probability):
+    if not erasing or not (draws := KeyedRng("erase", *place)).chance(erasing.probability):
         return None
     key, count = draws.below(1 << 62), 1 + draws.below(erasing.max_count)
     if erasing.by_patch:

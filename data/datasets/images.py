@@ -18,7 +18,7 @@ from vitkiln.data.sources.decode import Decoding, decode_region, image_size
 from vitkiln.data.sources.reading import RETRY_SECONDS, is_images_fault, is_transient, with_retries
 from vitkiln.data.sources.source import Source
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.storage.files import ArchiveChanged
 
 SOME_ITEMS, SOME_LISTED_LABELS = 2000, 1_000_000  # An item's label can only be had with its image.
@@ -90,7 +90,7 @@ class Images(Dataset[tuple[Image, int]]):
         return self.target.collate([self.sample(index).label for index in self.some_ids(SOME_ITEMS)], len(self.classes))
 
     def some_ids(self, count: int) -> list[int]:
-        return list(np.sort(Draws("some labels").permutation(len(self))[:count]).tolist())
+        return list(np.sort(KeyedRng("some labels").permutation(len(self))[:count]).tolist())
 
     def aspect(self, index: int) -> float:
         return self.sample(index).aspect

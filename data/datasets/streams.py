@@ -17,7 +17,7 @@ from vitkiln.data.shapes import Wanted
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.user_code import user_code
 
 
@@ -90,9 +90,11 @@ class StreamImages(CustomImages):
         """The items of this worker's shard, shuffled. `number` counts the passes."""
         worker = get_worker_info()
         worker_id, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        seed = Draws("stream", self.settings.seed, *self.start, number).below(1 << 31)
+        seed = KeyedRng("stream", self.settings.seed, *self.start, number).below(1 << 31)
         shard = Shard(self._rank * workers + worker_id, self._world * workers, seed)
-        return _shuffled(self._read(shard, number), self.settings.shuffle_buffer, Draws("buffer", seed, shard.number))
+        return _shuffled(
+            self._read(shard, number), self.settings.shuffle_buffer, KeyedRng("buffer", seed, shard.number)
+        )
 
     def _read(self, shard: Shard, pass_number: int) -> Iterator[Any]:
         count = 0
@@ -139,7 +141,7 @@ def _requires_an_argument(function: Callable[..., Any]) -> bool:
     )
 
 
-def _shuffled(items: Iterable[Any], buffer_size: int, draws: Draws) -> Iterator[Any]:
+def _shuffled(items: Iterable[Any], buffer_size: int, draws: KeyedRng) -> Iterator[Any]:
     """Shuffles through a buffer, which is emptied at the end so that two passes never mix."""
     buffer: list[Any] = []
 

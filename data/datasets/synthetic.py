@@ -8,7 +8,7 @@ import numpy as np
 
 from vitkiln.data.shapes import Image
 from vitkiln.utils.cache import cache_folder, writing_to_cache
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 COLOURS = {"red": (215, 50, 45), "green": (50, 175, 70), "blue": (55, 90, 220), "yellow": (230, 205, 50)}
 PATTERNS = ("plain", "striped")
@@ -36,11 +36,11 @@ def _generate(root: Path) -> None:
                 folder = root / split / f"{pattern}_{colour}"
                 folder.mkdir(parents=True)
                 for number in range(count):
-                    picture = _picture(rgb, pattern == "striped", Draws(f"{split}/{folder.name}", number))
+                    picture = _picture(rgb, pattern == "striped", KeyedRng(f"{split}/{folder.name}", number))
                     cv2.imencode(".jpg", picture[..., ::-1])[1].tofile(folder / f"{number:04}.jpg")
 
 
-def _picture(rgb: tuple[int, int, int], striped: bool, draws: Draws) -> Image:
+def _picture(rgb: tuple[int, int, int], striped: bool, draws: KeyedRng) -> Image:
     side, stretch = draws.uniform(80, 128), draws.log_uniform(0.4, 2.5) ** 0.5
     height, width = round(side / stretch), round(side * stretch)
     y, x = np.mgrid[:height, :width]

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 
 class Portable:
@@ -47,7 +47,7 @@ class MappedDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         tried = index = range(len(self))[index]
-        draws = Draws("substitute", index)
+        draws = KeyedRng("substitute", index)
         for _ in range(self.retries + 1):
             if (item := self.function(self.dataset[tried])) is not None:
                 return item

@@ -30,7 +30,7 @@ from vitkiln.data.store.segments import Segment
 from vitkiln.utils.errors import DataError, RunError, differences, disk_size, too_many_bad_images
 from vitkiln.utils.log import log
 from vitkiln.utils.machine import ranks_on_machine
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.torch_internals import kill_workers
 
 STATE_VERSION = 1
@@ -178,7 +178,7 @@ class TrainLoader(Loader[StepSampler]):
         sampler = self.sampler
         self._consumed = sampler.position
         # Seed the workers' global generators, in case a user's data set draws from them.
-        draws = Draws("workers", sampler.seed, sampler.rank, sampler.epoch, sampler.position)
+        draws = KeyedRng("workers", sampler.seed, sampler.rank, sampler.epoch, sampler.position)
         self.loader.generator.manual_seed(draws.below(1 << 62))
         if isinstance(self.dataset, StreamImages):
             self.dataset.start = (sampler.epoch, sampler.position)

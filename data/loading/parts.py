@@ -21,7 +21,7 @@ from vitkiln.data.store.reader import StoreReader
 from vitkiln.data.store.records import image_check
 from vitkiln.data.store.validation import ValidationOutputs
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 TOKENIZER, TEMPLATE, LENGTH = "openai/clip-vit-base-patch16", "this is a photo of <>.", 77
 
@@ -140,7 +140,7 @@ class Prompts:
         mask = tokens.get("attention_mask", np.ones_like(tokens["input_ids"]))
         return np.stack([tokens["input_ids"], mask]).astype(np.int32)
 
-    def for_samples(self, labels: Sequence[int], captions: Sequence[str | None], draws: Sequence[Draws]) -> Any:
+    def for_samples(self, labels: Sequence[int], captions: Sequence[str | None], draws: Sequence[KeyedRng]) -> Any:
         """Ids and masks, `[2, B, length]`: the caption where there is one, else a drawn template."""
         tokens = self.table[:, labels, [draw.below(self.table.shape[2]) for draw in draws]]
         if captioned := [slot for slot, caption in enumerate(captions) if caption]:
@@ -176,7 +176,7 @@ class TextPart(BatchPart):
 
     def fields(self, request: BatchRequest, kept: Sequence[tuple[int, str | None]]) -> Fields:
         labels, captions = [label for label, _ in kept], [caption for _, caption in kept]
-        draws = [Draws("template", self.seed, request.epoch, position) for position in request.positions.tolist()]
+        draws = [KeyedRng("template", self.seed, request.epoch, position) for position in request.positions.tolist()]
         ids, mask = self.prompts.for_samples(labels, captions, draws)
         _, first_uses, rows = np.unique(ids, return_index=True, return_inverse=True, axis=0)
         longest = int(mask.sum(1).max())

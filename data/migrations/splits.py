@@ -32,7 +32,7 @@ from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.log import log, muted
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 _READINGS_OF_VERSION = {1: [*READINGS], 2: [LATEST, "labels of version 2"]}
 _OTHER_DATA_KEYS = ("DATA.HOLDOUT_SEED", "DATA.MULTI_LABEL", "DATA.REGRESSION", "DATA.FNAME_FORMAT", "TEXT.ENABLED")
@@ -122,7 +122,7 @@ def _with_checksums(split: _Split, sample: Any, count: int) -> list[SplitRecord]
         return [replace(record, rows=rows[~is_new])]
     is_missed = ~is_among(sample, record.on(TRAIN))
     if len(split.train) == count and record.is_complete and not (split.train.packed or {}).get("short_side"):
-        sampled = Draws("checksums").permutation(count)[: len(sample)]
+        sampled = KeyedRng("checksums").permutation(count)[: len(sample)]
         changed = is_missed & (rows["checksum"][sampled] != 0)  # The resume check must see these as they were.
         rows["id"][sampled[changed]], rows["checksum"][sampled[changed]] = 0, sample["checksum"][changed]
     return [record, SplitRecord(as_rows(sample[is_missed], TRAIN))] if is_missed.any() else [record]
@@ -229,7 +229,7 @@ def _by_position(index: Index, holdout: Holdout) -> NDArray[np.bool_]:
     ends, mask = np.cumsum(counts), np.zeros(len(index.group_rows), bool)
     quotas = np.minimum(np.diff(np.round(ends * holdout.share), prepend=0).astype(int), counts - 1)
     for row, (count, end, quota) in enumerate(zip(counts.tolist(), ends, quotas, strict=True)):
-        mask[end - count + Draws("holdout", holdout.seed, row).permutation(count)[:quota]] = True
+        mask[end - count + KeyedRng("holdout", holdout.seed, row).permutation(count)[:quota]] = True
     return mask
 
 
@@ -243,5 +243,5 @@ def _by_name(source: Source, holdout: Holdout, by_group: bool) -> NDArray[np.boo
             continue
         folder = folders[container] if kind == FILE else "" if index.numbers else index.folder_in_archive(number)
         path = canonical(f"{folder}/{index.name(number)}").encode("utf-8", "surrogateescape")
-        draws[number] = Draws(f"holdout {path.hex()}", holdout.seed).uniform()
+        draws[number] = KeyedRng(f"holdout {path.hex()}", holdout.seed).uniform()
     return holdout.takes(draws)

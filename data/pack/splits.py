@@ -19,7 +19,7 @@ from vitkiln.data.sources.packed import FOUND
 from vitkiln.data.sources.reading import is_images_fault
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 
 class Item(NamedTuple):
@@ -54,7 +54,7 @@ class PackableSplit:
 
     def __init__(self, dataset: ImageDataset, images_per_part: int, shuffle: bool) -> None:
         self._dataset, self._per_part = dataset, images_per_part
-        self._order = Draws("pack").permutation(len(dataset)) if shuffle else np.arange(len(dataset))
+        self._order = KeyedRng("pack").permutation(len(dataset)) if shuffle else np.arange(len(dataset))
         self.fingerprint, self.count = dataset.fingerprint, len(dataset)
         self.classes, self._rows, self.description = dataset.target.packed(
             dataset.classes, dataset.group_labels, dataset.source.index

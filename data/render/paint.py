@@ -17,7 +17,7 @@ from vitkiln.data.augment.views import Erase, View, draw_kept_tokens
 from vitkiln.data.render.canvas import Canvas
 from vitkiln.data.render.frames import mix_frames, render_view
 from vitkiln.data.shapes import Image, Patches, Shape, frame_size
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 NOISE_ROWS = 1 << 15  # A power of two, so that a mask can stand in for the much slower remainder.
 
@@ -25,14 +25,14 @@ NOISE_ROWS = 1 << 15  # A power of two, so that a mask can stand in for the much
 @cache
 def fill_table(channels: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """`NOISE_ROWS` standard normal colours, then a row of zeros (index -1), which is the mean colour."""
-    uniform = ((Draws("noise").words(NOISE_ROWS * 3) >> np.uint64(12)) + 0.5) * 2.0**-52
+    uniform = ((KeyedRng("noise").words(NOISE_ROWS * 3) >> np.uint64(12)) + 0.5) * 2.0**-52
     noise = torch.special.ndtri(torch.from_numpy(uniform)).view(NOISE_ROWS, 3)
     return torch.cat([noise, torch.zeros(1, 3)])[:, :channels].to(device, dtype).contiguous()
 
 
 def erased_pixels(erase: Erase, mode: str, height: int, width: int, shape: Shape) -> tuple[Image, Image]:
     """The offset of each erased pixel within its sample, and the row of `fill_table` to write there."""
-    draws = Draws("fill", erase.key)
+    draws = KeyedRng("fill", erase.key)
     # A NaFlex sample is stored patch by patch. A plain image is the same with patches of one pixel.
     side = shape.patch_size if isinstance(shape, Patches) else 1
     parts = []

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.shapes import Patches, Rectangle, Shape, Square
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 POWERS = {"balanced": 1.0, "sqrt": 0.5}
 
@@ -54,7 +54,7 @@ def padded_length(count: int, pair: bool) -> int:
 
 def epoch_content(count: int, seed: int, epoch: int, *, shuffle: bool = True, pair: bool = False) -> NDArray[np.int64]:
     """The image at each position. Positions 2k and 2k + 1 are a pair; an odd count repeats the first image."""
-    order = Draws("order", seed, epoch).permutation(count) if shuffle else np.arange(count)
+    order = KeyedRng("order", seed, epoch).permutation(count) if shuffle else np.arange(count)
     return np.append(order, order[0]) if padded_length(count, pair) > count else order
 
 
@@ -98,7 +98,7 @@ class EpochOrder:
 
 def _drawn_images(showings: NDArray[np.float64], seed: int, epoch: int) -> NDArray[np.int64]:
     """Systematic sampling: each image comes its expected number of times, rounded up or down."""
-    draws = Draws("balance", seed, epoch)
+    draws = KeyedRng("balance", seed, epoch)
     order = draws.permutation(len(showings))
     ticks = np.arange(len(showings)) + draws.uniform()
     return np.take(order, np.searchsorted(np.cumsum(showings[order]), ticks), mode="clip")
@@ -115,7 +115,7 @@ def replayed_epoch(epoch: int, reusable: Sequence[int]) -> int:
 def reshuffled_positions(length: int, seed: int, epoch: int, *, pair: bool) -> NDArray[np.int64]:
     """A new order in which to visit the positions of a replayed epoch. Pairs stay together."""
     unit = 2 if pair else 1
-    return (unit * Draws("reuse", seed, epoch).permutation(length // unit)[:, None] + np.arange(unit)).ravel()
+    return (unit * KeyedRng("reuse", seed, epoch).permutation(length // unit)[:, None] + np.arange(unit)).ravel()
 
 
 def naflex_step_kinds(
@@ -137,7 +137,7 @@ def epoch_schedule(length: int, kinds: Sequence[StepKind], seed: int, epoch: int
     Near the end only the kinds that still fit are drawn. So less than the smallest step is left over, and no new
     batch shape appears.
     """
-    draws = Draws("schedule", seed, epoch)
+    draws = KeyedRng("schedule", seed, epoch)
     steps: list[Step] = []
     start = 0
     while fitting := [kind for kind in kinds if kind.size <= length - start]:

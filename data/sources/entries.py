@@ -88,7 +88,7 @@ class Entry(NamedTuple):
 
 
 # What had to be worked out to read a split, such as its table and columns. A run keeps this, to read it the same way.
-Found = dict[str, Any]
+DetectedSchema = dict[str, Any]
 
 
 class Scan:
@@ -100,7 +100,7 @@ class Scan:
         self.unreadable: list[str] = []  # The skipped files that are images, in a format that we cannot read.
         self.notes: list[tuple[int, str]] = []
         self.doubts: list[Doubt] = []
-        self.found: Found = {}
+        self.found: DetectedSchema = {}
 
     def note(self, message: str, level: int = logging.WARNING) -> None:
         """It is kept with the index, and logged each time that is opened."""
@@ -162,7 +162,7 @@ class Listing:
     detail: str = ""  # Whatever else the entries depend on. It is part of the index's cache key.
     packed: dict[str, Any] | None = None  # What `pack` recorded, such as the class list.
     table: Any = None  # The `Table`, if the labels come from one.
-    earlier: Found | None = None  # How an earlier run read the split, if its entries follow that.
+    earlier: DetectedSchema | None = None  # How an earlier run read the split, if its entries follow that.
 
 
 def is_hidden(name: str) -> bool:

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from vitkiln.data.sources.entries import Doubt, Found, Scan, name_bytes
+from vitkiln.data.sources.entries import DetectedSchema, Doubt, Scan, name_bytes
 from vitkiln.data.sources.index import CAPTION, IDENTITY, RECORD, Index
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.errors import DataError
@@ -62,7 +62,7 @@ class IndexFile:
         self.skipped: dict[str, int] = header["skipped"]
         self.notes: list[tuple[int, str]] = header["notes"]
         self.doubts = [Doubt(*doubt) for doubt in header["doubts"]]
-        self.found: Found = header["found"]
+        self.found: DetectedSchema = header["found"]
         self.subject: str = header["subject"]
 
     def is_current(self) -> bool:

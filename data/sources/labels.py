@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from vitkiln.data.sources.entries import Found, Listed, Scan, canonical, is_number
+from vitkiln.data.sources.entries import DetectedSchema, Listed, Scan, canonical, is_number
 from vitkiln.utils.errors import DataError
 
 MAX_BYTES = 1 << 26
@@ -19,7 +19,8 @@ _MISSING = re.compile(r"|nan|n/a|null|<na>|#n/a|#[a-z/0]+[!?]|#+|err:\d+", re.IG
 _EXPONENT = re.compile(r"-?\d(\.\d+)?[eE][-+]\d\d")  # As NumPy and spreadsheets write it.
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2}|\.0+)?", re.ASCII)
 
-# What is decided for a data set as a whole. These are entries of its `Found`, and other splits follow training's.
+# What is decided for a data set as a whole. These are entries of its `DetectedSchema`.
+# Other splits follow training's.
 SPELLING = ("decimal mark", "tag separator", "cells", "flags")
 
 # An image's label as it is written: one cell, the items of a JSON list, or a tuple with a cell for each label column.
@@ -96,7 +97,7 @@ class LabelFile:
     titles: list[str] = field(default_factory=list)  # Of the label columns. They are known from the first row on.
     tag_separator: str = ""
     class_names: dict[str, str] | None = None
-    earlier: Found = field(default_factory=dict)
+    earlier: DetectedSchema = field(default_factory=dict)
     is_shards: bool = False
     has_titles: bool = True  # Otherwise `titles` are made up.
     separator: str = ""  # Of a text table's columns.

@@ -10,7 +10,7 @@ from vitkiln.data.sources.entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
     SPLIT_NAMES,
-    Found,
+    DetectedSchema,
     Listing,
     NoLabels,
     Scan,
@@ -47,7 +47,7 @@ class Finder:
     name_format: str = "{}.jpeg"
     captions: bool = False
     table_keys: Mapping[str, Any] = field(default_factory=dict)  # Those under `DATA.TABLE`.
-    earlier: Mapping[str, Found] = field(default_factory=dict)  # How an earlier run read each split.
+    earlier: Mapping[str, DetectedSchema] = field(default_factory=dict)  # How an earlier run read each split.
     checks_tables: bool = True
     joins_lines: bool = True  # As in `Table`.
 
@@ -55,7 +55,7 @@ class Finder:
     def _seeks_tables(self) -> bool:
         return self.layout in ("auto", "list")
 
-    def following(self, train: Found) -> "Finder":
+    def following(self, train: DetectedSchema) -> "Finder":
         """A finder that takes the other splits' labels to be spelt as training's, where they leave that open."""
         spelling = {name: train[name] for name in SPELLING if name in train}
         others = {split: self.earlier.get(split, {}) | spelling for split in ("val", "test")}

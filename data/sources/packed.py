@@ -14,7 +14,10 @@ from vitkiln.utils.errors import DataError, format_too_new
 FORMAT_VERSION = 3  # Version 2 added pixels and tags, and 3 numbers. A set is written in the lowest that can hold it.
 DESCRIPTION = "pack.json"
 BEGUN = ".begun.json"  # The same, while the split is being written. In a bucket, pack.json comes last.
-FOUND = {"group_column": "group column", "possible_groups": MAY_BE_GROUPS}  # What it keeps of the original's `Found`.
+FOUND = {
+    "group_column": "group column",
+    "possible_groups": MAY_BE_GROUPS,
+}  # What it keeps of the original's `DetectedSchema`.
 _DESCRIPTION_TYPES: dict[str, Any] = {
     "format_version": int,
     "classes": list,

@@ -21,8 +21,8 @@ from vitkiln.data.sources.entries import (
     SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
+    DetectedSchema,
     Doubt,
-    Found,
     Listing,
     NoLabels,
     Scan,
@@ -46,7 +46,12 @@ class Source:
     """One split: a length, `read(i)`, classes and names. It keeps no file open, so any process may read."""
 
     def __init__(
-        self, origin: Path, file: IndexFile, packed: dict[str, Any] | None, found: Found, parent: "Source | None" = None
+        self,
+        origin: Path,
+        file: IndexFile,
+        packed: dict[str, Any] | None,
+        found: DetectedSchema,
+        parent: "Source | None" = None,
     ) -> None:
         """`packed` is what `pack` recorded, if it wrote this split. `parent` is the source that it was derived from."""
         self.origin, self._file, self.packed, self.found, self.parent = origin, file, packed, found, parent

@@ -16,8 +16,8 @@ from vitkiln.data.sources.entries import (
     SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
+    DetectedSchema,
     Entry,
-    Found,
     NoLabels,
     Scan,
     hint_of,
@@ -46,7 +46,7 @@ class Shards:
     target: LabelReader
     tag_separator: str
     group_field: str = ""
-    earlier: Found = field(default_factory=dict, repr=False)
+    earlier: DetectedSchema = field(default_factory=dict, repr=False)
     is_series: bool = True  # False for a single shard that was asked for by its name.
 
 

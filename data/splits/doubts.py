@@ -9,7 +9,7 @@ import numpy as np
 
 from vitkiln.data.labels.class_names import plain_spelling
 from vitkiln.data.labels.no_labels import Unlabelled
-from vitkiln.data.sources.entries import PARTIAL, Doubt, Found, NoLabels, as_opts, canonical, name_bytes
+from vitkiln.data.sources.entries import PARTIAL, DetectedSchema, Doubt, NoLabels, as_opts, canonical, name_bytes
 from vitkiln.data.sources.labels import MAX_BYTES
 from vitkiln.data.sources.layouts import Finder
 from vitkiln.data.sources.source import Source, open_source
@@ -53,7 +53,7 @@ def refuse_unused_tables(splits: Mapping[str, tuple[Path, Source]], finder: Find
         )
 
 
-def _if_it_contradicts(table: Table, folders: Source, finder: Finder) -> Found:
+def _if_it_contradicts(table: Table, folders: Source, finder: Finder) -> DetectedSchema:
     """Return how the table is read, if it lists most of those in the `folders`, and has other labels for some."""
     class_folders = set(folders.index.containers)
 

@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.synthetic import synthetic_folder
 from vitkiln.data.labels.no_labels import Unlabelled
-from vitkiln.data.sources.entries import SPLIT_NAMES, Found, Listing, NoLabels, NoTestSplit, as_opts, words_of
+from vitkiln.data.sources.entries import SPLIT_NAMES, DetectedSchema, Listing, NoLabels, NoTestSplit, as_opts, words_of
 from vitkiln.data.sources.layouts import Finder, folders_listing
 from vitkiln.data.sources.source import Source, open_source
 from vitkiln.data.sources.split_names import holds_classes, missing_split, named_for, split_is_deeper
@@ -112,7 +112,7 @@ def is_official_test(table: Table) -> bool:
     return table.is_download and "test" in table.file.name + table.join
 
 
-def open_test_images(config: CfgNode, finder: Finder, train: Listing | None, found: Found) -> Source | None:
+def open_test_images(config: CfgNode, finder: Finder, train: Listing | None, found: DetectedSchema) -> Source | None:
     """The test split, to keep it out of training. It need not have labels. `found` is the training split's."""
     root, finder = data_root(config), replace(finder, target=Unlabelled())
     if any(words_of(name) & {*SPLIT_NAMES["test"]} for name in config.DATA.TRAIN_FOLDERS):

@@ -16,7 +16,7 @@ from vitkiln.data.sources.source import Source
 from vitkiln.data.sources.tables.groups import NO_GROUP, group_key
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 NEW, TRAIN, VAL, UNUSED = range(4)  # An image's side in a run's split. One that the run did not have is new.
 # The keys that decide which images are held out, in the order of `Holdout`'s fields.
@@ -60,7 +60,7 @@ class Holdout:
 
 
 def group_draw(group: int, seed: int) -> float:
-    return Draws("holdout of a group", seed, group).uniform()
+    return KeyedRng("holdout of a group", seed, group).uniform()
 
 
 def choose_held_out(source: Source, holdout: Holdout, recorded: NDArray[np.uint8] | None) -> NDArray[np.bool_]:
@@ -95,7 +95,7 @@ def _units(source: Source, seed: int) -> tuple[NDArray[np.int64], NDArray[np.flo
         _keys(source.identities if len(source.identities) else identities_of(source, False)), return_inverse=True
     )
     # The finaliser of SplitMix64 turns each key into a uniform number.
-    keys ^= Draws("holdout", seed).words(1)
+    keys ^= KeyedRng("holdout", seed).words(1)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         keys = (keys ^ keys >> np.uint64(shift)) * np.uint64(factor)
     draws = (keys >> np.uint64(11)) * 2.0**-53
@@ -181,7 +181,7 @@ def hold_out_items(dataset: Any, holdout: Holdout) -> tuple["Items", "Items"]:
     def draws_for(seed: int) -> NDArray[np.float64]:
         if by_group:
             return np.array([group_draw(key, seed) for key in keys])
-        return (Draws("holdout of items", seed).words(len(dataset)) >> np.uint64(11)) * 2.0**-53
+        return (KeyedRng("holdout of items", seed).words(len(dataset)) >> np.uint64(11)) * 2.0**-53
 
     draws = draws_for(holdout.seed)
     mask, count, unit = holdout.takes(draws), len(np.unique(draws)), "groups" if by_group else "items"

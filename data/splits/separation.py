@@ -12,7 +12,7 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.labels.class_names import all_in_imagenet
-from vitkiln.data.sources.entries import Found, is_number
+from vitkiln.data.sources.entries import DetectedSchema, is_number
 from vitkiln.data.sources.identity import MOST_READ, Identities, find_copies, is_among, is_known, with_ids
 from vitkiln.data.sources.index import IDENTITY
 from vitkiln.data.sources.layouts import Finder
@@ -33,13 +33,13 @@ from vitkiln.data.splits.holdout import (
 from vitkiln.data.splits.record import Sides, SplitRecord, as_rows
 from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 MOST_RECORDED = 2_000_000  # Up to this many training images are recorded one by one, and read for a holdout.
 _NAMES_SHOWN = 20
 AS_GIVEN = "To take the splits as they are, add --opts DATA.ALLOW_OVERLAP true"
 
-FoundBySplit = Mapping[str, Found]
+SchemaBySplit = Mapping[str, DetectedSchema]
 _FEWEST_LEFT = 20  # Unless that is at least half of them.
 _WERE_TRAINED = "The model, its starting weights or its teacher were trained"
 
@@ -48,7 +48,7 @@ _WERE_TRAINED = "The model, its starting weights or its teacher were trained"
 class Earlier:
     """How an earlier run or a store read and split the data, which is then done in the same way again."""
 
-    found: FoundBySplit = field(default_factory=dict)
+    found: SchemaBySplit = field(default_factory=dict)
     split: SplitRecord | None = None  # Its images keep their sides.
     history: Sequence[SplitRecord] = ()  # Its own record, and then those of its starting weights and teachers.
     keeps_validation: bool = False  # Even images that were trained on, so that a run ends as it began.
@@ -185,7 +185,7 @@ def record_split(train: Images, val: Images, config: CfgNode) -> SplitRecord:
 def _item_ids(images: CustomImages, config: CfgNode) -> Identities:
     """A user's items have no files. They are known by their index in the training set of the same factory."""
     indices = images.dataset.indices if isinstance(images.dataset, Items) else np.arange(len(images))
-    draws = Draws(f"items {config.DATA.FACTORY} {config.DATA.DATA_PATH} {sorted(config.CUSTOM.items())}")
+    draws = KeyedRng(f"items {config.DATA.FACTORY} {config.DATA.DATA_PATH} {sorted(config.CUSTOM.items())}")
     rows = np.zeros(len(indices), IDENTITY)
     rows["id"] = draws.words(int(indices[-1]) + 1)[indices]
     return rows

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from vitkiln.data.store.records import Records, record_checks
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 PROJECTION = "projection.safetensors"
 _LEVELS, _LLOYD_STEPS, _PLACE_STEPS = 16, 20, 256
@@ -110,7 +110,7 @@ def sample_tokens(features: FeatureMap, count: int, epoch: int, positions: NDArr
     batch, most, _ = features.tokens.shape
     sizes = [most] * batch if features.valid is None else features.valid.sum(1).tolist()
     drawn = [
-        np.resize(Draws("patches", epoch, position).permutation(size)[:count], count)
+        np.resize(KeyedRng("patches", epoch, position).permutation(size)[:count], count)
         for position, size in zip(positions.tolist(), sizes, strict=True)
     ]
     chosen = torch.from_numpy(np.stack(drawn)).to(features.tokens.device)[..., None]

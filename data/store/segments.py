@@ -20,7 +20,7 @@ from vitkiln.data.store.stored_images import Match
 from vitkiln.utils.arrays import array_length, read_array
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 POSITION_BITS = 32  # A position has its segment's number above these bits, so each segment has draws of its own.
 MEMBER = np.dtype("<u4")
@@ -167,7 +167,7 @@ class LiveOrder(EpochOrder):
 
     def _shuffled(self, starts: NDArray[np.int64], epoch: int) -> NDArray[np.int64]:
         """The repeats of an image stay neighbours."""
-        draws = Draws("segments", self.seed, epoch)
+        draws = KeyedRng("segments", self.seed, epoch)
         if self.repeats == 1:
             return draws.permutation(len(starts))
         within = starts % (1 << POSITION_BITS)

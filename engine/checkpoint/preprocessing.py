@@ -120,7 +120,7 @@ EXPORTED_KEYS = {
 }
 
 
-def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsReader) -> CfgNode:
+def use_pretrained_preprocessing(config: CfgNode, start: Path | None, reader: WeightsReader) -> CfgNode:
     """Only the normalisation follows: the size and the crop are the new run's to choose.
 
     A resumed run follows its checkpoint and not its pretrained weights, so it keeps the values that it began with.
@@ -130,7 +130,7 @@ def follow_for_training(config: CfgNode, start: Path | None, reader: WeightsRead
     return _follow(config, recorded, [], str(source or published_name(config)))
 
 
-def follow_for_probing(config: CfgNode, reader: WeightsReader) -> CfgNode:
+def use_backbone_preprocessing(config: CfgNode, reader: WeightsReader) -> CfgNode:
     """A frozen backbone does best at its own size and crop. Its labels, split and decoding are the data's."""
     recorded = recorded_for(config, reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None)
     source = config.MODEL.PRETRAINED or published_name(config)
@@ -162,7 +162,7 @@ def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
     return names
 
 
-def follow_for_inference(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
+def use_recorded_preprocessing(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
     _check_repeatable(recorded, origin)
     names = [*_input_keys(config, recorded), *DECODING_KEYS, "TEST.THRESHOLD", *TARGET_KEYS]
     config = _follow(config, recorded, names, origin)

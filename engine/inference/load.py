@@ -13,10 +13,10 @@ from vitkiln.data.build import eval_size
 from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.engine.checkpoint.preprocessing import (
     Recorded,
-    follow_for_inference,
     published_run,
     recorded_by_publisher,
     recorded_for,
+    use_recorded_preprocessing,
 )
 from vitkiln.engine.inference.input_checks import check_whole_patches
 from vitkiln.models.build import build_untrained
@@ -132,7 +132,7 @@ def load_trained(
         config, name = with_values(config, {"MODEL.RESUME": ""}), published_name(config)
         log.info(f"{role}: {source.partition(':')[0]}'s pretrained {name}")
         recorded = recorded_by_publisher(config)
-        config = follow_for_inference(config, recorded | (overriding or {}), name)
+        config = use_recorded_preprocessing(config, recorded | (overriding or {}), name)
         trained = _from_publisher(config, name)
     else:
         weights = reader.read(source).as_asked_by(config)
@@ -147,7 +147,7 @@ def load_trained(
         recorded = recorded_for(config, weights)
         if recorded.get("MODEL.FACTORY") and not config.MODEL.FACTORY:
             raise code_not_given(source, {"MODEL.FACTORY": recorded["MODEL.FACTORY"]})
-        config = follow_for_inference(config, recorded | (overriding or {}), weights.origin)
+        config = use_recorded_preprocessing(config, recorded | (overriding or {}), weights.origin)
         used = {"MODEL.RESUME": weights.origin} if config.MODEL.RESUME and holds_run(Path(source)) else {}
         config = with_values(config, used | {"TEST.USE_EMA": weights.is_ema})
         trained = from_weights(config, with_class_list(weights, config), also_ema)

@@ -22,7 +22,7 @@ from vitkiln.engine.probe.features import Features
 from vitkiln.engine.tasks.classification import Classification
 from vitkiln.engine.tasks.losses import Loss
 from vitkiln.utils.log import log
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 _ROWS_AT_ONCE = 8192  # Keeps the logits small when there are many classes.
 _MOST_ITERATIONS = 100
@@ -221,7 +221,7 @@ def _assign_folds(features: Features, strata: torch.Tensor, seed: int, twins: Pa
     twin_rows = [(row_of[a], row_of[b]) for a, b in twins if a in row_of and b in row_of]
     pairs = _copies(features.values) + _few_twins(twin_rows, strata.numpy())
     _, first_rows, group_of_row = np.unique(_joined(groups, pairs), return_index=True, return_inverse=True)
-    dealt = np.lexsort((Draws("probe folds", seed).permutation(len(first_rows)), strata.numpy()[first_rows]))
+    dealt = np.lexsort((KeyedRng("probe folds", seed).permutation(len(first_rows)), strata.numpy()[first_rows]))
     folds = (dealt.argsort() % FOLDS)[group_of_row]
     folds_of_stratum = np.bincount(np.unique(strata.numpy() * FOLDS + folds) // FOLDS)
     return np.where(folds_of_stratum[strata.numpy()] > 1, folds, -1)
@@ -236,7 +236,7 @@ def _few_twins(twins: Pairs, strata: NDArray[np.int64]) -> list[tuple[int, int]]
 
 def _copies(values: torch.Tensor) -> list[tuple[int, int]]:
     """Rows that are equal up to rounding. Sorted along any direction, they are neighbours."""
-    direction = torch.from_numpy(Draws("probe copies").words(values.shape[1]) / 2**64 - 0.5).to(values.dtype)
+    direction = torch.from_numpy(KeyedRng("probe copies").words(values.shape[1]) / 2**64 - 0.5).to(values.dtype)
     order = (values @ direction).argsort()
     gaps = torch.cat([(values[rows[1:]] - values[rows[:-1]]).norm(dim=1) for rows in _overlapping(order)])
     rows = (gaps <= 1e-3 * values.var(0, correction=0).sum().sqrt()).nonzero()[:, 0]

@@ -21,7 +21,7 @@ from vitkiln.models.classes import as_logits
 from vitkiln.models.example import example_samples
 from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of, read_at, recording
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.torch_internals import tree_map
 
 KNN_TEMPERATURE = 0.07  # A neighbour's vote grows with its cosine, as in DINO.
@@ -75,7 +75,7 @@ class EmbeddingDistillation(NearestNeighbours):
 def nearest_neighbours(features: torch.Tensor, bank_size: int, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The indices and weights of each image's neighbours in a fixed sample of the images, leaving out itself."""
     features = F.normalize(features, dim=1)
-    bank = torch.from_numpy(Draws("knn bank").permutation(len(features))[:bank_size].copy())
+    bank = torch.from_numpy(KeyedRng("knn bank").permutation(len(features))[:bank_size].copy())
     bank_features, indices, weights = features[bank], [], []
     for queries in torch.arange(len(features)).split(_QUERIES_AT_ONCE):
         cosines = (features[queries] @ bank_features.T).masked_fill(queries[:, None] == bank, -math.inf)

@@ -26,7 +26,7 @@ from vitkiln.engine.inference.evaluate import evaluate, scored_classes
 from vitkiln.engine.training.epochs import is_evaluated
 from vitkiln.engine.training.resume import find_checkpoint
 from vitkiln.engine.training.step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
-from vitkiln.engine.training.trainer import Run, complete_store, prepared_run
+from vitkiln.engine.training.trainer import Run, prepared_run, save_missing_logits
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, world_size
 from vitkiln.utils.errors import RunError, disk_size
@@ -86,7 +86,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
     began, folder = time.perf_counter(), local_path(config.OUTPUT)
     if not ((existing := nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)):
         raise RunError(f"The run could not write to {folder}: {existing} is no writable folder.")
-    if complete_store(config, find_checkpoint(config, reader), device, reader, dry_run=True):
+    if save_missing_logits(config, find_checkpoint(config, reader), device, reader, dry_run=True):
         log.info("That is for the teacher's store, which comes first. Training can be timed once that is saved.")
         return
     config = with_values(config, {"DISTILL.SKIP_EVAL": True})

@@ -28,7 +28,7 @@ from vitkiln.utils.errors import StorageError, duration
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.meters import RunningSums, Stopwatch, TimeLeft
 from vitkiln.utils.metrics import Metrics
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.stopping import StorageFailed, agree_on_failure
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.torch_internals import allow_recompiles, step_unless
@@ -116,7 +116,7 @@ class Loop:
 
     def _seed_step(self) -> None:
         """Makes dropout depend only on the step and the rank, so that a resumed run repeats it."""
-        seed = Draws("model", self.config.SEED, self.state.step, rank()).below(1 << 62)
+        seed = KeyedRng("model", self.config.SEED, self.state.step, rank()).below(1 << 62)
         torch.default_generator.manual_seed(seed)
         if self.precision.device.type != "cpu":
             torch.get_device_module(self.precision.device).manual_seed(seed)

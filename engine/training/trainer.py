@@ -28,7 +28,7 @@ from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader, bytes_i
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
 from vitkiln.engine.checkpoint.files import CheckpointWriter, check_saveable, is_ours, save_config
-from vitkiln.engine.checkpoint.preprocessing import follow_for_training, recorded_by
+from vitkiln.engine.checkpoint.preprocessing import recorded_by, use_pretrained_preprocessing
 from vitkiln.engine.checkpoint.stored_config import restore_config
 from vitkiln.engine.device import (
     STEPS_IN_BFLOAT16,
@@ -160,7 +160,7 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
     start = find_checkpoint(config, reader)
     _check_spares_its_sources(config, start, reader)
     begun_from = describe_start(config, start, reader)
-    complete_store(config, start, device, reader)
+    save_missing_logits(config, start, device, reader)
     resolved = resolve(config, device, reader, start=start)
     with kernel_settings(resolved.config):
         run = _prepare(resolved, start, device, reader)
@@ -193,7 +193,7 @@ def _check_spares_its_sources(config: CfgNode, start: Path | None, reader: Weigh
             )
 
 
-def complete_store(
+def save_missing_logits(
     config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader, dry_run: bool = False
 ) -> bool:
     """Under `DISTILL.SAVE_MISSING`. Returns whether there was anything to save."""
@@ -202,7 +202,7 @@ def complete_store(
     resumed = reader.read(start).contents if start and is_ours(reader.read(start)) else {}
     if resumed:
         with muted():  # `resolve` says the same.
-            config = follow_for_training(restore_config(config, resumed, str(start)), start, reader)
+            config = use_pretrained_preprocessing(restore_config(config, resumed, str(start)), start, reader)
     if is_lacking := lacks_views(config, pin_of(resumed, config) is not None, continuing(resumed, config)):
         save_missing(config, device, dry_run, start if resumed else None)
     return is_lacking

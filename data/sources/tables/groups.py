@@ -9,7 +9,7 @@ from vitkiln.data.sources.entries import name_bytes
 from vitkiln.data.sources.labels import clean_label
 
 NO_GROUP = 0  # Such an image is a group by itself.
-MAY_BE_GROUPS = "possible group columns"  # In a split's `Found`.
+MAY_BE_GROUPS = "possible group columns"  # In a split's `DetectedSchema`.
 # The larger groups come first: keeping a patient whole also keeps each lesion whole.
 _KINDS = ("patient", "subject", "subj", "pid", "participant", "person", "individual", "identity", "donor", "animal",
           "plant", "user", "speaker", "location", "case", "study", "visit", "exam", "scan", "session", "lesion",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vitkiln.data.sources.entries import SPLIT_NAMES, Found
+from vitkiln.data.sources.entries import SPLIT_NAMES, DetectedSchema
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".json")
@@ -41,7 +41,7 @@ class Table:
     is_checked: bool = True  # Otherwise rows are taken as they are, even if they are short, clash or name no file.
     joins_lines: bool = True  # Whether a quoted title may run over several lines.
     target: Any = None  # The `LabelReader`. A `Finder` sets it before the table is read.
-    earlier: Found = field(default_factory=dict, repr=False)  # Guesses follow it where it still fits.
+    earlier: DetectedSchema = field(default_factory=dict, repr=False)  # Guesses follow it where it still fits.
 
 
 def with_keys(table: Table, keys: Mapping[str, Any]) -> Table:

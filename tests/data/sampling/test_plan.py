@@ -8,14 +8,14 @@ from torch.utils.data import DataLoader
 
 from vitkiln.data import DistributedSampler
 from vitkiln.data.sampling.plan import epoch_content, epoch_schedule, naflex_step_kinds, split_positions
-from vitkiln.utils.random import Draws
+from vitkiln.utils.random import KeyedRng
 
 
 def test_known_order_and_draws():
     """Stored teacher outputs depend on these. A change needs a new DRAWS_VERSION, and the old one kept."""
     assert epoch_content(10, 0, 0).tolist() == [0, 4, 3, 8, 2, 9, 1, 6, 7, 5]
     assert epoch_content(100_000, 7, 3)[:3].tolist() == [10853, 53949, 81041]
-    draws = Draws("test", 1, 2, 3)
+    draws = KeyedRng("test", 1, 2, 3)
     assert [draws.uniform(), draws.below(1000), draws.normal(), draws.beta(0.8)] == pytest.approx(
         [0.3707255839, 332, 0.7772365377, 0.7859068432], abs=1e-9
     )
@@ -29,7 +29,7 @@ def test_every_image_is_equally_likely_at_every_position():
 
 @pytest.mark.parametrize("alpha", [0.1, 0.8, 1.0, 4.0])
 def test_beta_draws(alpha):
-    values = np.array([Draws("beta", number).beta(alpha) for number in range(4000)])
+    values = np.array([KeyedRng("beta", number).beta(alpha) for number in range(4000)])
     assert stats.kstest(values.clip(1e-12, 1 - 1e-12), stats.beta(alpha, alpha).cdf).statistic < 0.04
 
 
