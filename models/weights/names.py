@@ -20,24 +20,24 @@ _CHECKPOINT = re.compile(r"ckpt_(?:step_(?P<step>\d+)_)?epoch_(?P<epoch>\d+)\.pt
 _ALSO_FOR_SCORING = ("TRAIN.AUTO_RESUME", "TRAIN.TASK", "TRAIN.LOSS")
 
 
-class DetectedSchema(NamedTuple):
+class WeightsLocation(NamedTuple):
     source: str  # A local file, an exported folder, or a name in timm or transformers.
     run: Path | None = None  # If the name was that of a run, its folder. `source` is then its best checkpoint.
 
 
-def find_weights(name: str | Path, resuming: bool = False) -> DetectedSchema:
+def find_weights(name: str | Path, resuming: bool = False) -> WeightsLocation:
     """A caller that is `resuming` takes the newest usable checkpoint in the result's `run`."""
     if is_config_file(name):
         name = weights_of(load_config(name))
     is_listed = resuming and is_url(name) and Path(name).suffix.lower() not in WEIGHTS_SUFFIXES
     path = local_path(name) if is_listed else Path(local_weights(name)).expanduser()
     if (path / BEST).is_file():
-        return DetectedSchema(str(path / BEST), path)
+        return WeightsLocation(str(path / BEST), path)
     if checkpoints := list_checkpoints(path):  # No evaluation has given a score yet.
-        return DetectedSchema(str(checkpoints[-1]), path)
+        return WeightsLocation(str(checkpoints[-1]), path)
     if path.name == BEST != Path(name).name:  # Of a run at a URL, only this file is downloaded.
-        return DetectedSchema(str(path), path.parent)
-    return DetectedSchema(local_weights(name) if is_listed else str(path))
+        return WeightsLocation(str(path), path.parent)
+    return WeightsLocation(local_weights(name) if is_listed else str(path))
 
 
 def weights_of(config: CfgNode, role: str = "The config") -> str:
