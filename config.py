@@ -1,4 +1,4 @@
-"""Every config key with its default, and `get_config` and `load_config`.
+"""Every config key with its default, and `merge`, which decides each key's value.
 
 A key is declared as `key(name, default, validator, facts, help=...)`. The facts say what a checkpoint, a resumed run,
 another machine and a teacher may do with it: see `Fact` in utils/config/schema.py. The rules between keys are in
@@ -16,16 +16,11 @@ from typing import Any, NamedTuple
 import yaml
 from yacs.config import CfgNode
 
-from vitkiln.utils.config.files import find_config_file, read_config_files, read_flags, read_opts, shipped_name
-from vitkiln.utils.config.rules import (
-    Values,
-    conflict_error,
-    conflicts,
-    defaults_of_the_target,
-    fill_dependent_defaults,
-)
-from vitkiln.utils.config.schema import Fact, Schema, Setting, nest
+from vitkiln.utils.config.files import find_config_file, read_config_files, read_flags, read_opts
+from vitkiln.utils.config.rules import conflicts, fill_dependent_defaults
+from vitkiln.utils.config.schema import Fact, Layer, Schema, Setting, Values, nest
 from vitkiln.utils.config.validators import (
+    AUTO,
     MODEL_BY_NAME,
     augment_policy,
     auto_or,
@@ -68,22 +63,19 @@ log = logging.getLogger("vitkiln")
 
 SCHEMA = Schema()
 key = SCHEMA.add
-SAFE, SAFE_FOR_SAME_DATA, SAFE_IF_PLAIN = Fact.SAFE, Fact.SAFE_FOR_SAME_DATA, Fact.SAFE_IF_PLAIN
-FOLDER_WINS, NAMES_CODE, NAMES_CONFIG = Fact.FOLDER_WINS, Fact.NAMES_CODE, Fact.NAMES_CONFIG
-MAY_CHANGE, CHANGE_WARNS, NEVER_CHANGES = Fact.MAY_CHANGE, Fact.CHANGE_WARNS, Fact.NEVER_CHANGES
+SAFE, SAFE_FOR_SAME_DATA = Fact.SAFE, Fact.SAFE_FOR_SAME_DATA
+MAY_CHANGE, NEVER_CHANGES = Fact.MAY_CHANGE, Fact.NEVER_CHANGES
 PER_MACHINE, TEACHER_INHERITS, SCORED = Fact.PER_MACHINE, Fact.TEACHER_INHERITS, Fact.SCORED
-FOLLOWS_INPUT = Fact.FOLLOWS_INPUT
-NO_EFFECT, NEVER_SAVED = Fact.NO_EFFECT, Fact.NEVER_SAVED
 
 # fmt: off
 # ----------------------------------------------------------------------------------------------------------------------
 # The run
 # ----------------------------------------------------------------------------------------------------------------------
-key("DEMO", "", path, NAMES_CONFIG,
+key("DEMO", "", path,
     help="A config file, relative to this one, that is merged on top when no data path is given.")
 key("OUTPUT", "output", path, MAY_CHANGE | PER_MACHINE, flag="output",
     help="A run writes to `<OUTPUT>/<MODEL.NAME>/<TAG>/`. As in Swin, a loaded config holds that whole path.")
-key("TAG", "default", text, SAFE_IF_PLAIN | MAY_CHANGE, flag="tag",
+key("TAG", "default", text, MAY_CHANGE, flag="tag",
     help="Names the run's folder, to tell runs of one model apart.")
 key("SEED", 0, seed, SAFE, help="Seeds the model: initial weights, dropout and drop path.")
 key("AMP_ENABLE", True, boolean, SAFE | MAY_CHANGE, flag="disable_amp", help="Mixed precision.")
@@ -101,16 +93,10 @@ key("LOCAL_RANK", 0, integer(0), SAFE | MAY_CHANGE | PER_MACHINE, flag="local_ra
     help="This process's rank on its machine, from torchrun's environment or `--local_rank`.")
 key("DIST_TIMEOUT_MINUTES", 30.0, number(0, 10**5, above=True), SAFE | MAY_CHANGE,
     help="How long a rank waits for the others before the job fails. Waiting for another machine's index is exempt.")
-key("USE_WANDB", False, boolean, FOLDER_WINS | MAY_CHANGE, flag="use_wandb", help="Also log to Weights & Biases.")
+key("USE_WANDB", False, boolean, MAY_CHANGE, flag="use_wandb", help="Also log to Weights & Biases.")
 key("CUSTOM", {}, mapping, SAFE | SCORED,
     help="Settings for your own factories and task, which read them as `config.CUSTOM.name`. "
          "vitkiln only records them.")
-key("AMP_OPT_LEVEL", "", text, SAFE | MAY_CHANGE | NO_EFFECT, flag="amp_opt_level",
-    help="Does nothing: see `AMP_ENABLE`.")
-key("FUSED_WINDOW_PROCESS", False, boolean, SAFE | MAY_CHANGE | NO_EFFECT, flag="fused_window_process",
-    help="Does nothing: timm chooses the kernels.")
-key("FUSED_LAYERNORM", False, boolean, SAFE | MAY_CHANGE | NO_EFFECT, flag="fused_layernorm",
-    help="Does nothing: timm chooses the kernels.")
 
 # ----------------------------------------------------------------------------------------------------------------------
 # Data
@@ -127,8 +113,6 @@ key("DATA.LAYOUT", "auto", choice("auto", "folder", "tar", "zip", "ilsvrc", "kag
     help="Which layout to read if several fit.")
 key("DATA.ZIP_MODE", False, boolean, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE | SCORED, flag="zip",
     help="The same as `LAYOUT: zip`.")
-key("DATA.CACHE_MODE", "part", choice("no", "full", "part"), SAFE | MAY_CHANGE | NO_EFFECT, flag="cache_mode",
-    help="Does nothing: the operating system caches what is read.")
 key("DATA.FNAME_FORMAT", "{}.jpeg", name_pattern, SAFE | MAY_CHANGE,
     help="In TinyViT's 22k layout, the file name inside a zip. `{}` stands for the name in the list.")
 key("DATA.VAL_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE | SCORED,
@@ -148,7 +132,7 @@ key("DATA.GROUP_PATTERN", "", regular_expression, SAFE_FOR_SAME_DATA | MAY_CHANG
     help="Sought in each image's path below the data path. Images for which its first group is the same stay on one "
          "side of a holdout or fold.")
 key("DATA.UNLABELLED", None, optional(boolean),
-    SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED | FOLLOWS_INPUT,
+    SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED,
     help="Train on every image under the data path, whatever its folder is called. None: when distilling without "
          "hard labels, if the data has no labels or no validation split.")
 key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE,
@@ -171,8 +155,6 @@ key("DATA.BACKGROUND", "auto", auto_or(optional(colour)), SAFE | SCORED, view="a
 key("DATA.WHITE_LEVEL", "auto", auto_or(optional(positive)), SAFE | SCORED, view="always",
     help="The value that means white in images of more than 8 bits, such as 4095 for 12-bit data. `auto`: by the bits "
          "that the images use. None: 65535, a PGM file's own maximum, or 1 for floats.")
-key("DATA.READ_VERSION", None, optional(choice(1, 2, 3)), MAY_CHANGE | NEVER_SAVED | NO_EFFECT,
-    help="Does nothing: a run records its own split.")
 key("DATA.MAX_BAD_IMAGES", 0, integer(0), SAFE | MAY_CHANGE | TEACHER_INHERITS,
     help="How many unreadable training images to tolerate. They are listed and get no weight; one more stops the "
          "run.")
@@ -186,11 +168,11 @@ key("DATA.IMG_DTYPE", "float32", choice("float32", "bfloat16", "float16"), SAFE 
     help="Type of the normalised batch.")
 key("DATA.INTERPOLATION", "bicubic", choice("bicubic", "bilinear", "lanczos", "hamming", "random"), SAFE | SCORED,
     help="Resize filter. `random` draws bilinear or bicubic, and evaluates with bilinear.")
-key("DATA.MEAN_AND_STD_TYPE", "default", choice("default", "inception", "clip"), SAFE | SCORED | FOLLOWS_INPUT,
+key("DATA.MEAN_AND_STD_TYPE", "default", choice("default", "inception", "clip"), SAFE | SCORED,
     help="Normalisation; `default` is ImageNet's. Unless you set it, it follows the weights.")
-key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SCORED | FOLLOWS_INPUT,
+key("DATA.MEAN", None, optional(per_channel(number(0, 1))), SAFE | SCORED,
     help="The mean of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
-key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SCORED | FOLLOWS_INPUT,
+key("DATA.STD", None, optional(per_channel(number(0, 1, above=True))), SAFE | SCORED,
     help="The standard deviation of each channel, on a scale of 0 to 1. None: that of `MEAN_AND_STD_TYPE`.")
 key("DATA.NUM_WORKERS", 8, auto_or(integer(0, 1024)), SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
     help="Loader processes per rank, capped at the number of cores. `auto` shares the cores among a machine's ranks. "
@@ -208,7 +190,7 @@ key("DATA.PIN_MEMORY", True, boolean, SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_
 key("DATA.ASPECT_BUCKETS", [], list_of(number(0.01, 100)), SAFE | SCORED,
     help="Aspect ratios (width over height). If given, each batch is a rectangle with one of them. For convolutional "
          "models.")
-key("DATA.FACTORY", "", code_reference, NAMES_CODE | MAY_CHANGE | TEACHER_INHERITS | SCORED,
+key("DATA.FACTORY", "", code_reference, MAY_CHANGE | TEACHER_INHERITS | SCORED,
     help="`module:function` that takes the config and returns your own `(train, val)`, in place of a path.")
 
 TABLE_KEY = SAFE_FOR_SAME_DATA | MAY_CHANGE | SCORED
@@ -318,9 +300,9 @@ key("AUG.MIXUP_MODE", "batch", choice("batch", "pair", "pair2", "elem"), SAFE, v
 key("MODEL.TYPE", "tiny_vit",
     choice("naflexvit", "tiny_vit", "swin", "swinv2", "clip_vit_large14_224", "timm", "transformers"), SAFE,
     help="Which kind of model to build, unless `MODEL.FACTORY` is set.")
-key("MODEL.FACTORY", "", code_reference, NAMES_CODE,
+key("MODEL.FACTORY", "", code_reference,
     help="`module:function` that takes the config and returns your own `nn.Module`, which maps samples to logits.")
-key("MODEL.NAME", "", text, SAFE_IF_PLAIN | MAY_CHANGE,
+key("MODEL.NAME", "", text, MAY_CHANGE,
     help="Names the output folder. If empty, it is the factory's name, the library's or the model's type.")
 key("MODEL.PRETRAINED", "", path, MAY_CHANGE | PER_MACHINE, flag="pretrained",
     help="Weights to start from: a run's folder, a checkpoint, a safetensors file, an export or a model's name.")
@@ -397,7 +379,7 @@ key("MODEL.TRANSFORMERS.PRETRAINED", True, boolean, MAY_CHANGE,
 # ----------------------------------------------------------------------------------------------------------------------
 # Training
 # ----------------------------------------------------------------------------------------------------------------------
-key("TRAIN.TASK", "", code_reference, NAMES_CODE | SCORED,
+key("TRAIN.TASK", "", code_reference, SCORED,
     help="`module:function` that takes the config and returns your own `Task`: a loss and its metrics.")
 key("TRAIN.LOSS", "auto", loss_name, SAFE,
     help="`cross_entropy`, `bce`, `focal` or `asymmetric`; for regression `mse`, `l1` or `huber`. `auto` is the first "
@@ -420,7 +402,7 @@ key("TRAIN.FREEZE_EPOCHS", 0, integer(0), SAFE,
 key("TRAIN.PATIENCE", 0, integer(0), SAFE | MAY_CHANGE,
     help="Stop after this many epochs without a better score, counted after TRAIN.FREEZE_EPOCHS; 0 for never.")
 key("TRAIN.START_EPOCH", 0, integer(0), SAFE | MAY_CHANGE, help="First epoch of a run that does not resume.")
-key("TRAIN.EPOCHS", 300, integer(), SAFE | CHANGE_WARNS,
+key("TRAIN.EPOCHS", 300, integer(), SAFE,
     help="Number of epochs. They count from 0, so the run ends before the epoch of this number.")
 key("TRAIN.WARMUP_EPOCHS", 20.0, number(), SAFE, help="Epochs of linear warm-up; may be a fraction.")
 key("TRAIN.SIZE_SCHEDULE", [], list_of(number(0.05, 1)), SAFE,
@@ -445,7 +427,7 @@ key("TRAIN.ACCUMULATION_STEPS", 1, integer(0, 10**4), SAFE | MAY_CHANGE, flag="a
     help="Forward passes per optimiser step; 0 means 1.")
 key("TRAIN.USE_CHECKPOINT", False, boolean, SAFE | MAY_CHANGE, flag="use_checkpoint",
     help="Recompute activations to save memory.")
-key("TRAIN.LAYER_LR_DECAY", 1.0, number(0, 1, above=True), SAFE | NEVER_CHANGES, alias="TRAIN.LAYER_DECAY",
+key("TRAIN.LAYER_LR_DECAY", 1.0, number(0, 1, above=True), SAFE | NEVER_CHANGES,
     help="Each block's learning rate is this times the next block's. Swin's name for it, `TRAIN.LAYER_DECAY`, works "
          "too.")
 key("TRAIN.EVAL_BN_WHEN_TRAINING", False, boolean, SAFE, help="Freeze the statistics of batch norm.")
@@ -459,7 +441,7 @@ key("TRAIN.FIND_UNUSED_PARAMETERS", None, optional(boolean), SAFE | MAY_CHANGE,
 key("TRAIN.EMA_DECAY", 0.0, below_one, SAFE, help="Decay of a moving average of the weights; 0 keeps none.")
 key("TRAIN.AUTO_RESUME", True, boolean, SAFE | MAY_CHANGE,
     help="Resume from the newest checkpoint in the output folder.")
-key("TRAIN.ALLOW_CHANGES", False, boolean, MAY_CHANGE | NEVER_SAVED, flag="allow_changes",
+key("TRAIN.ALLOW_CHANGES", False, boolean, MAY_CHANGE, flag="allow_changes",
     help="Resume even if this config differs from the checkpoint's in what is learned. Never saved with the config.")
 key("TRAIN.MAX_SKIPPED_STEPS", 10, integer(), SAFE | MAY_CHANGE,
     help="A step with a non-finite loss is skipped. This many in a row stop the run.")
@@ -467,7 +449,7 @@ key("TRAIN.SAVE_STEPS", 0, integer(0), SAFE | MAY_CHANGE,
     help="Also save a checkpoint every this many steps; 0 for never.")
 key("TRAIN.SAVE_MINUTES", 0.0, number(), SAFE | MAY_CHANGE,
     help="Also save a checkpoint when the last is this many minutes old; 0 for never.")
-key("TRAIN.KEEP_CHECKPOINTS", 3, integer(0), SAFE | FOLDER_WINS | MAY_CHANGE,
+key("TRAIN.KEEP_CHECKPOINTS", 3, integer(0), SAFE | MAY_CHANGE,
     help="Epoch checkpoints kept, besides the best; 0 keeps all.")
 
 key("TRAIN.LR_SCHEDULER.NAME", "cosine", choice("cosine", "linear", "step", "multistep"), SAFE,
@@ -491,7 +473,7 @@ key("TRAIN.OPTIMIZER.MOMENTUM", 0.9, below_one, SAFE | NEVER_CHANGES, help="Mome
 # ----------------------------------------------------------------------------------------------------------------------
 key("DISTILL.ENABLED", False, boolean, SAFE,
     help="Distil from a teacher. Setting `DISTILL.TEACHER` or `DISTILL.TEACHER_LOGITS_PATH` turns it on.")
-key("DISTILL.TEACHER", "", configs, SAFE | MAY_CHANGE | PER_MACHINE | NAMES_CONFIG,
+key("DISTILL.TEACHER", "", configs, SAFE | MAY_CHANGE | PER_MACHINE,
     help="`timm:NAME`, `transformers:NAME`, or the teacher's run, checkpoint, export or config, relative to this "
          "file. A list is an ensemble.")
 key("DISTILL.ENSEMBLE_WEIGHTS", [], list_of(positive), SAFE | MAY_CHANGE,
@@ -576,216 +558,259 @@ key("TEST.KNN_NEIGHBOURS", 10, integer(), SAFE | MAY_CHANGE | SCORED,
 key("TEST.USE_EMA", False, boolean, SAFE | MAY_CHANGE | SCORED, flag="ema",
     help="Evaluate, predict, export, probe or teach with the checkpoint's EMA weights. Unless you set it, a run means "
          "its EMA if that set its best score.")
-key("TEST.SEQUENTIAL", False, boolean, SAFE | MAY_CHANGE | NO_EFFECT,
-    help="Does nothing: evaluation counts each image once on any number of ranks.")
-key("TEST.SHUFFLE", False, boolean, SAFE | MAY_CHANGE | NO_EFFECT,
-    help="Does nothing: order has no effect on evaluation.")
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Keys that do nothing, so that configs which have them still load
+# ----------------------------------------------------------------------------------------------------------------------
+SCHEMA.ignore("AMP_OPT_LEVEL", "", text, flag="amp_opt_level", help="See `AMP_ENABLE`.")
+SCHEMA.ignore("FUSED_WINDOW_PROCESS", False, boolean, flag="fused_window_process", help="timm chooses the kernels.")
+SCHEMA.ignore("FUSED_LAYERNORM", False, boolean, flag="fused_layernorm", help="timm chooses the kernels.")
+SCHEMA.ignore("DATA.CACHE_MODE", "part", choice("no", "full", "part"), flag="cache_mode",
+    help="The operating system caches what is read.")
+SCHEMA.ignore("DATA.READ_VERSION", None, optional(choice(1, 2, 3)), help="A run records its own split.")
+SCHEMA.ignore("TEST.SEQUENTIAL", False, boolean, help="Evaluation counts each image once on any number of ranks.")
+SCHEMA.ignore("TEST.SHUFFLE", False, boolean, help="Order has no effect on evaluation.")
 # fmt: on
 
+SCHEMA.aliases["TRAIN.LAYER_DECAY"] = "TRAIN.LAYER_LR_DECAY"
 SCHEMA.refuse("Swin-MoE", "MODEL.SWIN_MOE", "TRAIN.MOE", "MODEL.TYPE=swin_moe")
 SCHEMA.refuse("Swin-MLP", "MODEL.SWIN_MLP", "MODEL.TYPE=swin_mlp")
 SCHEMA.refuse("SimMIM", "MODEL.SIMMIM", "DATA.MASK_PATCH_SIZE", "DATA.MASK_RATIO")
+CODE_KEYS = [name for name, key in SCHEMA.keys.items() if key.validator is code_reference]  # None of them is SAFE.
 
 
 # ----------------------------------------------------------------------------------------------------------------------
-# Loading and saving
+# Merging
 # ----------------------------------------------------------------------------------------------------------------------
-_PROVENANCE = "provenance"
-
-
 class Provenance(NamedTuple):
-    """What a config was made from."""
+    """What a config was merged from. It lies beside the keys, so it is cloned with the config but never saved."""
 
     file: str
     settings: list[Setting]
-    overrides: list[Setting]
-    origins: dict[str, str]  # The file or flag that set each key.
-    values: Values  # As they were resolved, before any edits.
+    given: dict[str, Setting]  # The setting that won, for each key that has one.
+    values: Values  # Before step 7 of `merge`, and before any assignment.
+
+
+def merge(file: str, settings: list[Setting], worked_out: Values) -> CfgNode:
+    """Return the frozen config for these settings. This is the one place that decides which value a key gets."""
+    given: dict[str, Setting] = {}
+
+    def settings_from(layers: Layer) -> list[Setting]:
+        return [setting for setting in settings if setting.layer in layers]
+
+    # 1. The defaults.
+    values = SCHEMA.defaults()
+
+    # 2. Config files, each on top of its BASE files: the shipped recipe, the user's own, or one that a run saved.
+    # 3. `--opts`, then flags, then what a program has assigned to the config.
+    for layers in (Layer.RECIPE | Layer.FILE | Layer.SAVED, Layer.OPTS, Layer.FLAG, Layer.CODE):
+        for setting in settings_from(layers):
+            name, value = setting.key, setting.value
+            values[name] = values[name] | value if isinstance(value, dict) else value
+            given[name] = setting
+
+    # 4. What a resumed run began with. It wins over the recipe and the defaults, which an upgrade may have changed.
+    for setting in settings_from(Layer.RESUMED):
+        if setting.key not in given or given[setting.key].layer == Layer.RECIPE:
+            values[setting.key], given[setting.key] = setting.value, setting
+
+    # 5. What the weights record of their input, for each key that is still open.
+    for setting in settings_from(Layer.WEIGHTS):
+        if is_open(given.get(setting.key)):
+            values[setting.key], given[setting.key] = setting.value, setting
+
+    # 6. Defaults that follow other keys, such as the run's folder.
+    fill_dependent_defaults(values, given)
+
+    # 7. What the run has worked out, above all from its data. `with_values` adds to this step.
+    config = CfgNode(nest(values | worked_out))
+    vars(config)["provenance"] = Provenance(file, settings, given, values)
+    config.freeze()
+    return config
+
+
+def is_open(setting: Setting | None) -> bool:
+    """Return whether a key with this setting is left to the weights. Its default of None or `auto` leaves it so."""
+    if setting is None or setting.layer == Layer.WEIGHTS:
+        return True
+    return setting.value in (None, AUTO) and setting.value == SCHEMA.keys[setting.key].default
 
 
 def load_config(path: str | Path, opts: Sequence[Any] | None = None) -> CfgNode:
-    """The frozen config of a file, with `opts` (KEY, VALUE, KEY, VALUE, ...) on top."""
-    return merge_settings(*read_source(path), read_opts(opts or [], SCHEMA))
+    """Return the frozen config of a file, with `opts` (KEY, VALUE, KEY, VALUE, ...) on top."""
+    return config_from_file(path, read_opts(opts or [], SCHEMA))
 
 
 def get_config(args: Namespace) -> CfgNode:
-    """The frozen config of a parsed command line. Flags win over `--opts`, which win over the file `args.cfg`."""
-    origin, settings = read_source(args.cfg) if args.cfg else ("--opts", [])
-    return merge_settings(origin, settings, read_flags(args, SCHEMA))
+    """Return the frozen config of a parsed command line. Flags win over `--opts`, which win over `args.cfg`."""
+    return config_from_file(args.cfg, read_flags(args, SCHEMA))
 
 
-def dump_config(config: CfgNode) -> str:
-    """The YAML that a run saves in `config.yaml` and in its checkpoints."""
-    values = config_values(config)
-    values |= {name: SCHEMA.keys[name].default for name in SCHEMA.having(NEVER_SAVED)}
-    if provenance := provenance_of(config):  # Another machine must make its own choice.
-        given = {name: value for name, value, _ in provenance.settings + provenance.overrides}
-        if given.get("DATA.NUM_WORKERS") == "auto" and values["DATA.NUM_WORKERS"] == workers_per_rank():
-            values["DATA.NUM_WORKERS"] = "auto"
-    return yaml.safe_dump(nest(values))
+def config_from_file(name: str | Path | None, overrides: list[Setting]) -> CfgNode:
+    """Return the config of a file, of `timm:NAME` or `transformers:NAME`, or of the `overrides` alone."""
+    file, settings = read_settings(name) if name else ("--opts", [])
+    return config_from_settings(file, settings + overrides)
 
 
-def config_values(config: CfgNode | str) -> Values:
-    """The values of a config, or of the YAML of a saved one, by their keys' full names. Damaged YAML has none."""
-    try:
-        tree = yaml.safe_load(config if isinstance(config, str) else config.dump())
-    except yaml.YAMLError:
-        tree = None
-    return SCHEMA.flatten(tree) if isinstance(tree, dict) else {}
+def read_settings(name: str | Path) -> tuple[str, list[Setting]]:
+    """Return the origin and the settings of a config file, or of `timm:NAME` or `transformers:NAME`."""
+    if named := MODEL_BY_NAME.fullmatch(str(name)):
+        library, group = named[1], f"MODEL.{named[1].upper()}"
+        values = {"MODEL.TYPE": library, f"{group}.NAME": named[2], f"{group}.PRETRAINED": True}
+        return str(name), SCHEMA.parse_values(values | {"MODEL.DROP_PATH_RATE": 0}, str(name), Layer.FILE)
+    file = find_config_file(name)
+    return str(file), read_config_files(file, SCHEMA)
 
 
-def provenance_of(config: CfgNode) -> Provenance | None:
-    return vars(config).get(_PROVENANCE) if isinstance(config, CfgNode) else None
+def config_from_settings(file: str, settings: list[Setting], check_model: bool = True) -> CfgNode:
+    """Merge the settings, with the demo overlay if they name no data, and check the rules between keys."""
+    given = {setting.key: setting.value for setting in settings}
+    if given.get("DEMO") and not (given.get("DATA.DATA_PATH") or given.get("DATA.FACTORY")):
+        log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
+        settings = settings + read_config_files(Path(given["DEMO"]), SCHEMA)
+    for name, value, origin, layer in settings:
+        if name in SCHEMA.ignored and (value != SCHEMA.keys[name].default or layer in Layer.OPTS | Layer.FLAG):
+            log.warning("%s: %s is accepted, and does nothing here.", origin, name)
+    config = merge(file, settings, {})
+    for conflict in conflicts(SCHEMA, config_values(config), check_model):
+        raise _conflict_error(config, *conflict)
+    return config
 
 
-def origin_of(config: CfgNode, name: str) -> str | None:
-    """The file or flag that set a key, or None if nothing did."""
+def with_settings(config: CfgNode, settings: list[Setting]) -> CfgNode:
+    """Merge again with further settings, such as those of a checkpoint. What has been worked out stays."""
     provenance = provenance_of(config)
-    return provenance.origins.get(name) if provenance else None
-
-
-def recipe_values(provenance: Provenance) -> Values:
-    """The values that the config would have if the user had set nothing: its shipped recipes' and the defaults."""
-    values, origins = _merged_values([setting for setting in provenance.settings if shipped_name(setting.origin)])
-    fill_dependent_defaults(values, origins)
-    return values
-
-
-def resolve_edits(config: CfgNode) -> CfgNode:
-    """A copy in which values assigned after `defrost()` are checked, and the keys that depend on them follow."""
-    if (provenance := provenance_of(config)) is None:
-        raise ConfigError(f"Expected a config from load_config or get_config, not {type(config).__name__}.")
-    edits = {name: value for name, value in config_values(config).items() if value != provenance.values.get(name, ...)}
-    if not edits:
-        return config.clone()
-    assigned = read_opts([word for edit in edits.items() for word in edit], SCHEMA, "an assignment to the config")
-    resolved = merge_settings(provenance.file, provenance.settings, provenance.overrides + assigned)
-    if "OUTPUT" in edits:  # As in Swin, a loaded config's OUTPUT is the run's whole folder.
-        resolved["OUTPUT"] = str(edits["OUTPUT"])
-    return resolved
-
-
-def is_set(config: CfgNode, name: str) -> bool:
-    """Whether the user chose the key's value, in a file, on the command line or by assigning to it."""
-    value = functools.reduce(operator.getitem, name.split("."), config)
-    return value is not None and (value != SCHEMA.keys[name].default or origin_of(config, name) is not None)
-
-
-def is_users_choice(config: CfgNode, name: str) -> bool:
-    """Unlike `is_set`, this does not count the value of a shipped recipe."""
-    provenance, origin = provenance_of(config), origin_of(config, name)
-    loaded = provenance.values[name] if provenance else SCHEMA.keys[name].default
-    return SCHEMA.flatten(config)[name] != loaded or (origin is not None and not shipped_name(origin))
-
-
-def saved_values(config: CfgNode, name: str) -> Values:
-    """If the key comes from a config that a run saved, all that was taken from that config. Otherwise nothing."""
-    provenance, origin = provenance_of(config), origin_of(config, name)
-    values = {key: value for key, value, source in provenance.settings if source == origin} if provenance else {}
-    return values if "LOCAL_RANK" in values else {}  # A saved config has every key, and nobody writes that one.
+    return _checked(merge(provenance.file, provenance.settings + settings, _changes(config)), config)
 
 
 def with_values(config: CfgNode, values: Values) -> CfgNode:
-    """A copy with other values, by their keys' full names. The rules between keys are run on it again.
-
-    This is the only way in which vitkiln changes a loaded config.
-    """
-    provenance, current = provenance_of(config), SCHEMA.flatten(config) | values
-    if values.get("DATA.REGRESSION") or values.get("DATA.MULTI_LABEL"):
-        values = defaults_of_the_target(current, provenance.origins if provenance else {}) | values
-    for names, problem in new_conflicts(config, values):
-        origins = (provenance.origins if provenance else {}) | dict.fromkeys(values, "worked out for this run")
-        raise conflict_error(provenance.file if provenance else "The config", names, problem, current, origins)
+    """Return a copy with values that the run has worked out. They win over every setting."""
     changed = config.clone()
     for name, value in values.items():
         set_value(changed, name, CfgNode(value) if isinstance(value, dict) else value)
-    return changed
+    return _checked(changed, config)
+
+
+def with_assignments(config: CfgNode) -> CfgNode:
+    """Return a copy in which values assigned after `defrost()` are checked, and the keys that follow them are set."""
+    provenance, changes = provenance_of(config), _changes(config)
+    if not provenance.file:
+        raise ConfigError(f"Expected a config from load_config or get_config, not {type(config).__name__}.")
+    if not changes:
+        return config.clone()
+    assigned = SCHEMA.parse_values(changes, "an assignment to the config", Layer.CODE)
+    merged = config_from_settings(provenance.file, provenance.settings + assigned)
+    # As in Swin, a loaded config's OUTPUT is the run's whole folder.
+    return with_values(merged, {"OUTPUT": str(changes["OUTPUT"])}) if "OUTPUT" in changes else merged
 
 
 def with_data_path(config: CfgNode, data_path: str) -> CfgNode:
-    """As a new `--data-path` does to a checkpoint's config, it resets the keys that described the old data."""
-    data_path = path(data_path)
-    changes: Values = {"DATA.DATA_PATH": data_path, "DATA.FACTORY": ""}
+    """Return a copy for other data. As `--data-path` does for a checkpoint, it resets the keys for the old data."""
+    data_path, reset = path(data_path), ["DATA.FACTORY"]
     if config.DATA.DATA_PATH and Path(config.DATA.DATA_PATH).resolve() != Path(data_path).resolve():
-        stored = [name for name in SCHEMA.having(SAFE_FOR_SAME_DATA) if origin_of(config, name) != "--opts"]
-        changes |= {name: SCHEMA.keys[name].default for name in stored}
-    changed = with_values(config, changes)
-    if provenance := provenance_of(changed):  # The keys that were reset no longer count as set.
-        for name in changes.keys() - {"DATA.DATA_PATH"}:
-            provenance.origins.pop(name, None)
-    return changed
-
-
-def new_conflicts(config: CfgNode, values: Values) -> list[tuple[list[str], str]]:
-    """Only those that the new values bring, since a user's program may have assigned anything to its config."""
-    current = SCHEMA.flatten(config)
-    before = list(conflicts(SCHEMA, current))
-    return [conflict for conflict in conflicts(SCHEMA, current | values) if conflict not in before]
+        reset += [name for name in SCHEMA.having(SAFE_FOR_SAME_DATA) if origin_of(config, name) != "--opts"]
+    provenance = provenance_of(config)
+    settings = [setting for setting in provenance.settings if setting.key not in reset]
+    changes = {name: value for name, value in _changes(config).items() if name not in reset}
+    return _checked(merge(provenance.file, settings, changes | {"DATA.DATA_PATH": data_path}), config)
 
 
 def set_value(config: CfgNode, name: str, value: Any) -> None:
-    """Writes even to a frozen config. Outside this file it is only for the released side effects of `build_loader`."""
+    """Write even to a frozen config. Outside this file, only `build_loader` may, as Swin's does."""
     *groups, leaf = name.split(".")
     functools.reduce(operator.getitem, groups, config)[leaf] = value
 
 
-def output_root(output: str, model_name: str, tag: str) -> str:
-    """`OUTPUT` as the user gave it: a resolved config's `OUTPUT` has the model's name and the tag appended."""
-    parts, run_parts = Path(output).parts, Path(model_name, tag).parts
-    return path(str(Path(*parts[: -len(run_parts)]))) if parts[-len(run_parts) :] == run_parts else output
+def _changes(config: CfgNode) -> Values:
+    """Return the values that have been worked out or assigned since the merge."""
+    merged = provenance_of(config).values
+    return {name: value for name, value in config_values(config).items() if name not in merged or value != merged[name]}
 
 
-def read_source(name: str | Path) -> tuple[str, list[Setting]]:
-    """The origin and the settings of a config file, or of `timm:NAME` or `transformers:NAME`."""
-    if named := MODEL_BY_NAME.fullmatch(str(name)):
-        group = f"MODEL.{named[1].upper()}"
-        opts = ["MODEL.TYPE", named[1], f"{group}.NAME", named[2], f"{group}.PRETRAINED", True]
-        return str(name), read_opts([*opts, "MODEL.DROP_PATH_RATE", 0], SCHEMA, str(name))
-    file = find_config_file(name)
-    return str(file), read_file(file)
+def new_conflicts(before: Values, after: Values) -> list[tuple[list[str], str]]:
+    """Return only the rules that a change breaks, since a user's program may have assigned anything to its config."""
+    known = list(conflicts(SCHEMA, before))
+    return [conflict for conflict in conflicts(SCHEMA, after) if conflict not in known]
 
 
-def read_file(file: Path) -> list[Setting]:
-    return [setting for settings in read_config_files(file, SCHEMA) for setting in _without_run_folder(settings)]
+def _checked(changed: CfgNode, before: CfgNode) -> CfgNode:
+    for conflict in new_conflicts(config_values(before), config_values(changed)):
+        raise _conflict_error(changed, *conflict)
+    return changed
 
 
-def _without_run_folder(settings: list[Setting]) -> list[Setting]:
-    """A saved config's `OUTPUT` already ends in its model's name and tag. Resolving it must not append them twice."""
-    values = {setting.key: setting.value for setting in settings}
-    if not values.get("MODEL.NAME") or "OUTPUT" not in values:
-        return settings
-    root = output_root(values["OUTPUT"], values["MODEL.NAME"], values.get("TAG", ""))
-    return [setting._replace(value=root) if setting.key == "OUTPUT" else setting for setting in settings]
+def _conflict_error(config: CfgNode, names: list[str], problem: str) -> ConfigError:
+    values, shown = config_values(config), []
+    for name in names:
+        origin = "worked out for this run" if name in _changes(config) else origin_of(config, name) or "the default"
+        shown.append(f"{name} = {values[name]} ({origin})")
+    return ConfigError(f"{provenance_of(config).file or 'The config'}: {' and '.join(shown)}: {problem}")
 
 
-def _merged_values(settings: list[Setting]) -> tuple[Values, dict[str, str]]:
-    """Every key's value, and the origin of each that is set."""
-    values = {name: key.default for name, key in SCHEMA.keys.items()}
-    for name, value, _ in settings:
-        values[name] = values[name] | value if isinstance(value, dict) else value
-    return values, {name: source for name, _, source in settings}
+# ----------------------------------------------------------------------------------------------------------------------
+# Asking where a value came from
+# ----------------------------------------------------------------------------------------------------------------------
+def config_values(config: CfgNode) -> Values:
+    """Return every key's value, by its full name."""
+    return SCHEMA.flatten(config)
 
 
-def merge_settings(origin: str, settings: list[Setting], overrides: list[Setting], check_model: bool = True) -> CfgNode:
-    given = {setting.key: setting.value for setting in settings + overrides}
-    if given.get("DEMO") and not (given.get("DATA.DATA_PATH") or given.get("DATA.FACTORY")):
-        log.warning("No data path was given: merging the DEMO overlay %s. Pass --data-path to train.", given["DEMO"])
-        settings = settings + read_file(Path(given["DEMO"]))
+def provenance_of(config: CfgNode) -> Provenance:
+    """Return what the config was merged from. In a node that a program has built itself, every change is assigned."""
+    return getattr(config, "provenance", None) or Provenance("", [], {}, SCHEMA.defaults())
 
-    values, origins = _merged_values(settings + overrides)
-    for name, value, source in settings + overrides:
-        if SCHEMA.has(name, NO_EFFECT) and (value != SCHEMA.keys[name].default or source.startswith("--")):
-            log.warning("%s: %s is accepted, and does nothing here.", source, name)
-    values["DEMO"] = ""  # Clear DEMO, so that loading the saved config does not merge it again.
-    fill_dependent_defaults(values, origins)
 
-    for names, problem in conflicts(SCHEMA, values, check_model):
-        raise conflict_error(origin, names, problem, values, origins)
-    config = CfgNode(nest(values))
-    # Kept beside the keys and not among them, so that it is cloned with the config but never saved.
-    vars(config)[_PROVENANCE] = Provenance(origin, settings, overrides, origins, config_values(config))
-    config.freeze()
-    return config
+def layer_of(config: CfgNode, name: str) -> Layer:
+    """Return where the key's value comes from."""
+    if name in _changes(config):
+        return Layer.CODE
+    setting = provenance_of(config).given.get(name)
+    return setting.layer if setting else Layer.DEFAULT
+
+
+def origin_of(config: CfgNode, name: str) -> str:
+    """Return the file or flag that set the key, or nothing."""
+    setting = provenance_of(config).given.get(name)
+    return setting.origin if setting else ""
+
+
+def is_set(config: CfgNode, name: str) -> bool:
+    """Return whether anything but the defaults and the weights has given the key a value other than None."""
+    return config_values(config)[name] is not None and layer_of(config, name) not in Layer.DEFAULT | Layer.WEIGHTS
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Saved configs
+# ----------------------------------------------------------------------------------------------------------------------
+def dump_config(config: CfgNode) -> str:
+    """Return the YAML that a run saves in `config.yaml` and in its checkpoints. It has every key that matters."""
+    values, model_type = config_values(config), config.MODEL.TYPE.upper()
+    unused_blocks = {"NAFLEXVIT", "TINY_VIT", "SWIN", "SWINV2", "TRANSFORMERS"} - {model_type}
+    if model_type == "TRANSFORMERS":  # Every other type is built by timm.
+        unused_blocks.add("TIMM")
+    if config.MODEL.FACTORY:  # It may read any block.
+        unused_blocks.clear()
+    left_out = (*SCHEMA.ignored, "TRAIN.ALLOW_CHANGES", *(f"MODEL.{block}." for block in unused_blocks))
+    values = {name: value for name, value in values.items() if not name.startswith(left_out)}
+
+    workers = provenance_of(config).given.get("DATA.NUM_WORKERS")
+    if workers and workers.value == AUTO and values["DATA.NUM_WORKERS"] == workers_per_rank():
+        values["DATA.NUM_WORKERS"] = AUTO  # Another machine must make its own choice.
+    return yaml.safe_dump(nest(values))
+
+
+def saved_values(saved: object) -> Values:
+    """Return the values in the YAML of a saved config, unchecked. Damaged YAML, or anything but text, has none."""
+    tree = _load_yaml(saved) if isinstance(saved, str) else None
+    return SCHEMA.flatten(tree) if isinstance(tree, dict) else {}
+
+
+@functools.lru_cache(maxsize=8)
+def _load_yaml(text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError:
+        return None
 
 
 if __name__ == "config":

@@ -1,62 +1,76 @@
 """Train, distil, evaluate and export vision models: `torchrun main.py --cfg configs/vit_naflex.yaml`."""
 
 import importlib
+import os
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from pathlib import Path
 
 from yacs.config import CfgNode
 
-from vitkiln.config import with_values
+from vitkiln.config import SCHEMA, config_from_file, with_values
 from vitkiln.scripts.commands import COMMANDS, parse_args, useless_flags
-from vitkiln.utils.errors import code_not_given
+from vitkiln.utils.config.files import read_flags
+from vitkiln.utils.errors import VitkilnError, code_not_given
 from vitkiln.utils.launcher import note_launcher
-from vitkiln.utils.storage.urls import without_secrets
+from vitkiln.utils.log import fail, log, log_to_console, log_to_file
+from vitkiln.utils.storage.urls import is_url, without_secrets
 
-# Whatever needs torch is imported inside the functions: `--help` should not wait for it, and spawned loader workers
-# import this file again.
+# Whatever needs torch is imported inside the functions. `--help` and a mistake in the config should not wait for it,
+# and spawned loader workers import this file again.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run a command. A failure that is not a bug of ours ends in a message, without a traceback."""
     note_launcher()
     args = parse_args(argv)
-    from vitkiln.utils.failures import describe_failure
-    from vitkiln.utils.log import fail
-
     try:
         run(args)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
+    except VitkilnError as error:
+        fail(error)
     except Exception as error:
+        from vitkiln.utils.failures import describe_failure
+
         if message := describe_failure(error):
             fail(message)
         raise
 
 
 def run(args: Namespace) -> None:
-    from vitkiln.engine.checkpoint.stored_config import config_of_weights
+    """Load the config, join the other ranks, and call `run` in the command's file under scripts/."""
+    has_run_folder, trains = COMMANDS[args.command].has_run_folder, args.command == "train"
+    log_to_console(sys.stdout if has_run_folder else sys.stderr, int(os.environ.get("RANK", 0)))
+    args.resume = args.resume and without_secrets(args.resume)
+    overrides = read_flags(args, SCHEMA)
+    config = config_from_file(args.cfg, overrides) if args.cfg or not args.resume else None
+
+    from vitkiln.engine.checkpoint.stored_config import config_from_weights
     from vitkiln.engine.training.faults import check_same_config
     from vitkiln.models.timm_models import as_timm_if_wrapped
+    from vitkiln.models.weights.names import run_folder
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
     from vitkiln.utils.distributed import process_group
-    from vitkiln.utils.log import log, log_to_console, log_to_file
     from vitkiln.utils.storage.places import begin_session, local_path, session, writing
 
-    has_run_folder = COMMANDS[args.command].has_run_folder
-    log_to_console(sys.stdout if has_run_folder else sys.stderr)
-    reader = WeightsReader()
+    reader, withheld = WeightsReader(), dict[str, str]()
     begin_session(None)
-    args.resume = args.resume and without_secrets(args.resume)
-    config, withheld = config_of_weights(args, reader)
+    if config is None:
+        config, withheld = config_from_weights(args.resume, overrides, reader, trains)
+    if trains and not is_url(config.OUTPUT) and run_folder(config).resolve() != Path(config.OUTPUT).resolve():
+        # A run's saved config continues the run beside it, even if that has been moved or copied.
+        config = with_values(config, {"OUTPUT": str(run_folder(config))})
+
     name = choose_command(args.command, config)
     for flag in useless_flags(args, name):
         log.warning(f"{flag} does nothing for {name}. `{name} --help` lists its flags.")
     if warning := check_withheld_code(name, config, withheld, args.resume):
         log.warning(warning)
-
     if COMMANDS[name].runs_a_model_on_device:
         config = as_timm_if_wrapped(config)
     else:

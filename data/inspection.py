@@ -14,7 +14,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, is_users_choice, origin_of, saved_values, with_values
+from vitkiln.config import SCHEMA, layer_of, provenance_of, with_values
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
@@ -33,8 +33,8 @@ from vitkiln.data.sources.decode import (
 )
 from vitkiln.data.sources.jpeg import JPEG_START
 from vitkiln.data.sources.levels import BACKGROUNDS, bits_used, choose_background, contrasts, is_transparent
-from vitkiln.utils.config.files import shipped_name
-from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION, Values
+from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION
+from vitkiln.utils.config.schema import Layer, Values
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError
@@ -116,17 +116,20 @@ def _unset_keys(config: CfgNode, names: Sequence[str]) -> list[str]:
 
 def _is_for_other_data(config: CfgNode, name: str) -> bool:
     """Whether the value is from the config that a run saved, and the user has since named another data path."""
-    saved = saved_values(config, name)
-    return bool(saved and config.DATA.DATA_PATH) and saved.get("DATA.DATA_PATH") != config.DATA.DATA_PATH
+    provenance = provenance_of(config)
+    if name not in provenance.given or provenance.given[name].layer != Layer.SAVED:
+        return False
+    saved = {setting.key: setting.value for setting in provenance.settings if setting.layer == Layer.SAVED}
+    return bool(config.DATA.DATA_PATH) and saved.get("DATA.DATA_PATH") != config.DATA.DATA_PATH
 
 
 def _is_users(config: CfgNode, name: str) -> bool:
-    return is_users_choice(config, name) and not _is_for_other_data(config, name)
+    return layer_of(config, name) in Layer.USER and not _is_for_other_data(config, name)
 
 
 def _recipe_sets_flips(config: CfgNode) -> bool:
     """Whether a shipped recipe sets `AUG.HFLIP`. It then knows its data set, and no test is needed."""
-    return bool(shipped_name(origin_of(config, FLIP) or ""))
+    return layer_of(config, FLIP) == Layer.RECIPE
 
 
 class _StartOfStream(CustomImages):

@@ -20,7 +20,7 @@ from vitkiln.data.splits.unlabelled import add_unlabelled
 from vitkiln.data.store.manifest import Manifest, existing_manifest, store_folder, teacher_history
 from vitkiln.data.store.outputs import projection_width
 from vitkiln.data.store.stored_images import list_path
-from vitkiln.utils.config.rules import Values
+from vitkiln.utils.config.schema import Values
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
 

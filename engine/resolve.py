@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, dump_config, origin_of, with_values
+from vitkiln.config import SCHEMA, config_values, dump_config, origin_of, saved_values, with_values
 from vitkiln.data.build import build_input_format, eval_shape, eval_size
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, EVAL_CROP, WHITE_LEVEL, check_pack_decoding
@@ -44,7 +44,7 @@ from vitkiln.engine.teacher.model import Teacher
 from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.models.weights.names import backbone_of
 from vitkiln.models.weights.read import Weights, WeightsReader
-from vitkiln.utils.config.rules import Values
+from vitkiln.utils.config.schema import Values
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import RunError, differences, indented
@@ -162,7 +162,7 @@ def resolve(
 def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
     """The run keeps its split, unless the config asks for another holdout. `--allow-changes` takes in unused images."""
     earlier = earlier_run(checkpoint, config)
-    then, now = config_values(str(checkpoint.get("config"))), config_values(config)
+    then, now = saved_values(checkpoint.get("config")), config_values(config)
     is_same = all(then.get(name) == now[name] for name in HOLDOUT_KEYS)
     if not earlier.split or not (is_same or not (earlier.split.holdout or holds_out(config))):
         return replace(earlier, split=None)
@@ -174,7 +174,7 @@ def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
 def _choices_of_run(checkpoint: dict[str, Any], allows_changes: bool) -> Values:
     """A resumed run's images are not inspected again, unless the user takes a setting back."""
     users = checkpoint.get("resolved", {}).get("set by user", ()) if allows_changes else ()
-    return {name: value for name, value in config_values(str(checkpoint.get("config"))).items() if name not in users}
+    return {name: value for name, value in saved_values(checkpoint.get("config")).items() if name not in users}
 
 
 def _sizes_of(store: Manifest) -> Values:

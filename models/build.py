@@ -9,7 +9,7 @@ from timm.layers import DropPath
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import is_set, with_values
+from vitkiln.config import is_set, layer_of, with_values
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
 from vitkiln.models.classes import imagenet_classes
@@ -30,6 +30,7 @@ from vitkiln.models.weights.load import (
 )
 from vitkiln.models.weights.names import published_name
 from vitkiln.models.weights.read import Weights, WeightsReader, read_weights, timm_classes
+from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
@@ -67,7 +68,8 @@ def build_model(
 def _check_normalisation(name: str, config: CfgNode) -> None:
     """The commands take it from the weights. In a user's own loop, `build_loader` has taken it from the config."""
     described = (describe_processor if config.MODEL.TYPE == "transformers" else describe_pretrained)(name)
-    if "mean" not in described or any(is_set(config, f"DATA.{key}") for key in ("MEAN_AND_STD_TYPE", "MEAN", "STD")):
+    keys = ("DATA.MEAN_AND_STD_TYPE", "DATA.MEAN", "DATA.STD")
+    if "mean" not in described or any(is_set(config, key) or layer_of(config, key) == Layer.WEIGHTS for key in keys):
         return
     needed = Normalisation.for_channels(described["mean"], described["std"], config.DATA.IN_CHANS)
     if str(needed) != str(used := build_input_format(config).normalisation):

@@ -17,10 +17,9 @@ from timm.models.naflexvit import NaFlexVit
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, with_values
+from vitkiln.config import CODE_KEYS, config_values, with_values
 from vitkiln.models.weights.names import starting_weights
 from vitkiln.models.weights.read import not_timms, read_description, timm_pretrained_cfg
-from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.user_code import load_function, user_code
@@ -99,8 +98,8 @@ def _check_registered(name: str, config: CfgNode) -> None:
     if ":" in name or timm.is_model(name):  # With a colon it names a hub or a folder, not the registry.
         return
     # A module that the config names may register the model. Training has imported it by now, but `predict` has not.
-    for key, reference in config_values(config).items():
-        if reference and SCHEMA.has(key, Fact.NAMES_CODE):
+    for key in CODE_KEYS:
+        if reference := config_values(config)[key]:
             load_function(key, reference, ModelError)
     if not timm.is_model(name):
         nearest = difflib.get_close_matches(name, timm.list_models(), n=1, cutoff=0)[0]

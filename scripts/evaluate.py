@@ -9,7 +9,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, with_values
+from vitkiln.config import SCHEMA, config_values, saved_values, with_values
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.migrations.files import upgrade_config
@@ -21,7 +21,6 @@ from vitkiln.engine.reports.files import list_held_out, write_csv
 from vitkiln.models.weights.names import BEST
 from vitkiln.scripts.job import Job
 from vitkiln.utils.config import validators
-from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError, indented
@@ -43,7 +42,7 @@ def run(job: Job) -> None:
 def _score_each_size(job: Job) -> None:
     config, lines = job.config, []
     key, unit = ("DATA.NAFLEX.EVAL_SEQ_LEN", "tokens") if config.DATA.NAFLEX.ENABLED else ("TEST.IMG_SIZE", "pixels")
-    sizes = [setting.value for size in job.args.sizes for setting in read_opts([key, size], SCHEMA, "--sizes")]
+    sizes = [SCHEMA.checked({key: size}, "--sizes")[key] for size in job.args.sizes]
     patch = config.MODEL.NAFLEXVIT.PATCH_SIZE
     if unit == "pixels" and config.MODEL.TYPE == "naflexvit" and any(size % patch for size in sizes):
         raise RunError(f"--sizes must be multiples of this model's patch size, {patch}.")
@@ -97,7 +96,8 @@ def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_se
     folder = local_path(config.OUTPUT)
     if not (folder / "config.yaml").exists():
         return None
-    saved, current = config_values(upgrade_config((folder / "config.yaml").read_text("utf-8"))), config_values(config)
+    saved = SCHEMA.defaults() | saved_values(upgrade_config((folder / "config.yaml").read_text("utf-8")))
+    current = config_values(config)
     source, keys = Path(trained.origin).resolve(), list(SCHEMA.having(Fact.SCORED))
     if any(folder.glob("ckpt_*.pth")):
         is_runs_model = source.parent == folder.resolve() and source.match("ckpt_*.pth")

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
-from vitkiln.config import config_values
+from vitkiln.config import config_values, saved_values
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.probe.probing import Probing
@@ -23,7 +23,7 @@ _DATA_KEYS = ("DATA.FACTORY", "DATA.TABLE.TRAIN", "DATA.TABLE.LABEL_COLUMN", "DA
 
 def maker_from_model(args: Namespace, trained: TrainedModel) -> Maker:
     """A run's folder may have been emptied and used for other data, so the data that it was trained on counts too."""
-    trained_on = config_values(str(trained.run.get("config"))).get("DATA.DATA_PATH")
+    trained_on = saved_values(trained.run.get("config")).get("DATA.DATA_PATH")
     inputs = [os.path.abspath(os.path.expanduser(path)) for path in args.paths]
     return Maker(_digest(args.command, _run_of(trained.origin), trained_on), inputs)
 

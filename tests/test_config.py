@@ -1,12 +1,25 @@
+import re
+import subprocess
 import sys
 from argparse import Namespace
 
 import pytest
 
 from helpers.configs import ROOT
-from vitkiln.config import SCHEMA, config_values, dump_config, get_config, load_config
+from vitkiln.config import (
+    CODE_KEYS,
+    SCHEMA,
+    config_values,
+    dump_config,
+    get_config,
+    layer_of,
+    load_config,
+    saved_values,
+    with_settings,
+    with_values,
+)
 from vitkiln.scripts.commands import parse_args
-from vitkiln.utils.config.schema import Fact
+from vitkiln.utils.config.schema import Fact, Layer
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.log import log_to_console
 
@@ -173,17 +186,21 @@ def test_a_resolved_config_loads_as_itself(tmp_path, path):
     assert load(tmp_path, config.dump()) == config
 
 
-def test_the_manual_lists_every_key():
-    manual = (ROOT / "docs/configuration.md").read_text()
-    rows = [f"| `{name}` | `{key.default!r}` | {key.help} |" for name, key in SCHEMA.keys.items()]
-    listed = [line for line in manual.splitlines() if line.startswith("| `") and line[3].isupper()]
-    assert listed == rows, "docs/configuration.md should hold:\n" + "\n".join(rows)
+def test_the_manual_lists_every_key_and_those_that_do_nothing_apart():
+    working, ignored = (ROOT / "docs/configuration.md").read_text().split("## Keys that do nothing")
+    for part, names in (
+        (working, [name for name in SCHEMA.keys if name not in SCHEMA.ignored]),
+        (ignored, SCHEMA.ignored),
+    ):
+        rows = [f"| `{name}` | `{SCHEMA.keys[name].default!r}` | {SCHEMA.keys[name].help} |" for name in names]
+        listed = [line for line in part.splitlines() if line.startswith("| `") and line[3].isupper()]
+        assert listed == rows, "docs/configuration.md should hold:\n" + "\n".join(rows)
 
 
 def test_the_keys_facts_do_not_contradict_each_other():
     for name, key in SCHEMA.keys.items():
-        assert not (Fact.NAMES_CODE in key.facts and key.facts & (Fact.SAFE | Fact.SAFE_FOR_SAME_DATA)), name
-        assert len(key.facts & (Fact.MAY_CHANGE | Fact.CHANGE_WARNS | Fact.NEVER_CHANGES)) <= 1, name
+        assert not (name in CODE_KEYS and key.facts & (Fact.SAFE | Fact.SAFE_FOR_SAME_DATA)), name
+        assert Fact.MAY_CHANGE | Fact.NEVER_CHANGES not in key.facts, name
         assert not (key.view and key.facts & (Fact.MAY_CHANGE | Fact.PER_MACHINE)), name
 
 
@@ -192,8 +209,61 @@ def test_every_augmentation_key_decides_a_stored_view():
     assert [name for name, key in SCHEMA.keys.items() if name.startswith("AUG.") and not key.view] == ["AUG.REUNIT"]
 
 
-def test_a_saved_config_has_every_key_and_the_users_own(tmp_path):
-    assert config_values(dump_config(load(tmp_path, ""))).keys() >= SCHEMA.keys.keys() - {"CUSTOM"}
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        ("MODEL.TYPE: swin", {"SWIN", "TIMM"}),
+        ("MODEL: {TYPE: transformers, TRANSFORMERS: {NAME: a/b}}", {"TRANSFORMERS"}),
+        ("MODEL.FACTORY: my.models:build", {"NAFLEXVIT", "TINY_VIT", "SWIN", "SWINV2", "TIMM", "TRANSFORMERS"}),
+    ],
+)
+def test_a_saved_config_leaves_out_only_what_does_nothing(tmp_path, text, blocks):
+    config = load(tmp_path, text)
+    saved = saved_values(dump_config(config))
+    assert {name.split(".")[1] for name in saved if name.startswith("MODEL.") and name.count(".") == 2} == blocks
+    left_out = {name for name in SCHEMA.keys.keys() - saved.keys() if not re.fullmatch(r"MODEL\.\w+\.\w+", name)}
+    assert left_out == {*SCHEMA.ignored, "TRAIN.ALLOW_CHANGES"}
+    assert load(tmp_path, dump_config(config)) == config
+
+
+def test_each_step_of_the_merge_wins_over_those_that_it_should(tmp_path):
+    (tmp_path / "run.yaml").write_text("BASE: finetune.yaml\nSEED: 1\nDATA.INTERPOLATION: lanczos\nTEST.CROP_PCT: none")
+    config = with_values(load_config(tmp_path / "run.yaml"), {"TEST.CROP_BORDER": 7})
+    resumed = {"SEED": 2, "TRAIN.EPOCHS": 77, "DATA.SEED": 3, "DATA.REGRESSION": True}
+    weights = {"DATA.INTERPOLATION": "bilinear", "TEST.CROP_PCT": 0.5, "TEST.CROP_BORDER": 1, "DATA.SEED": 4}
+    settings = SCHEMA.parse_values(weights, "w", Layer.WEIGHTS) + SCHEMA.parse_values(resumed, "r", Layer.RESUMED)
+    assert layer_of(config, "TRAIN.EPOCHS") == Layer.RECIPE
+    config = with_settings(config, settings)
+    expected = {
+        "SEED": (1, Layer.FILE),
+        "TRAIN.EPOCHS": (77, Layer.RESUMED),
+        "DATA.SEED": (3, Layer.RESUMED),
+        "DATA.INTERPOLATION": ("lanczos", Layer.FILE),
+        "TEST.CROP_PCT": (0.5, Layer.WEIGHTS),
+        "TEST.CROP_BORDER": (7, Layer.CODE),
+    }
+    assert {name: (config_values(config)[name], layer_of(config, name)) for name in expected} == expected
+    assert config.AUG.HFLIP == 0  # It follows the resumed run's DATA.REGRESSION.
+
+
+@pytest.mark.parametrize(
+    ("arguments", "printed"),
+    [
+        ("--help", "usage"),
+        ("--cfg vit_naflex.yaml --opts TRAIN.EPOCS 1", "Did you mean TRAIN.EPOCHS"),
+        ("--cfg vit_naflex.yaml --optim lamb --opts DATA.NAFLEX.PATCH_SIZE 5", "same patch size"),
+        ("--resume run --opts SEED x", "must be a whole number"),
+    ],
+)
+def test_help_and_mistakes_wait_for_no_large_library(arguments, printed):
+    command = [sys.executable, "-X", "importtime", "main.py", *arguments.split()]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert printed in result.stdout + result.stderr
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "yaml" in imported and not imported & {"torch", "numpy", "scipy", "sklearn", "matplotlib"}
+
+
+def test_a_saved_config_keeps_the_users_own_keys(tmp_path):
     config = load(tmp_path, "TRAIN.TASK: my.tasks:build\nCUSTOM: {Width: 3}", ["CUSTOM.depth", "0.5"])
     assert config.CUSTOM == {"Width": 3, "depth": 0.5}
     assert load(tmp_path, dump_config(config)) == config

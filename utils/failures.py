@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import DistError
 
-from vitkiln.utils.errors import VitkilnError, indented
+from vitkiln.utils.errors import indented
 from vitkiln.utils.torch_internals import was_receiving_a_tensor
 from vitkiln.utils.user_code import user_code_report
 
@@ -19,8 +19,6 @@ _NO_ROOM = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, err
 
 def describe_failure(error: Exception) -> str | None:
     """None for what looks like a bug in vitkiln, which should end in a plain traceback."""
-    if isinstance(error, VitkilnError):
-        return str(error)
     if _NO_MEMORY.search(f"{type(error).__name__} {error}") and not isinstance(error, torch.OutOfMemoryError):
         return "Memory has run out. Lower --batch-size or DATA.NUM_WORKERS, or shrink any very large images."
     if report := user_code_report(error):

@@ -10,7 +10,6 @@ from typing import NoReturn, TextIO, TypeVar
 from termcolor import colored
 from tqdm import tqdm
 
-from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import escaped_message
 
 T = TypeVar("T")
@@ -44,12 +43,18 @@ class _Console(logging.Handler):
         self.stream.flush()
 
 
-def log_to_console(stream: TextIO) -> None:
+def _rank() -> int:
+    from vitkiln.utils.distributed import rank  # It imports torch, which a mistake in a config must not wait for.
+
+    return rank()
+
+
+def log_to_console(stream: TextIO, rank: int = 0) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     for handler in log.handlers:
         handler.close()
-    log.handlers = [_Console(stream) if rank() == 0 else logging.NullHandler()]
+    log.handlers = [_Console(stream) if rank == 0 else logging.NullHandler()]
 
 
 @contextmanager
@@ -57,7 +62,7 @@ def library_logging() -> Iterator[None]:
     """For a call from a user's program: logs to the console unless the program has its own logging, then tidies up."""
     handlers, level, propagate = list(log.handlers), log.level, log.propagate
     if not log.hasHandlers():
-        log_to_console(sys.stdout)
+        log_to_console(sys.stdout, _rank())
     log.setLevel(level or logging.INFO)
     try:
         yield
@@ -80,7 +85,7 @@ def muted() -> Iterator[None]:
 
 def log_to_file(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(folder / f"log_rank{rank()}.txt", encoding="utf-8", errors="backslashreplace")
+    handler = logging.FileHandler(folder / f"log_rank{_rank()}.txt", encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
     logging.raiseExceptions = False  # Otherwise a full disk would print a traceback for each line.
@@ -94,4 +99,4 @@ def fail(cause: object) -> NoReturn:
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     """A bar, on the first rank and only on a terminal."""
-    return tqdm(items, label, total, leave=False, dynamic_ncols=True, disable=None if rank() == 0 else True)
+    return tqdm(items, label, total, leave=False, dynamic_ncols=True, disable=None if _rank() == 0 else True)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from vitkiln.config import config_values
+from vitkiln.config import saved_values
 from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
@@ -26,7 +26,7 @@ _LISTED = np.dtype([("stamp", "<u8"), ("name", "<u4"), ("checksum", "<u4"), ("si
 
 def upgrade_config(saved: str) -> str:
     """For the YAML of a saved config. Text that is no config stays as it is."""
-    if not (values := config_values(saved)):
+    if not (values := saved_values(saved)):
         return saved
     values = yaml.safe_load(Path(__file__).with_name("unsaved_keys.yaml").read_bytes()) | values
     if values["DATA.UNLABELLED"] and values.get("DISTILL.TEACHER_LOGITS_PATH"):
@@ -44,7 +44,7 @@ def upgrade_checkpoint(contents: dict[str, Any], path: Path) -> dict[str, Any]:
     contents = contents | {"best": {"line": _logged_line(path.parent, contents.get("step"))} | best}
     if isinstance(contents.get("config"), str):
         contents["config"] = upgrade_config(contents["config"])
-        values = config_values(contents["config"])
+        values = saved_values(contents["config"])
         if not values.get("MODEL.RESUME"):  # A resume without a config file forgot the starting weights.
             library = "transformers" if values.get("MODEL.TYPE") == "transformers" else "timm"
             keys = f"MODEL.{library.upper()}"

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, merge_settings, with_values
+from vitkiln.config import SCHEMA, config_from_settings, config_values, saved_values, with_values
 from vitkiln.data.migrations.readings import LATEST, READINGS
 from vitkiln.data.sources.entries import FILE, NO_CLASS, canonical
 from vitkiln.data.sources.identity import MOST_READ, NO_MATCH, is_among, match_images, with_ids
@@ -28,8 +28,7 @@ from vitkiln.data.splits.holdout import NO_HOLDOUT, TRAIN, VAL, Holdout, group_d
 from vitkiln.data.splits.opening import for_debugging
 from vitkiln.data.splits.record import SplitRecord, as_rows
 from vitkiln.data.splits.separation import MOST_RECORDED, Earlier, allows_overlap, selections
-from vitkiln.utils.config.files import read_opts
-from vitkiln.utils.config.schema import Fact
+from vitkiln.utils.config.schema import Fact, Layer
 from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.random import KeyedRng
@@ -85,7 +84,7 @@ def with_recorded_split(contents: dict[str, Any], config: CfgNode) -> dict[str, 
         return contents | ({"splits": [found.record().describe()], "reading": found.reading} if found else {})
     if contents.get("format_version") != 1 or "splits" in contents or "training images" not in contents.get("plan", {}):
         return contents
-    stored, version = config_values(str(contents.get("config"))), contents.get("read_version", 1)
+    stored, version = saved_values(contents.get("config")), contents.get("read_version", 1)
     if "DATA.DATA_PATH" not in stored:
         return contents
     own = _data_config(stored, stored["DATA.DATA_PATH"], config)
@@ -191,8 +190,8 @@ def _data_config(stored: dict[str, Any], path: str, given: CfgNode) -> CfgNode:
     values |= {name: current[name] for name, value in values.items() if "://" in str(value) and value != current[name]}
     if values.get("DATA.VAL_PATH") and current["DATA.VAL_PATH"]:
         values["DATA.VAL_PATH"] = current["DATA.VAL_PATH"]
-    settings = read_opts([word for pair in values.items() for word in pair], SCHEMA, "the checkpoint")
-    return merge_settings("the checkpoint", settings, [], check_model=False)
+    settings = SCHEMA.parse_values(values, "the checkpoint", Layer.FILE)
+    return config_from_settings("the checkpoint", settings, check_model=False)
 
 
 def _candidates(config: CfgNode, found: dict[str, Any], versions: list[int]) -> Iterator[_Split]:

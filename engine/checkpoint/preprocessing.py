@@ -8,7 +8,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, is_set, with_values
+from vitkiln.config import SCHEMA, config_values, is_open, is_set, provenance_of, saved_values, with_settings
 from vitkiln.data import Normalisation
 from vitkiln.data.build import build_input_format
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, WHITE_LEVEL
@@ -19,7 +19,7 @@ from vitkiln.models.huggingface import describe_processor
 from vitkiln.models.timm_models import describe_pretrained
 from vitkiln.models.weights.names import published_name
 from vitkiln.models.weights.read import Weights, WeightsReader
-from vitkiln.utils.config.files import read_opts
+from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import ModelError, differences
 from vitkiln.utils.log import log
@@ -34,7 +34,7 @@ def recorded_by(weights: Weights) -> Recorded:
     contents = weights.contents
     stored_config = contents.get("config")
     if isinstance(stored_config, str) and (is_ours(weights) or "plan" in contents):
-        values, is_recorded = config_values(stored_config), True
+        values, is_recorded = saved_values(stored_config), True
         if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
             values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
     else:
@@ -46,10 +46,8 @@ def recorded_by(weights: Weights) -> Recorded:
     if is_recorded:  # Other programs do not say what their models predict.
         values[_PREDICTS_NUMBERS] = bool(values.get("DATA.REGRESSION"))
     recorded = {name: value for name, value in values.items() if value is not None or name in DECODING_KEYS}
-    for name in recorded.keys() & {"DATA.MEAN", "DATA.STD"}:
-        (setting,) = read_opts([name, recorded[name]], SCHEMA, weights.origin)
-        recorded[name] = setting.value
-    return recorded
+    statistics: Recorded = {name: recorded[name] for name in ("DATA.MEAN", "DATA.STD") if name in recorded}
+    return recorded | SCHEMA.checked(statistics, weights.origin)
 
 
 def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
@@ -127,7 +125,7 @@ def use_pretrained_preprocessing(config: CfgNode, start: Path | None, reader: We
     """
     source = start or config.MODEL.PRETRAINED
     recorded = recorded_for(config, reader.read(source) if source else None)
-    return _follow(config, recorded, [], str(source or published_name(config)))
+    return _merge_recorded(config, recorded, [], str(source or published_name(config)))
 
 
 def use_backbone_preprocessing(config: CfgNode, reader: WeightsReader) -> CfgNode:
@@ -135,7 +133,7 @@ def use_backbone_preprocessing(config: CfgNode, reader: WeightsReader) -> CfgNod
     recorded = recorded_for(config, reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None)
     source = config.MODEL.PRETRAINED or published_name(config)
     _check_repeatable(recorded, source)
-    return _follow(config, recorded, _input_keys(config, recorded), source)
+    return _merge_recorded(config, recorded, _input_keys(config, recorded), source)
 
 
 def _check_repeatable(recorded: Recorded, origin: str) -> None:
@@ -165,7 +163,7 @@ def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
 def use_recorded_preprocessing(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
     _check_repeatable(recorded, origin)
     names = [*_input_keys(config, recorded), *DECODING_KEYS, "TEST.THRESHOLD", *TARGET_KEYS]
-    config = _follow(config, recorded, names, origin)
+    config = _merge_recorded(config, recorded, names, origin)
     is_known = _PREDICTS_NUMBERS in recorded or "DATA.REGRESSION" in recorded
     if is_known and bool(recorded.get("DATA.REGRESSION")) != bool(config.DATA.REGRESSION):
         kind = "numbers" if recorded.get("DATA.REGRESSION") else "classes"
@@ -183,26 +181,23 @@ def warn_of_other_decoding(config: CfgNode, recorded: Recorded, subject: str) ->
             log.warning(f"{subject} was made for {name} {recorded[name]}, and this config has {current[name]}.")
 
 
-def _follow(config: CfgNode, recorded: Recorded, names: list[str], origin: str) -> CfgNode:
-    """Takes the normalisation and those of the keys that are unset, and logs what this changes."""
-    current = config_values(config)
-
-    def is_given(name: str) -> bool:
-        return bool(current[name] != AUTO) if name in DECODING_KEYS else is_set(config, name)
-
+def _merge_recorded(config: CfgNode, recorded: Recorded, names: list[str], origin: str) -> CfgNode:
+    """Take the normalisation and those of the keys that are still open, and log what this changes."""
+    given = provenance_of(config).given
     if not is_set(config, "DATA.MEAN_AND_STD_TYPE") and {"DATA.MEAN", "DATA.STD"} <= recorded.keys():
         names = ["DATA.MEAN", "DATA.STD", *names]
-    pairs = [word for name in names if name in recorded and not is_given(name) for word in (name, recorded[name])]
-    taken, details = {name: value for name, value, _ in read_opts(pairs, SCHEMA, origin)}, {}
+    taken, details = {name: recorded[name] for name in names if name in recorded and is_open(given.get(name))}, {}
     if {"DATA.MEAN", "DATA.STD"} <= taken.keys():
         normalisation = Normalisation.for_channels(taken["DATA.MEAN"], taken["DATA.STD"], config.DATA.IN_CHANS)
         # Use the name where there is one, so that setting DATA.MEAN_AND_STD_TYPE on the saved config still works.
         if normalisation.name:
             taken = {"DATA.MEAN_AND_STD_TYPE": normalisation.name} | taken | {"DATA.MEAN": None, "DATA.STD": None}
             details["DATA.MEAN_AND_STD_TYPE"] = f" ({normalisation})"
-    if changes := [f"{name} {value}{details.get(name, '')}" for name, value in taken.items() if value != current[name]]:
+    merged = with_settings(config, SCHEMA.parse_values(taken, origin, Layer.WEIGHTS))
+    before, after = config_values(config), config_values(merged)
+    if changes := [f"{name} {after[name]}{details.get(name, '')}" for name in taken if after[name] != before[name]]:
         log.info(f"Preprocessing taken from {origin}: {', '.join(changes)}")
-    return with_values(config, taken)
+    return merged
 
 
 def _warn_of_other_input(config: CfgNode, recorded: Recorded, origin: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, is_set, new_conflicts, with_values
+from vitkiln.config import SCHEMA, config_values, is_set, new_conflicts, saved_values, with_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.resolve import OpenedData, earlier_run, open_as_given
 from vitkiln.data.sources.entries import NoLabels
@@ -18,7 +18,6 @@ from vitkiln.data.splits.holdout import HOLDOUT_KEYS, NO_HOLDOUT, VAL, holds_out
 from vitkiln.data.splits.opening import SPLIT_TITLES
 from vitkiln.data.splits.record import SplitRecord
 from vitkiln.data.splits.separation import Earlier, comparable_with, leave_out_trained
-from vitkiln.utils.config.files import read_opts
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log, muted
@@ -29,7 +28,7 @@ _MEANING_KEYS = [f"DATA.TABLE.{name}" for name in ("LABEL_COLUMN", "UNCERTAIN", 
 
 
 def is_same_path(config: CfgNode, checkpoint: dict[str, Any]) -> bool:
-    recorded = config_values(str(checkpoint.get("config"))).get("DATA.DATA_PATH", "")
+    recorded = saved_values(checkpoint.get("config")).get("DATA.DATA_PATH", "")
     return Path(recorded).resolve() == Path(config.DATA.DATA_PATH).resolve()
 
 
@@ -68,7 +67,7 @@ def _choose_reading(
     earlier = earlier_run(run, config)
     if not (record := earlier.split):
         return config, earlier
-    stored = config_values(str(run.get("config")))
+    stored = saved_values(run.get("config"))
     own = {name: stored[name] for name in SCHEMA.having(Fact.SAFE_FOR_SAME_DATA) if name in stored}
     own = dict(zip(HOLDOUT_KEYS, astuple(record.holdout), strict=True)) | own if record.holdout else own
     current = config_values(config)
@@ -81,8 +80,8 @@ def _choose_reading(
     # A new data path has reset the keys that described the old data, and an export's config never had them.
     lost = {name: value for name, value in own.items() if not is_set(config, name) and value != current[name]}
     lost.pop("DATA.ALLOW_OVERLAP", None)
-    values = {name: value for name, value, _ in read_opts([word for pair in lost.items() for word in pair], SCHEMA)}
-    restored = config if new_conflicts(config, values) else with_values(config, values)
+    values = SCHEMA.checked(lost, "the checkpoint")
+    restored = config if new_conflicts(current, current | values) else with_values(config, values)
     if not (record.holdout or lost or earlier.reading) and is_same_path(config, run):
         return config, earlier
     habits = {} if is_same_path(config, run) else SPELLING
@@ -106,8 +105,13 @@ def _choose_reading(
 
 def _with_meanings(config: CfgNode, meanings: dict[str, Any], classes: Sequence[str] | None, how: Earlier) -> CfgNode:
     """Another table's labels mean what the run's did, though their column may have another title."""
+    current = config_values(config)
     for keys in (meanings, {name: value for name, value in meanings.items() if name != "DATA.TABLE.LABEL_COLUMN"}):
-        if keys and not new_conflicts(config, keys) and _try_opening(with_values(config, keys), classes, how):
+        if (
+            keys
+            and not new_conflicts(current, current | keys)
+            and _try_opening(with_values(config, keys), classes, how)
+        ):
             log.info(f"Reading the labels as the run did, with {', '.join(f'{name} {keys[name]}' for name in keys)}")
             return with_values(config, keys)
     return config

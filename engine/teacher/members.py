@@ -18,14 +18,14 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values, origin_of, output_root, with_values
+from vitkiln.config import SCHEMA, config_from_file, config_values, origin_of, with_values
 from vitkiln.data.build import build_input_format, eval_shape
 from vitkiln.data.labels.build import target_for
 from vitkiln.data.migrations.files import earlier_teachers
 from vitkiln.data.store.manifest import Manifest, store_differences
 from vitkiln.data.store.outputs import LOGITS, taught_outputs
 from vitkiln.engine.checkpoint.preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
-from vitkiln.engine.checkpoint.stored_config import config_of_weights
+from vitkiln.engine.checkpoint.stored_config import config_from_weights
 from vitkiln.engine.device import use_channels_last
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
@@ -33,7 +33,8 @@ from vitkiln.models.example import example_samples
 from vitkiln.models.units import MEAN, STD
 from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, is_for_training, starting_weights, weights_of
 from vitkiln.models.weights.read import WeightsReader, hash_of
-from vitkiln.utils.config.schema import Fact
+from vitkiln.utils.config.files import output_root
+from vitkiln.utils.config.schema import Fact, Layer
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list
 from vitkiln.utils.distributed import alone, from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError, differences, indented
@@ -52,7 +53,7 @@ def teacher_configs(config: CfgNode) -> list[CfgNode]:
     teachers = [_load(name, config) for name in as_list(config.DISTILL.TEACHER)] or [config]
     if config.DISTILL.TEACHER_WEIGHTS:
         teachers[0] = with_values(teachers[0], {"MODEL.RESUME": config.DISTILL.TEACHER_WEIGHTS})
-    elif not config.DISTILL.TEACHER and MODEL_BY_NAME.fullmatch(origin_of(config, "MODEL.TYPE") or ""):
+    elif not config.DISTILL.TEACHER and MODEL_BY_NAME.fullmatch(origin_of(config, "MODEL.TYPE")):
         # With `--cfg timm:NAME`, the keys for training only say which views to save.
         teachers[0] = _without_run(config)
     return teachers
@@ -60,18 +61,19 @@ def teacher_configs(config: CfgNode) -> list[CfgNode]:
 
 def _load(name: str, config: CfgNode) -> CfgNode:
     student = config_values(config)
-    inherited = [word for key in SCHEMA.having(Fact.TEACHER_INHERITS) for word in (key, student[key])]
+    values = {key: student[key] for key in SCHEMA.having(Fact.TEACHER_INHERITS)}
+    inherited = SCHEMA.parse_values(values, "the student's config", Layer.OPTS)
     is_path = Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES
     is_weights = is_path or is_url(name) or MODEL_BY_NAME.fullmatch(name)
-    cfg, resume = (None, name) if is_weights else (name, "")
-    teacher, withheld = config_of_weights(Namespace(cfg=cfg, resume=resume, opts=inherited), WeightsReader())
-    if "MODEL.FACTORY" in withheld:
-        raise RunError(
-            f"DISTILL.TEACHER: {name} was built by code that is not vitkiln's, and a checkpoint never chooses code "
-            "to import. Name its run's config.yaml instead."
-        )
     if is_weights:
+        teacher, withheld = config_from_weights(name, inherited, WeightsReader())
+        if "MODEL.FACTORY" in withheld:
+            raise RunError(
+                f"DISTILL.TEACHER: {name} was built by code that is not vitkiln's, and a checkpoint never chooses code "
+                "to import. Name its run's config.yaml instead."
+            )
         return teacher
+    teacher = config_from_file(name, inherited)
     if _output_root(teacher) == SCHEMA.keys["OUTPUT"].default:
         # Its config names no output folder, so look for its run under the student's `--output`.
         teacher = with_values(

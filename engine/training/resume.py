@@ -6,12 +6,11 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values
+from vitkiln.config import SCHEMA, saved_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.sources.identity import differ
 from vitkiln.data.splits.holdout import TRAIN
 from vitkiln.engine.checkpoint.files import check_resumable, is_ours, newest_usable, read_if_usable, set_aside
-from vitkiln.engine.checkpoint.stored_config import _stored_values
 from vitkiln.engine.inference.scored_data import _recorded, validated_on
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
@@ -46,7 +45,7 @@ def check_changes(
     if run["compares_samples"]:
         # Samples are only compared within one accumulation step, so the same global batch is not enough.
         name = "TRAIN.ACCUMULATION_STEPS"
-        before, now = (config_values(side["config"]).get(name) for side in (checkpoint, run))
+        before, now = (saved_values(side["config"]).get(name) for side in (checkpoint, run))
         if before != now:
             changes["global batch per pass"] = f"{name}: {before} in the checkpoint, {now} in this config"
     if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= config.TRAIN.EPOCHS:
@@ -57,7 +56,7 @@ def check_changes(
             f"{path} has another optimiser:{indented(optimizer_changes)}\n"
             "Restore these, or start a new run with --pretrained."
         )
-    if not config.TRAIN.ALLOW_CHANGES and not all(SCHEMA.has(name, Fact.CHANGE_WARNS) for name in changes):
+    if not config.TRAIN.ALLOW_CHANGES and changes.keys() - {"TRAIN.EPOCHS"}:
         raise RunError(
             f"This config changes the run in {path}:{indented(changes.values())}\n"
             "Restore these, pass --allow-changes to continue with them, or use another --tag for a new run."
@@ -82,9 +81,7 @@ def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
     Paths and the split of a step into ranks are not among the keys. The plan and the teacher's identity stand in for
     them, with the data's fingerprint, the global batch and a hash of the teacher's weights.
     """
-    keys = {
-        name: value for name, value in config_values(run["config"]).items() if not SCHEMA.has(name, Fact.MAY_CHANGE)
-    }
+    keys = {name: value for name, value in saved_values(run["config"]).items() if not SCHEMA.has(name, Fact.MAY_CHANGE)}
     teacher = {f"the teacher's {name}": value for name, value in run.get("teacher", {}).items() if name != "name"}
     return {**keys, **run["plan"], **teacher}
 
@@ -93,7 +90,7 @@ def find_checkpoint(config: CfgNode, reader: WeightsReader) -> Path | None:
     """The newest checkpoint in the output folder wins over `--resume`, so that a requeued job continues."""
     name, folder = config.MODEL.RESUME, local_path(config.OUTPUT)
     newest = _newest(folder, reader) if config.TRAIN.AUTO_RESUME else None
-    began_with = _stored_values(reader.read(newest).contents).get("MODEL.RESUME") if newest else None
+    began_with = saved_values(reader.read(newest).contents.get("config")).get("MODEL.RESUME") if newest else None
     if from_first_rank(not name or name == began_with):  # Other machines may have it at another path.
         return newest
     source, run = find_weights(name, resuming=True)

@@ -12,7 +12,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values, load_config, resolve_edits, with_values
+from vitkiln.config import config_values, load_config, saved_values, with_assignments, with_values
 from vitkiln.data.build import (
     build_eval_loader,
     build_loader_options,
@@ -98,7 +98,7 @@ def train(config: CfgNode) -> TrainResult:
 
     Bad input raises a `VitkilnError`. An exception in your own code keeps its type, with a note that says where it was.
     """
-    config = as_timm_if_wrapped(resolve_edits(config))
+    config = as_timm_if_wrapped(with_assignments(config))
     if config.EVAL_MODE or config.THROUGHPUT_MODE or config.DISTILL.SAVE_TEACHER_LOGITS:
         raise ConfigError("train() only trains: turn off EVAL_MODE, THROUGHPUT_MODE and DISTILL.SAVE_TEACHER_LOGITS.")
     note_launcher()
@@ -173,7 +173,7 @@ def _check_spares_its_sources(config: CfgNode, start: Path | None, reader: Weigh
     if not holds_run(folder := local_path(config.OUTPUT)):
         return
     # What a resumed run began with may be gone by now, and is not looked for.
-    stored = config_values(str(reader.read(start).contents.get("config"))) if start else {}
+    stored = saved_values(reader.read(start).contents.get("config")) if start else {}
     new = {key for key, value in config_values(config).items() if value and value != stored.get(key)}
     sources = {}
     with suppress(VitkilnError):  # If they are needed, loading them will tell.

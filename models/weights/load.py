@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values
+from vitkiln.config import saved_values
 from vitkiln.data.sources.entries import canonical
 from vitkiln.data.sources.labels import read_class_names
 from vitkiln.data.store.outputs import learns_classes
@@ -28,7 +28,7 @@ MIN_MATCH = 0.5  # For fine-tuning, this share of the model's tensors and of its
 def with_class_list(weights: Weights, config: CfgNode) -> Weights:
     # A checkpoint names its classes, and its run's config may still name the list of the pretrained weights.
     if "plan" in weights.contents and weights.classes:
-        began_with = config_values(str(weights.contents.get("config"))).get("MODEL.CLASS_LIST", "")
+        began_with = saved_values(weights.contents.get("config")).get("MODEL.CLASS_LIST", "")
         if began_with == config.MODEL.CLASS_LIST:
             return weights
     return replace(weights, classes=named_or_listed(weights.classes, weights.origin, config))

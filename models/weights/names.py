@@ -1,15 +1,14 @@
 """The one rule for which weights a name means. Every command, `load`, `build_model` and teachers follow it."""
 
-import functools
 import math
-import operator
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, load_config, origin_of, provenance_of, saved_values
+from vitkiln.config import SCHEMA, layer_of, load_config, origin_of, provenance_of
+from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.storage.places import local_path, local_weights
 from vitkiln.utils.storage.urls import is_url
@@ -96,15 +95,14 @@ def run_folder(config: CfgNode) -> Path:
 
 
 def _saved_in(config: CfgNode) -> Path | None:
-    provenance = provenance_of(config)
-    file = Path(provenance.file if provenance else "")
+    file = Path(provenance_of(config).file)
     return file.parent if file.name == "config.yaml" and holds_run(file.parent) else None
 
 
 def is_for_training(config: CfgNode) -> bool:
     """Whether it says how to train. The config that `--eval` saves has every key, but does not."""
-    provenance = provenance_of(config)
-    if provenance and any(name == "EVAL_MODE" and value for name, value, _ in provenance.settings):
+    from_files = [each for each in provenance_of(config).settings if each.layer not in Layer.OPTS | Layer.FLAG]
+    if any(setting.key == "EVAL_MODE" and setting.value for setting in from_files):
         return False
     names = [name for name in SCHEMA.keys if name.startswith(("TRAIN.", "AUG.")) and name not in _ALSO_FOR_SCORING]
     return any(origin_of(config, name) for name in names)
@@ -112,10 +110,7 @@ def is_for_training(config: CfgNode) -> bool:
 
 def is_chosen(config: CfgNode, name: str) -> bool:
     """Whether someone has set the key. A saved config has every key, and so chooses none."""
-    value, provenance = functools.reduce(operator.getitem, name.split("."), config), provenance_of(config)
-    if provenance is None or value != provenance.values[name]:
-        return True
-    return origin_of(config, name) is not None and not saved_values(config, name)
+    return layer_of(config, name) not in Layer.DEFAULT | Layer.SAVED
 
 
 def is_config_file(name: str | Path) -> bool:

@@ -12,7 +12,7 @@ import yaml
 
 from helpers.images import write_folders
 from helpers.runs import metrics, train
-from vitkiln.config import config_values, load_config
+from vitkiln.config import load_config, saved_values
 from vitkiln.main import main
 from vitkiln.utils.config.schema import nest
 
@@ -39,7 +39,7 @@ def cli(*args):
 def altered(run, path, settings=(), **entries):
     """The run's checkpoint with other keys in its config, and other entries. An entry of None is removed."""
     contents = torch.load(run / "ckpt_best.pth", weights_only=True)
-    contents["config"] = yaml.safe_dump(nest(config_values(contents["config"]) | dict(settings)))
+    contents["config"] = yaml.safe_dump(nest(saved_values(contents["config"]) | dict(settings)))
     torch.save({name: value for name, value in (contents | entries).items() if value is not None}, path)
     return path
 

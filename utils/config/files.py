@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.config.schema import Fact, Schema, Setting
-from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list, is_none
-from vitkiln.utils.config.yaml_text import parse_yaml
+from vitkiln.utils.config import validators
+from vitkiln.utils.config.schema import Layer, Schema, Setting, as_typed
+from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list, is_none, parse_yaml
 from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.storage.urls import is_url
 
 SHIPPED = Path(__file__).resolve().parents[2] / "configs"
 MAX_FILE_BYTES = 1 << 20
 MAX_FILES = 64
+KEYS_THAT_NAME_CONFIGS = ("DEMO", "DISTILL.TEACHER")  # In a file, their values are relative to that file.
 
 
 def find_config_file(name: str | Path) -> Path:
-    """The file of that name or, failing that, a shipped config, with or without its leading `configs/`."""
+    """Return the file of that name or, failing that, a shipped config, with or without its leading `configs/`."""
     path = Path(name).expanduser()
     for candidate in (path, SHIPPED / path, SHIPPED.parent / path):
         if candidate.is_file():
@@ -27,16 +28,16 @@ def find_config_file(name: str | Path) -> Path:
 
 
 def shipped_name(origin: str) -> str:
-    """If a setting's origin is a recipe in configs/, its name there. Otherwise nothing."""
+    """Return the name in configs/ of a shipped recipe, and nothing for any other file."""
     file = Path(origin).resolve()
     return file.relative_to(SHIPPED).as_posix() if file.is_relative_to(SHIPPED) and file.is_file() else ""
 
 
-def read_config_files(path: Path, schema: Schema) -> list[list[Setting]]:
-    """The settings of each file: first those of the `BASE` files, and last those of `path` itself."""
+def read_config_files(path: Path, schema: Schema) -> list[Setting]:
+    """Return the settings of a file's `BASE` files, and then its own."""
     opened: list[Path] = []
 
-    def read(file: Path, children: tuple[Path, ...]) -> list[list[Setting]]:
+    def read(file: Path, children: tuple[Path, ...]) -> list[Setting]:
         if file.resolve() in [child.resolve() for child in children]:
             raise ConfigError(f"{children[-1]}: BASE forms a cycle: {' -> '.join(map(str, (*children, file)))}")
         opened.append(file)
@@ -46,7 +47,7 @@ def read_config_files(path: Path, schema: Schema) -> list[list[Setting]]:
         inherited = []
         for base in _pop_bases(tree, file):
             inherited += read(_relative_to(file, base), (*children, file))
-        return [*inherited, _parse_tree(tree, file, schema)]
+        return inherited + _without_run_folder(_parse_tree(tree, file, schema))
 
     return read(path, ())
 
@@ -75,60 +76,71 @@ def _pop_bases(tree: dict[str, Any], path: Path) -> list[str]:
 
 
 def _parse_tree(tree: dict[str, Any], path: Path, schema: Schema) -> list[Setting]:
+    layer = Layer.RECIPE if shipped_name(str(path)) else Layer.FILE
+    if "LOCAL_RANK" in tree:  # Every saved config has that key, and nobody writes it.
+        layer = Layer.SAVED
     settings: dict[str, Setting] = {}
     for name, raw in tree.items():
-        for key, value, origin in schema.parse(name, raw, str(path)):
+        for key, value, origin, _ in schema.parse(name, raw, str(path), layer):
             if key in settings:
                 # A mapping's entries may be given one by one. Anything else that comes twice is a mistake.
                 earlier = settings[key].value
                 if not isinstance(value, dict) or value.keys() & earlier.keys():
                     raise ConfigError(f"{path}: duplicate key {key}")
                 value = earlier | value
-            if value and schema.has(key, Fact.NAMES_CONFIG):
+            if value and key in KEYS_THAT_NAME_CONFIGS:
                 names = [
                     name if MODEL_BY_NAME.fullmatch(name) or is_url(name) else str(_relative_to(path, name).resolve())
                     for name in as_list(value)
                 ]
                 value = names if isinstance(value, list) else names[0]
-            settings[key] = Setting(key, value, origin)
+            settings[key] = Setting(key, value, origin, layer)
     return list(settings.values())
 
 
+def _without_run_folder(settings: list[Setting]) -> list[Setting]:
+    """Take the model's name and the tag off a saved config's `OUTPUT`, so that they are not appended twice."""
+    values = {setting.key: setting.value for setting in settings}
+    if not values.get("MODEL.NAME") or "OUTPUT" not in values:
+        return settings
+    root = output_root(values["OUTPUT"], values["MODEL.NAME"], values.get("TAG", ""))
+    return [setting._replace(value=root) if setting.key == "OUTPUT" else setting for setting in settings]
+
+
+def output_root(output: str, model_name: str, tag: str) -> str:
+    """Return `OUTPUT` as the user gave it. In a loaded config it has the model's name and the tag appended."""
+    parts, run_parts = Path(output).parts, Path(model_name, tag).parts
+    if parts[-len(run_parts) :] != run_parts:
+        return output
+    return validators.path(str(Path(*parts[: -len(run_parts)])))
+
+
 def _relative_to(config_file: Path, name: str) -> Path:
-    """A file that a config names: relative to that config or, if it is not there, a shipped one."""
+    """Find a file that a config names: relative to that config or, if it is not there, a shipped one."""
     path = config_file.parent / Path(name).expanduser()
     return SHIPPED / name if not path.exists() and (SHIPPED / name).is_file() else path
 
 
 def read_flags(args: Namespace, schema: Schema) -> list[Setting]:
-    """`--opts` first and then the flags, which therefore win. `args` may lack any of them."""
+    """Return the settings of `--opts` and then of the flags, which therefore win. `args` may lack any of them."""
     settings = read_opts(getattr(args, "opts", None) or [], schema)
     for name, key in schema.keys.items():
         value = getattr(args, key.flag, None) if key.flag else None
         if isinstance(key.default, bool):
             value = not key.default if value else None
         if value not in (None, ""):
-            settings += schema.parse(name, str(value), "--" + key.flag.replace("_", "-"))
+            settings += schema.parse(name, str(value), "--" + key.flag.replace("_", "-"), Layer.FLAG)
     return settings
 
 
-def read_opts(opts: Sequence[Any], schema: Schema, origin: str = "--opts") -> list[Setting]:
-    """`KEY VALUE` pairs or `KEY=VALUE` words."""
+def read_opts(opts: Sequence[Any], schema: Schema) -> list[Setting]:
+    """Return the settings of `KEY VALUE` pairs or `KEY=VALUE` words."""
     settings: list[Setting] = []
     words = iter(opts)
     for word in words:
         name, equals, raw = str(word).partition("=")
         try:
-            settings += schema.parse(name, raw if equals else _as_text(next(words)), origin)
+            settings += schema.parse(name, raw if equals else as_typed(next(words)), "--opts", Layer.OPTS)
         except StopIteration:
             raise ConfigError(f"--opts: {name} has no value. Give KEY VALUE pairs, and quote a list") from None
     return settings
-
-
-def _as_text(value: Any) -> Any:
-    """`load_config` also takes Python values. Validators expect them as text, as if they had been typed."""
-    if isinstance(value, dict):
-        return {name: _as_text(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_text(item) for item in value]
-    return str(value)

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.config.files import shipped_name
-from vitkiln.utils.config.schema import Schema
+from vitkiln.utils.config.schema import Layer, Schema, Setting
+from vitkiln.utils.config.schema import Values as Values
 from vitkiln.utils.config.validators import as_list, path
-from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.machine import workers_per_rank
 from vitkiln.utils.storage.urls import is_url
 
-Values = dict[str, Any]
 Conflicts = Iterator[tuple[list[str], str]]  # Keys whose values are wrong together, and why.
 
 # The augmentation for regression. Flips, strong crops and changes of colour can change a size, a count or an angle.
@@ -29,11 +27,12 @@ def _model_type(values: Values) -> str:
     return "factory" if values["MODEL.FACTORY"] else str(values["MODEL.TYPE"])
 
 
-def fill_dependent_defaults(values: Values, given: Mapping[str, str]) -> None:
-    """Sets the keys whose default follows other keys. `given` has the origin of each key that is set."""
+def fill_dependent_defaults(values: Values, given: Mapping[str, Setting]) -> None:
+    """Set the keys whose default follows other keys. `given` has the setting of each key that is set."""
     model_type = _model_type(values)
     name_key = "MODEL.FACTORY" if model_type == "factory" else f"MODEL.{model_type.upper()}.NAME"
     model_name = values.get(name_key) or model_type
+    values["DEMO"] = ""  # It has been merged, and loading the saved config must not merge it again.
     values["MODEL.NAME"] = values["MODEL.NAME"] or re.sub(r"[^\w.-]+", "_", model_name)
     values["OUTPUT"] = path(str(Path(values["OUTPUT"], values["MODEL.NAME"], values["TAG"])))
     values["LOCAL_RANK"] = int(os.environ.get("LOCAL_RANK") or values["LOCAL_RANK"])
@@ -54,7 +53,7 @@ def fill_dependent_defaults(values: Values, given: Mapping[str, str]) -> None:
         values["AUG.MIXUP_MODE"] = "pair"  # One draw for each step would make stored views depend on the batch size.
     if values["DISTILL.STORED_EPOCHS"] and "DISTILL.REUSE_EPOCHS" not in given:
         values["DISTILL.REUSE_EPOCHS"] = True
-    values |= defaults_of_the_target(values, given)
+    values |= _defaults_for_the_labels(values, given)
     if values["DATA.ASPECT_BUCKETS"] and "AUG.CROP_FOLLOWS_ASPECT" not in given:
         values["AUG.CROP_FOLLOWS_ASPECT"] = True
 
@@ -65,13 +64,16 @@ def fill_dependent_defaults(values: Values, given: Mapping[str, str]) -> None:
                 values[follower] = values[leader]
 
 
-def defaults_of_the_target(values: Values, origins: Mapping[str, str]) -> Values:
-    off = ["MODEL.LABEL_SMOOTHING"] if values["DATA.MULTI_LABEL"] or values["DATA.REGRESSION"] else []
-    off += ["AUG.MIXUP", "AUG.CUTMIX"] if values["TEXT.ENABLED"] else []
-    defaults: Values = {name: 0.0 for name in off if name not in origins}
+def _defaults_for_the_labels(values: Values, given: Mapping[str, Setting]) -> Values:
+    turned_off = []
+    if values["DATA.MULTI_LABEL"] or values["DATA.REGRESSION"]:
+        turned_off += ["MODEL.LABEL_SMOOTHING"]
+    if values["TEXT.ENABLED"]:
+        turned_off += ["AUG.MIXUP", "AUG.CUTMIX"]
+    defaults: Values = {name: 0.0 for name in turned_off if name not in given}
     if values["DATA.REGRESSION"]:  # These win over a shipped recipe too, since that is for classes.
-        users = [name for name, origin in origins.items() if not shipped_name(origin)]
-        defaults |= {name: value for name, value in REGRESSION_AUGMENTATION.items() if name not in users}
+        chosen = [name for name, setting in given.items() if setting.layer != Layer.RECIPE]
+        defaults |= {name: value for name, value in REGRESSION_AUGMENTATION.items() if name not in chosen}
     return defaults
 
 
@@ -234,13 +236,21 @@ def _training_conflicts(schema: Schema, values: Values) -> Conflicts:
             yield ["TEXT.ENABLED", "TRAIN.LAYER_LR_DECAY"], "layer decay cannot span two towers; see TEXT.LR_SCALE"
 
 
+def _optimizer_conflicts(values: Values) -> Conflicts:
+    if (name := values["TRAIN.OPTIMIZER.NAME"]) == "adamw":
+        return
+    from timm.optim import list_optimizers  # It imports torch, which no other mistake in a config waits for.
+
+    # Second-order methods need a second backward pass, which the loop does not make.
+    known = [str(each) for each in list_optimizers() if each != "adahessian"]
+    if name not in known:
+        yield ["TRAIN.OPTIMIZER.NAME"], f"it must be one of {', '.join(known)}"
+
+
 def conflicts(schema: Schema, values: Values, check_model: bool = True) -> Conflicts:
+    """Yield each broken rule."""
     if check_model:
         yield from _model_conflicts(schema, values)
     yield from _data_conflicts(values)
     yield from _training_conflicts(schema, values)
-
-
-def conflict_error(file: str, names: list[str], problem: str, values: Values, origins: dict[str, str]) -> ConfigError:
-    shown = " and ".join(f"{name} = {values[name]} ({origins.get(name, 'the default')})" for name in names)
-    return ConfigError(f"{file}: {shown}: {problem}")
+    yield from _optimizer_conflicts(values)

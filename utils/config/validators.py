@@ -12,11 +12,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.config.yaml_text import parse_yaml
+import yaml
+
+from vitkiln.utils.errors import ConfigError
 from vitkiln.utils.storage.urls import is_url, without_secrets
 
 Validator = Callable[[Any], Any]
 AUTO = "auto"
+
+
+# Stands for the config of a pretrained model, wherever a config file may be named.
+MODEL_BY_NAME = re.compile(r"(timm|transformers):\s*(\S.*)", re.IGNORECASE)
+
+MAX_NESTING = 16
+MAX_VALUES = 100_000
 
 
 def is_none(raw: Any) -> bool:
@@ -41,10 +50,6 @@ def paths(raw: Any) -> list[str]:
     if isinstance(raw, str):
         raw = parse_yaml(raw, "--opts") if raw.lstrip().startswith("[") else [raw]
     return [name for name in list_of(path)(raw) if name]
-
-
-# Stands for the config of a pretrained model, wherever a config file may be named.
-MODEL_BY_NAME = re.compile(r"(timm|transformers):\s*(\S.*)", re.IGNORECASE)
 
 
 def configs(raw: Any) -> str | list[str]:
@@ -217,12 +222,9 @@ def augment_policy(raw: Any) -> str:
 
 
 def optimizer_name(raw: Any) -> str:
-    from timm.optim import list_optimizers
-
-    # Swin has its own names for apex's fused optimisers.
-    raw = {"fused_adam": "adamw", "fused_lamb": "lamb"}.get(str(raw).lower(), raw)
-    # Second-order methods need a second backward pass, which the loop does not make.
-    return str(choice(*(name for name in list_optimizers() if name != "adahessian"))(raw))
+    """Also take Swin's names for apex's fused optimisers. The last of the rules checks that timm knows the name."""
+    name = text(raw).strip().lower()
+    return {"fused_adam": "adamw", "fused_lamb": "lamb"}.get(name, name)
 
 
 def loss_name(raw: Any) -> str:
@@ -297,3 +299,34 @@ def colour(raw: Any) -> list[int]:
     with suppress(ValueError):
         return list(getrgb(text(raw).strip())[:3])
     raise ValueError("a colour, such as white, '#808080' or [255, 255, 255]")
+
+
+def parse_yaml(source: str | bytes, origin: str) -> Any:
+    """Read YAML as dicts, lists and untouched text, for each key's validator to convert.
+
+    PyYAML's loaders would read `1e-3` as text and `007` as 7, and would accept a repeated key.
+    """
+    budget = iter(range(MAX_VALUES))  # Aliases can make a short file expand without bound.
+
+    def build(node: yaml.Node, trail: tuple[str, ...]) -> Any:
+        if len(trail) > MAX_NESTING or next(budget, None) is None:
+            raise RecursionError
+        if isinstance(node, yaml.ScalarNode):
+            return node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [build(item, (*trail, "[]")) for item in node.value]
+        mapping: dict[str, Any] = {}
+        for key, value in node.value:
+            name = str(key.value)
+            if name in mapping:
+                raise ConfigError(f"{origin}, line {key.start_mark.line + 1}: duplicate key {'.'.join((*trail, name))}")
+            mapping[name] = build(value, (*trail, name))
+        return mapping
+
+    try:
+        root = yaml.compose(source, yaml.SafeLoader)
+        return root and build(root, ())
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{origin}: not valid YAML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{origin}: more than {MAX_NESTING} levels of nesting or {MAX_VALUES} values") from None
