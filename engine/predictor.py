@@ -26,16 +26,13 @@ from vitkiln.data.splits.opening import SPLIT_TITLES
 from vitkiln.engine.checkpoint.files import load_exactly
 from vitkiln.engine.checkpoint.stored_config import config_of_weights
 from vitkiln.engine.device import build_precision
-from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evaluate, run_over, scored_classes
+from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evaluate, run_batches
 from vitkiln.engine.inference.input_checks import warn_of_lost_edges
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.engine.inference.scored_data import validated_on
-from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.resolve import ResolvedRun, resolve
-from vitkiln.engine.tasks.base import Task
-from vitkiln.engine.tasks.build import batch_parts_of, build_task, modules_of
-from vitkiln.engine.tasks.features import NearestNeighbours
-from vitkiln.engine.tasks.scores import accuracy_interval, has_predictions
+from vitkiln.engine.tasks.base import Sums, Task, accuracy_interval, has_predictions
+from vitkiln.engine.tasks.build import batch_parts_of, build_knn_task, build_supervised_task, build_task, modules_of
 from vitkiln.engine.teacher.feed import validation_parts
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
@@ -57,7 +54,7 @@ class Scored(NamedTuple):
 
 
 class Predictor:
-    """Get one from `vitkiln.engine.load`.
+    """A trained model with its preprocessing. Get one from `vitkiln.engine.load`.
 
     `images` is one image or a sequence of them. Each is a path, a PIL image, a uint8 RGB `[H, W, C]` array or a uint8
     `[C, H, W]` tensor. A folder stands for the images below it, in the order that `names` gives.
@@ -65,7 +62,7 @@ class Predictor:
 
     def __init__(self, trained: TrainedModel, device: torch.device) -> None:
         self.trained, self.config = trained, trained.config
-        self.objective, self._precision = objective_for(self.config), build_precision(self.config, device)
+        self.task, self._precision = build_supervised_task(self.config), build_precision(self.config, device)
 
     @property
     def model(self) -> nn.Module:
@@ -77,33 +74,29 @@ class Predictor:
         return list(self.trained.output_names) if self.trained.classifies else []
 
     def names(self, images: Any) -> list[str]:
-        """What each row of `predict` and `embed` stands for."""
+        """Return the file that each row of `predict` and `embed` stands for."""
         given = GivenImages(images, Decoding.from_config(self.config))
         return list(map(given.name, range(len(given))))
 
     def predict(self, images: Any) -> NDArray[np.float32]:
-        """A row for each image: the probability of each class or, for regression, the values."""
+        """Return a row for each image: the probability of each class or, for regression, the values."""
         self.trained.require_classifier()
         return self._rows(images, LOGITS)
 
     def embed(self, images: Any) -> NDArray[np.float32]:
-        """A row for each image: its pooled features, which are the input of the model's head."""
+        """Return a row for each image: its pooled features, which are the input of the model's head."""
         return self._rows(images, EMBEDDING)
 
     def evaluate(self, data_path: str | Path | None = None, split: str = "val") -> dict[str, float]:
-        """The `val` line that `--eval` gives, by default on the run's own data. Under torchrun, every rank calls it."""
+        """Return the `val` line of `--eval`, by default on the run's own data. Under torchrun, every rank calls it."""
         config = self.config if data_path is None else with_data_path(self.config, str(data_path))
         with library_logging():
             return self.score(config, split).result.metrics
 
-    def open(self, images: Any) -> GivenImages:
-        given = GivenImages(images, Decoding.from_config(self.config))
-        settle_decoding(given)
-        return given
-
     def loader(self, images: Any, alone: bool = False) -> EvalLoader:
-        """It goes past unreadable images, and lists them in its `bad_images`. If `alone`, this rank gets all images."""
-        config, given = self.config, self.open(images)
+        """Return a loader that skips unreadable images, and lists them. If `alone`, this rank gets all images."""
+        config, given = self.config, GivenImages(images, Decoding.from_config(self.config))
+        settle_decoding(given)
         if not len(given):
             raise DataError("There are no images in that sequence.")
         if len(given) <= config.DATA.BATCH_SIZE:  # A worker would take longer to start than to do its one batch.
@@ -111,12 +104,14 @@ class Predictor:
         return build_eval_loader(config, given, alone=alone, max_bad_images=len(given))
 
     def run(self, loader: EvalLoader, output: str) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """The indices and rows of each batch's readable images, on the CPU. Logits come activated."""
-        for ids, outputs in self.run_for(loader, [output]):
-            yield ids, outputs[output]
+        """This goes once the INT8 export calls `outputs`."""
+        return ((ids, outputs[output]) for ids, outputs in self.outputs(loader, [output]))
 
-    def run_for(self, loader: EvalLoader, names: list[str]) -> Iterator[tuple[list[int], dict[str, torch.Tensor]]]:
-        """Several outputs from one pass. Patches come as `[images, rows, columns, width]`."""
+    def outputs(self, loader: EvalLoader, names: list[str]) -> Iterator[tuple[list[int], dict[str, torch.Tensor]]]:
+        """Yield the indices of each batch's readable images, and the model's named outputs for them on the CPU.
+
+        Logits come activated, and patches as `[images, rows, columns, width]`.
+        """
         if EMBEDDING in names and self.trained.num_outputs and isinstance(self.model, OnnxModel):
             raise ModelError(f"{self.trained.origin} gives only its head's outputs. Embed with its checkpoint.")
         grid = self._patch_grid() if PATCHES in names else (0, 0)
@@ -124,20 +119,19 @@ class Predictor:
         def step(batch: Batch) -> Outputs:
             return outputs_of(self.model, batch.samples, names, self.trained.num_outputs)
 
-        for batch, outputs in run_over(loader, step, self._precision, "predict" if LOGITS in names else "embed"):
+        for batch, outputs in run_batches(loader, step, self._precision, "predict" if LOGITS in names else "embed"):
             if PATCHES in names:
-                is_own_grid = isinstance(batch.step.shape, Square)
-                features = outputs[PATCHES]
-                outputs[PATCHES] = (features.tokens if is_own_grid else resampled(features, *grid)).unflatten(1, grid)
+                is_on_grid, features = isinstance(batch.step.shape, Square), outputs[PATCHES]
+                outputs[PATCHES] = (features.tokens if is_on_grid else resampled(features, *grid)).unflatten(1, grid)
             checked_finite(outputs, batch, loader.dataset)
             if LOGITS in names:
-                outputs[LOGITS] = self.objective.activate(outputs[LOGITS])
+                outputs[LOGITS] = self.task.activate(outputs[LOGITS])
             readable = slice(None) if batch.weights is None else batch.weights > 0
             yield batch.ids[readable].tolist(), {name: rows[readable].float().cpu() for name, rows in outputs.items()}
 
     @torch.no_grad()
     def _patch_grid(self) -> tuple[int, int]:
-        """That of a square image. With NaFlex or aspect buckets, each image's own map is resampled to it."""
+        """Return the grid of a square image. With NaFlex or aspect buckets, each image's own is resampled to it."""
         if isinstance(shape := eval_shape(self.config), Patches):
             return patch_grid(1, math.isqrt(shape.seq_len) ** 2)
         samples = tree_map(lambda values: values.to(self._precision.device), example_samples(self.config, 1))
@@ -146,69 +140,62 @@ class Predictor:
 
     def _rows(self, images: Any, output: str) -> NDArray[np.float32]:
         loader = self.loader(images, alone=True)
-        ids, rows = zip(*self.run(loader, output), strict=True)
+        ids, batches = zip(*self.outputs(loader, [output]), strict=True)
         if loader.bad_images:
             raise unreadable_images(loader.bad_images, len(loader.dataset))
-        return torch.cat(rows).numpy()[np.concatenate(ids).argsort()]
+        return torch.cat([outputs[output] for outputs in batches]).numpy()[np.concatenate(ids).argsort()]
 
     def score(self, config: CfgNode, split: str = "val") -> Scored:
-        """On a split of `config`, which may differ from the predictor's own in its data."""
+        """Evaluate on a split of `config`, which may differ from the predictor's own in its data."""
         if split not in SPLIT_TITLES:
             raise DataError(f"The split is {split}, but must be one of {', '.join(SPLIT_TITLES)}.")
-        trained, device = self.trained, self._precision.device
+        trained = self.trained
         try:
-            run = resolve(config, device, WeightsReader(), trained=trained, split=split)
-            config, val_set = run.config, run.val_set
-            check_coverage(run.classes, val_set.present_classes())
-            _suggest_present_classes(config, val_set)
-            warn_of_lost_edges(config, val_set)
-            task = self._task(run)
-            self.objective.prepare(task, self.model, config)
-            if modules := modules_of(task, self.model, device):
-                load_exactly(modules, trained.run.get("task_modules", {}), trained.origin)
-            parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, run.teacher, val_set)]
-            loader, among = build_eval_loader(config, val_set, parts), scored_classes(config, val_set)
-            wait_for_slow_start()
-            result = evaluate(
-                task,
-                self.model,
-                run.classes,
-                loader,
-                self._precision,
-                ema=trained.ema,
-                task_modules=modules,
-                among=among,
-                name=split,
-            )
-            _add_interval(result, val_set, in_line=split != "val" or not validated_on(trained.run, val_set))
-            return Scored(run, task, result)
+            run = resolve(config, self._precision.device, WeightsReader(), trained=trained, split=split)
+            return self._score(run, split)
         finally:
             if trained.classes:  # An image-text model has taken on the data's classes.
                 trained.classes_for(trained.classes)
 
-    def _task(self, run: ResolvedRun) -> Task:
-        trained = self.trained
-        if trained.classifies or not run.val_set.present_classes():
-            return build_task(run.config, None, run.val_set, self._precision.device)
-        log.warning(f"{trained.origin} has no classifier head, so its features are scored by their nearest neighbours.")
-        return NearestNeighbours(run.config, trained.num_outputs)
+    def _score(self, run: ResolvedRun, split: str) -> Scored:
+        config, val_set, trained, device = run.config, run.val_set, self.trained, self._precision.device
+        check_coverage(run.classes, val_set.present_classes())
+        _log_scored_classes(val_set, config.TEST.PRESENT_CLASSES_ONLY)
+        warn_of_lost_edges(config, val_set)
+        if trained.classifies or not val_set.present_classes():
+            task = build_task(config, None, val_set, device)
+        else:
+            log.warning(
+                f"{trained.origin} has no classifier head, so its features are scored by their nearest neighbours."
+            )
+            task = build_knn_task(config, trained.num_outputs)
+        task.attach_to(self.model, training=False)
+        if modules := modules_of(task, self.model, device):
+            load_exactly(modules, trained.run.get("task_modules", {}), trained.origin)
+        parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, run.teacher, val_set)]
+        loader = build_eval_loader(config, val_set, parts)
+        wait_for_slow_start()
+        result = evaluate(
+            task, self.model, run.classes, loader, self._precision, ema=trained.ema, task_modules=modules, name=split
+        )
+        if "acc1" in result.metrics and has_predictions(result.totals):
+            interval = _log_top1_interval(result.totals, val_set)
+            if split != "val" or not validated_on(trained.run, val_set):  # Or the line is the one that training wrote.
+                result.metrics["acc1_low"], result.metrics["acc1_high"] = interval
+        return Scored(run, task, result)
 
 
-def _add_interval(result: Evaluation, val_set: Images, in_line: bool) -> None:
-    """On the run's own validation set it is only logged, so that the line stays the one that training wrote."""
-    if "acc1" not in result.metrics or not has_predictions(totals := result.totals):
-        return
+def _log_top1_interval(totals: Sums, val_set: Images) -> tuple[float, float]:
     groups = val_set.source.index.split_groups if isinstance(val_set, ImageDataset) else np.empty(0, np.int64)
     hits = (totals["predictions"] == totals["labels"]).numpy()
     low, high = accuracy_interval(hits, groups[totals["ids"].numpy()] if len(groups) else None)
     log.info(f"95% interval of top-1: {low:.2f}% to {high:.2f}%{', allowing for groups' if len(groups) else ''}")
-    if in_line:
-        result.metrics.update(acc1_low=low, acc1_high=high)
+    return low, high
 
 
-def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
+def _log_scored_classes(val_set: Images, present_only: bool) -> None:
     present, known = len(val_set.present_classes()), len(val_set.classes)
-    if present and config.TEST.PRESENT_CLASSES_ONLY:
+    if present and present_only:
         log.info(f"Scoring among the {present} of {known} classes that validation has")
     elif 0 < present < known:
         log.info(
@@ -220,14 +207,14 @@ def _suggest_present_classes(config: CfgNode, val_set: Images) -> None:
 def load(
     weights: str | Path, opts: Sequence[Any] | Mapping[str, Any] | None = None, *, cfg: str | Path | None = None
 ) -> Predictor:
-    """`weights` is a run's folder or config, a checkpoint, an export, a timm name or `transformers:NAME`.
+    """Load `weights`: a run's folder or config, a checkpoint, an export, a timm name or `transformers:NAME`.
 
     `opts` (KEY, VALUE, KEY, VALUE, ...) win over what the weights record. Weights that do not describe their model,
     such as a bare state dict, need its `cfg` file. A run stands for the weights that set its best score.
     """
-    # Spawned workers would import the caller's script again.
     given = [word for pair in opts.items() for word in pair] if isinstance(opts, Mapping) else opts or ()
     begin_session(None)
+    # Spawned workers would import the caller's script again.
     args = Namespace(cfg=cfg, resume=without_secrets(str(weights)), opts=["DATA.START_METHOD", "default", *given])
     with library_logging():
         reader = WeightsReader()

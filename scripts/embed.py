@@ -53,7 +53,7 @@ def _batches(predictor: Predictor, loader: EvalLoader, outputs: list[str]) -> It
     images = loader.dataset
     longest_name = max(len(images.name(index)) for index in range(len(images)))
     # Every rank takes part in every gathering, even after its own last batch.
-    for own, _ in itertools.zip_longest(predictor.run_for(loader, outputs), range(max(from_all_ranks(len(loader))))):
+    for own, _ in itertools.zip_longest(predictor.outputs(loader, outputs), range(max(from_all_ranks(len(loader))))):
         gathered = gather_on_first_rank(own)
         for ids, values in filter(None, gathered if rank() == 0 else ()):
             fields = [(output, "<f4", values[output].shape[1:]) for output in outputs]

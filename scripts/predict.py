@@ -3,11 +3,11 @@
 import json
 import sys
 from contextlib import nullcontext
-from typing import Any
 
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
+from vitkiln.engine.tasks.supervised import Prediction
 from vitkiln.models.outputs import LOGITS
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import fail_if_unreadable, maker_from_model, open_output
@@ -41,18 +41,19 @@ def run(job: Job) -> None:
     fail_if_unreadable(loader)
 
 
-def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None) -> list[dict[str, Any]]:
-    """The first rank gets the results of all, in the order of the images."""
-    images = loader.dataset
-    results: dict[int, dict[str, Any]] = {}
-    for ids, values in predictor.run(loader, LOGITS):
-        predictions = predictor.objective.predictions(values, predictor.classes, predictor.config, top_k)
-        results |= {index: {"file": images.name(index), **each} for index, each in zip(ids, predictions, strict=True)}
-    by_index = {index: result for of_rank in gather_on_first_rank(results) for index, result in of_rank.items()}
+def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None) -> list[Prediction]:
+    """Return the predictions in the order of the images. The first rank gets those of all ranks."""
+    own: dict[int, Prediction] = {}
+    for ids, outputs in predictor.outputs(loader, [LOGITS]):
+        predictions = predictor.task.predictions(outputs[LOGITS], predictor.classes, top_k)
+        for index, prediction in zip(ids, predictions, strict=True):
+            own[index] = {"file": loader.dataset.name(index), **prediction}
+    by_index = {index: result for of_rank in gather_on_first_rank(own) for index, result in of_rank.items()}
     return [by_index[index] for index in sorted(by_index)]
 
 
-def _as_text(results: list[dict[str, Any]], format: str, predictor: Predictor) -> str:
+def _as_text(predictions: list[Prediction], format: str, predictor: Predictor) -> str:
     if format == "json":
-        return json.dumps(results, indent=1) + "\n"
-    return (to_csv if format == "csv" else to_columns)(*predictor.objective.table(results, predictor.classes))
+        return json.dumps(predictions, indent=1) + "\n"
+    header, rows = predictor.task.prediction_table(predictions, predictor.classes)
+    return to_csv(header, rows) if format == "csv" else to_columns(header, rows)

@@ -5,8 +5,8 @@ from pathlib import Path
 from vitkiln.engine.checkpoint.files import check_saveable, save_config, write_checkpoint
 from vitkiln.engine.probe.fitting import Fitter, ids_to_fit
 from vitkiln.engine.probe.probing import Probing
-from vitkiln.engine.reports.files import list_held_out
 from vitkiln.engine.resolve import describe_probe, resolve_for_probing
+from vitkiln.engine.tasks.reports import list_held_out
 from vitkiln.engine.training.state import Best
 from vitkiln.models.linear_head import copy_of_head, write_head
 from vitkiln.models.weights.names import BEST, list_checkpoints

@@ -23,10 +23,10 @@ from yacs.config import CfgNode
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.shapes import Image
 from vitkiln.engine.audit.pixels import Alignment, align, laid_over, largest_difference, sketch, thumbnail
-from vitkiln.engine.objectives.base import Verdict
-from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.probe.features import Features
 from vitkiln.engine.probe.fitting import Fit, Fitter
+from vitkiln.engine.tasks.build import build_supervised_task
+from vitkiln.engine.tasks.supervised import LabelCheck
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.machine import usable_cores
 
@@ -74,7 +74,7 @@ class Item:
 
 class JudgedImage(NamedTuple):
     item: Item
-    verdict: Verdict
+    verdict: LabelCheck
 
 
 class Twins(NamedTuple):
@@ -94,11 +94,11 @@ class Twins(NamedTuple):
 @torch.no_grad()
 def judge_labels(splits: dict[str, Features], fitter: Fitter, fit: Fit, config: CfgNode) -> list[JudgedImage]:
     """For every image, in the order of the splits, by a head that has not been fitted to it."""
-    objective, classes = objective_for(config), splits["train"].dataset.classes
+    task, classes = build_supervised_task(config), splits["train"].dataset.classes
     suspects: list[JudgedImage] = []
 
     def outputs_of(head: nn.Linear, values: torch.Tensor) -> torch.Tensor:
-        return objective.activate(head(values.to(head.weight.device))).cpu()
+        return task.activate(head(values.to(head.weight.device))).cpu()
 
     for split, features in splits.items():
         unseen = fitter.heads_without_each_fold(fit.penalty) if split == "train" else []
@@ -108,7 +108,7 @@ def judge_labels(splits: dict[str, Features], fitter: Fitter, fit: Fit, config: 
             for ids, head in unseen:
                 rows = torch.from_numpy(np.isin(part.ids, ids))
                 outputs[rows] = outputs_of(head, part.values[rows])
-            verdicts = objective.judge(outputs, part.labels, classes, fit.head, config)
+            verdicts = task.check_labels(outputs, part.labels, classes, fit.head)
             items = (Item(split, features.dataset, index) for index in part.ids.tolist())
             suspects += map(JudgedImage, items, verdicts)
     return suspects

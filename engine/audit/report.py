@@ -7,7 +7,7 @@ from typing import Any
 
 from vitkiln.data.labels.class_names import readable
 from vitkiln.engine.audit.findings import JudgedImage, Twins
-from vitkiln.engine.reports.files import MISTAKES, draw_contact_sheet, write_csv, write_picture
+from vitkiln.engine.tasks.reports import draw_contact_sheet, write_csv, write_picture
 from vitkiln.utils.run_files import write_run_file
 
 FILES = ("labels.csv", "labels.png", "duplicates.csv", "duplicates.png", "summary.json")
@@ -20,7 +20,7 @@ def write_labels(suspects: list[JudgedImage], folder: Path) -> None:
     write_csv(folder / "labels.csv", ["name", "label", "suggested", "score"], rows)
     tiles = [
         (item.dataset, item.index, f"label: {readable(label)}\nsuggested: {readable(suggested)}")
-        for item, (label, suggested, score) in ranked[: 2 * MISTAKES]
+        for item, (label, suggested, score) in ranked[:96]
         if score > DOUBTFUL
     ]
     write_picture(folder / "labels.png", draw_contact_sheet(tiles, "No doubtful labels"))
@@ -31,7 +31,7 @@ def write_twins(found: list[Twins], folder: Path) -> None:
     write_csv(folder / "duplicates.csv", ["name", "other", "similarity"], rows)
     tiles = [
         (item.dataset, item.index, f"{item.split}: {readable(verdict.label)}\npair {number}: {twins.similarity:.2f}")
-        for number, twins in enumerate(found[:MISTAKES], 1)
+        for number, twins in enumerate(found[:48], 1)
         for item, verdict in (twins.first, twins.second)
     ]
     write_picture(folder / "duplicates.png", draw_contact_sheet(tiles, "No near-duplicates"))

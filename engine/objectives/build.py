@@ -1,15 +1,17 @@
-"""The objective of each target."""
+"""This goes once its callers import from `engine/tasks/`."""
 
-from yacs.config import CfgNode
+from typing import Any
 
-from vitkiln.data.labels.build import target_for
-from vitkiln.engine.objectives.base import Objective
-from vitkiln.engine.objectives.numbers import NumbersObjective
-from vitkiln.engine.objectives.one_class import OneClassObjective
-from vitkiln.engine.objectives.tags import TagsObjective
-
-_OBJECTIVES = (OneClassObjective(), TagsObjective(), NumbersObjective())
+from vitkiln.engine.tasks.build import build_supervised_task
 
 
-def objective_for(config: CfgNode) -> Objective:
-    return next(objective for objective in _OBJECTIVES if objective.target == target_for(config))
+def objective_for(config: Any) -> Any:
+    task: Any = build_supervised_task(config)
+
+    def prepare(own: Any, model: Any, _: Any, start: Any) -> None:
+        if start.classes:
+            task.init_head(model, start.classes, start.some_labels, start.pretrained)
+        own.attach_to(model, training=True)
+
+    task.output_name, task.task, task.prepare = task.onnx_output, build_supervised_task, prepare
+    return task

@@ -29,7 +29,7 @@ from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.identity import Identities, content_keys, with_ids
 from vitkiln.engine.device import Precision
-from vitkiln.engine.inference.evaluate import checked_finite, run_over
+from vitkiln.engine.inference.evaluate import checked_finite, run_batches
 from vitkiln.models.head import head_layers
 from vitkiln.models.linear_head import head_inputs
 from vitkiln.models.units import MEAN, STD
@@ -193,7 +193,7 @@ class Backbone:
         for first in range(0, len(ids), _RUN_BETWEEN_SAVES):
             part, batches = Selection(dataset, ids[first : first + _RUN_BETWEEN_SAVES]), []
             loader = build_eval_loader(config, part, [ImageChecks()], max_bad_images=max_bad_images)
-            for batch, values in run_over(loader, step, self._precision, title):
+            for batch, values in run_batches(loader, step, self._precision, title):
                 assert batch.image_checks is not None
                 readable = slice(None) if batch.weights is None else batch.weights > 0
                 columns = (batch.ids, checked_finite(values, batch, part), batch.labels, batch.image_checks)

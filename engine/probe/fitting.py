@@ -17,10 +17,9 @@ from vitkiln.data.loading.batch import Batch, to_batch
 from vitkiln.data.sampling.plan import Step
 from vitkiln.data.shapes import Square
 from vitkiln.data.sources.entries import name_bytes
-from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.probe.features import Features
-from vitkiln.engine.tasks.classification import Classification
-from vitkiln.engine.tasks.losses import Loss
+from vitkiln.engine.tasks.build import build_supervised_task
+from vitkiln.engine.tasks.supervised import Loss, LossOptions
 from vitkiln.utils.log import log
 from vitkiln.utils.random import KeyedRng
 
@@ -150,14 +149,13 @@ def ids_to_fit(train_set: Images, limit: int | None = None) -> NDArray[np.int64]
 class Fitter:
     def __init__(self, features: Features, new_head: nn.Linear, config: CfgNode, twins: Pairs = ()) -> None:
         """It fits under the config's loss, class weights and label smoothing. `twins` are pairs of near-duplicates."""
-        objective, device = objective_for(config), new_head.weight.device
-        task = objective.task(config)
-        assert isinstance(task, Classification)
-        task.criterion = objective.loss(config, features.dataset, device)
-        objective.prepare(task, new_head, config)
+        task = build_supervised_task(config)
+        task.criterion = task.build_criterion(LossOptions.from_config(config), features.dataset, new_head.weight.device)
+        task.attach_to(new_head, training=False)
+        strata = features.labels if features.labels.ndim == 1 else torch.zeros(len(features.ids), dtype=torch.int64)
         self._features = features
         self._solver = Solver(features, new_head, task.loss, config.MODEL.LABEL_SMOOTHING)
-        self._folds = _assign_folds(features, objective.strata(features.labels), config.DATA.SEED, twins)
+        self._folds = _assign_folds(features, strata, config.DATA.SEED, twins)
         self._fold_solutions: list[torch.Tensor] = []  # From `fit`, for each fold that chose the penalty.
 
     def fit(self) -> Fit:

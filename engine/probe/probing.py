@@ -2,28 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import with_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Batch
-from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.engine.checkpoint.preprocessing import recorded_by
 from vitkiln.engine.device import Precision, build_precision, place_model
-from vitkiln.engine.inference.evaluate import Evaluation, evaluate, scored_classes
+from vitkiln.engine.inference.evaluate import Evaluation, evaluate
 from vitkiln.engine.inference.input_checks import check_whole_patches, warn_of_lost_edges
 from vitkiln.engine.inference.load import check_same_layers
-from vitkiln.engine.objectives.base import Start
-from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.probe.features import Backbone, Features
 from vitkiln.engine.probe.fitting import Fitter, batches_of, ids_to_fit
 from vitkiln.engine.resolve import ResolvedRun
 from vitkiln.engine.tasks.base import Task
-from vitkiln.engine.tasks.build import build_task
+from vitkiln.engine.tasks.build import build_supervised_task, build_task
 from vitkiln.models.batch_norm import has_batch_norm
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.example import example_samples
@@ -75,22 +70,20 @@ class Probing:
         elif config.MODEL.TYPE == "timm" and published_name(config):
             check_fills_the_model(config, published_name(config))
         check_whole_patches(self.model, config, [recorded], device)
-        objective, plain = objective_for(config), with_values(config, {"AUG.NO_AUG": True})
-        start = Start(self.train_set.some_labels, self.pretrained, run.classes)
-        objective.prepare(self.task, self.model, plain, start)
+        supervised = build_supervised_task(config)
+        supervised.init_head(self.model, run.classes, self.train_set.some_labels, self.pretrained)
         self.loaded_head = copy_of_head(self.model, config.MODEL.NUM_CLASSES)
         if self.pretrained and self.pretrained.units:  # A head that is fitted afresh takes its units from this data.
             with muted():
-                objective.prepare(self.task, self.model, plain, start._replace(pretrained=None))
+                supervised.init_head(self.model, run.classes, self.train_set.some_labels, None)
+        self.task.attach_to(self.model, training=False)
         self.backbone = Backbone(self.model, config, precision)
 
     def score(self, head: nn.Module, features: Features, name: str = "val") -> Evaluation:
         """Every rank must call this."""
-        loader, among = _FeatureLoader(features, self._device), scored_classes(self.config, features.dataset)
+        loader = _FeatureLoader(features, self._device)
         classes = self.train_set.classes
-        return evaluate(
-            self.task, head, classes, cast(EvalLoader, loader), Precision(self._device), among=among, name=name
-        )
+        return evaluate(self.task, head, classes, loader, Precision(self._device), name=name)
 
 
 def fit_head_if_asked(model: nn.Module, config: CfgNode, train_set: Images, precision: Precision) -> None:

@@ -1,21 +1,24 @@
-"""What a task is. The loop and the evaluator know tasks only through this class."""
+"""`Task`, through which the loop and the evaluator know every task. By default it evaluates a classifier."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import nn
 
 from vitkiln.data import Batch, BatchPart
-from vitkiln.data.datasets.images import Images
-from vitkiln.engine.reports.classification import warn_if_top1_flatters, write_single_label_report
-from vitkiln.engine.tasks.scores import has_predictions, single_label_scores
+from vitkiln.data.datasets.images import ImageDataset, Images
+from vitkiln.data.labels.class_names import readable
+from vitkiln.engine.tasks.reports import write_class_report
 from vitkiln.models.classes import as_logits
 from vitkiln.utils.errors import RunError
+from vitkiln.utils.log import log
 
-Sums = dict[str, torch.Tensor]
 PERCENTAGES = ("balanced_acc", "f1_macro", "f1_micro", "map", "knn", "agreement")
 
 
@@ -23,6 +26,11 @@ class PerImage(NamedTuple):
     """Marks a result of `eval_step` that has a row per image. Its batches are concatenated instead of summed."""
 
     values: torch.Tensor
+
+
+Sums = dict[str, torch.Tensor]
+EvalResults = dict[str, torch.Tensor | PerImage]
+BestMetric = tuple[str, Literal["max", "min"]]
 
 
 class Task:
@@ -33,38 +41,48 @@ class Task:
     """
 
     # The metric that chooses `ckpt_best.pth`, and whether its "max" or its "min" is best.
-    best_metric: tuple[str, Literal["max", "min"]] = ("acc1", "max")
+    best_metric: BestMetric = ("acc1", "max")
     # Set this if a sample's loss depends on the others in its batch. Accumulation then changes what is learned.
     compares_samples: bool = False
     # If so, evaluation matches the model's outputs to the validation set's classes by name.
     outputs_are_classes: bool = True
-    # The figures of its `val` line, against which `TEST.BEST_METRIC` is checked before training.
+    # The metrics of its `val` line, against which `TEST.BEST_METRIC` is checked before training.
     metric_names: tuple[str, ...] = ("loss", "acc1", "acc5", "balanced_acc", "f1_macro")
+    # A run sets it to `TEST.PRESENT_CLASSES_ONLY`.
+    present_classes_only: bool = False
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
-        """Called once before any step. `train_set` is None when only evaluating."""
+        """Prepare for the data, once and before any step. `train_set` is None when only evaluating."""
+
+    def attach_to(self, model: nn.Module, training: bool) -> None:
+        """Take what the task needs from the model, once its head is initialised or loaded."""
 
     def own_modules(self, model: nn.Module) -> Mapping[str, nn.Module]:
-        """Modules that only the task needs, such as a projection head. Called once, after `setup`.
+        """Return the modules that only the task needs, such as a projection head. It is called once, after `setup`.
 
         They are moved to the device, trained, wrapped by DDP and checkpointed with the model, but never exported.
         """
         return {}
 
     def batch_parts(self, dataset: Images, training: bool) -> Sequence[BatchPart]:
-        """What this task's batches need besides images and labels. Called for each of the two data sets."""
+        """Return what this task's batches need besides images and labels. It is called for each data set."""
         return ()
 
+    def compile(self, model: nn.Module) -> Any:
+        """Return what `train_step` gets in place of the model under `COMPILE`."""
+        # The schedule has few batch shapes, and a graph for each is faster than one graph for any shape.
+        return torch.compile(model, dynamic=False)
+
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
-        """Sums over the batch. The loop minimises the one named `loss`, and logs the mean of each.
+        """Return sums over the batch. The loop minimises the one named `loss`, and logs the mean of each.
 
         It runs under autocast. `model` is never wrapped in DDP, so you may call any of its methods, and more than once.
         """
         raise RunError(f"The task {type(self).__name__} has no train_step(self, model, batch).")
 
-    def eval_step(self, model: nn.Module, batch: Batch) -> dict[str, torch.Tensor | PerImage]:
-        """Sums over a validation batch, of any shape. It runs under autocast and without gradients."""
-        logits = as_logits(model(batch.samples), batch.num_classes)
+    def eval_step(self, model: nn.Module, batch: Batch) -> EvalResults:
+        """Return sums over a validation batch, of any shape. It runs under autocast and without gradients."""
+        logits = logits_of(model, batch)
         return {
             "loss": F.cross_entropy(logits, batch.labels, reduction="sum"),
             "acc1": top_k_hits(logits, batch.labels, 1),
@@ -74,53 +92,116 @@ class Task:
         }
 
     def metrics(self, totals: Sums, samples: int) -> dict[str, float]:
-        """The figures of a `val` line, from the results of `eval_step` over all batches and ranks, on the CPU."""
-        means = {name: total.item() / samples for name, total in totals.items() if total.ndim == 0}
-        return (
-            means | single_label_scores(totals["predictions"], totals["labels"]) if has_predictions(totals) else means
-        )
+        """Return the `val` line, from the results of `eval_step` over all batches and ranks, on the CPU.
 
-    def is_error(self, metric: str) -> bool:
-        """Whether the lowest value is best, for a figure that `TEST.BEST_METRIC` names."""
-        return "loss" in metric
-
-    def describe(self, metrics: dict[str, float], samples: int) -> str:
-        """Those figures for the log."""
-        shown = {
-            name: f"{name} {value:.2f}%" if name in PERCENTAGES else f"{name} {value:.4f}"
-            for name, value in metrics.items()
-        }
-        accuracies = []
-        if shown.pop("acc1", None):
-            accuracies.append(f"top-1 {metrics['acc1']:.2f}% ({metrics['acc1'] * samples / 100:.0f}/{samples})")
-        if shown.pop("acc5", None):
-            accuracies.append(f"top-5 {metrics['acc5']:.2f}%")
-        return "  ".join([*accuracies, *shown.values()])
-
-    def warn_of_results(self, totals: Sums, metrics: dict[str, float], classes: list[str]) -> None:
-        """After each validation: warnings about what its figures might hide."""
-        warn_if_top1_flatters(totals, metrics, classes)
-
-    def score_by_agreement(self) -> None:
-        """For a distillation task whose validation images have no labels."""
-        self.best_metric, self.metric_names = ("agreement", "max"), ("loss", "agreement")
+        `totals` also has each image's `ids` and `labels`.
+        """
+        metrics = {name: total.item() / samples for name, total in totals.items() if total.ndim == 0}
+        if has_predictions(totals):
+            metrics |= _means_over_classes(totals["predictions"], totals["labels"])
+        return metrics
 
     def write_report(self, totals: Sums, dataset: Images, folder: Path) -> None:
-        """Files that `--eval` writes besides its `val` line. `totals` also has each image's `ids` and `labels`."""
+        """Write the tables and pictures of `--eval`."""
         if has_predictions(totals):
-            write_single_label_report(totals, dataset, folder)
+            write_class_report(totals, dataset, folder)
 
-    def compile(self, model: nn.Module) -> Any:
-        """Under `COMPILE`: what `train_step` gets in place of the model."""
-        # The schedule has few batch shapes, and a graph for each is faster than one graph for any shape.
-        return torch.compile(model, dynamic=False)
+    def scored_classes(self, dataset: Images) -> list[str] | None:
+        """Return the classes that the model may choose among in evaluation, or None for all."""
+        if not self.present_classes_only:
+            return None
+        if not isinstance(dataset, ImageDataset):
+            raise RunError(
+                "TEST.PRESENT_CLASSES_ONLY needs a data path: your own data set does not say which classes it has."
+            )
+        return dataset.present_classes() or None
+
+    def lower_is_better(self, metric: str) -> bool:
+        """Return whether the lowest value is best, for a metric that `TEST.BEST_METRIC` names."""
+        return "loss" in metric
+
+    def format_metrics(self, metrics: dict[str, float], samples: int) -> str:
+        """Return the `val` line as text for the log."""
+        shown = []
+        if "acc1" in metrics:
+            shown.append(f"top-1 {metrics['acc1']:.2f}% ({metrics['acc1'] * samples / 100:.0f}/{samples})")
+        if "acc5" in metrics:
+            shown.append(f"top-5 {metrics['acc5']:.2f}%")
+        for name, value in metrics.items():
+            if name not in ("acc1", "acc5"):
+                shown.append(f"{name} {value:.2f}%" if name in PERCENTAGES else f"{name} {value:.4f}")
+        return "  ".join(shown)
+
+    def warn_of_results(self, totals: Sums, metrics: dict[str, float], classes: list[str]) -> None:
+        """Warn of what a `val` line hides. On imbalanced data, always naming the largest class gives a high top-1."""
+        if not has_predictions(totals) or metrics.get("acc1", 0) - metrics.get("balanced_acc", 100) < 15:
+            return
+        favourite = int(totals["predictions"].mode().values)
+        named, true = (int((totals[name] == favourite).sum()) for name in ("predictions", "labels"))
+        log.warning(
+            f"Top-1 hides that small classes do badly: balanced accuracy is {metrics['balanced_acc']:.1f}%. The model "
+            f"calls {named} of {len(totals['labels'])} images {readable(classes[favourite])}, and {true} are. See "
+            "TEST.BEST_METRIC, TRAIN.CLASS_WEIGHTS and DATA.SAMPLING."
+        )
+
+    def score_by_agreement(self) -> None:
+        """Let agreement with the teacher choose the best epoch, in place of a metric that needs labels."""
+        if self.best_metric[0] in self.metric_names and self.best_metric[0] != "loss":
+            self.best_metric = ("agreement", "max")
+        self.metric_names = ("loss", "agreement")
+
+
+def logits_of(model: nn.Module, batch: Batch) -> torch.Tensor:
+    """Run the model, and return its outputs in float32 after checking that there is one for each class."""
+    return as_logits(model(batch.samples), batch.num_classes)
 
 
 def top_k_hits(scores: torch.Tensor, labels: torch.Tensor, k: int = 1) -> torch.Tensor:
-    """100 for each label among the top `k` scores, so that the mean over samples is a percentage."""
+    """Count 100 for each label among the top `k` scores, so that the mean over samples is a percentage."""
     return 100 * (scores.topk(min(k, scores.shape[1])).indices == labels[:, None]).sum()
 
 
 def weighted_sum(per_sample: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """Leaves out the samples that must not count, such as unreadable images."""
+    """Sum over the batch, leaving out the samples that must not count, such as unreadable images."""
     return (per_sample if batch.weights is None else per_sample * batch.weights).sum()
+
+
+def has_predictions(totals: Sums) -> bool:
+    """Return whether `totals` has one predicted class for each image. A user's task may give that name to anything."""
+    predictions = totals.get("predictions")
+    return bool(
+        predictions is not None
+        and predictions.dtype == torch.int64
+        and predictions.shape == totals["labels"].shape == (len(predictions),)
+        and min(predictions.min(), totals["labels"].min()) >= 0
+    )
+
+
+def _means_over_classes(predictions: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
+    """Return recall and F1 in percent, averaged over the classes that `labels` has."""
+    size = int(max(predictions.max(), labels.max())) + 1
+    true = labels.bincount(minlength=size).double()
+    predicted = predictions.bincount(minlength=size)
+    hits = labels[labels == predictions].bincount(minlength=size)
+    return {
+        "balanced_acc": 100 * (hits / true)[true > 0].mean().item(),
+        "f1_macro": 100 * (2 * hits / (true + predicted))[true > 0].mean().item(),
+    }
+
+
+def accuracy_interval(hits: NDArray[np.bool_], groups: NDArray[np.int64] | None = None) -> tuple[float, float]:
+    """Return Wilson's 95% interval of the share of `hits`, in percent.
+
+    Images of one group tend to be right or wrong together, and then count for fewer. Group 0 means no group.
+    """
+    share, count = hits.mean(), float(len(hits))
+    if groups is not None:
+        groups = np.where(groups == 0, -1 - np.arange(len(groups)), groups)
+        distinct, group_of_image = np.unique(groups, return_inverse=True)
+        variance = np.square(np.bincount(group_of_image, hits - share)).sum() / count**2
+        count = min(count, share * (1 - share) / variance) if variance > 1e-12 else len(distinct)
+    z = 1.959964
+    centre = share + z**2 / (2 * count)
+    margin = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2)
+    low, high = np.clip(100 * np.array([centre - margin, centre + margin]) / (1 + z**2 / count), 0, 100)
+    return float(low), float(high)

@@ -17,13 +17,12 @@ _TEXT_SHAPES = 64  # Under COMPILE, the number and the length of a batch's disti
 
 
 class ImageText(Task):
+    """Trains an image tower and a text tower against each other. Samples of one class or caption are positives."""
+
     compares_samples = True
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
-        """CLIP's loss of this rank's images and texts against those of all ranks.
-
-        Samples of one group are positives.
-        """
+        """Return CLIP's loss of this rank's images and texts against those of all ranks."""
         assert batch.texts is not None
         images, distinct_texts, scale = model(batch.samples, batch.texts.input_ids, batch.texts.attention_mask)
         texts, groups = distinct_texts[batch.texts.rows], batch.texts.groups.float()[:, None]
@@ -41,7 +40,7 @@ class ImageText(Task):
         return {"loss": loss, "acc1": 100 * nearest_is_positive.sum(), "temperature": weights.sum() / scale}
 
     def compile(self, model: Any) -> Any:
-        """Each tower by itself, or every shape of the images would be compiled with every shape of the texts."""
+        """Compile each tower by itself, or every shape of the images would meet every shape of the texts."""
         allow_recompiles(_TEXT_SHAPES)
         model.image.compile(dynamic=False)
         model.text.compile(dynamic=False)
@@ -49,7 +48,7 @@ class ImageText(Task):
 
 
 def _gather(rows: torch.Tensor, step_size: int) -> torch.Tensor:
-    """The rows of all ranks, with gradients. Ranks may differ by a row, so each is padded with zeros to one length."""
+    """Return the rows of all ranks, with gradients. Ranks may differ by a row, so each is padded with zeros."""
     if world_size() == 1:
         return rows
     per_rank = math.ceil(step_size / world_size())

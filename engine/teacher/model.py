@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,11 @@ from vitkiln.data.store.patches import mean_patch
 from vitkiln.data.store.records import RecordFormat, Records, record_format
 from vitkiln.data.store.validation import VALIDATION_EPOCH
 from vitkiln.engine.device import Precision
-from vitkiln.engine.inference.evaluate import checked_finite, evaluate, run_over, scored_classes
+from vitkiln.engine.inference.evaluate import checked_finite, evaluate, run_batches
 from vitkiln.engine.inference.load import TrainedModel
-from vitkiln.engine.objectives.base import Objective
-from vitkiln.engine.objectives.build import objective_for
-from vitkiln.engine.tasks.features import NearestNeighbours, width_of
+from vitkiln.engine.tasks.base import Task
+from vitkiln.engine.tasks.build import build_knn_task, build_supervised_task
+from vitkiln.engine.tasks.features import width_of
 from vitkiln.engine.teacher.members import JOINER, identity_of
 from vitkiln.models.classes import as_logits, check_coverage, in_classes
 from vitkiln.models.example import example_samples
@@ -38,33 +39,21 @@ from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
 
 
-def in_classes_of(dataset: Images, trained: TrainedModel) -> nn.Module:
-    """Images without labels have the classes of the teacher or, in an ensemble, of its first member."""
-    present = dataset.present_classes()
-    known = trained.classes_for(dataset.classes) if present else trained.output_names
-    if known != dataset.classes:
-        log.info(f"Mapping the teacher's {len(known)} classes to the data's {len(dataset.classes)} by name")
-    advice = "To ignore the data's labels, set DATA.UNLABELLED." if present else ""
-    check_coverage(known, present or dataset.classes, advice, dataset.target.may_lack_classes)
-    return in_classes(trained.model, known, dataset.classes)
-
-
 class _Ensemble(nn.Module):
-    """Takes a list with each member's input."""
+    """Takes a list with each member's input. Without `average`, the one member gives features."""
 
-    def __init__(self, models: list[nn.Module], shares: list[float], objective: Objective | None) -> None:
-        """Without an objective, the one member gives features."""
+    def __init__(self, models: list[nn.Module], average: Callable[[list[torch.Tensor]], torch.Tensor] | None) -> None:
         super().__init__()
-        self.models, self._shares, self._objective = nn.ModuleList(models), shares, objective
+        self.models, self._average = nn.ModuleList(models), average
 
     def forward(self, inputs: list[Samples]) -> Any:
         outputs = [model(samples) for model, samples in zip(self.models, inputs, strict=True)]
-        if self._objective is None:
-            return outputs[0]
-        return self._objective.average([as_logits(output, None) for output in outputs], self._shares)
+        return self._average([as_logits(output, None) for output in outputs]) if self._average else outputs[0]
 
 
 class Teacher:
+    """`widths` has the width of each output that it gives, and `config` is its first member's."""
+
     def __init__(
         self,
         student: CfgNode,
@@ -74,30 +63,27 @@ class Teacher:
         stored_classes: list[str] | None = None,
     ) -> None:
         """It answers in the data's classes, unless it is to go on with a store that has others."""
-        self._student, self._members, self._precision = student, members, precision
+        self.config, self._members, self._precision = members[0].config, members, precision
         self._classes, self._outputs = stored_classes or dataset.classes, taught_outputs(student)
-        self.config = members[0].config
-        weights = student.DISTILL.ENSEMBLE_WEIGHTS or [1.0] * len(members)
-        if not sum(weights) < math.inf or not min(weights) / sum(weights):
-            raise RunError("DISTILL.ENSEMBLE_WEIGHTS are too large, or too far apart. Give shares, such as [0.7, 0.3].")
-        self._shares = [weight / sum(weights) for weight in weights]
+        self._stored_as, self._topk = target_for(student).stored_as, student.DISTILL.LOGITS_TOPK
+        self._skips_eval: bool = student.DISTILL.SKIP_EVAL
+        self._shares = _shares(student.DISTILL.ENSEMBLE_WEIGHTS or [1.0] * len(members))
+        for member in members:
+            if student.COMPILE or member.config.COMPILE:
+                member.model.compile(dynamic=False)
 
-        gives_features, models = LOGITS not in self._outputs, []
-        for trained in members:
-            if student.COMPILE or trained.config.COMPILE:
-                trained.model.compile(dynamic=False)
-            if gives_features:
-                models.append(trained.model)
-            elif self._classes == dataset.classes:
-                models.append(in_classes_of(dataset, trained))
-            else:
-                models.append(in_classes(trained.model, trained.classes or self._classes, self._classes))
-        self._model = _Ensemble(models, self._shares, None if gives_features else objective_for(student))
+        self._task: Task
+        if LOGITS in self._outputs:
+            self._task = build_supervised_task(student)
+            models = [_in_classes(member, self._classes, dataset) for member in members]
+            self._model = _Ensemble(models, partial(self._task.average, shares=self._shares))
+        else:
+            self._task = build_knn_task(student)
+            self._model = _Ensemble([member.model for member in members], None)
 
         self.widths, self.token_count = {LOGITS: len(self._classes)}, 0
         if self._outputs != [LOGITS]:
-            example = tree_map(lambda values: values.to(precision.device), example_samples(self.config, 1))
-            outputs = self._run([example])
+            outputs = self._run([tree_map(lambda values: values.to(precision.device), example_samples(self.config, 1))])
             self.widths = {name: width_of(outputs[name]) for name in self._outputs}
             self.token_count = outputs[PATCHES].tokens.shape[1] if PATCHES in outputs else 0
 
@@ -111,7 +97,7 @@ class Teacher:
         return [first, *(batch.extras[part.field] for part in self.other_inputs)]
 
     def __call__(self, samples: Samples | None, batch: Batch) -> Outputs:
-        """`samples` are the first member's. The others find theirs in the batch."""
+        """Return its outputs. `samples` are the first member's. The others find theirs in the batch."""
         return self._run(self._inputs(samples, batch))
 
     @torch.no_grad()
@@ -124,14 +110,15 @@ class Teacher:
             return logits | recorded.features(inputs[0], output)
 
     def run_over(self, loader: Loader[Any], label: str) -> Iterator[tuple[Batch, Outputs]]:
-        """For a loader that renders the images for the teacher."""
-        return run_over(loader, lambda batch: self(batch.samples, batch), self._precision, label, "the teacher")
+        """Yield each batch with the teacher's outputs, from a loader that renders the images for the teacher."""
+        return run_batches(loader, lambda batch: self(batch.samples, batch), self._precision, label, "the teacher")
 
     def pooled_format(self, output: str) -> RecordFormat:
-        target = target_for(self._student).stored_as if output == LOGITS else output
-        return record_format(target, self._student.DISTILL.LOGITS_TOPK, self.widths[output])
+        """Return how a store keeps an output that has one row for each image."""
+        return record_format(self._stored_as if output == LOGITS else output, self._topk, self.widths[output])
 
     def identity(self) -> dict[str, Any]:
+        """Return what a store or checkpoint records to recognise this teacher."""
         identities = list(map(identity_of, self._members))
         joined = {name: JOINER.join(identity[name] for identity in identities) for name in identities[0]}
         if len(identities) > 1:
@@ -139,25 +126,22 @@ class Teacher:
         return joined
 
     def accuracy(self, val_set: Images) -> dict[str, float]:
-        """Nothing under `--skip-eval`, or without labels."""
-        if self._student.DISTILL.SKIP_EVAL or not val_set.present_classes():
+        """Return its `val` line, which is empty under `--skip-eval` or without labels."""
+        if self._skips_eval or not val_set.present_classes():
             return {}
 
-        def with_all_inputs(batch: Batch) -> None:
+        def add_inputs(batch: Batch) -> None:
             batch.samples = self._inputs(batch.samples, batch)
 
-        student = self._student
-        task = objective_for(student).task(student) if LOGITS in self._outputs else NearestNeighbours(student)
-        loader, among = self._eval_loader(val_set), scored_classes(self._student, val_set)
+        loader = self._eval_loader(val_set)
         return evaluate(
-            task, self._model, self._classes, loader, self._precision, among=among, name="teacher",
-            prepare=with_all_inputs,
-        ).metrics  # fmt: skip
+            self._task, self._model, self._classes, loader, self._precision, name="teacher", prepare=add_inputs
+        ).metrics
 
     def validation_records(
         self, val_set: Images, ids: NDArray[np.int64], formats: dict[str, RecordFormat]
     ) -> dict[str, Records]:
-        """Its outputs for those validation images, in order, on every rank."""
+        """Return its outputs for those validation images, in order, on every rank."""
         images = val_set if len(ids) == len(val_set) else Selection(val_set, ids)
         records = {output: np.zeros(len(ids), format.dtype) for output, format in formats.items()}
         of_this_rank = []
@@ -175,3 +159,23 @@ class Teacher:
     def _eval_loader(self, val_set: Images, *parts: BatchPart) -> EvalLoader:
         crops = [build_eval_crop(member.config) for member in self._members[1:]]
         return build_eval_loader(self.config, val_set, [*self.other_inputs, *parts], crops)
+
+
+def _shares(weights: list[float]) -> list[float]:
+    if not sum(weights) < math.inf or not min(weights) / sum(weights):
+        raise RunError("DISTILL.ENSEMBLE_WEIGHTS are too large, or too far apart. Give shares, such as [0.7, 0.3].")
+    return [weight / sum(weights) for weight in weights]
+
+
+def _in_classes(member: TrainedModel, classes: list[str], dataset: Images) -> nn.Module:
+    """Return the member's model with its outputs in `classes`, which are the data's or else a store's."""
+    if classes != dataset.classes:
+        return in_classes(member.model, member.classes or classes, classes)
+    # Images without labels have the classes of the teacher or, in an ensemble, of its first member.
+    present = dataset.present_classes()
+    known = member.classes_for(classes) if present else member.output_names
+    if known != classes:
+        log.info(f"Mapping the teacher's {len(known)} classes to the data's {len(classes)} by name")
+    advice = "To ignore the data's labels, set DATA.UNLABELLED." if present else ""
+    check_coverage(known, present or classes, advice, dataset.target.may_lack_classes)
+    return in_classes(member.model, known, classes)

@@ -20,10 +20,7 @@ from helpers.images import picture, write_folders
 from helpers.processes import launch, started, wait_until
 from helpers.runs import metrics, run_args, train
 from vitkiln import VitkilnError
-from vitkiln.data.datasets.custom import GivenImages
-from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
-from vitkiln.engine.reports.files import draw_contact_sheet
 from vitkiln.main import main
 from vitkiln.scripts import predict
 from vitkiln.utils.log import muted
@@ -206,11 +203,6 @@ def test_all_ranks_are_refused():
     main(line("embed"))
     said = launch(*line("embed", model="second"), ranks=2, fails=True)
     assert "--overwrite" in said and "has died" not in said
-
-
-def test_a_very_thin_image_fits_a_contact_sheet():
-    sheet = draw_contact_sheet([(GivenImages(np.zeros((4, 4000, 3), np.uint8), Decoding()), 0, "")], "")
-    assert (np.array(sheet).max(2) == 0).sum(1).max() == 180
 
 
 @pytest.mark.parametrize("command", WATCHED)

@@ -11,7 +11,8 @@ from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.tasks.build import build_supervised_task
+from vitkiln.engine.tasks.supervised import LossOptions
 from vitkiln.main import main
 
 LOGITS = torch.tensor([[2.0, -1, 0.5], [0.3, 0.2, -2]])
@@ -26,7 +27,9 @@ def loss_of(settings, labels=LABELS, **fields):
     dataset = CustomImages(FakeData(10), ["a", "b", "c"], Decoding(), target_for(config))
     dataset.dataset.targets = [0] * 6 + [1] * 3 + [2]
     batch = {"samples": None, "labels": labels, "ids": None, "positions": None, "step": None, "ends_step": True}
-    return objective_for(config).loss(config, dataset, "cpu")(LOGITS, to_batch(batch | fields, dataset, 0.0)).item()
+    task = build_supervised_task(config)
+    task.criterion = task.build_criterion(LossOptions.from_config(config), dataset, "cpu")
+    return task.loss(LOGITS, to_batch(batch | fields, dataset, 0.0)).item()
 
 
 @pytest.mark.parametrize(
