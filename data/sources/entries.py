@@ -5,9 +5,8 @@ import os
 import re
 import shlex
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -91,16 +90,16 @@ class Entry(NamedTuple):
 DetectedSchema = dict[str, Any]
 
 
+@dataclass
 class Scan:
-    """What a layout notes while it lists a split, besides the entries."""
+    """What a layout notes while it lists a split, besides the entries. It is cached with the index."""
 
-    def __init__(self) -> None:
-        self.stamps: dict[str, list[int] | None] = {}
-        self.skipped: Counter[str] = Counter()
-        self.unreadable: list[str] = []  # The skipped files that are images, in a format that we cannot read.
-        self.notes: list[tuple[int, str]] = []
-        self.doubts: list[Doubt] = []
-        self.found: DetectedSchema = {}
+    stamps: dict[str, list[int] | None] = field(default_factory=dict)
+    skipped: dict[str, int] = field(default_factory=dict)  # The number of files, by their extension.
+    unreadable: list[str] = field(default_factory=list)  # The skipped images, until `open_source` has checked them.
+    notes: list[tuple[int, str]] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    found: DetectedSchema = field(default_factory=dict)
 
     def note(self, message: str, level: int = logging.WARNING) -> None:
         """It is kept with the index, and logged each time that is opened."""
@@ -116,7 +115,8 @@ class Scan:
 
     def skip(self, path: str, has_class: bool = True) -> None:
         """Call this with each file that is passed over because it is no image that we can read."""
-        self.skipped[os.path.splitext(path)[1].lower()[:16] or "without extension"] += 1
+        suffix = os.path.splitext(path)[1].lower()[:16] or "without extension"
+        self.skipped[suffix] = self.skipped.get(suffix, 0) + 1
         if has_class and is_unreadable_image(path):
             self.unreadable.append(path)
 

@@ -32,8 +32,7 @@ from vitkiln.data.sources.entries import (
     report_skipped,
     words_of,
 )
-from vitkiln.data.sources.index import Index, build_index
-from vitkiln.data.sources.index_file import IndexFile, cached_index, index_if_cached
+from vitkiln.data.sources.index import Index, IndexFile, build_index, cached_index, index_path, open_index
 from vitkiln.data.sources.zip import read_member
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
@@ -56,7 +55,7 @@ class Source:
         """`packed` is what `pack` recorded, if it wrote this split. `parent` is the source that it was derived from."""
         self.origin, self._file, self.packed, self.found, self.parent = origin, file, packed, found, parent
         self.holdout: Any = parent.holdout if parent else None  # The `Holdout` that chose these images, if any.
-        self.doubts: list[Doubt] = parent.doubts if parent else file.doubts
+        self.doubts: list[Doubt] = parent.doubts if parent else file.scan.doubts
         self.declared_classes: list[str] | None = packed["classes"] if packed else None
         self._storages: list[Storage] = list(map(storage_of, file.index.containers))
         self._remote = [storage for storage in dict.fromkeys(self._storages) if storage.makes_requests]
@@ -104,8 +103,8 @@ class Source:
         if kind == FILE:
             return storage.read(os.path.join(path, self.index.name(index)))
         if kind in (SPAN, MAPPED):
-            return storage.read_span(path, offset, size, self._file.stamps[path], kind == MAPPED)
-        with open_archive(path, self._file.stamps[path]) as descriptor:
+            return storage.read_span(path, offset, size, self._file.scan.stamps[path], kind == MAPPED)
+        with open_archive(path, self._file.scan.stamps[path]) as descriptor:
             return read_member(descriptor, kind, offset, size)
 
     def caption(self, index: int) -> str | None:
@@ -113,7 +112,7 @@ class Source:
             return None
         container, (offset, size) = self.index.records[index]["container"], self.index.captions[index].item()
         path = self.index.containers[container]
-        text = self._storages[container].read_span(path, offset, size, self._file.stamps[path])
+        text = self._storages[container].read_span(path, offset, size, self._file.scan.stamps[path])
         return bytes(text).decode("utf-8-sig", "replace").strip() or None
 
     def head(self, index: int, length: int = 4096) -> bytes:
@@ -127,7 +126,7 @@ class Source:
     def stamp(self, index: int) -> Any:
         """Changes whenever the image's file or archive does."""
         storage, (path, _, size) = self._part(index)
-        return storage.stamp(path, None if size is None else self._file.stamps[path])
+        return storage.stamp(path, None if size is None else self._file.scan.stamps[path])
 
     def _part(self, index: int) -> tuple[Storage, Part]:
         container, kind, offset, size = self.index.records[index].item()
@@ -184,10 +183,10 @@ class Source:
             for source in (self, *others):
                 scan.watch(source._file.path)
                 archives = set(source.index.containers)
-                scan.stamps |= {path: stamp for path, stamp in source._file.stamps.items() if path in archives}
+                scan.stamps |= {path: stamp for path, stamp in source._file.scan.stamps.items() if path in archives}
             return change(self.index)
 
-        file = cached_index(f"{self._file.path.name} {purpose}", build, self.origin)
+        file = cached_index(index_path(self.origin, f"{self._file.path.name} {purpose}"), build)
         return Source(self.origin, file, self.packed, dict(self.found), self)
 
 
@@ -207,6 +206,7 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
         _refuse_wrong_level(index, listing.origin)
         if scan.unreadable and not listing.table:
             _doubt_unconverted_images(index, listing.origin, scan)
+        scan.unreadable.clear()
         if listing.layout in ("folder", "tar", "zip") and index.classes:
             _note_deeper_classes(index, listing.origin, scan)
         return index
@@ -215,17 +215,21 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
     # stamps, so each gets its own index instead of replacing the others'.
     key = f"{listing.layout} {listing.origin} {listing.detail} {stamp_of(listing.origin)}"
     if not listing.earlier:
-        file = cached_index(key, build, listing.origin, rebuild)
-    elif (usual := index_if_cached(key)) and not rebuild and usual.found.items() <= listing.earlier.items():
+        file = cached_index(index_path(listing.origin, key), build, rebuild)
+    elif (
+        (usual := open_index(index_path(listing.origin, key)))
+        and not rebuild
+        and usual.scan.found.items() <= listing.earlier.items()
+    ):
         file = usual  # Its guesses are the earlier run's.
     else:
-        file = cached_index(f"{key} {listing.earlier}", build, listing.origin, rebuild)
+        file = cached_index(index_path(listing.origin, f"{key} {listing.earlier}"), build, rebuild)
     storage_of(listing.origin).forget_blocks()
-    report_skipped(listing.origin, file.skipped)
-    for level, note in file.notes:
+    report_skipped(listing.origin, file.scan.skipped)
+    for level, note in file.scan.notes:
         log.log(level, note)
     found = {"layout": listing.layout} | ({"table": listing.origin.name} if listing.table else {})
-    return Source(listing.origin, file, listing.packed, found | file.found)
+    return Source(listing.origin, file, listing.packed, found | file.scan.found)
 
 
 def _doubt_unconverted_images(index: Index, origin: Path, scan: Scan) -> None:
@@ -262,7 +266,7 @@ def _refuse_wrong_level(index: Index, origin: Path) -> None:
 
 def _note_deeper_classes(index: Index, origin: Path, scan: Scan) -> None:
     """A few classes that each branch into further folders may be groups of the real classes."""
-    sample = np.linspace(0, len(index.records) - 1, 1000).astype(int).tolist()
+    sample = set(np.linspace(0, len(index.records) - 1, 1000).astype(int).tolist())
     folders = {(index.folder_in_archive(number), os.path.dirname(index.name(number))) for number in sample}
     deeper = sorted(f"{name}/{folder}" for name, folder in folders if folder)
     if len(index.classes) <= 30 and len(deeper) > len(index.classes):

@@ -36,8 +36,7 @@ from vitkiln.data import DataError, build_loader
 from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.data.sources import source
 from vitkiln.data.sources.entries import Entry
-from vitkiln.data.sources.index import build_index
-from vitkiln.data.sources.index_file import cached_index
+from vitkiln.data.sources.index import build_index, cached_index, index_path
 from vitkiln.main import main
 
 JPEG, VAL_JPEG = encoded(0), encoded(1)
@@ -302,14 +301,14 @@ def build_slowly(log):
             file.write("built\n")
         return build_index(Entry("a", f"{number}.jpg", "x") for number in range(200_000))
 
-    return len(cached_index(str(log), build, log).index.records)
+    return len(cached_index(index_path(log, ""), build).index.records)
 
 
 def test_one_process_builds_and_the_others_wait(tmp_path):
     with ProcessPoolExecutor(3, get_context("fork")) as pool:
         assert list(pool.map(build_slowly, [tmp_path / "log"] * 3)) == [200_000] * 3
     assert (tmp_path / "log").read_text() == "built\n"
-    assert len(pickle.dumps(cached_index(str(tmp_path / "log"), None, tmp_path))) < 500
+    assert len(pickle.dumps(cached_index(index_path(tmp_path / "log", ""), None))) < 500
 
 
 def test_reading_keeps_no_file_open_and_parses_no_zip_directory(tmp_path, monkeypatch):
