@@ -38,6 +38,7 @@ class Precision:
 
 
 def build_precision(config: CfgNode, device: torch.device) -> Precision:
+    """Choose the type in which the model computes."""
     image_dtype = config.DATA.IMG_DTYPE
     name = config.AMP_DTYPE if config.AMP_ENABLE else "float32"
     if name == "auto" and (image_dtype != "float32" or device.type == "cpu"):
@@ -52,7 +53,7 @@ def build_precision(config: CfgNode, device: torch.device) -> Precision:
 
 
 def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, resumed: dict[str, Any]) -> bool:
-    """Whether `AMP_DTYPE: auto` trains in bfloat16 on this CPU. Scores and teachers stay in float32.
+    """Return whether `AMP_DTYPE: auto` trains in bfloat16 on this CPU. Scores and teachers stay in float32.
 
     A resumed run keeps what it began with. A user's own code may not expect the type, so it must ask for it.
     """
@@ -83,6 +84,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 @contextmanager
 def kernel_settings(config: CfgNode) -> Iterator[None]:
+    """Choose torch's GPU kernels for this run, and restore its settings afterwards."""
     cuda, cudnn, data = torch.backends.cuda, torch.backends.cudnn, config.DATA
     before = cuda.cudnn_sdp_enabled(), cudnn.benchmark, cuda.matmul.fp32_precision
     # With a mask, cuDNN's attention can give NaN gradients if the length modulo 128 is 64, as 576 is
@@ -110,10 +112,7 @@ def place_model(
     untrained: bool = False,
     reader: WeightsReader | None = None,
 ) -> nn.Module:
-    """A new model on the device, initialised from `SEED`. Unless `untrained`, it has its pretrained weights."""
-    pretrained = config.MODEL.PRETRAINED or config.MODEL.TIMM.PRETRAINED or config.MODEL.FACTORY
-    if config.TRAIN.EVAL_BN_WHEN_TRAINING and not (untrained or pretrained or config.MODEL.TRANSFORMERS.NAME):
-        log.warning("TRAIN.EVAL_BN_WHEN_TRAINING freezes batch norm at its initial values. Is --pretrained missing?")
+    """Return a new model on the device, initialised from `SEED`. Unless `untrained`, it has its pretrained weights."""
     torch.manual_seed(config.SEED)
     model = build_untrained(config, classes) if untrained else build_model(config, classes, reader=reader)
     model.to(precision.device)
@@ -127,7 +126,7 @@ def place_model(
 
 
 def use_channels_last(model: nn.Module) -> None:
-    """Gives the convolutions of timm's models the batches' memory format. A user's own code may not expect it.
+    """Give the convolutions of timm's models the batches' memory format. A user's own code may not expect it.
 
     `model.to(memory_format=...)` would also change position tables, which have four dimensions too.
     """

@@ -96,67 +96,100 @@ def resolve(
     only_teacher: bool = False,
     scores: bool = True,
 ) -> ResolvedRun:
-    """For training, from the checkpoint `start` if there is one.
-
-    With `trained` it is for scoring that model on `split`, and with `only_teacher` for saving or checking a store.
-    Unless the caller `scores` validation, that may hold images that were trained on.
-    """
     if trained:
-        return _for_evaluation(config, device, reader, trained, split)
-    weights = reader.read(start) if start else None
-    resumed = weights.contents if weights and is_ours(weights) else {}
-    stored = existing_manifest(config) if only_teacher else None
-    if only_teacher:
-        begun_with = stored.teacher if stored else {}
-    else:
-        if resumed:
-            config = restore_config(config, resumed, str(start))
-        config, begun_with = use_pretrained_preprocessing(config, start, reader), resumed.get("teacher", {})
-        if taught_outputs(config) != [LOGITS] and not config.DISTILL.ENABLED:
-            named = " and ".join(taught_outputs(config))
-            raise RunError(f"DISTILL.TARGET {named} needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
+        return resolve_for_evaluation(config, device, reader, trained, split)
+    return resolve_for_teacher(config, device, reader, start, scores)
 
-    # A resumed run is compared with its store, whatever has become of the teacher since.
-    runs = [] if only_teacher or resumed else [_starting_run(config, start, reader)]
-    if not (only_teacher or resumed) and (manifest := existing_manifest(config)):
+
+def resolve_for_training(
+    config: CfgNode, device: torch.device, reader: WeightsReader, start: Path | None
+) -> ResolvedRun:
+    """Resolve a run that trains, from the checkpoint `start` if there is one."""
+    # 1. A resumed run keeps the values that it began with, and the normalisation follows the weights.
+    if resumed := read_resumed(start, reader):
+        config = restore_config(config, resumed, str(start))
+    config = use_pretrained_preprocessing(config, start, reader)
+    if taught_outputs(config) != [LOGITS] and not config.DISTILL.ENABLED:
+        named = " and ".join(taught_outputs(config))
+        raise RunError(f"DISTILL.TARGET {named} needs a teacher: add --opts DISTILL.TEACHER transformers:NAME")
+
+    # 2. The runs that this one learns from. A resumed run has recorded them, whatever has become of them since.
+    sources = [] if resumed else [_starting_run(config, start, reader)]
+    if not resumed and (manifest := existing_manifest(config)):
         teachers = check_stores_teacher(config, manifest)
-        runs += [] if teacher_history(store_folder(config)) else teachers
-
+        sources += [] if teacher_history(store_folder(config)) else teachers
     # The teacher comes before the data, because images without labels take its classes.
-    members = []
-    if only_teacher or runs_online(config):
-        members = load_members(
-            with_stored_outputs(config, stored), device, reader if only_teacher else WeightsReader(), begun_with
-        )
-    resumed.update(with_recorded_split(resumed, config))  # For the resume check too.
-    chosen = _choices_of_run(resumed, config.TRAIN.ALLOW_CHANGES) if resumed or stored else _choices_of_teacher(members)
-    opened = open_for_training(config, classes_of(members), continuing(resumed, config), chosen)
-    if members and not (resumed or stored):
-        _check_teachers_decoding(members[0], config, opened.config)
-    config, train_set, val_set, earlier = opened
+    members = load_members(config, device, WeightsReader(), resumed.get("teacher", {})) if runs_online(config) else []
+
+    # 3. The data. Validation loses every image that one of those runs was trained on.
+    opened, history = _open_data(config, resumed, members, sources, is_new=not resumed)
+    config, train_set = opened.config, opened.train
     assert train_set is not None
-    _warn_of_other_reading(earlier.found, opened)
-    history = [*earlier.history, *_history_of([*runs, *(member.run for member in members)], config)]
-    val_set = leave_out_trained(val_set, history if scores else (), config, earlier)
-    store = None if only_teacher else open_store(train_set, config, pin_of(resumed, config))
+    val_set = leave_out_trained(opened.val, history, config, opened.earlier)
+    store = open_store(train_set, config, pin_of(resumed, config))
     train_set = store.dataset if store else train_set
     wait_for_slow_start()
 
-    teacher, widths = None, store.manifest.widths if store else {}
-    if members:
-        # Logits that this config does not use stay in the store's classes, so that its features can still grow.
-        classes = stored.classes if stored and LOGITS not in taught_outputs(config) else None
-        precision = build_precision(config, device)
-        teacher = Teacher(with_stored_outputs(config, stored), members, train_set, precision, classes)
-        widths = teacher.widths
+    # 4. The teacher's outputs, which decide the width of a head that learns only features.
+    teacher = Teacher(config, members, train_set, build_precision(config, device)) if members else None
+    widths = teacher.widths if teacher else store.manifest.widths if store else {}
     width = projection_width(config, widths)
     used = {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES}
     config = with_values(config, used | (_sizes_of(store.manifest) if store else {}))
-    reading = earlier.reading
-    classes = train_set.classes
+    classes, reading = train_set.classes, opened.earlier.reading
     return ResolvedRun(
         config, train_set, val_set, classes, opened.found, width, teacher, store, widths, history, reading
     )
+
+
+def resolve_for_teacher(
+    config: CfgNode, device: torch.device, reader: WeightsReader, start: Path | None = None, scores: bool = True
+) -> ResolvedRun:
+    """Resolve a job that saves or checks a store, with the split of the checkpoint `start` if there is one.
+
+    Unless the job `scores` the teacher, validation may hold images that the teacher was trained on.
+    """
+    resumed, stored = read_resumed(start, reader), existing_manifest(config)
+    members = load_members(with_stored_outputs(config, stored), device, reader, stored.teacher if stored else {})
+    opened, history = _open_data(config, resumed, members, [], is_new=not (resumed or stored))
+    config, train_set = opened.config, opened.train
+    assert train_set is not None
+    val_set = leave_out_trained(opened.val, history if scores else (), config, opened.earlier)
+    wait_for_slow_start()
+
+    # Logits that this config does not use stay in the store's classes, so that its features can still grow.
+    classes = stored.classes if stored and LOGITS not in taught_outputs(config) else None
+    precision = build_precision(config, device)
+    teacher = Teacher(with_stored_outputs(config, stored), members, train_set, precision, classes)
+    width = projection_width(config, teacher.widths)
+    config = with_values(config, {"MODEL.NUM_CLASSES": width or config.MODEL.NUM_CLASSES})
+    classes, reading = train_set.classes, opened.earlier.reading
+    return ResolvedRun(
+        config, train_set, val_set, classes, opened.found, width, teacher, None, teacher.widths, history, reading
+    )
+
+
+def read_resumed(start: Path | None, reader: WeightsReader) -> dict[str, Any]:
+    """Return the contents of the checkpoint `start` if it is ours, and otherwise nothing."""
+    return weights.contents if start and is_ours(weights := reader.read(start)) else {}
+
+
+def _open_data(
+    config: CfgNode,
+    resumed: dict[str, Any],
+    members: Sequence[TrainedModel],
+    sources: list[dict[str, Any]],
+    is_new: bool,
+) -> tuple[OpenedData, list[SplitRecord]]:
+    """Open the data as the `resumed` run did. Also return what it, its teacher and its `sources` were trained on."""
+    resumed.update(with_recorded_split(resumed, config))  # For the resume check too.
+    chosen = _choices_of_teacher(members) if is_new else _choices_of_run(resumed, config.TRAIN.ALLOW_CHANGES)
+    opened = open_for_training(config, classes_of(members), continuing(resumed, config), chosen)
+    if members and is_new:
+        _check_teachers_decoding(members[0], config, opened.config)
+    _warn_of_other_reading(opened.earlier.found, opened)
+    runs = [*sources, *(member.run for member in members)]
+    return opened, [*opened.earlier.history, *_history_of(runs, opened.config)]
 
 
 def continuing(checkpoint: dict[str, Any], config: CfgNode) -> Earlier:
@@ -241,9 +274,10 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
     return ResolvedRun(config, opened.train, val_set, classes, opened.found, history=history, backbone=backbone)
 
 
-def _for_evaluation(
+def resolve_for_evaluation(
     config: CfgNode, device: torch.device, reader: WeightsReader, trained: TrainedModel, split: str
 ) -> ResolvedRun:
+    """Resolve a job that scores a trained model on `split`."""
     fixed_classes = trained.fixed_classes if trained.classifies else None
     opened = open_for_scoring(config, fixed_classes, trained.run, split).inspected(DECODING_KEYS)
     config, _, val_set, _ = opened

@@ -17,7 +17,7 @@ from vitkiln.engine.checkpoint.files import save_config
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.predictor import Predictor
-from vitkiln.engine.reports.files import list_held_out, write_csv
+from vitkiln.engine.tasks.reports import list_held_out, write_csv
 from vitkiln.models.weights.names import BEST
 from vitkiln.scripts.job import Job
 from vitkiln.utils.config import validators

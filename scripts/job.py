@@ -9,6 +9,7 @@ from yacs.config import CfgNode
 from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.resolve import continuing
+from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.errors import RunError
@@ -23,10 +24,11 @@ class Job:
 
     def check_flags_suit(self, trained: TrainedModel) -> None:
         args, config = self.args, trained.config
+        task = build_supervised_task(config)
         scores_own_task = args.command == "evaluate" and config.TRAIN.TASK  # It may read TEST.THRESHOLD.
-        if args.threshold is not None and not (config.DATA.MULTI_LABEL or scores_own_task):
+        if args.threshold is not None and task.threshold is None and not scores_own_task:
             raise RunError(f"--threshold is for multi-label models, and {trained.origin} is not one.")
-        if args.top_k is not None and config.DATA.REGRESSION:
+        if args.top_k is not None and not task.gives_probabilities:
             raise RunError(f"--top-k is for classes, and {trained.origin} predicts numbers.")
         if isinstance(trained.model, OnnxModel) and (args.sizes or args.patches):
             flag = "--sizes" if args.sizes else "--patches"

@@ -22,8 +22,6 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.data.pack.cache import CachedImages
-from vitkiln.engine.inference.evaluate import evaluate, scored_classes
-from vitkiln.engine.training.epochs import is_evaluated
 from vitkiln.engine.training.resume import find_checkpoint
 from vitkiln.engine.training.step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
 from vitkiln.engine.training.trainer import Run, prepared_run, save_missing_logits
@@ -39,9 +37,9 @@ from vitkiln.utils.storage.places import cache_limit, local_path
 _SAMPLED_IMAGES, _SAMPLED_BATCHES = 20_000, 20
 
 
-def log_traffic(loader: TrainLoader, val_loader: EvalLoader) -> None:
-    of_images = _of_images(loader.dataset) + _of_images(val_loader.dataset)
-    (requests, size), held = of_images + _of_store(loader), of_images[1]
+def _log_traffic(loader: TrainLoader, val_loader: EvalLoader) -> None:
+    of_images = _traffic_of_images(loader.dataset) + _traffic_of_images(val_loader.dataset)
+    (requests, size), held = of_images + _traffic_of_store(loader), of_images[1]
     if not requests:
         return
     if loader.store and loader.store.storage.makes_requests:
@@ -55,7 +53,7 @@ def log_traffic(loader: TrainLoader, val_loader: EvalLoader) -> None:
     )
 
 
-def _of_images(dataset: object) -> np.ndarray:
+def _traffic_of_images(dataset: object) -> np.ndarray:
     if not isinstance(dataset, ImageDataset) or isinstance(dataset, CachedImages):
         return np.zeros(2)
     ids = dataset.some_ids(_SAMPLED_IMAGES)
@@ -64,7 +62,7 @@ def _of_images(dataset: object) -> np.ndarray:
     return np.asarray(np.array([len(sizes), sum(sizes)]) * len(dataset) / len(ids))
 
 
-def _of_store(loader: TrainLoader) -> np.ndarray:
+def _traffic_of_store(loader: TrainLoader) -> np.ndarray:
     if not (loader.store and loader.store.storage.makes_requests):
         return np.zeros(2)
     loader.sampler.set_epoch(loader.sampler.epoch, 0)
@@ -91,7 +89,7 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
         return
     config = with_values(config, {"DISTILL.SKIP_EVAL": True})
     with prepared_run(config, device, reader) as run, tempfile.TemporaryDirectory() as scratch:
-        config = run.loop.config
+        config = run.config
         start_up, state, sampler = time.perf_counter() - began, run.loop.state, run.loop.state.loader.sampler
         run.loop.guard.listing = Path(scratch, "non_finite_images.txt")
         first_epoch, total = state.epoch + state.epoch_done, config.TRAIN.EPOCHS
@@ -100,13 +98,13 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
 
         training, waits = 0.0, [0.0]
         with state.loader.outliving_signals():
-            for start, end in _stages(config, done):
+            for start, end in _stages(done, total, len(config.TRAIN.SIZE_SCHEDULE) or 1, config.TRAIN.FREEZE_EPOCHS):
                 seconds_a_step, wait = _time_steps(run, start, Path(scratch))
                 training += seconds_a_step * steps_an_epoch * (end - start)
                 waits.append(wait)
-        evaluations = sum(is_evaluated(config, epoch) for epoch in range(first_epoch, total))
+        evaluations = sum(run.loop.settings.evaluates(epoch) for epoch in range(first_epoch, total))
         evaluation = evaluations * max(from_all_ranks(_time_evaluation(run)))
-        log_traffic(state.loader, run.val_loader)
+        _log_traffic(state.loader, run.validation.loader)
         with tempfile.TemporaryFile() as file:  # It has no name, so even a kill leaves nothing of it.
             torch.save(state.state_dict() | run.description, file)
             checkpoint_size = file.tell()
@@ -121,15 +119,14 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
         raise RunError(f"The checkpoints would not fit in {folder}. Free some room, or lower TRAIN.KEEP_CHECKPOINTS.")
 
 
-def _stages(config: CfgNode, done: float) -> Iterator[tuple[float, float]]:
-    """What is left of the run, in epochs, cut wherever the cost of a step changes."""
-    total, sizes = config.TRAIN.EPOCHS, max(1, len(config.TRAIN.SIZE_SCHEDULE))
-    cuts = {done, config.TRAIN.FREEZE_EPOCHS, *(total * (stage + 1) / sizes for stage in range(sizes))}
+def _stages(done: float, total: int, sizes: int, frozen_epochs: int) -> Iterator[tuple[float, float]]:
+    """Return what is left of the run, in epochs, cut wherever the cost of a step changes."""
+    cuts = {done, frozen_epochs, *(total * (stage + 1) / sizes for stage in range(sizes))}
     return itertools.pairwise(sorted(cut for cut in cuts if done <= cut <= total))
 
 
 def _time_steps(run: Run, start: float, scratch: Path) -> tuple[float, float]:
-    """The seconds of a step from `start` epochs on, and the share of them spent waiting for data."""
+    """Return the seconds of a step from `start` epochs on, and the share of them spent waiting for data."""
     loop, loader = run.loop, run.loop.state.loader
     timer = StepTimer(loader)
 
@@ -147,23 +144,12 @@ def _time_steps(run: Run, start: float, scratch: Path) -> tuple[float, float]:
 
 
 def _time_evaluation(run: Run) -> float:
-    """Of this rank's part of the validation set. A stream has no length, so only what was timed of it counts."""
-    state, loader = run.loop.state, run.val_loader
+    """Return the seconds for this rank's part of validation. Of a stream, only what was timed counts."""
+    state, loader = run.loop.state, run.validation.loader
     timer, began = StepTimer(loader, SECONDS_TO_MEASURE / 3), time.perf_counter()
     with loader.outliving_signals():
-        result = evaluate(
-            run.task,
-            state.model,
-            state.loader.dataset.classes,
-            loader,
-            run.loop.precision,
-            ema=state.ema.module if state.ema else None,
-            task_modules=state.task_modules,
-            among=scored_classes(run.loop.config, loader.dataset),
-            name="A part of val",
-            is_enough=lambda: timer.step(),
-        )
+        result = run.validation.score(state, name="A part of val", is_enough=timer.step)
         seconds = time.perf_counter() - began
-    state.best.update(result.metrics)  # It refuses a metric that the task does not give.
+    state.best.update(result)  # It refuses a metric that the task does not give.
     left = 0 if isinstance(loader.dataset, StreamImages) else len(loader) - timer.steps
     return seconds + left * timer.seconds_a_step

@@ -2,53 +2,61 @@
 
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from yacs.config import CfgNode
 
 from vitkiln.data import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.preview import draw_sheet
 from vitkiln.engine.checkpoint.files import CheckpointWriter, checkpoint_name
-from vitkiln.engine.inference.evaluate import evaluate, scored_classes
+from vitkiln.engine.device import Precision
+from vitkiln.engine.inference.evaluate import evaluate
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.training.faults import list_bad_images
 from vitkiln.engine.training.loop import Loop
+from vitkiln.engine.training.state import TrainState
 from vitkiln.models.weights.names import BEST
 from vitkiln.utils.distributed import rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError, StorageError
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.stopping import Stopped, StopRequests, StorageFailed
-from vitkiln.utils.storage.places import local_path
 
 
-def is_evaluated(config: CfgNode, epoch: int) -> bool:
-    return bool(epoch + 1 >= config.TRAIN.EPOCHS or (epoch + 1) % config.TEST.FREQ == 0)
+class Validation(NamedTuple):
+    task: Task
+    loader: EvalLoader
+    precision: Precision
+
+    def score(self, state: TrainState, **options: Any) -> dict[str, float]:
+        """Return the `val` line of the model and its EMA. The `options` are those of `evaluate`."""
+        options |= {"ema": state.ema.module if state.ema else None, "task_modules": state.task_modules}
+        classes = state.loader.dataset.classes
+        return evaluate(self.task, state.model, classes, self.loader, self.precision, **options).metrics
 
 
 @dataclass
 class Epochs:
-    config: CfgNode
-    task: Task
+    """Runs the loop epoch after epoch, and saves, evaluates and stops between its steps."""
+
     loop: Loop
-    val_loader: EvalLoader
+    validation: Validation
     metrics: Metrics
     stop: StopRequests
     writer: CheckpointWriter
     run_description: dict[str, Any]  # Goes into every checkpoint.
 
     def run(self) -> dict[str, float]:
-        """Trains to the end, and returns the last `val` line."""
-        state = self.loop.state
+        """Train to the end, and return the last `val` line."""
+        state, settings = self.loop.state, self.loop.settings
         self._saved_step, self._saved_time = state.step, time.monotonic()
         try:
             while True:
-                if not state.epoch_done and state.epoch < self.config.TRAIN.EPOCHS:
+                if not state.epoch_done and state.epoch < settings.epochs:
                     self.loop.train_epoch(self.metrics, self._after_step)
-                is_last = state.epoch + 1 >= self.config.TRAIN.EPOCHS
-                if is_evaluated(self.config, state.epoch):
+                is_last = state.epoch + 1 >= settings.epochs
+                if settings.evaluates(state.epoch):
                     # The epoch's checkpoint is already saved, so a failure in evaluation loses no training.
                     result = self._evaluate()
                     if is_last or self._stops_early():
@@ -73,8 +81,8 @@ class Epochs:
         self.writer.wait()
 
     def _stops_early(self) -> bool:
-        state, patience = self.loop.state, self.config.TRAIN.PATIENCE
-        if not patience or state.epoch - max(state.best.epoch, self.config.TRAIN.FREEZE_EPOCHS - 1) < patience:
+        state, settings = self.loop.state, self.loop.settings
+        if not settings.patience or state.epoch - max(state.best.epoch, settings.frozen_epochs - 1) < settings.patience:
             return False
         log.info(f"Stopping early: {state.best.metric} has not improved since epoch {state.best.epoch}")
         # With this epoch saved, running the same command again stops here too, without more training.
@@ -82,22 +90,20 @@ class Epochs:
         return True
 
     def _after_step(self, batch: Batch) -> None:
-        config, state = self.config, self.loop.state
+        state, settings = self.loop.state, self.loop.settings
         if state.step == 1 and rank() == 0:
             self.metrics.write_image("train/first_batch", state.step, draw_sheet([batch], state.loader))
-        if config.DATA.MAX_BAD_IMAGES and (state.step % config.PRINT_FREQ == 0 or state.epoch_done):
-            list_bad_images(state.loader, local_path(config.OUTPUT) / "bad_images.txt")
+        if state.loader.batches.max_bad_images and (state.step % settings.print_steps == 0 or state.epoch_done):
+            list_bad_images(state.loader, settings.folder / "bad_images.txt")
 
         self.writer.raise_if_failed()
-        is_due = (
-            bool(config.TRAIN.SAVE_MINUTES) and time.monotonic() - self._saved_time > 60 * config.TRAIN.SAVE_MINUTES
-        )
+        is_due = bool(settings.save_minutes) and time.monotonic() - self._saved_time > 60 * settings.save_minutes
         agreed = self.stop.poll(wish=is_due)
 
         epochs_done = state.epoch + 1
-        if state.epoch_done and (epochs_done % config.SAVE_FREQ == 0 or epochs_done == config.TRAIN.EPOCHS):
+        if state.epoch_done and (epochs_done % settings.save_epochs == 0 or epochs_done == settings.epochs):
             self._save(checkpoint_name(state.epoch))
-        elif agreed.wish or (config.TRAIN.SAVE_STEPS and state.step % config.TRAIN.SAVE_STEPS == 0):
+        elif agreed.wish or (settings.save_steps and state.step % settings.save_steps == 0):
             self.loop.guard.review()
             # Do not save while steps are non-finite: pruning could delete the last good checkpoint.
             if not self.loop.guard.skipped_in_a_row:
@@ -107,20 +113,7 @@ class Epochs:
 
     def _evaluate(self) -> dict[str, float]:
         state, teacher = self.loop.state, self.loop.teacher
-        ema = state.ema.module if state.ema else None
-        classes, precision = state.loader.dataset.classes, self.loop.precision
-        among = scored_classes(self.config, self.val_loader.dataset)
-        result = evaluate(
-            self.task,
-            state.model,
-            classes,
-            self.val_loader,
-            precision,
-            ema=ema,
-            task_modules=state.task_modules,
-            among=among,
-            stop=self.stop,
-        ).metrics
+        result = self.validation.score(state, stop=self.stop)
         if teacher:
             teacher.add_accuracy(result)
         self.metrics.write("val", state.epoch, state.step, result)

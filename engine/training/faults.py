@@ -11,14 +11,10 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, config_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.data.splits.holdout import TRAIN
 from vitkiln.data.splits.record import SplitRecord
 from vitkiln.engine.device import Precision
-from vitkiln.engine.tasks.base import Task
-from vitkiln.engine.tasks.classification import Classification
-from vitkiln.models.units import MEAN
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import from_all_ranks, gather_on_first_rank, rank, wait_for_all_ranks
 from vitkiln.utils.errors import RunError, differences, escaped, indented, too_many_bad_images
@@ -26,12 +22,11 @@ from vitkiln.utils.log import log
 from vitkiln.utils.run_files import write_lines
 from vitkiln.utils.torch_internals import BatchNorm, copy_all
 
-FACTOR = 2  # On a balanced set, a head of small random weights stays well within this.
-IMAGES_SHOWN = 16
+_IMAGES_SHOWN = 16
 
 
 def check_same_config(config: CfgNode) -> None:
-    """Refuses machines whose command lines differ.
+    """Refuse machines whose command lines differ.
 
     Even keys that do not change what is learned must agree: `PRINT_FREQ`, for one, decides when the ranks synchronise.
     """
@@ -41,7 +36,7 @@ def check_same_config(config: CfgNode) -> None:
 
 
 def check_same_inputs(run: dict[str, Any], loader: TrainLoader, val_loader: EvalLoader, precision: Precision) -> None:
-    """Compares what the config's paths and `AMP_DTYPE: auto` turned out to mean on each machine.
+    """Compare what the config's paths and `AMP_DTYPE: auto` turned out to mean on each machine.
 
     `run` is this machine's `describe_run`.
     """
@@ -67,45 +62,16 @@ def _check_same(values: dict[str, Any]) -> None:
 
 
 def list_bad_images(loader: TrainLoader, path: Path) -> None:
-    """Every rank calls this at the same step, so that all stop together when their total exceeds the budget."""
+    """Add the unreadable images to the list at `path`, and stop the run if they are more than its budget.
+
+    Every rank calls this at the same step, so that all stop together.
+    """
     errors = {error for of_rank in from_all_ranks(loader.bad_images) for error in of_rank.values()}
     if errors and rank() == 0:
         earlier = path.read_text("utf-8", "surrogateescape").splitlines() if path.exists() else []
         write_lines(path, sorted({*earlier, *map(escaped, errors)}))
     if len(errors) > loader.batches.max_bad_images:
         raise too_many_bad_images(sorted(errors), loader.batches.max_bad_images)
-
-
-class FirstLoss:
-    """It is noted at the first batch and judged at the first log line, so that no step waits for the device."""
-
-    def __init__(self, config: CfgNode, task: Task, model: nn.Module) -> None:
-        self._config, self._task, self._model = config, task, model
-        self._losses: torch.Tensor | None = None
-
-    @torch.no_grad()
-    def note(self, loss: torch.Tensor, batch: Batch) -> None:
-        """A guess gives all classes the same logit, or predicts each column's mean."""
-        config, task = self._config, self._task
-        if isinstance(task, Classification) and not (config.TRAIN.TASK or config.DISTILL.ENABLED):
-            zeros = torch.zeros(len(batch.ids), config.MODEL.NUM_CLASSES, device=loss.device)
-            guessing = task.loss(zeros + getattr(self._model, MEAN, 0.0), batch)
-            self._losses = torch.stack([loss, guessing]) / len(batch.ids)
-
-    def review(self) -> None:
-        if self._losses is None:
-            return
-        (first, guessing), self._losses = self._losses.cpu().numpy(), None
-        if first > max(FACTOR * guessing, guessing + 0.5):
-            advice = (
-                "If the head is new, set MODEL.HEAD_INIT to zeros or, in a MODEL.FACTORY, start it from zeros. "
-                if self._config.MODEL.HEAD_INIT == "random" or self._config.MODEL.FACTORY
-                else ""
-            )
-            log.warning(
-                f"The first loss is {first:.3g}, where guessing gives {guessing:.3g}. Such a start can cost several "
-                f"points of accuracy. {advice}If the head was loaded, check that its classes mean what the data's do."
-            )
 
 
 class _Step(NamedTuple):
@@ -115,7 +81,10 @@ class _Step(NamedTuple):
 
 
 class NonFiniteGuard:
-    """Whether a step was skipped stays on the device until `review`, so that the loop need not wait for it."""
+    """Undoes what a skipped step did to batch norm, and stops the run after too many such steps in a row.
+
+    Whether a step was skipped stays on the device until `review`, so that the loop need not wait for it.
+    """
 
     def __init__(self, model: nn.Module, dataset: Images, limit: int, listing: Path) -> None:
         """`limit` skipped steps in a row stop the run, and the last one's images are written to `listing`."""
@@ -139,7 +108,7 @@ class NonFiniteGuard:
         self._step_ids.append(ids)
 
     def end_step(self, number: int, skipped: torch.Tensor) -> None:
-        """Restores the batch-norm statistics if the step was `skipped`, which is the same on all ranks."""
+        """Restore the batch-norm statistics if the step was `skipped`, which is the same on all ranks."""
         if self._statistics:
             kept = torch.where(skipped, self._statistics_before_step, torch.cat(self._statistics))
             copy_all(self._statistics, kept.split([len(statistic) for statistic in self._statistics]))
@@ -147,7 +116,7 @@ class NonFiniteGuard:
         self._step_ids = []
 
     def review(self) -> None:
-        """Logs the skipped steps. All ranks call this at the same step, and it waits for the device."""
+        """Log the skipped steps. All ranks call this at the same step, and it waits for the device."""
         steps, self._unreviewed = self._unreviewed, []
         flags = torch.stack([step.skipped for step in steps]).tolist() if steps else []
         for step, skipped in zip(steps, flags, strict=True):
@@ -166,5 +135,5 @@ class NonFiniteGuard:
         return RunError(
             f"The loss or gradient was not finite for {self._limit} steps in a row, up to step {step.number}. None of "
             f"them changed the weights. Lower TRAIN.BASE_LR, or try --disable_amp. {self.listing} lists all of that "
-            f"step's images, among them:{indented(names[:IMAGES_SHOWN])}"
+            f"step's images, among them:{indented(names[:_IMAGES_SHOWN])}"
         )

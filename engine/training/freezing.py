@@ -10,7 +10,6 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.models.head import head_layers, head_tensors
-from vitkiln.models.weights.names import published_name
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
@@ -19,14 +18,14 @@ _FEWEST_LAYERS = 4  # A stem, two blocks and a head. With fewer, the model's `gr
 
 
 class Freezer:
-    """The optimiser holds the frozen parameters too. They get no gradient, so it passes them over."""
+    """Freezes and thaws parameters. The optimiser holds frozen ones too, and skips them: they have no gradient."""
 
     def __init__(self, config: CfgNode, model: nn.Module) -> None:
-        self._epochs = config.TRAIN.FREEZE_EPOCHS or math.inf
+        self._epochs, num_outputs = config.TRAIN.FREEZE_EPOCHS or math.inf, config.MODEL.NUM_CLASSES
+        self._is_frozen = self._keeps_statistics = False
+        names = {name for pattern in config.TRAIN.FREEZE for name in _matching(pattern, model, num_outputs)}
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        every_name = [*dict(model.named_parameters()), *dict(model.named_buffers())]
-        names = {name for pattern in config.TRAIN.FREEZE for name in _matching(pattern, every_name, model, config)}
-        self._parameters = [parameter for name, parameter in trainable.items() if name in names]
+        self._parameters = {name: parameter for name, parameter in trainable.items() if name in names}
         self._batch_norms = [
             layer
             for name, layer in model.named_modules()
@@ -34,49 +33,42 @@ class Freezer:
         ]
         if config.TRAIN.ADAPT_BN and self._epochs < config.TRAIN.EPOCHS:
             self._batch_norms = []
-        if names and len(self._parameters) == len(trainable):
+        if not names:
+            return
+
+        if len(self._parameters) == len(trainable):
             raise RunError("TRAIN.FREEZE leaves no parameter to train.")
-        head = [
-            trainable[name]
-            for name in head_tensors(model, config.MODEL.NUM_CLASSES)
-            if name in names & trainable.keys()
-        ]
+        head = [trainable[name] for name in head_tensors(model, num_outputs) if name in self._parameters]
         if head and config.MODEL.HEAD_INIT != "random" and not any(value.any() for value in head):
             raise RunError(
                 "TRAIN.FREEZE includes a head of zeros, through which nothing learns. Set MODEL.HEAD_INIT random."
             )
-        self._is_frozen = self._keeps_statistics = False
-        if names:
-            frozen, total = (sum(map(torch.numel, group)) for group in (self._parameters, trainable.values()))
-            span = f"the first {self._epochs} epochs" if config.TRAIN.FREEZE_EPOCHS else "the whole run"
-            log.info(f"Freezing {frozen:,} of {total:,} parameters for {span}")
-            if not (config.MODEL.PRETRAINED or config.MODEL.FACTORY or published_name(config)):
-                log.warning("TRAIN.FREEZE keeps those at their random initial values. Is --pretrained missing?")
+        frozen, total = (sum(map(torch.numel, group.values())) for group in (self._parameters, trainable))
+        span = f"the first {self._epochs} epochs" if config.TRAIN.FREEZE_EPOCHS else "the whole run"
+        log.info(f"Freezing {frozen:,} of {total:,} parameters for {span}")
 
     def set_epoch(self, epoch: int) -> bool:
-        """Returns whether that changed which parameters learn."""
+        """Freeze or thaw for this epoch. Return whether that changed which parameters learn."""
         was_frozen, self._is_frozen = self._is_frozen, bool(self._parameters) and epoch < self._epochs
         self._keeps_statistics = epoch < self._epochs
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             parameter.requires_grad_(not self._is_frozen)
         return was_frozen != self._is_frozen
 
     def keep_statistics(self) -> None:
-        """Call this after `train()`."""
+        """Keep the frozen batch norms from updating their statistics. Call this after `train()`."""
         for layer in self._batch_norms if self._keeps_statistics else ():
             layer.eval()
 
 
-def _matching(pattern: str, names: list[str], model: nn.Module, config: CfgNode) -> list[str]:
+def _matching(pattern: str, model: nn.Module, num_outputs: int) -> list[str]:
+    """Return the names of the parameters and buffers that one entry of `TRAIN.FREEZE` means."""
+    names = [*dict(model.named_parameters()), *dict(model.named_buffers())]
     # A model that has a module of that name knows best where its head begins.
-    if (
-        pattern == "backbone"
-        and not hasattr(model, "backbone")
-        and (head := head_layers(model, config.MODEL.NUM_CLASSES))
-    ):
+    if pattern == "backbone" and not hasattr(model, "backbone") and (head := head_layers(model, num_outputs)):
         return [name for name in names if not name.startswith(tuple(f"{layer}." for layer in head))]
     if pattern == "first_half" and not hasattr(model, pattern):
-        return _first_half(model, config)
+        return _first_half(model, num_outputs)
     matches = [name for name in names if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")]
     if not matches:
         parts = dict.fromkeys(name.partition(".")[0] for name in names)
@@ -84,12 +76,12 @@ def _matching(pattern: str, names: list[str], model: nn.Module, config: CfgNode)
     return matches
 
 
-def _first_half(model: Any, config: CfgNode) -> list[str]:
-    """The order in which a model declares its modules need not be that of its forward pass, so the model must say."""
+def _first_half(model: Any, num_outputs: int) -> list[str]:
+    # The order in which a model declares its modules need not be that of its forward pass, so the model must say.
     found = group_parameters(model, model.group_matcher(coarse=False)) if hasattr(model, "group_matcher") else {}
     layers = [found[depth] for depth in sorted(found)]
     names = [name for layer in layers[: len(layers) // 2] for name in layer]
-    if len(layers) < _FEWEST_LAYERS or not set(names).isdisjoint(head_tensors(model, config.MODEL.NUM_CLASSES)):
+    if len(layers) < _FEWEST_LAYERS or not set(names).isdisjoint(head_tensors(model, num_outputs)):
         raise RunError(
             f"TRAIN.FREEZE first_half cannot tell the order of the layers of {type(model).__name__}. It needs a method "
             f"group_matcher, as timm's models have, that finds at least {_FEWEST_LAYERS} layers and puts the head "

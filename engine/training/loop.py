@@ -3,7 +3,10 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Self
 
 import torch
 from timm.scheduler.scheduler import Scheduler
@@ -13,11 +16,13 @@ from yacs.config import CfgNode
 
 from vitkiln.data import Batch
 from vitkiln.data.loading.loader import TrainLoader
+from vitkiln.data.store.outputs import PATCHES, learns_classes, taught_outputs
+from vitkiln.engine.advice import LoopAdvice
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import describe_batch
 from vitkiln.engine.tasks.base import Sums, Task
 from vitkiln.engine.teacher.feed import TeacherFeed
-from vitkiln.engine.training.faults import FirstLoss, NonFiniteGuard
+from vitkiln.engine.training.faults import NonFiniteGuard
 from vitkiln.engine.training.freezing import Freezer
 from vitkiln.engine.training.parallel import TrainStep, parallelize
 from vitkiln.engine.training.state import TrainState
@@ -34,11 +39,56 @@ from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.torch_internals import allow_recompiles, step_unless
 from vitkiln.utils.user_code import user_code
 
-# Advice is given once, after this many log lines in a row have spent more than this share of their time waiting.
-STARVED_LINES, STARVED_WAIT = 3, 0.3
+
+@dataclass(frozen=True)
+class LoopSettings:
+    folder: Path
+    seed: int
+    epochs: int
+    clip_grad: float | None
+    freezes_batch_norm: bool
+    compiles: bool
+    finds_unused_parameters: bool
+    max_skipped_steps: int
+    print_steps: int
+    evaluate_epochs: int
+    save_epochs: int
+    save_steps: int  # 0 for never, as in the next two.
+    save_minutes: float
+    patience: int
+    frozen_epochs: int  # They do not count against the patience.
+
+    @classmethod
+    def from_config(cls, config: CfgNode) -> Self:
+        train, finds_unused = config.TRAIN, config.TRAIN.FIND_UNUSED_PARAMETERS
+        if finds_unused is None:
+            has_idle_head = taught_outputs(config)[0] == PATCHES and not learns_classes(config)
+            finds_unused = has_idle_head or bool(config.MODEL.FACTORY or train.TASK or config.MODEL.TRANSFORMERS.NAME)
+        return cls(
+            folder=local_path(config.OUTPUT),
+            seed=config.SEED,
+            epochs=train.EPOCHS,
+            clip_grad=train.CLIP_GRAD,
+            freezes_batch_norm=train.EVAL_BN_WHEN_TRAINING,
+            compiles=config.COMPILE,
+            finds_unused_parameters=finds_unused,
+            max_skipped_steps=train.MAX_SKIPPED_STEPS,
+            print_steps=config.PRINT_FREQ,
+            evaluate_epochs=config.TEST.FREQ,
+            save_epochs=config.SAVE_FREQ,
+            save_steps=train.SAVE_STEPS,
+            save_minutes=train.SAVE_MINUTES,
+            patience=train.PATIENCE,
+            frozen_epochs=train.FREEZE_EPOCHS,
+        )
+
+    def evaluates(self, epoch: int) -> bool:
+        return epoch + 1 >= self.epochs or (epoch + 1) % self.evaluate_epochs == 0
 
 
 class Loop:
+    """Takes the optimiser steps of an epoch."""
+
     def __init__(
         self,
         config: CfgNode,
@@ -47,39 +97,34 @@ class Loop:
         scheduler: Scheduler,
         precision: Precision,
         teacher: TeacherFeed | None = None,
-        in_bfloat16: bool = False,
     ) -> None:
-        """`in_bfloat16` overrides `precision` for the steps alone."""
-        self.config, self.state, self.scheduler = config, state, scheduler
-        self.precision, self.teacher = precision, teacher
-        self._step_precision = Precision(precision.device, torch.bfloat16) if in_bfloat16 else precision
-        self._first_loss = FirstLoss(config, task, state.model)
-        if config.COMPILE:
+        self.settings = settings = LoopSettings.from_config(config)
+        self.state, self.scheduler, self.precision, self.teacher = state, scheduler, precision, teacher
+        self._advice, self._freezer = LoopAdvice(config, task, state.model), Freezer(config, state.model)
+        if settings.compiles:
             # Models of one class share torch's limit. A teacher also sees validation's batches, and one example.
             shapes, teachers = state.loader.sampler.count_batch_shapes(), teacher.models_online if teacher else 0
             allow_recompiles(shapes + teachers * (shapes + 3))
             prewarm_patch_sizes(state.model, config.DATA.NAFLEX.PATCH_SIZE_CHOICES)
-        self._freezer = Freezer(config, state.model)
         self._freezer.set_epoch(state.epoch)
-        self._bare_step = TrainStep(state.model, task, precision.device, config.COMPILE, state.task_modules)
-        self._step = parallelize(self._bare_step, config, precision.device)
+        self._bare_step = TrainStep(state.model, task, precision.device, settings.compiles, state.task_modules)
+        self._step = parallelize(self._bare_step, precision.device, settings.finds_unused_parameters)
+        listing = settings.folder / "non_finite_images.txt"
+        self.guard = NonFiniteGuard(self._bare_step, state.loader.dataset, settings.max_skipped_steps, listing)
         self._clock: TimeLeft | None = None
         self._clock_started_at = 0.0  # In epochs.
-        listing = local_path(config.OUTPUT) / "non_finite_images.txt"
-        self.guard = NonFiniteGuard(self._bare_step, state.loader.dataset, config.TRAIN.MAX_SKIPPED_STEPS, listing)
-        self._starved_lines = 0
         self._reads_remotely = any(from_all_ranks(state.loader.makes_requests))
 
     def train_epoch(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
-        """Runs what is left of the loader's epoch. Nothing but a log line waits for the device."""
+        """Run what is left of the loader's epoch. Nothing but a log line waits for the device."""
         state, loader, sampler = self.state, self.state.loader, self.state.loader.sampler
         if self._freezer.set_epoch(state.epoch):
             del self._step  # DDP only exchanges the gradients of the parameters that learned when it was made.
             gc.collect()
-            self._step = parallelize(self._bare_step, self.config, self.precision.device)
+            self._step = parallelize(self._bare_step, self.precision.device, self.settings.finds_unused_parameters)
         self._step.train()
         self._freezer.keep_statistics()
-        if self.config.TRAIN.EVAL_BN_WHEN_TRAINING:
+        if self.settings.freezes_batch_norm:
             freeze_batch_norm(state.model)
         running, stopwatch = RunningSums(loader.device), Stopwatch(lambda: loader.seconds_waited)
         step_losses: list[torch.Tensor] = []
@@ -92,7 +137,7 @@ class Loop:
             self.guard.note_batch(batch.ids)
             sums = self._forward_and_backward(batch)
             if not (state.step or step_losses):
-                self._first_loss.note(sums["loss"].detach(), batch)
+                self._advice.note_first_loss(sums["loss"].detach(), batch)
             step_losses.append(sums["loss"].detach())
 
             # A batch with a non-finite loss is left out of the logged means, and so is an unreadable image.
@@ -107,7 +152,7 @@ class Loop:
             state.epoch_done = batch.step == sampler.steps[-1]
             self.guard.end_step(state.step, self._update_weights(step_losses))
             step_losses = []
-            if state.step % self.config.PRINT_FREQ == 0 or state.epoch_done:
+            if state.step % self.settings.print_steps == 0 or state.epoch_done:
                 self.guard.review()
                 self._report(running, stopwatch, metrics, share_done)
             if self._clock is None:  # The first step waits for the workers to start, and says nothing of the others.
@@ -115,8 +160,8 @@ class Loop:
             after_step(batch)
 
     def _seed_step(self) -> None:
-        """Makes dropout depend only on the step and the rank, so that a resumed run repeats it."""
-        seed = KeyedRng("model", self.config.SEED, self.state.step, rank()).below(1 << 62)
+        """Make dropout depend only on the step and the rank, so that a resumed run repeats it."""
+        seed = KeyedRng("model", self.settings.seed, self.state.step, rank()).below(1 << 62)
         torch.default_generator.manual_seed(seed)
         if self.precision.device.type != "cpu":
             torch.get_device_module(self.precision.device).manual_seed(seed)
@@ -130,7 +175,7 @@ class Loop:
             self._step.no_sync() if accumulating else nullcontext(),  # type: ignore[operator]
             user_code(partial(describe_batch, where, batch, self.state.loader.dataset)),
         ):
-            with self._step_precision.autocast():
+            with self.precision.autocast():
                 sums: Sums = self._step(batch)
             # DDP averages gradients over ranks. This factor turns that into the mean over the step's samples.
             factor = world_size() / batch.step.size
@@ -140,7 +185,7 @@ class Loop:
         return sums
 
     def _update_weights(self, step_losses: list[torch.Tensor]) -> torch.Tensor:
-        """Takes the optimiser step, unless the gradient is not finite. Returns whether the step counts as a fault.
+        """Take the optimiser step, unless the gradient is not finite. Return whether the step counts as a fault.
 
         After DDP's averaging all ranks have the same gradient, so they decide alike.
         """
@@ -148,8 +193,8 @@ class Loop:
         scaler.unscale_(optimizer)
         parameters = state.parameters()
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-        if self.config.TRAIN.CLIP_GRAD:
-            nn.utils.clip_grads_with_norm_(parameters, self.config.TRAIN.CLIP_GRAD, norm)
+        if self.settings.clip_grad:
+            nn.utils.clip_grads_with_norm_(parameters, self.settings.clip_grad, norm)
         fault: torch.Tensor = ~norm.isfinite()
         if scaler.is_enabled():
             # The scaler finds its scale by letting gradients overflow. That is only a fault once the scale is below 1.
@@ -166,7 +211,6 @@ class Loop:
 
     def _report(self, running: RunningSums, stopwatch: Stopwatch, metrics: Metrics, share_done: float) -> None:
         state = self.state
-        self._first_loss.review()
         samples, means = running.take_means()
         seconds, wait = stopwatch.lap()
         lr = max(group["lr"] for group in state.optimizer.param_groups)
@@ -177,26 +221,15 @@ class Loop:
         speed = f"{samples / seconds:.0f} images/s  data wait {wait:.0%}"
         if self.precision.device.type == "cuda":
             speed += f"  peak memory {torch.cuda.max_memory_allocated() / 1e9:.1f} GB"
-        epochs, done = self.config.TRAIN.EPOCHS, state.epoch + share_done
+        epochs, done = self.settings.epochs, state.epoch + share_done
         if self._clock and done > self._clock_started_at:
             speed += f"  {duration(self._clock.seconds(done - self._clock_started_at, max(0, epochs - done)))} left"
         log.info(f"epoch {state.epoch}/{epochs} {share_done:4.0%}  step {state.step}  {shown}  lr {lr:.3g}  {speed}")
-        self._advise_if_starved(wait)
-
-    def _advise_if_starved(self, wait: float) -> None:
-        """A single slow line means nothing: the first of each epoch waits for the workers to fill up."""
-        if self._starved_lines == STARVED_LINES:
-            return
-        self._starved_lines = self._starved_lines + 1 if wait > STARVED_WAIT else 0
-        if self._starved_lines == STARVED_LINES:
-            log.warning(
-                f"The model waits for data {wait:.0%} of the time. Raise DATA.NUM_WORKERS, or set it to auto, if cores "
-                "are idle. If they are not, set DATA.DECODED_CACHE to 320, which decodes each image only once."
-            )
+        self._advice.review(wait)
 
 
 def whole_steps(loader: TrainLoader) -> Iterator[Batch]:
-    """The loader's batches. None of a step's is given until every rank has all of its own."""
+    """Yield the loader's batches. None of a step's is given until every rank has all of its own."""
     batches, sampler = iter(loader), loader.sampler
     for step in list(sampler.steps):
         taken: list[Batch] = []

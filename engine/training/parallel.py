@@ -5,10 +5,8 @@ from functools import partial
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from yacs.config import CfgNode
 
 from vitkiln.data import Batch
-from vitkiln.data.store.outputs import PATCHES, learns_classes, taught_outputs
 from vitkiln.engine.tasks.base import Sums, Task
 from vitkiln.engine.tasks.build import checked_train_sums
 from vitkiln.utils.distributed import mean_in_rank_order, world_size
@@ -33,14 +31,10 @@ class TrainStep(nn.Module):
         return checked_train_sums(self._step(batch), self.name, self._device)
 
 
-def parallelize(step: TrainStep, config: CfgNode, device: torch.device) -> nn.Module:
-    """The step itself in a single process, and in DDP on several ranks."""
+def parallelize(step: TrainStep, device: torch.device, find_unused: bool) -> nn.Module:
+    """Wrap the step in DDP if there are several ranks."""
     if world_size() == 1:
         return step
-    find_unused = config.TRAIN.FIND_UNUSED_PARAMETERS
-    if find_unused is None:
-        find_unused = bool(config.MODEL.FACTORY or config.TRAIN.TASK or config.MODEL.TRANSFORMERS.NAME)
-        find_unused |= taught_outputs(config)[0] == PATCHES and not learns_classes(config)  # The head gets no gradient.
     ddp = DistributedDataParallel(step, gradient_as_bucket_view=True, find_unused_parameters=find_unused)
     ddp.broadcast_buffers = _may_train_on_its_buffers(step)
     if device.type == "cpu":
@@ -49,7 +43,7 @@ def parallelize(step: TrainStep, config: CfgNode, device: torch.device) -> nn.Mo
 
 
 def _may_train_on_its_buffers(model: nn.Module) -> bool:
-    """Whether the ranks must share buffers before every step, as DDP does by default.
+    """Return whether the ranks must share buffers before every step, as DDP does by default.
 
     Batch norm does not read its statistics while it updates them, and evaluation shares them first. But a user's own
     layer may both update and read a buffer, and only rank 0's is in the checkpoint.

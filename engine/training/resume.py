@@ -6,23 +6,32 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, saved_values
+from vitkiln.config import SCHEMA, config_values, load_config, saved_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.sources.identity import differ
 from vitkiln.data.splits.holdout import TRAIN
-from vitkiln.engine.checkpoint.files import check_resumable, is_ours, newest_usable, read_if_usable, set_aside
+from vitkiln.engine.checkpoint.files import (
+    check_resumable,
+    is_ours,
+    newest_usable,
+    read_if_usable,
+    set_aside,
+)
 from vitkiln.engine.inference.scored_data import _recorded, validated_on
+from vitkiln.engine.teacher.members import teacher_configs
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
 from vitkiln.models.weights.names import (
     BEST,
     find_weights,
+    holds_run,
     is_chosen,
     is_config_file,
     list_checkpoints,
     starting_weights,
+    weights_of,
 )
-from vitkiln.models.weights.read import Weights, WeightsReader, hash_of
+from vitkiln.models.weights.read import WeightsReader, hash_of
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError, class_difference, differences, indented
@@ -31,10 +40,10 @@ from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import is_url
 
 
-def check_changes(
-    checkpoint: dict[str, Any], run: dict[str, Any], config: CfgNode, dataset: Images, path: Path
+def _check_changes(
+    checkpoint: dict[str, Any], run: dict[str, Any], dataset: Images, path: Path, epochs: int, allows_changes: bool
 ) -> None:
-    """Refuses the changes that are not allowed, and warns of the others. `run` is this run's `describe_run`."""
+    """Refuse the changes that are not allowed, and warn of the others."""
     if checkpoint["classes"] != run["classes"]:
         difference = class_difference(checkpoint["classes"], run["classes"], "in the checkpoint")
         raise RunError(f"{path} was trained on other classes: {difference}. Use another --tag for a new run.")
@@ -48,7 +57,7 @@ def check_changes(
         before, now = (saved_values(side["config"]).get(name) for side in (checkpoint, run))
         if before != now:
             changes["global batch per pass"] = f"{name}: {before} in the checkpoint, {now} in this config"
-    if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= config.TRAIN.EPOCHS:
+    if checkpoint["epoch_done"] and checkpoint["epoch"] + 1 >= epochs:
         # No step is left, so a finished run may be started again on any number of ranks.
         changes = {name: line for name, line in changes.items() if not name.startswith("global batch")}
     if optimizer_changes := [line for name, line in changes.items() if SCHEMA.has(name, Fact.NEVER_CHANGES)]:
@@ -56,7 +65,7 @@ def check_changes(
             f"{path} has another optimiser:{indented(optimizer_changes)}\n"
             "Restore these, or start a new run with --pretrained."
         )
-    if not config.TRAIN.ALLOW_CHANGES and changes.keys() - {"TRAIN.EPOCHS"}:
+    if not allows_changes and changes.keys() - {"TRAIN.EPOCHS"}:  # Extending a run is common, and only warns.
         raise RunError(
             f"This config changes the run in {path}:{indented(changes.values())}\n"
             "Restore these, pass --allow-changes to continue with them, or use another --tag for a new run."
@@ -66,7 +75,7 @@ def check_changes(
 
 
 def _changed_images(checkpoint: dict[str, Any], run: dict[str, Any], dataset: Images) -> dict[str, str]:
-    """The two list the same names and labels. A shrunk copy from `pack` has its original's id, but not its size."""
+    """Compare two lists of the same names and labels. A shrunk copy has its original's id, but not its size."""
     before, now = _recorded(checkpoint, TRAIN), _recorded(run, TRAIN)
     if len(before) != len(now) or not isinstance(dataset, ImageDataset):
         return {}
@@ -76,7 +85,7 @@ def _changed_images(checkpoint: dict[str, Any], run: dict[str, Any], dataset: Im
 
 
 def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
-    """Everything that affects the weights.
+    """Return everything that affects the weights.
 
     Paths and the split of a step into ranks are not among the keys. The plan and the teacher's identity stand in for
     them, with the data's fingerprint, the global batch and a hash of the teacher's weights.
@@ -87,7 +96,7 @@ def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
 
 
 def find_checkpoint(config: CfgNode, reader: WeightsReader) -> Path | None:
-    """The newest checkpoint in the output folder wins over `--resume`, so that a requeued job continues."""
+    """Return the checkpoint to resume from. The output folder's newest wins, so that a requeued job continues."""
     name, folder = config.MODEL.RESUME, local_path(config.OUTPUT)
     newest = _newest(folder, reader) if config.TRAIN.AUTO_RESUME else None
     began_with = saved_values(reader.read(newest).contents.get("config")).get("MODEL.RESUME") if newest else None
@@ -107,13 +116,13 @@ def find_checkpoint(config: CfgNode, reader: WeightsReader) -> Path | None:
 
 
 def _newest(folder: Path, reader: WeightsReader) -> Path | None:
-    """All ranks take the same one. With a bucket, its path differs between machines."""
+    """Return the same checkpoint on all ranks. With a bucket, its path differs between machines."""
     newest = from_first_rank(newest_usable(folder, reader) if rank() == 0 else None)
     return newest and folder / newest.name
 
 
 def describe_start(config: CfgNode, start: Path | None, reader: WeightsReader) -> dict[str, str]:
-    """The name and hash of the run's starting weights. A resume that names other ones is refused."""
+    """Return the name and hash of the run's starting weights. A resume that names other ones is refused."""
     pretrained, now = config.MODEL.PRETRAINED, {"name": starting_weights(config), "hash": ""}
     if is_url(pretrained) or is_config_file(pretrained) or (pretrained and Path(pretrained).exists()):
         with suppress(VitkilnError):  # A run that has begun does not need them any more.
@@ -134,25 +143,30 @@ def describe_start(config: CfgNode, start: Path | None, reader: WeightsReader) -
     return then
 
 
-def resume(config: CfgNode, start: Path | None, state: TrainState, run: dict[str, Any], reader: WeightsReader) -> None:
-    """Loads `start`, if there is one. `run` is this run's `describe_run`."""
-    if start:
-        weights = reader.read(start)
-        if not is_ours(weights):
-            _load_foreign(config, weights, state)
-        else:
-            check_resumable(weights)
-            check_changes(weights.contents, run, config, state.loader.dataset, start)
-            state.load(weights.contents, start)
-        log.info(f"Resuming from {start}: epoch {state.epoch}, step {state.step}")
-        if state.epoch + state.epoch_done >= config.TRAIN.EPOCHS:
-            log.warning("This run has already finished. Raise TRAIN.EPOCHS to continue it, or use another --tag.")
+def resume(config: CfgNode, start: Path, state: TrainState, run: dict[str, Any], reader: WeightsReader) -> None:
+    """Load the checkpoint into the state, unless the run has changed. `run` is this run's `describe_run`."""
+    weights, dataset = reader.read(start), state.loader.dataset
+    if is_ours(weights):
+        check_resumable(weights)
+        _check_changes(weights.contents, run, dataset, start, config.TRAIN.EPOCHS, config.TRAIN.ALLOW_CHANGES)
+        state.load(weights.contents, start)
+    else:  # Swin's and TinyViT's optimiser states list the parameters in another order, so they cannot be used.
+        load_for_fine_tuning(state.model, with_class_list(weights, config), config, dataset.classes, needs_head=True)
+        if state.ema:
+            state.ema.set(state.model)
+        if isinstance(epoch := weights.contents.get("epoch"), int):
+            state.start_epoch(epoch)
+            state.epoch_done = True
+        log.warning(f"{start} is not a vitkiln checkpoint: taking its weights and epoch, with a fresh optimiser.")
+    log.info(f"Resuming from {start}: epoch {state.epoch}, step {state.step}")
+    if state.epoch + state.epoch_done >= config.TRAIN.EPOCHS:
+        log.warning("This run has already finished. Raise TRAIN.EPOCHS to continue it, or use another --tag.")
 
 
 def take_over_folder(
     folder: Path, start: Path | None, state: TrainState, val_set: Images, reader: WeightsReader
 ) -> None:
-    """Clears the output folder of what is not this run's past, and takes the score to beat from it."""
+    """Clear the output folder of what is not this run's past, and take the score to beat from it."""
     best = state.best
     best.epoch = state.epoch
     if rank() == 0:
@@ -164,24 +178,12 @@ def take_over_folder(
     state.best = from_first_rank(best)
 
 
-def _load_foreign(config: CfgNode, weights: Weights, state: TrainState) -> None:
-    """Swin's and TinyViT's optimiser states list the parameters in another order, so they cannot be used."""
-    classes = state.loader.dataset.classes
-    load_for_fine_tuning(state.model, with_class_list(weights, config), config, classes, needs_head=True)
-    if state.ema:
-        state.ema.set(state.model)
-    if isinstance(epoch := weights.contents.get("epoch"), int):
-        state.start_epoch(epoch)
-        state.epoch_done = True
-    log.warning(f"{weights.origin} is not a vitkiln checkpoint: taking its weights and epoch, with a fresh optimiser.")
-
-
 def _tidy_folder(
     folder: Path, resumed: Path | None, foreign: bool, state: TrainState, val_set: Images, reader: WeightsReader
 ) -> float | None:
-    """Sets aside the checkpoints that the next auto-resume would wrongly take for this run's.
+    """Set aside the checkpoints that the next auto-resume would wrongly take for this run's.
 
-    Returns the score to beat, which is that of the `ckpt_best.pth` that stays.
+    Return the score to beat, which is that of the `ckpt_best.pth` that stays.
     """
     checkpoints, best = list_checkpoints(folder), folder / BEST
     start = next((path for path in (*checkpoints, best) if resumed and path.resolve() == resumed.resolve()), None)
@@ -208,3 +210,28 @@ def _tidy_folder(
     if stale or copies:
         set_aside(folder, stale, copies)
     return score
+
+
+def check_spares_its_sources(config: CfgNode, start: Path | None, reader: WeightsReader) -> None:
+    """Refuse to learn from a checkpoint in the run's own folder, since the run replaces, prunes and moves those."""
+    if not holds_run(folder := local_path(config.OUTPUT)):
+        return
+    # What a resumed run began with may be gone by now, and is not looked for.
+    stored = saved_values(reader.read(start).contents.get("config")) if start else {}
+    new = {key for key, value in config_values(config).items() if value and value != stored.get(key)}
+    sources = {}
+    with suppress(VitkilnError):  # If they are needed, loading them will tell.
+        if "MODEL.PRETRAINED" in new:
+            name = config.MODEL.PRETRAINED
+            sources[weights_of(load_config(name)) if is_config_file(name) else name] = "--pretrained"
+        if new & {"DISTILL.TEACHER", "DISTILL.TEACHER_WEIGHTS"}:
+            for teacher in teacher_configs(config):
+                sources[weights_of(teacher)] = "The teacher"
+    own = {folder.resolve(), Path(config.OUTPUT).resolve()}  # A bucket has two names.
+    for name, role in sources.items():
+        path = Path(name).resolve()
+        if path in own or (path.parent in own and path.match("ckpt_*.pth")):
+            raise RunError(
+                f"{role} is {name}, in this run's own folder, where training would replace it. "
+                "Give this run another --tag."
+            )

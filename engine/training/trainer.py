@@ -1,7 +1,7 @@
 """Putting a training run together: data, task, teacher, model, optimiser and the checkpoint to resume from."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from timm.utils import ModelEmaV3
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import config_values, load_config, saved_values, with_assignments, with_values
+from vitkiln.config import with_assignments, with_values
 from vitkiln.data.build import (
     build_eval_loader,
     build_loader_options,
@@ -24,10 +24,11 @@ from vitkiln.data.build import (
     keep_copies,
 )
 from vitkiln.data.datasets.images import Images
-from vitkiln.data.loading.loader import EvalLoader, Loader, TrainLoader, bytes_in_flight, check_shared_memory
+from vitkiln.data.loading.loader import EvalLoader, TrainLoader, bytes_in_flight, check_shared_memory
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
-from vitkiln.engine.checkpoint.files import CheckpointWriter, check_saveable, is_ours, save_config
+from vitkiln.engine.advice import warn_of_settings
+from vitkiln.engine.checkpoint.files import CheckpointWriter, check_saveable, save_config
 from vitkiln.engine.checkpoint.preprocessing import recorded_by, use_pretrained_preprocessing
 from vitkiln.engine.checkpoint.stored_config import restore_config
 from vitkiln.engine.device import (
@@ -38,32 +39,39 @@ from vitkiln.engine.device import (
     place_model,
     steps_in_bfloat16,
 )
-from vitkiln.engine.inference.evaluate import scored_classes
 from vitkiln.engine.inference.input_checks import check_whole_patches, warn_of_lost_edges
-from vitkiln.engine.objectives.base import Start
-from vitkiln.engine.objectives.build import objective_for
 from vitkiln.engine.probe.probing import fit_head_if_asked
-from vitkiln.engine.reports.files import list_held_out
-from vitkiln.engine.resolve import ResolvedRun, continuing, describe_run, pin_of, resolve
+from vitkiln.engine.resolve import continuing, describe_run, pin_of, read_resumed, resolve_for_training
 from vitkiln.engine.tasks.base import Task
-from vitkiln.engine.tasks.build import batch_parts_of, build_task, modules_of
-from vitkiln.engine.tasks.features import with_features
+from vitkiln.engine.tasks.build import (
+    batch_parts_of,
+    build_supervised_task,
+    build_task,
+    build_training_task,
+    modules_of,
+)
+from vitkiln.engine.tasks.reports import list_held_out
 from vitkiln.engine.teacher.feed import check_has_teacher, open_teacher_feed, some_labels, validation_parts
-from vitkiln.engine.teacher.members import teacher_configs
-from vitkiln.engine.training.epochs import Epochs
+from vitkiln.engine.training.epochs import Epochs, Validation
 from vitkiln.engine.training.faults import check_same_config, check_same_inputs
 from vitkiln.engine.training.loop import Loop
 from vitkiln.engine.training.optimizer import build_optimizer, build_scheduler
-from vitkiln.engine.training.resume import describe_start, find_checkpoint, resume, take_over_folder
+from vitkiln.engine.training.resume import (
+    check_spares_its_sources,
+    describe_start,
+    find_checkpoint,
+    resume,
+    take_over_folder,
+)
 from vitkiln.engine.training.save_logits import lacks_views, save_missing
 from vitkiln.engine.training.state import Best, TrainState
 from vitkiln.models.batch_norm import synchronise_batch_norm
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.timm_models import as_timm_if_wrapped
-from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, holds_run, is_config_file, weights_of
+from vitkiln.models.weights.names import WEIGHTS_SUFFIXES
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
-from vitkiln.utils.errors import ConfigError, RunError, VitkilnError
+from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.log import library_logging, log, log_to_file, muted
 from vitkiln.utils.metrics import Metrics
@@ -94,7 +102,7 @@ class TrainResult:
 
 
 def train(config: CfgNode) -> TrainResult:
-    """Does what the command `train` does, resuming included. Under torchrun, call it on every rank.
+    """Do what the command `train` does, resuming included. Under torchrun, call it on every rank.
 
     Bad input raises a `VitkilnError`. An exception in your own code keeps its type, with a note that says where it was.
     """
@@ -114,27 +122,27 @@ def train(config: CfgNode) -> TrainResult:
 
 
 class Run(NamedTuple):
-    """Everything is checked and loaded, and nothing is written yet."""
+    """A run in which everything is checked and loaded, and nothing is written yet."""
 
-    task: Task
+    config: CfgNode  # As it was resolved.
     loop: Loop
-    val_loader: EvalLoader
-    description: dict[str, Any]
-    start: Path | None
+    validation: Validation
+    description: dict[str, Any]  # It goes into every checkpoint.
+    start: Path | None  # The checkpoint that the run resumes from.
     shared_memory: int  # Bytes, for all ranks of this machine.
 
 
 def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -> TrainResult:
+    """Prepare the run, take over its folder, and train to the last epoch."""
     folder = local_path(config.OUTPUT)
     with lock_folder(folder), prepared_run(config, device, reader) as run:
-        task, loop, val_loader, description, start, _ = run
-        config, state = loop.config, loop.state
-        take_over_folder(folder, start, state, val_loader.dataset, reader)
+        config, state, val_loader = run.config, run.loop.state, run.validation.loader
+        take_over_folder(folder, run.start, state, val_loader.dataset, reader)
         reader.clear()
         keep_copies(state.loader, val_loader)
-
-        save_config(config, folder, description["resolved"])
+        save_config(config, folder, run.description["resolved"])
         list_held_out(val_loader.dataset, folder)
+
         spare = local_weights(config.MODEL.RESUME) if config.MODEL.RESUME.endswith(WEIGHTS_SUFFIXES) else ""
         with (
             Metrics(folder, state.step, state.epoch_done, config if config.USE_WANDB else None) as metrics,
@@ -143,7 +151,7 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
             state.loader.outliving_signals(),
             val_loader.outliving_signals(),
         ):
-            last_result = Epochs(config, task, loop, val_loader, metrics, stop, writer, description).run()
+            last_result = Epochs(run.loop, run.validation, metrics, stop, writer, run.description).run()
 
     synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
     best, classes = state.best, state.loader.dataset.classes
@@ -157,163 +165,162 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
 
 @contextmanager
 def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Iterator[Run]:
+    """Put a run together, up to its first step."""
+    # 1. The checkpoint to resume from, if there is one.
     start = find_checkpoint(config, reader)
-    _check_spares_its_sources(config, start, reader)
-    begun_from = describe_start(config, start, reader)
+    check_spares_its_sources(config, start, reader)
+    starting_weights = describe_start(config, start, reader)
+
+    # 2. The data and the teacher, and the keys that they and the weights decide.
     save_missing_logits(config, start, device, reader)
-    resolved = resolve(config, device, reader, start=start)
-    with kernel_settings(resolved.config):
-        run = _prepare(resolved, start, device, reader)
-        run.description["starting_weights"] = begun_from
-        yield run
+    resolved = resolve_for_training(config, device, reader, start)
+    config, train_set, val_set, online = resolved.config, resolved.train_set, resolved.val_set, resolved.teacher
+    assert train_set is not None
+    check_has_teacher(config, train_set)
 
+    with kernel_settings(config):
+        # 3. The task, and loaders whose batches have what it needs.
+        precision = build_precision(config, device)
+        task = build_task(config, train_set, val_set, device)
+        parts = [*batch_parts_of(task, train_set, training=True), *(online.other_inputs if online else ())]
+        loader = build_train_loader(config, train_set, online.config if online else None, parts, resolved.store)
+        wait_for_slow_start()
+        _check_batches(loader, task, config.DATA.BATCH_SIZE, global_batch(config))
+        warn_of_lost_edges(config, val_set)
+        check_coverage(loader.dataset.classes, val_set.present_classes())
 
-def _check_spares_its_sources(config: CfgNode, start: Path | None, reader: WeightsReader) -> None:
-    """A run replaces, prunes and moves the checkpoints in its folder, so it must not learn from one of them."""
-    if not holds_run(folder := local_path(config.OUTPUT)):
-        return
-    # What a resumed run began with may be gone by now, and is not looked for.
-    stored = saved_values(reader.read(start).contents.get("config")) if start else {}
-    new = {key for key, value in config_values(config).items() if value and value != stored.get(key)}
-    sources = {}
-    with suppress(VitkilnError):  # If they are needed, loading them will tell.
-        if "MODEL.PRETRAINED" in new:
-            name = config.MODEL.PRETRAINED
-            sources[weights_of(load_config(name)) if is_config_file(name) else name] = "--pretrained"
-        if new & {"DISTILL.TEACHER", "DISTILL.TEACHER_WEIGHTS"}:
-            for teacher in teacher_configs(config):
-                sources[weights_of(teacher)] = "The teacher"
-    own = {folder.resolve(), Path(config.OUTPUT).resolve()}  # A bucket has two names.
-    for name, role in sources.items():
-        path = Path(name).resolve()
-        if path in own or (path.parent in own and path.match("ckpt_*.pth")):
-            raise RunError(
-                f"{role} is {name}, in this run's own folder, where training would replace it. "
-                "Give this run another --tag."
-            )
+        teacher = open_teacher_feed(config, online, val_set)
+        val_parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, online, val_set)]
+        workers = build_loader_options(config).workers
+        # Validation's workers idle for most of the run, and hold on to their shared memory.
+        fewer_workers = with_values(config, {"DATA.NUM_WORKERS": max(min(workers, 4), workers // 3)})
+        val_loader = build_eval_loader(fewer_workers, val_set, val_parts)
+        shared_memory = _check_shared_memory(loader, val_loader, eval_shape(config), config.DATA.BATCH_SIZE)
+        description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
+        description["starting_weights"] = starting_weights
+        check_same_inputs(description, loader, val_loader, precision)
+
+        # 4. The model and its optimiser, new or as the checkpoint left them.
+        training_task = build_training_task(config, task, resolved.teacher_widths)
+        labels = partial(some_labels, train_set, val_set, val_parts)
+        model = _build_model(config, task, loader.dataset, labels, precision, reader, start)
+        best = Best(*task.best_metric)
+        state = _build_state(config, model, training_task, best, loader, precision, read_resumed(start, reader))
+        scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
+        if start:
+            resume(config, start, state, description, reader)
+        warn_of_settings(config, resumes=bool(start))
+
+        # 5. The loop. On some CPUs its steps are faster in bfloat16, while scores and teachers stay in float32.
+        resumed = reader.read(start).contents if start else {}
+        in_bfloat16 = steps_in_bfloat16(config, precision, model, resumed)
+        if in_bfloat16 or resumed.get(STEPS_IN_BFLOAT16):
+            description[STEPS_IN_BFLOAT16] = True
+        step_precision = Precision(device, torch.bfloat16) if in_bfloat16 else precision
+        loop = Loop(config, state, training_task, scheduler, step_precision, teacher)
+        del resumed  # It would hold the whole checkpoint in memory until the run ends.
+        yield Run(config, loop, Validation(task, val_loader, precision), description, start, shared_memory)
 
 
 def save_missing_logits(
     config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader, dry_run: bool = False
 ) -> bool:
-    """Under `DISTILL.SAVE_MISSING`. Returns whether there was anything to save."""
+    """Under `DISTILL.SAVE_MISSING`, save what the store lacks. Return whether it lacked anything."""
     if not config.DISTILL.SAVE_MISSING:
         return False
-    resumed = reader.read(start).contents if start and is_ours(reader.read(start)) else {}
-    if resumed:
-        with muted():  # `resolve` says the same.
+    if resumed := read_resumed(start, reader):
+        with muted():  # `resolve_for_training` says the same.
             config = use_pretrained_preprocessing(restore_config(config, resumed, str(start)), start, reader)
     if is_lacking := lacks_views(config, pin_of(resumed, config) is not None, continuing(resumed, config)):
         save_missing(config, device, dry_run, start if resumed else None)
     return is_lacking
 
 
-def _prepare(resolved: ResolvedRun, start: Path | None, device: torch.device, reader: WeightsReader) -> Run:
-    config, train_set, val_set, online = resolved.config, resolved.train_set, resolved.val_set, resolved.teacher
-    assert train_set is not None
-    precision = build_precision(config, device)
-    check_has_teacher(config, train_set)
-    task = build_task(config, train_set, val_set, device)
-    parts = [*batch_parts_of(task, train_set, training=True), *(online.other_inputs if online else ())]
-    loader = build_train_loader(config, train_set, online.config if online else None, parts, resolved.store)
-    wait_for_slow_start()
-    _check_data(config, task, loader, val_set)
-
-    teacher = open_teacher_feed(config, online, val_set)
-    val_parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, online, val_set)]
-    val_loader = build_eval_loader(_with_fewer_workers(config), val_set, val_parts)
-    shared_memory = _check_shared_memory(config, loader, val_loader)
-    description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
-    check_same_inputs(description, loader, val_loader, precision)
-
-    training_task = with_features(task, config, resolved.teacher_widths)
-    state = _build_state(
-        config,
-        task,
-        training_task,
-        loader,
-        precision,
-        reader,
-        start,
-        partial(some_labels, train_set, val_set, val_parts),
-    )
-    scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
-    resume(config, start, state, description, reader)
-    resumed = reader.read(start).contents if start else {}
-    in_bfloat16 = steps_in_bfloat16(config, precision, state.model, resumed)
-    if in_bfloat16 or resumed.get(STEPS_IN_BFLOAT16):
-        description[STEPS_IN_BFLOAT16] = True
-    return Run(
-        task,
-        Loop(config, state, training_task, scheduler, precision, teacher, in_bfloat16),
-        val_loader,
-        description,
-        start,
-        shared_memory,
-    )
-
-
-def _with_fewer_workers(config: CfgNode) -> CfgNode:
-    """Validation's workers idle for most of the run, and hold on to their shared memory."""
-    workers = build_loader_options(config).workers
-    return with_values(config, {"DATA.NUM_WORKERS": max(min(workers, 4), workers // 3)})
-
-
-def _check_shared_memory(config: CfgNode, loader: TrainLoader, val_loader: EvalLoader) -> int:
-    smallest_step = min(loader.sampler.kinds, key=lambda kind: kind.size)  # It has the images of `BATCH_SIZE`.
-    shapes: list[tuple[Loader[Any], Shape]] = [(loader, smallest_step.shape), (val_loader, eval_shape(config))]
-    return check_shared_memory([bytes_in_flight(each, config.DATA.BATCH_SIZE, shape) for each, shape in shapes])
-
-
-def _check_data(config: CfgNode, task: Task, loader: TrainLoader, val_set: Images) -> None:
-    scored_classes(config, val_set)  # It may refuse, and should do so before the first epoch.
-    if task.compares_samples and config.DATA.BATCH_SIZE * world_size() == 1:
+def _check_batches(loader: TrainLoader, task: Task, batch_size: int, global_batch: int) -> None:
+    if task.compares_samples and batch_size * world_size() == 1:
         raise RunError(
             "This loss compares the images of one forward pass, so it is 0 for a single one. Raise --batch-size."
         )
     if not len(loader):
         raise RunError(
-            f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch(config)}. "
+            f"The {len(loader.dataset)} training images do not fill one global batch of {global_batch}. "
             "Lower --batch-size."
         )
-    warn_of_lost_edges(config, val_set)
-    check_coverage(loader.dataset.classes, val_set.present_classes())
 
 
-def _build_state(
+def _check_shared_memory(loader: TrainLoader, val_loader: EvalLoader, val_shape: Shape, batch_size: int) -> int:
+    smallest_step = min(loader.sampler.kinds, key=lambda kind: kind.size)  # It has the images of `BATCH_SIZE`.
+    return check_shared_memory(
+        [bytes_in_flight(loader, batch_size, smallest_step.shape), bytes_in_flight(val_loader, batch_size, val_shape)]
+    )
+
+
+def _build_model(
     config: CfgNode,
     task: Task,
-    training_task: Task,
-    loader: TrainLoader,
+    train_set: Images,
+    labels: Callable[[], Any],
     precision: Precision,
     reader: WeightsReader,
     start: Path | None,
-    labels: Callable[[], Any],
-) -> TrainState:
-    """The state before the run's first step."""
-    head_classes = loader.dataset.classes if task.outputs_are_classes else []
+) -> nn.Module:
+    """Return the model on its device. Unless the run resumes, it has its pretrained weights and its first head."""
+    head_classes = train_set.classes if task.outputs_are_classes else []
     model = place_model(config, precision, head_classes, untrained=start is not None, reader=reader)
     pretrained = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED and not start else None
     weights = reader.read(start) if start else pretrained
     check_whole_patches(model, config, [recorded_by(weights)] if weights else [], precision.device, trains=not start)
     if not config.DATA.NAFLEX.ENABLED:
-        _check_other_sizes(config, model, precision.device)
-    objective_for(config).prepare(task, model, config, Start(labels, pretrained, head_classes))
+        schedule, full = build_shape_schedule(config), Square(config.DATA.IMG_SIZE)
+        sizes = {frame_size(schedule.scaled(full, scale), 1)[0]: "TRAIN.SIZE_SCHEDULE" for scale in schedule.scales}
+        sizes[eval_size(config)] = "TEST.IMG_SIZE"
+        _check_other_sizes(model, full.size, sizes, config.DATA.IN_CHANS, precision.device)
+    if head_classes:
+        build_supervised_task(config).init_head(model, head_classes, labels, pretrained)
+    task.attach_to(model, training=True)
     if head_classes and not start:
-        fit_head_if_asked(model, config, loader.dataset, precision)
-    task_modules = modules_of(training_task, model, precision.device)
+        fit_head_if_asked(model, config, train_set, precision)
+    return model
+
+
+@torch.no_grad()
+def _check_other_sizes(
+    model: nn.Module, built_for: int, keys_by_size: dict[int, str], channels: int, device: torch.device
+) -> None:
+    """Fail now and not hours into the run, if the model takes only the size that it was built for."""
+    for size, key in keys_by_size.items():
+        if size == built_for:
+            continue
+        model.eval()
+        try:
+            model(torch.zeros(2, channels, size, size, device=device))
+        except (AssertionError, RuntimeError) as error:
+            raise RunError(
+                f"This model is built for {built_for} pixels, and cannot take the {size} of {key} ({error}). "
+                "Only --eval can build it anew for another size."
+            ) from None
+        model.train()
+
+
+def _build_state(
+    config: CfgNode,
+    model: nn.Module,
+    task: Task,
+    best: Best,
+    loader: TrainLoader,
+    precision: Precision,
+    resumed: dict[str, Any],
+) -> TrainState:
+    """Return the state before a run's first step. Of the `resumed` checkpoint it takes only the parameter groups."""
+    task_modules = modules_of(task, model, precision.device)
     if config.TRAIN.SYNC_BN:
         synchronise_batch_norm(task_modules, precision.device)
     check_saveable(nn.ModuleList([model, task_modules]))
     ema = _build_ema(model, config.TRAIN.EMA_DECAY) if config.TRAIN.EMA_DECAY else None
-    begun_with = None
-    if start and is_ours(resumed := reader.read(start)):
-        group_parameters_as_before(resumed.contents, model)
-        begun_with = resumed.contents.get("parameter_names", [])
-    optimizer = build_optimizer(config, model, task_modules, begun_with)
-    state = TrainState(
-        model, ema, optimizer, precision.scaler(), loader, Best(*task.best_metric), task_modules=task_modules
-    )
+    if resumed:
+        group_parameters_as_before(resumed, model)
+    optimizer = build_optimizer(config, model, task_modules, resumed.get("parameter_names", []) if resumed else None)
+    state = TrainState(model, ema, optimizer, precision.scaler(), loader, best, task_modules=task_modules)
     state.start_epoch(config.TRAIN.START_EPOCH)
     return state
 
@@ -325,22 +332,3 @@ def _build_ema(model: nn.Module, decay: float) -> ModelEmaV3:
         )
     with user_code("the model, while copying it for TRAIN.EMA_DECAY"):
         return ModelEmaV3(model, decay, use_warmup=True)
-
-
-@torch.no_grad()
-def _check_other_sizes(config: CfgNode, model: nn.Module, device: torch.device) -> None:
-    """Fails now and not hours into the run, if the model takes only the size that it was built for."""
-    schedule, full = build_shape_schedule(config), Square(config.DATA.IMG_SIZE)
-    sizes = {frame_size(schedule.scaled(full, scale), 1)[0]: "TRAIN.SIZE_SCHEDULE" for scale in schedule.scales}
-    for size, key in (sizes | {eval_size(config): "TEST.IMG_SIZE"}).items():
-        if size == full.size:
-            continue
-        model.eval()
-        try:
-            model(torch.zeros(2, config.DATA.IN_CHANS, size, size, device=device))
-        except (AssertionError, RuntimeError) as error:
-            raise RunError(
-                f"This model is built for {full.size} pixels, and cannot take the {size} of {key} ({error}). "
-                "Only --eval can build it anew for another size."
-            ) from None
-        model.train()

@@ -10,7 +10,7 @@ from helpers.regression_data import write_table
 from vitkiln.config import get_config, load_config
 from vitkiln.data import build_loader
 from vitkiln.data.labels.class_names import imagenet_wnids
-from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.engine.training.optimizer import build_optimizer
 from vitkiln.main import main
@@ -53,7 +53,7 @@ def test_every_shipped_config_takes_a_training_step(small_set, tmp_path, name):
     model = build_model(config)
     head = getattr(model, "image", model).get_classifier().weight
     before, optimizer = head.detach().clone(), build_optimizer(config, model)
-    loss = (ImageText() if config.TEXT.ENABLED else objective_for(config).task(config)).train_step(model, batch)["loss"]
+    loss = (ImageText() if config.TEXT.ENABLED else build_supervised_task(config)).train_step(model, batch)["loss"]
     loss.backward()
     optimizer.step()
     assert loss.isfinite()

@@ -74,7 +74,7 @@ def steps_on_fake_gpu(config, monkeypatch):
     # These read values on purpose: at the start, after an error, at a log line, and at the end of an evaluation.
     monkeypatch.setattr("vitkiln.engine.teacher.model.identity_of", lambda _: {})
     monkeypatch.setattr("vitkiln.engine.teacher.members._test_outputs", lambda *_: "")
-    for module in ("loop", "evaluate"):  # Reading the ids would hide a step's own error.
+    for module in ("training.loop", "inference.evaluate"):  # Reading the ids would hide a step's own error.
         monkeypatch.setattr(f"vitkiln.engine.{module}.describe_batch", lambda *_: "")
     monkeypatch.setattr(Loop, "_report", lambda *_: None)
     monkeypatch.setattr(NonFiniteGuard, "review", lambda _: None)
@@ -90,8 +90,5 @@ def steps_on_fake_gpu(config, monkeypatch):
         run.loop.train_epoch(None, lambda _: None)
         assert state.step and state.optimizer.defaults["fused"] and state.optimizer.state
         with suppress(_Evaluated):
-            classes, precision = state.loader.dataset.classes, run.loop.precision
-            evaluate.evaluate(
-                run.task, state.model, classes, run.val_loader, precision, task_modules=state.task_modules
-            )
+            run.validation.score(state)
     return types
