@@ -590,6 +590,9 @@ class Provenance(NamedTuple):
     given: dict[str, Setting]  # The setting that won, for each key that has one.
     values: Values  # Before step 7 of `merge`, and before any assignment.
 
+    def __deepcopy__(self, _: object) -> "Provenance":
+        return self  # It never changes, so clones of a config share it.
+
 
 def merge(file: str, settings: list[Setting], worked_out: Values) -> CfgNode:
     """Return the frozen config for these settings. This is the one place that decides which value a key gets."""
