@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import with_data_path, with_values
+from vitkiln.config import SCHEMA, config_from_file, with_data_path, with_values
 from vitkiln.data.build import build_eval_loader, eval_shape
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
@@ -24,7 +24,7 @@ from vitkiln.data.shapes import Patches, Square, patch_grid
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.splits.opening import SPLIT_TITLES
 from vitkiln.engine.checkpoint.files import load_exactly
-from vitkiln.engine.checkpoint.stored_config import config_of_weights
+from vitkiln.engine.checkpoint.stored_config import config_from_weights
 from vitkiln.engine.device import build_precision
 from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evaluate, run_batches
 from vitkiln.engine.inference.input_checks import warn_of_lost_edges
@@ -39,6 +39,7 @@ from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of, resampled
 from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.config.files import read_flags
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import DataError, ModelError, code_not_given, unreadable_images
 from vitkiln.utils.log import library_logging, log
@@ -214,12 +215,15 @@ def load(
     """
     given = [word for pair in opts.items() for word in pair] if isinstance(opts, Mapping) else opts or ()
     begin_session(None)
+    name = without_secrets(str(weights))
     # Spawned workers would import the caller's script again.
-    args = Namespace(cfg=cfg, resume=without_secrets(str(weights)), opts=["DATA.START_METHOD", "default", *given])
+    overrides = read_flags(Namespace(resume=name, opts=["DATA.START_METHOD", "default", *given]), SCHEMA)
     with library_logging():
         reader = WeightsReader()
-        config, withheld = config_of_weights(args, reader)
+        config, withheld = (
+            (config_from_file(cfg, overrides), {}) if cfg else config_from_weights(name, overrides, reader)
+        )
         if task := withheld.get("TRAIN.TASK"):
-            log.warning(f"`evaluate` will give the usual metrics. {code_not_given(args.resume, {'TRAIN.TASK': task})}")
+            log.warning(f"`evaluate` will give the usual metrics. {code_not_given(name, {'TRAIN.TASK': task})}")
         device = torch.device("cpu") if config.ONLY_CPU else default_device()
         return Predictor(load_trained(config, device, reader, also_ema=True), device)
