@@ -106,6 +106,10 @@ class Task:
         if has_predictions(totals):
             write_class_report(totals, dataset, folder)
 
+    def guessing_loss(self, batch: Batch) -> torch.Tensor | None:
+        """Return the summed loss of a model that knows nothing, if that can be told, to judge the first step by."""
+        return None
+
     def scored_classes(self, dataset: Images) -> list[str] | None:
         """Return the classes that the model may choose among in evaluation, or None for all."""
         if not self.present_classes_only:

@@ -72,6 +72,9 @@ class Regression(SupervisedTask):
             )
         return self._distance(logits, batch.targets, batch)
 
+    def guessing_loss(self, batch: Batch) -> torch.Tensor | None:
+        return self._distance(torch.zeros_like(batch.targets) + self.centre, batch.targets, batch)
+
     def _distance(self, values: torch.Tensor, targets: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return `TRAIN.LOSS` in standard deviations, averaged over the columns and summed over the samples."""
         errors = (values - targets.nan_to_num()) / self.scale * ~targets.isnan()

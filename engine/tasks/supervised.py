@@ -130,6 +130,9 @@ class SupervisedTask(Task, ABC):
     def loss(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return the config's loss against `batch.targets`, summed over the samples."""
 
+    def guessing_loss(self, batch: Batch) -> torch.Tensor | None:
+        return self.loss(torch.zeros(len(batch.ids), batch.num_classes or 0, device=batch.ids.device), batch)
+
     def build_criterion(self, options: LossOptions, train_set: Images, device: torch.device) -> Loss | None:
         """Return a loss that depends on the training set, as class weights do, for `loss` to apply."""
         return None
@@ -214,6 +217,9 @@ class TeacherTask(SupervisedTask):
             return super().eval_step(model, batch)
         logits = logits_of(model, batch)
         return {"loss": self.teacher_loss(logits, batch), **self.compare_with_teacher(logits, batch)}
+
+    def guessing_loss(self, batch: Batch) -> None:
+        """Return nothing, since the loss depends on the teacher."""
 
     def blended_loss(self, logits: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Give the labels their share of a sample's weight, and the teacher the rest: all of it, without a label."""
