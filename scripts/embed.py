@@ -41,7 +41,7 @@ def run(job: Job) -> None:
             fail_if_unreadable(loader, tolerated=len(loader.dataset) - 1)  # No result at all must not replace one.
             if rank() == 0:
                 rows = np.memmap(scratch, batch.dtype, "r")
-                _write_arrays(file, rows)
+                _write_arrays(file, rows, [*outputs, "name"])
     if rank() == 0:
         shown = " and their feature maps of {} x {} x {}".format(*rows.dtype[PATCHES].shape) if args.patches else ""
         log.info(f"Wrote {len(rows)} embeddings of {rows.dtype[EMBEDDING].shape[0]} values{shown} to {args.to}")
@@ -49,12 +49,13 @@ def run(job: Job) -> None:
 
 
 def _batches(predictor: Predictor, loader: EvalLoader, outputs: list[str]) -> Iterator[NDArray[Any]]:
-    """The first rank gets those of all ranks, with a record for each image."""
+    """Yield the batches of all ranks on the first, with a record for each image."""
     images = loader.dataset
     longest_name = max(len(images.name(index)) for index in range(len(images)))
+    own = predictor.outputs(loader, outputs)
     # Every rank takes part in every gathering, even after its own last batch.
-    for own, _ in itertools.zip_longest(predictor.outputs(loader, outputs), range(max(from_all_ranks(len(loader))))):
-        gathered = gather_on_first_rank(own)
+    for batch_or_none, _ in itertools.zip_longest(own, range(max(from_all_ranks(len(loader))))):
+        gathered = gather_on_first_rank(batch_or_none)
         for ids, values in filter(None, gathered if rank() == 0 else ()):
             fields = [(output, "<f4", values[output].shape[1:]) for output in outputs]
             batch = np.zeros(len(ids), [("id", "<i8"), ("name", f"<U{longest_name}"), *fields])
@@ -64,12 +65,12 @@ def _batches(predictor: Predictor, loader: EvalLoader, outputs: list[str]) -> It
             yield batch
 
 
-def _write_arrays(file: BinaryIO, rows: NDArray[Any]) -> None:
-    """As `np.savez` does, but a row at a time, in the order of the images."""
+def _write_arrays(file: BinaryIO, rows: NDArray[Any], fields: list[str]) -> None:
+    """Write the arrays as `np.savez` does, but a row at a time, in the order of the images."""
     order = rows["id"].argsort().tolist()
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = _VERSION
-        for field in (field for field in _ARRAYS if field in (rows.dtype.names or ())):
+        for field in fields:
             column = np.asarray(rows[field])
             with archive.open(f"{_ARRAYS[field]}.npy", "w", force_zip64=True) as member:
                 header = {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
