@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from vitkiln.engine.checkpoint.files import check_saveable, save_config, write_checkpoint
-from vitkiln.engine.probe.fitting import Fitter, ids_to_fit
+from vitkiln.engine.probe.fitting import ids_to_fit
 from vitkiln.engine.probe.probing import Probing
 from vitkiln.engine.resolve import describe_probe, resolve_for_probing
 from vitkiln.engine.tasks.reports import list_held_out
 from vitkiln.engine.training.state import Best
-from vitkiln.models.linear_head import copy_of_head, write_head
+from vitkiln.models.linear_head import write_head
 from vitkiln.models.weights.names import BEST, list_checkpoints
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import maker_from_backbone
@@ -29,15 +29,15 @@ def run(job: Job) -> None:
         probing = Probing(resolved, job.device)
         config, model, backbone, train_set = probing.config, probing.model, probing.backbone, probing.train_set
         check_saveable(model)
-        head = copy_of_head(model, config.MODEL.NUM_CLASSES)
         if replaces_a_probe := (folder / BEST).exists():
             local_weights(folder / BEST)  # From a bucket, it is fetched to be checked.
         maker = maker_from_backbone("probe", probing)
         with write_result(folder, [BEST], maker, job.args.overwrite, "--tag or --output") as drafts:
             val = backbone.features(probing.val_set, "validation")
             train = backbone.features(train_set, "training", ids_to_fit(train_set), config.DATA.MAX_BAD_IMAGES)
+            head = probing.loaded_head  # The other ranks have no features, and so need no fitted head.
             if rank() == 0:
-                head, penalty = Fitter(train, head, config).fit()
+                head, penalty, _ = probing.fit(train)
             wait_for_slow_start()
             result = probing.score(head, val)
             if rank() != 0:
@@ -59,7 +59,7 @@ def run(job: Job) -> None:
 
 
 def _discard_reports(folder: Path) -> None:
-    """Those of the earlier probe and of its evaluations. What `check-data` and `preview` wrote is about the data."""
+    """Delete the files of the earlier probe and of its evaluations, but not those that are about the data."""
     discard_run_files([path for path in folder.iterdir() if path.name not in ("check_data.json", "preview.png")])
     for evaluation in folder.glob("eval_*/"):
         discard_run_folder(evaluation)

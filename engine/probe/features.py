@@ -11,6 +11,7 @@ import uuid
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.sources.identity import Identities, content_keys, with_ids
+from vitkiln.data.sources.identity import content_keys, with_ids
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import checked_finite, run_batches
 from vitkiln.models.head import head_layers
@@ -41,7 +42,7 @@ from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function
 
 FORMAT_VERSION = 2  # It is part of the folder's name, so that another version starts a new one.
-_NO_SETTINGS = ("training", "num_classes", "num_labels", "grad_checkpointing", "gradient_checkpointing")
+_IGNORED_SETTINGS = ("training", "num_classes", "num_labels", "grad_checkpointing", "gradient_checkpointing")
 _RUN_BETWEEN_SAVES = 20_000  # A job that is killed loses the features of at most this many images.
 
 
@@ -49,11 +50,12 @@ class FeatureCache:
     """Files are only ever added, so any number of jobs may share it."""
 
     def __init__(self, backbone: str, decoding: Decoding) -> None:
-        """`backbone` is from `_identity`."""
+        """`backbone` is a hash of all that decides a decoded image's features."""
         name = hashlib.sha256(ascii((backbone, decoding)).encode()).hexdigest()[:24]
         self.folder = cache_folder() / f"features-{name}"
 
     def read(self, keys: set[int]) -> dict[int, NDArray[np.float32]]:
+        """Return the features of those `keys` that the cache has. A damaged file is deleted."""
         found: dict[int, NDArray[np.float32]] = {}
         for path in sorted(self.folder.glob("*.npz")):
             try:
@@ -78,95 +80,69 @@ class FeatureCache:
 
 
 def _read_checked(archive: zipfile.ZipFile, name: str) -> Any:
-    """zipfile checks a member only at its end, which `np.load` never reaches if the array's header is damaged."""
+    """Read a whole member, since zipfile checks it only at its end, which `np.load` may never reach."""
     return np.load(io.BytesIO(archive.read(f"{name}.npy")))
 
 
-def _identity(model: nn.Module, config: CfgNode, dtype: torch.dtype) -> str:
-    """A hash of all that decides a decoded image's features. The head, which follows the classes, is left out."""
-    head = head_layers(model, config.MODEL.NUM_CLASSES)
-    preprocessing = (eval_shapes(config), build_eval_crop(config))
-    # Another activation, say, changes no weight. So the layers, their settings and a user's code count too.
-    layers = [(name, type(layer), _settings_of(layer)) for name, layer in model.named_modules() if name not in head]
-    described = [FORMAT_VERSION, preprocessing, build_input_format(config), dtype, layers, version("timm")]
-    described += [config.MODEL.TIMM.ARGS, config.CUSTOM, _source_of(model, config) if config.MODEL.FACTORY else ""]
-    if config.MODEL.TYPE == "transformers" and not config.MODEL.FACTORY:
-        described.append(version("transformers"))
-    digest = hashlib.sha256(ascii(described).encode())
-    for name, value in model.state_dict().items():
-        if name.rpartition(".")[0] not in head and name not in (MEAN, STD):
-            is_tensor = isinstance(value, torch.Tensor)
-            digest.update(value.cpu().flatten().view(torch.uint8).numpy().data if is_tensor else ascii(value).encode())
-    return digest.hexdigest()
-
-
-def _settings_of(layer: nn.Module) -> list[Any]:
-    """Such as its number of attention heads, which a transformers model may keep in its config."""
-    own = vars(layer) | (
-        vars(layer.config) if type(layer).__module__.startswith("transformers.") and hasattr(layer, "config") else {}
-    )
-    plain = {name: value for name, value in own.items() if isinstance(value, bool | int | float | str | tuple | None)}
-    settings = [(name, value) for name, value in sorted(plain.items()) if name not in _NO_SETTINGS and name[0] != "_"]
-    return [layer.extra_repr(), [setting for setting in settings if " at 0x" not in ascii(setting)]]
-
-
-def _source_of(model: nn.Module, config: CfgNode) -> list[str]:
-    sources = []
-    factory: Any = load_function("MODEL.FACTORY", config.MODEL.FACTORY, ModelError)
-    for kind in dict.fromkeys([factory, *map(type, model.modules())]):
-        if not getattr(kind, "__module__", "").startswith(("torch.", "timm.")):
-            with suppress(OSError, TypeError):  # A class that was typed at a prompt has no file.
-                sources.append(Path(inspect.getfile(kind)).read_text("utf-8"))
-    return sources
-
-
 class Features(NamedTuple):
-    """Only the first rank has any rows. Unreadable images have none."""
+    """The features of some of a data set's images. Only the first rank has any rows. Unreadable images have none."""
 
     dataset: Images
     ids: NDArray[np.int64]
     values: torch.Tensor
     labels: torch.Tensor  # As a batch has them.
 
-    def select(self, rows: NDArray[Any]) -> "Features":
+    def select(self, rows: NDArray[Any] | slice) -> "Features":
         return Features(self.dataset, self.ids[rows], self.values[rows], self.labels[rows])
 
-
-class _Rows(NamedTuple):
-    ids: NDArray[np.int64]
-    values: NDArray[np.float32]
-    labels: NDArray[Any]
-    checks: NDArray[np.int64]  # The low bits of each decoded file's checksum.
+    def in_chunks(self, size: int = 8192) -> Iterator["Features"]:
+        """Yield the rows in parts, which keep the logits small when there are many classes."""
+        return (self.select(slice(first, first + size)) for first in range(0, len(self.ids), size))
 
 
 class Backbone:
-    """Every rank must make the same calls."""
+    """A model up to its head. Every rank must make the same calls."""
 
     def __init__(self, model: nn.Module, config: CfgNode, precision: Precision) -> None:
-        self._model, self._config, self._precision = model, config, precision
-        self._identity = _identity(model, config, precision.dtype)
+        self._model, self._precision, self._num_outputs = model, precision, config.MODEL.NUM_CLASSES
+        self._loader_for = partial(build_eval_loader, config)
+        head = head_layers(model, self._num_outputs)  # It follows the classes, and is left out of the hash.
+        # Another activation, say, changes no weight. So the layers, their settings and a user's code count too.
+        layers = [(name, type(layer), _settings_of(layer)) for name, layer in model.named_modules() if name not in head]
+        code = _source_files(config.MODEL.FACTORY, model) if config.MODEL.FACTORY else ""
+        settings = [FORMAT_VERSION, (eval_shapes(config), build_eval_crop(config)), build_input_format(config)]
+        settings += [precision.dtype, layers, version("timm"), config.MODEL.TIMM.ARGS, config.CUSTOM, code]
+        if config.MODEL.TYPE == "transformers" and not config.MODEL.FACTORY:
+            settings.append(version("transformers"))
+        self._hash = _hash_with_weights(settings, model, head)
 
     def features(
         self, dataset: Images, title: str, ids: NDArray[np.int64] | None = None, max_bad_images: int = 0
     ) -> Features:
-        """Of the images `ids`, in ascending order, or of all."""
+        """Return the features of the images `ids`, which are in ascending order, or of all."""
         if isinstance(dataset, StreamImages):
             raise DataError("Fitting a head to features needs a map-style data set, and not a stream.")
         ids = np.arange(len(dataset)) if ids is None else ids
-        # A user's items may be random, so they are never cached.
-        images, values = self._cached(dataset, ids) if rank() == 0 and isinstance(dataset, ImageDataset) else (ids, {})
+        values: dict[int, NDArray[np.float32]] = {}
+        labels: dict[int, NDArray[Any]] = {}
+        if rank() == 0 and isinstance(dataset, ImageDataset):  # A user's items may be random, so they are not cached.
+            source = dataset.source.keeping(np.isin(np.arange(len(dataset)), ids))
+            identities = with_ids(source, reads=True, renews=True).identities
+            cache, keys = FeatureCache(self._hash, dataset.decoding), content_keys(identities).tolist()
+            found = cache.read(set(keys))
+            values = {index: found[key] for index, key in zip(ids.tolist(), keys, strict=True) if key in found}
         wait_for_slow_start()
         missing = from_first_rank(ids[~np.isin(ids, list(values))])
         log.info(f"Features of {len(ids)} {title} images: {len(values)} are in the cache, {len(missing)} to run")
-        labels: dict[int, NDArray[Any]] = {}
-        for rows in self._run(dataset, missing, title, max_bad_images):
-            values.update(zip(rows.ids.tolist(), rows.values, strict=True))
+
+        for new_ids, new_values, new_labels, checksums in self._run(dataset, missing, title, max_bad_images):
+            values.update(zip(new_ids.tolist(), new_values, strict=True))
             if isinstance(dataset, ImageDataset):
-                own: Identities = images[np.searchsorted(ids, rows.ids)]
-                is_same = own["checksum"] & 0xFFFF == rows.checks  # A file may have changed since it was looked up.
-                FeatureCache(self._identity, dataset.decoding).add(content_keys(own[is_same]), rows.values[is_same])
+                listed = identities[np.searchsorted(ids, new_ids)]
+                is_same = listed["checksum"] & 0xFFFF == checksums  # A file may have changed since it was looked up.
+                cache.add(content_keys(listed[is_same]), new_values[is_same])
             else:
-                labels.update(zip(rows.ids.tolist(), rows.labels, strict=True))
+                labels.update(zip(new_ids.tolist(), new_labels, strict=True))
         ids = np.array(sorted(values), np.int64)
         if not len(ids):
             return Features(dataset, ids, torch.empty(0, 0), torch.empty(0))
@@ -174,25 +150,20 @@ class Backbone:
         known = dataset.labels_of(ids) if isinstance(dataset, ImageDataset) else np.stack([labels[i] for i in ids])
         return Features(dataset, ids, torch.from_numpy(stacked), torch.from_numpy(known))
 
-    def _cached(self, dataset: ImageDataset, ids: NDArray[np.int64]) -> tuple[Identities, dict[int, Any]]:
-        """Returns the identities of the images `ids`, and the features of those that are in the cache."""
-        images = with_ids(dataset.source.keeping(np.isin(np.arange(len(dataset)), ids)), True, renews=True).identities
-        keys = content_keys(images).tolist()
-        found = FeatureCache(self._identity, dataset.decoding).read(set(keys))
-        return images, {index: found[key] for index, key in zip(ids.tolist(), keys, strict=True) if key in found}
-
-    def _run(self, dataset: Images, ids: NDArray[np.int64], title: str, max_bad_images: int) -> Iterator[_Rows]:
-        """The ranks share the work, and the first gets the results."""
-        config, model, errors = self._config, self._model, []
+    def _run(
+        self, dataset: Images, ids: NDArray[np.int64], title: str, max_bad_images: int
+    ) -> Iterator[tuple[NDArray[Any], ...]]:
+        """Run the images on all ranks. On the first, yield their ids, features, labels and checksums, in parts."""
+        model, errors = self._model, []
 
         def step(batch: Batch) -> torch.Tensor:
-            return head_inputs(model, batch.samples, config.MODEL.NUM_CLASSES)
+            return head_inputs(model, batch.samples, self._num_outputs)
 
         was_training = model.training
         model.eval()
         for first in range(0, len(ids), _RUN_BETWEEN_SAVES):
             part, batches = Selection(dataset, ids[first : first + _RUN_BETWEEN_SAVES]), []
-            loader = build_eval_loader(config, part, [ImageChecks()], max_bad_images=max_bad_images)
+            loader = self._loader_for(part, [ImageChecks()], max_bad_images=max_bad_images)
             for batch, values in run_batches(loader, step, self._precision, title):
                 assert batch.image_checks is not None
                 readable = slice(None) if batch.weights is None else batch.weights > 0
@@ -203,6 +174,39 @@ class Backbone:
                 errors += [error for of_rank in errors_by_rank for error in of_rank.values()]
                 if len(errors) > max_bad_images:
                     raise too_many_bad_images(errors, max_bad_images)
-                rows = _Rows(*map(np.concatenate, zip(*itertools.chain.from_iterable(by_rank), strict=True)))
-                yield rows._replace(ids=part.ids[rows.ids])
+                rows, *others = map(np.concatenate, zip(*itertools.chain.from_iterable(by_rank), strict=True))
+                yield part.ids[rows], *others
         model.train(was_training)
+
+
+def _hash_with_weights(settings: list[Any], model: nn.Module, head: list[str]) -> str:
+    digest = hashlib.sha256(ascii(settings).encode())
+    for name, value in model.state_dict().items():
+        if name.rpartition(".")[0] not in head and name not in (MEAN, STD):
+            is_tensor = isinstance(value, torch.Tensor)
+            digest.update(value.cpu().flatten().view(torch.uint8).numpy().data if is_tensor else ascii(value).encode())
+    return digest.hexdigest()
+
+
+def _settings_of(layer: nn.Module) -> list[Any]:
+    """Return a layer's plain attributes, such as its number of attention heads."""
+    attributes = vars(layer)
+    if type(layer).__module__.startswith("transformers.") and hasattr(layer, "config"):
+        attributes = attributes | vars(layer.config)
+    settings: list[Any] = [layer.extra_repr()]
+    for name, value in sorted(attributes.items()):
+        is_plain = isinstance(value, bool | int | float | str | tuple | None) and " at 0x" not in ascii(value)
+        if is_plain and name not in _IGNORED_SETTINGS and not name.startswith("_"):
+            settings.append((name, value))
+    return settings
+
+
+def _source_files(factory: str, model: nn.Module) -> list[str]:
+    """Return the text of the files that define a user's factory and modules."""
+    sources = []
+    definitions: list[Any] = [load_function("MODEL.FACTORY", factory, ModelError), *map(type, model.modules())]
+    for definition in dict.fromkeys(definitions):
+        if not getattr(definition, "__module__", "").startswith(("torch.", "timm.")):
+            with suppress(OSError, TypeError):  # A class that was typed at a prompt has no file.
+                sources.append(Path(inspect.getfile(definition)).read_text("utf-8"))
+    return sources

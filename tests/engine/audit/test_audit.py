@@ -17,9 +17,8 @@ from helpers.runs import run_args, train
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine import load
-from vitkiln.engine.audit import findings
-from vitkiln.engine.audit.findings import LEAST_SIMILARITY
-from vitkiln.engine.audit.pixels import align, thumbnail
+from vitkiln.engine.audit import duplicates
+from vitkiln.engine.audit.duplicates import LEAST_SIMILARITY, align, thumbnail
 
 LINEAR = {"MODEL.FACTORY": "helpers.programs.own_code:linear"}
 
@@ -101,7 +100,7 @@ def test_wrong_tags_and_numbers(tmp_path):
 
 
 def test_the_search_in_blocks_gives_what_the_whole_matrix_does(monkeypatch):
-    monkeypatch.setattr(findings, "_SIMILARITIES_AT_ONCE", 100)
+    monkeypatch.setattr(duplicates, "_SIMILARITIES_AT_ONCE", 100)
     features, sides = torch.randn(40, 5, generator=torch.Generator().manual_seed(0)), np.arange(40) // 30
     centred = features - features.mean(0)
     cosines = torch.cosine_similarity(centred[:, None], centred, dim=2).numpy()
@@ -112,7 +111,7 @@ def test_the_search_in_blocks_gives_what_the_whole_matrix_does(monkeypatch):
         for other in sorted(np.flatnonzero(sides == side), key=lambda each: -cosines[row, each])[:3]
         if other != row and cosines[row, other] >= 0.5
     }
-    assert findings.nearest_pairs(features, features, sides, 2, 0.5) == expected
+    assert duplicates.nearest_pairs(features, features, sides, 2, 0.5) == expected
 
 
 def test_copies_of_real_photos_are_twins_and_other_photos_are_not(photos, tmp_path):
