@@ -18,7 +18,7 @@ from vitkiln.data.loading.batch import Samples
 from vitkiln.data.shapes import frame_size
 from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
 from vitkiln.engine.inference.load import TrainedModel, from_weights
-from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models import huggingface
 from vitkiln.models.huggingface import HuggingFaceModel, as_classifier
 from vitkiln.models.units import MEAN, STD, use_units, with_units_in_head
@@ -100,7 +100,7 @@ def _write_for_transformers(trained: TrainedModel, folder: Path, samples: Sample
     model, notes = with_units_in_head(classifier, samples)
     assert isinstance(model, HuggingFaceModel)
     entry = our_entry(trained) | notes | {"preprocessing": describe_preprocessing(config)}
-    return huggingface.write_folder(model, folder, trained.classes, objective_for(config).problem_type, entry)
+    return huggingface.write_folder(model, folder, trained.classes, build_supervised_task(config).problem_type, entry)
 
 
 def _check_transformers_input(trained: TrainedModel, folder: Path) -> None:

@@ -22,6 +22,7 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.inference.scored_data import open_for_calibration
 from vitkiln.engine.predictor import Predictor
+from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import named_inputs
 from vitkiln.models.outputs import EMBEDDING, LOGITS
@@ -228,15 +229,14 @@ class Int8Export:
         """The file's probabilities, values or embeddings for validation images."""
         predictor, output = self._predictor(path), LOGITS if self._trained.classifies else EMBEDDING
         loader = build_eval_loader(predictor.config, _some_of(self._val_set, _COMPARED_IMAGES), alone=True)
-        return torch.cat([rows for _, rows in predictor.run(loader, output)])
+        return torch.cat([outputs[output] for _, outputs in predictor.outputs(loader, [output])])
 
     def compare(self, exact: torch.Tensor, other: torch.Tensor) -> dict[str, float]:
         config, classifies = self._trained.config, self._trained.classifies
-        if config.DATA.REGRESSION or not classifies:
+        task = build_supervised_task(config)
+        if not (classifies and task.gives_probabilities):
             return explained_variance(exact, other, by_column=classifies)
-        return agreement(
-            exact, other, config.TEST.THRESHOLD if config.DATA.MULTI_LABEL or exact.shape[1] == 1 else None
-        )
+        return agreement(exact, other, config.TEST.THRESHOLD if exact.shape[1] == 1 else task.threshold)
 
     def _describe(self, path: Path, scores: dict[str, float]) -> list[str]:
         model, samples = self._predictor(path).model, example_samples(self._trained.config, 1)

@@ -19,7 +19,7 @@ from vitkiln.data.store.probes import probe_chart
 from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
 from vitkiln.engine.export.preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
 from vitkiln.engine.inference.load import TrainedModel
-from vitkiln.engine.objectives.build import objective_for
+from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models.example import example_samples
 from vitkiln.models.naflex import make_positions_traceable
 from vitkiln.models.onnx import INNER_OUTPUT, OnnxModel, named_inputs, start_session
@@ -58,7 +58,7 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
             _TensorInputs(trained.model, list(inputs)).eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=[objective_for(config).output_name if trained.classifies else "embeddings"],
+            output_names=[build_supervised_task(config).onnx_output if trained.classifies else "embeddings"],
             dynamic_shapes=(tuple(dimensions for _ in inputs),),
             opset_version=OPSET,
             dynamo=True,
@@ -126,7 +126,7 @@ def add_preprocessing(path: Path, trained: TrainedModel) -> None:
     for node in before.graph.node:  # Older runtimes name fused nodes after these, and refuse two of one name.
         node.name = node.output[0]
     nodes = [*before.graph.node, *graph.node]
-    activation = objective_for(config).onnx_activation(trained.num_outputs) if trained.classifies else None
+    activation = build_supervised_task(config).onnx_activation(trained.num_outputs) if trained.classifies else None
     if activation:
         nodes.append(onnx.helper.make_node(activation, [inner], ["probabilities"]))
         graph.value_info.append(graph.output[0])
@@ -159,7 +159,7 @@ def _check(path: Path, preprocessing: Any, trained: TrainedModel) -> None:
         (samples,) = preprocessing.run(None, {"image": given})
         gap = np.abs(samples.transpose(0, 2, 3, 1) * std + mean - canvas.finish().values.numpy()).mean()
         outputs = inner(torch.from_numpy(samples))
-        expected = objective_for(config).activate(outputs) if trained.classifies else outputs
+        expected = build_supervised_task(config).activate(outputs) if trained.classifies else outputs
         if not (gap <= _MOST_LEVELS and np.allclose(whole.run(None, {"image": given})[0], expected, 1e-2, 1e-2)):
             raise RunError("This version of onnxruntime preprocesses otherwise than vitkiln. Nothing was written.")
 
