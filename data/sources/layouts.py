@@ -1,25 +1,27 @@
 """Recognising which layout a split has."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vitkiln.data.sources.archives import COMPRESSED, compressed_tar_error, is_inner_tar, read_members
 from vitkiln.data.sources.entries import (
     IMAGE_WORDS,
     PARQUET_ADVICE,
     SPLIT_NAMES,
     DetectedSchema,
+    Entry,
     Listing,
     NoLabels,
     Scan,
     as_opts,
     is_image,
-    unlabelled,
+    no_label_error,
     visible,
 )
-from vitkiln.data.sources.folder import DEVKIT, SOLUTION, list_flat, list_folder, list_folders
+from vitkiln.data.sources.folder import list_archive, list_folder, list_imagenet_val, list_mapped_zip, list_named_zips
 from vitkiln.data.sources.labels import SPELLING, LabelReader
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, list_packed, read_description
 from vitkiln.data.sources.split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
@@ -32,10 +34,11 @@ from vitkiln.data.sources.tables.finding import (
 )
 from vitkiln.data.sources.tables.reader import columns_of, table_listing
 from vitkiln.data.sources.tables.table import TABLE_SUFFIXES, Table, download_table, with_keys
-from vitkiln.data.sources.tar import COMPRESSED, compressed_tar, list_tar, read_members
-from vitkiln.data.sources.webdataset import Shards, are_shards, label_suffix, list_shards
-from vitkiln.data.sources.zip import NAMES_FILE, list_mapped_zip, list_named_zips, list_zip
+from vitkiln.data.sources.webdataset import ALL_MEMBERS, Shards, are_shards, label_suffix, list_shards
 from vitkiln.utils.errors import DataError, indented
+
+_DEVKIT = "ILSVRC2012_devkit_t12"
+_IMAGENET_VAL_LABELS = {"LOC_val_solution.csv": "kaggle", f"{_DEVKIT}.tar.gz": "ilsvrc", _DEVKIT: "ilsvrc"}
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,13 @@ class Finder:
         return self.layout in ("auto", "list")
 
     def following(self, train: DetectedSchema) -> "Finder":
-        """A finder that takes the other splits' labels to be spelt as training's, where they leave that open."""
+        """Return a finder that takes the other splits' labels to be spelt as training's, where they leave that open."""
         spelling = {name: train[name] for name in SPELLING if name in train}
         others = {split: self.earlier.get(split, {}) | spelling for split in ("val", "test")}
         return replace(self, earlier={**self.earlier, **others})
 
     def known_table(self, path: Path, split: str) -> Table | None:
-        """The table that the keys name for the split, or that of a known download."""
+        """Return the table that the keys name for the split, or that of a known download."""
         root = path if path.is_dir() else path.parent
         if name := self.table_keys.get(split.upper()):
             file = root / name if (root / name).exists() else Path(name).absolute()
@@ -72,7 +75,7 @@ class Finder:
         return download_table(path, split) if self._seeks_tables else None
 
     def find_split(self, root: Path, split: str) -> Listing | None:
-        """The split under `root`, or None if nothing there is named so."""
+        """Return the split under `root`, or None if nothing there is named so."""
         if holds_classes(root):
             return None
         if self._seeks_tables and (table := self._metadata_of_all_splits(root)):
@@ -95,18 +98,18 @@ class Finder:
         return folders_listing(parts) if parts else None
 
     def table_with_its_own_name(self, root: Path) -> Listing | None:
-        """Beside several folders it is not taken, because those may be the classes."""
+        """Return the only table with labels, unless it lies beside several folders, which may be the classes."""
         if not self._seeks_tables or sum(child.is_dir() for child in visible(root)) > 1:
             return None
         table = only_one_with_labels(list(filter(_may_have_labels, map(self._ready_to_read, other_tables(root)))))
         return table_listing(table) if table else None
 
     def fault_of(self, table: Table) -> str:
-        """Why it cannot give labels. Empty if it can."""
+        """Return why a table cannot give labels, or nothing if it can."""
         return _fault_of(self._ready_to_read(table))
 
     def as_split(self, path: Path, split: str) -> Listing:
-        """`path` itself as a split."""
+        """Return `path` itself as a split."""
         return self._choose([path], split, [])
 
     def listing_of(self, table: Table) -> Listing:
@@ -120,7 +123,7 @@ class Finder:
         return replace(table, is_checked=self.checks_tables, joins_lines=self.joins_lines)
 
     def other_rows(self, train: Table, split: str = "val") -> Listing | None:
-        """The split's rows of the training table, if it has a column for the split."""
+        """Return the split's rows of the training table, if it has a column for the split."""
         train = self._ready_to_read(train)
         columns = columns_of(train)
         if columns is None or columns.split is None:
@@ -143,6 +146,7 @@ class Finder:
         )
 
     def _choose(self, paths: list[Path], split: str, candidates: list[Listing]) -> Listing:
+        """Return the one way to read the split, among the `candidates` and those that `paths` allow."""
         refusals: list[DataError] = []
         for path in paths:
             try:
@@ -152,93 +156,78 @@ class Finder:
                 refusals.append(refusal)
         if not candidates:
             raise refusals[0]
-        chosen = [listing for listing in candidates if listing.layout == self.layout] or candidates
         earlier = self.earlier.get(split, {})
-        chosen = [listing for listing in chosen if listing.layout == earlier.get("layout")] or chosen
-        chosen = [listing for listing in chosen if listing.origin.name == earlier.get("table")] or chosen
-        if len(chosen) > 1:  # Places365 has lists without labels beside its class folders.
-            chosen = [listing for listing in chosen if not listing.table or _may_have_labels(listing.table)] or chosen
-        if len(chosen) > 1:
-            shown = " and ".join(f"{listing.origin} ({listing.layout})" for listing in chosen)
-            layouts = dict.fromkeys(listing.layout for listing in chosen)
-            readings = [as_opts("DATA.LAYOUT", layout) for layout in layouts]
-            if list(layouts) == ["list"]:
-                readings = [as_opts(f"DATA.TABLE.{split.upper()}", listing.origin) for listing in chosen]
-            advice = f"Choose one:{indented(readings)}" if len(readings) > 1 else "Move one away."
-            raise DataError(f"The {split} split could be {shown}. {advice}")
-        return chosen[0]
+        preferences: list[Callable[[Listing], bool]] = [
+            lambda listing: listing.layout == self.layout,
+            lambda listing: listing.layout == earlier.get("layout"),
+            lambda listing: listing.origin.name == earlier.get("table"),
+            lambda listing: not listing.table or _may_have_labels(listing.table),  # Places365's lists have none.
+        ]
+        for is_preferred in preferences:
+            if len(candidates) > 1:
+                candidates = list(filter(is_preferred, candidates)) or candidates
+        if len(candidates) > 1:
+            raise _ambiguity_error(candidates, split)
+        return candidates[0]
 
-    def _readings(self, path: Path, split: str) -> Iterator[Listing]:
-        """Each way in which `path` can be read as a split."""
+    def _readings(self, path: Path, split: str) -> list[Listing]:
+        """Return each way in which `path` can be read as a split."""
         lower = path.name.lower()
         if path.is_dir():
-            yield from self._folder_readings(path, split)
-        elif lower.endswith(COMPRESSED):
-            raise compressed_tar(path)
-        elif lower.endswith(".tar"):
-            yield from self._tar_readings(path, split)
-        elif lower.endswith(".zip"):
-            if labels := _child(path.parent, f"{path.stem}_map.txt"):
-                table = Table(
-                    labels, "val", labels.parent, is_checked=self.checks_tables, target=self.target.for_class_maps
-                )
-                yield Listing("zip", path, partial(list_mapped_zip, path, table), repr(table))
-            else:
-                yield Listing("zip", path, partial(list_zip, path))
-        elif lower.endswith(TABLE_SUFFIXES):
-            yield self.listing_of((self._seeks_tables and download_table(path, split)) or table_at(path, split))
-        elif lower.endswith(".parquet"):
+            return [self._folder_reading(path, split)]
+        if lower.endswith(".tar"):
+            return self._tar_readings(path, split)
+        if lower.endswith(".zip"):
+            return [self._zip_reading(path)]
+        if lower.endswith(TABLE_SUFFIXES):
+            return [self.listing_of((self._seeks_tables and download_table(path, split)) or table_at(path, split))]
+        if lower.endswith(COMPRESSED):
+            raise compressed_tar_error(path)
+        if lower.endswith(".parquet"):
             raise DataError(f"{path}: {PARQUET_ADVICE}")
-        else:
-            raise DataError(f"{path} is not a folder, a tar, a zip or a list. Pass --data-path one of those.")
+        raise DataError(f"{path} is not a folder, a tar, a zip or a list. Pass --data-path one of those.")
 
-    def _tar_readings(self, path: Path, split: str) -> Iterator[Listing]:
-        suffix = label_suffix(path)
-        if suffix in ("cls", "txt"):
-            yield self._shards(path, [path], split, is_series=False)
-        if suffix == "cls":
-            return
-        # With .txt files it may also be class folders, whose images have notes beside them.
-        members = (member.parts for member in read_members(path, Scan()) if _holds_images(member.parts[-1]))
-
-        def has_no_class_folder(parts: list[str]) -> bool:
-            return is_image(parts[-1]) and all(_names_split(folder, split) for folder in parts[:-1])
-
-        # `train/1.jpg` may be in a class called train. It has no class only if that is true of all other members too.
-        first = next(members, None)
-        if not (first and has_no_class_folder(first) and (len(first) == 1 or all(map(has_no_class_folder, members)))):
-            official = path.name.lower().startswith("ilsvrc2012_img")
-            yield Listing("ilsvrc" if official else "tar", path, partial(list_tar, path))
-        elif suffix != "txt":
-            try:
-                yield from _flat_readings(path, split, f"{first[-1]} in {path}")
-            except NoLabels:
-                if not label_suffix(path, 1_000_000):  # The labels may come after all images.
-                    raise
-                yield self._shards(path, [path], split, is_series=False)
-
-    def _folder_readings(self, path: Path, split: str) -> Iterator[Listing]:
+    def _folder_reading(self, path: Path, split: str) -> Listing:
+        if (path / DESCRIPTION).exists():
+            return Listing("packed", path, partial(list_packed, path), packed=read_description(path))
+        if (path / BEGUN).exists():
+            raise DataError(f"{path} is only partly packed. Run the same pack command again.")
+        if names := _child(path, "in22k_image_names.txt"):
+            return Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
         children = visible(path)
         tars = [Path(child.path) for child in children if child.name.lower().endswith(".tar")]
-        folders = [child.name.lower() for child in children if child.is_dir()]
-        loose = next((child.path for child in children if is_image(child.name) and not child.is_dir()), None)
-        if (path / DESCRIPTION).exists():
-            yield Listing("packed", path, partial(list_packed, path), packed=read_description(path))
-        elif (path / BEGUN).exists():
-            raise DataError(f"{path} is only partly packed. Run the same pack command again.")
-        elif names := _child(path, NAMES_FILE):
-            yield Listing("zip", path, partial(list_named_zips, names, self.name_format), self.name_format)
-        elif tars and self.layout != "folder" and are_shards(tars):
-            yield self._shards(path, tars, split)
-        elif self._seeks_tables and (table := self._with_labels(tables_beside_images(path, children, split))):
-            yield self.listing_of(table)
-        elif loose and not folders:
-            yield from _flat_readings(path, split, loose)
-        elif len(folders) == 1 and not tars and _only_wraps_images(path, folders[0]):
-            raise unlabelled(f"An image in {path}/{folders[0]}")
-        else:
-            kaggle = path.parent.match(KAGGLE_FOLDER)
-            yield Listing("kaggle" if kaggle else "folder", path, partial(list_folder, path))
+        if tars and self.layout != "folder" and are_shards(tars):
+            return self._shards(path, tars, split)
+        if self._seeks_tables and (table := self._with_labels(tables_beside_images(path, children, split))):
+            return self.listing_of(table)
+        folders = [Path(child.path) for child in children if child.is_dir()]
+        if not folders and (image := next((child.path for child in children if is_image(child.name)), None)):
+            if listing := _imagenet_val_listing(path, split):
+                return listing
+            raise no_label_error(image)
+        if len(folders) == 1 and not tars and _only_wraps_images(folders[0]):
+            raise no_label_error(f"An image in {folders[0]}")
+        return Listing("kaggle" if path.parent.match(KAGGLE_FOLDER) else "folder", path, partial(list_folder, path))
+
+    def _tar_readings(self, path: Path, split: str) -> list[Listing]:
+        shard, suffix = self._shards(path, [path], split, is_series=False), label_suffix(path)
+        if suffix == "cls":
+            return [shard]
+        if not (image := _image_without_class(path, split)):
+            layout = "ilsvrc" if path.name.lower().startswith("ilsvrc2012_img") else "tar"
+            by_folders = Listing(layout, path, partial(list_archive, path))
+            return [shard, by_folders] if suffix == "txt" else [by_folders]  # The .txt files may be labels or notes.
+        if suffix != "txt" and (listing := _imagenet_val_listing(path, split)):
+            return [listing]
+        if suffix or label_suffix(path, ALL_MEMBERS):  # The labels may come after all images.
+            return [shard]
+        raise no_label_error(f"{image} in {path}")
+
+    def _zip_reading(self, path: Path) -> Listing:
+        if not (labels := _child(path.parent, f"{path.stem}_map.txt")):
+            return Listing("zip", path, partial(list_archive, path))
+        table = Table(labels, "val", labels.parent, is_checked=self.checks_tables, target=self.target.for_class_maps)
+        return Listing("zip", path, partial(list_mapped_zip, path, table), repr(table))
 
     def _shards(self, origin: Path, paths: list[Path], split: str, is_series: bool = True) -> Listing:
         captions = self.captions and split == "train"
@@ -270,37 +259,60 @@ def _fault_of(table: Table) -> str:
         return "" if needs_a_key else str(error)
 
 
+def _ambiguity_error(candidates: list[Listing], split: str) -> DataError:
+    shown = " and ".join(f"{listing.origin} ({listing.layout})" for listing in candidates)
+    layouts = list(dict.fromkeys(listing.layout for listing in candidates))
+    options = [as_opts("DATA.LAYOUT", layout) for layout in layouts]
+    if layouts == ["list"]:
+        options = [as_opts(f"DATA.TABLE.{split.upper()}", listing.origin) for listing in candidates]
+    advice = f"Choose one:{indented(options)}" if len(options) > 1 else "Move one away."
+    return DataError(f"The {split} split could be {shown}. {advice}")
+
+
 def folders_listing(parts: list[Path]) -> Listing:
-    return Listing("folder", parts[0], partial(list_folders, parts), str(parts))
+    """Return several folders of classes as one split."""
+
+    def entries(scan: Scan) -> Iterator[Entry]:
+        for part in parts:
+            yield from list_folder(part, scan)
+
+    return Listing("folder", parts[0], entries, str(parts))
 
 
-def _only_wraps_images(folder: Path, child: str) -> bool:
-    """As Kaggle's `train/images/` and `train/train/` do. That is no class."""
-    inner = _child(folder, child)
-    is_wrapper = child in IMAGE_WORDS or child == folder.name.lower()
-    return is_wrapper and inner is not None and any(is_image(entry.name) for entry in visible(inner))
+def _only_wraps_images(folder: Path) -> bool:
+    """Return whether a folder is no class, but such as Kaggle's `train/images/` and `train/train/`."""
+    is_wrapper = folder.name.lower() in (*IMAGE_WORDS, folder.parent.name.lower())
+    return is_wrapper and any(is_image(entry.name) for entry in visible(folder))
 
 
 def _child(folder: Path, name: str) -> Path | None:
     return next((Path(child.path) for child in visible(folder) if child.name.lower() == name.lower()), None)
 
 
-def _holds_images(name: str) -> bool:
-    return is_image(name) or name.lower().endswith(".tar")
+def _image_without_class(tar: Path, split: str) -> str | None:
+    """Return the first image's name, if the tar has no class folders.
+
+    `train/1.jpg` may be in a class called train. It has no class only if that is true of all other images too.
+    """
+    first = None
+    for name, extent in read_members(tar, Scan()):
+        if is_inner_tar(name, extent):
+            return None
+        if is_image(name):
+            *folders, file = name.split("/")
+            if any(folder.lower().removeprefix("ilsvrc2012_img_") not in SPLIT_NAMES[split] for folder in folders):
+                return None
+            if not (first or folders):
+                return file
+            first = first or file
+    return first
 
 
-def _names_split(folder: str, split: str) -> bool:
-    return folder.lower().removeprefix("ilsvrc2012_img_") in SPLIT_NAMES[split]
-
-
-def _flat_readings(images: Path, split: str, example: str) -> Iterator[Listing]:
-    """Images without class folders can only be ImageNet's validation set, with its label file nearby."""
-    folders = [images.parent]
-    if images.parent.match(KAGGLE_FOLDER):
-        folders.append(images.parents[3])
-    for name, layout in ((SOLUTION, "kaggle"), (f"{DEVKIT}.tar.gz", "ilsvrc"), (DEVKIT, "ilsvrc")):
-        for folder in folders:
-            if split == "val" and (labels := _child(folder, name)):
-                yield Listing(layout, images, partial(list_flat, images, labels), str(labels))
-                return
-    raise unlabelled(example)
+def _imagenet_val_listing(images: Path, split: str) -> Listing | None:
+    """Return images without class folders as ImageNet's validation set, if its labels are nearby."""
+    homes = [images.parent, images.parents[3]] if images.parent.match(KAGGLE_FOLDER) else [images.parent]
+    for name, layout in _IMAGENET_VAL_LABELS.items():
+        for home in homes if split == "val" else ():
+            if labels := _child(home, name):
+                return Listing(layout, images, partial(list_imagenet_val, images, labels), str(labels))
+    return None

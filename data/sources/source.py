@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from vitkiln.data.sources.archives import read_from_zip
 from vitkiln.data.sources.copies import Encoded
 from vitkiln.data.sources.entries import (
     FILE,
@@ -33,7 +34,6 @@ from vitkiln.data.sources.entries import (
     words_of,
 )
 from vitkiln.data.sources.index import Index, IndexFile, build_index, cached_index, index_path, open_index
-from vitkiln.data.sources.zip import read_member
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
 from vitkiln.utils.log import log
@@ -105,7 +105,7 @@ class Source:
         if kind in (SPAN, MAPPED):
             return storage.read_span(path, offset, size, self._file.scan.stamps[path], kind == MAPPED)
         with open_archive(path, self._file.scan.stamps[path]) as descriptor:
-            return read_member(descriptor, kind, offset, size)
+            return read_from_zip(descriptor, kind, offset, size)
 
     def caption(self, index: int) -> str | None:
         if not len(self.index.captions):
@@ -199,7 +199,7 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
         except OSError as error:
             raise DataError(f"Cannot read {error.filename or listing.origin}: {error.strerror or error}.") from None
         if not len(index.records):
-            skipped = f" {describe_skipped(scan.skipped)[0]}" if scan.skipped else ""
+            skipped = f" {describe_skipped(scan.skipped)}" if scan.skipped else ""
             raise DataError(
                 f"{listing.origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.{skipped}"
             )

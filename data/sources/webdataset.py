@@ -1,7 +1,8 @@
-"""Local WebDataset shards: `<key>.jpg` with `<key>.cls`, `<key>.json` or `<key>.txt`."""
+"""WebDataset shards: `<key>.jpg` with `<key>.cls`, `<key>.json` or `<key>.txt`."""
 
 import itertools
 import json
+import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from vitkiln.data.sources.archives import Extent, Member, read_at, read_members
 from vitkiln.data.sources.entries import (
     NO_CLASS,
     PARTIAL,
-    SPAN,
     SPLIT_NAMES,
     SPLIT_WORDS,
     DetectedSchema,
@@ -28,16 +29,21 @@ from vitkiln.data.sources.labels import LabelFile, LabelReader, Written, table_c
 from vitkiln.data.sources.tables.columns import LABEL_TITLES
 from vitkiln.data.sources.tables.formats import as_cell, parse_json
 from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_columns, group_key
-from vitkiln.data.sources.tar import Member, open_tar, read_at, read_members
+from vitkiln.utils.storage.places import storage_of
 
-_LONGEST_TEXT = 1 << 16
+ALL_MEMBERS = 1_000_000  # No shard has more.
+_LONGEST_TEXT, _LONGEST_JSON = 1 << 16, 1 << 24
 _LABELS_INSPECTED = 100
 _SHARD_NAME = re.compile(r"(?P<prefix>(?:.*?[-_.])??(?:shard)?)(?P<number>\d+)(?:-of-(?P<total>\d+))?", re.IGNORECASE)
 _SIDECARS = ("cls", "txt", "json")
 
+Sidecars = dict[str, Extent]  # An image's other files, by their suffix.
+
 
 @dataclass(frozen=True)
 class Shards:
+    """A split's shards, and how to read their labels."""
+
     paths: list[Path]
     split: str
     captions: bool  # Whether a `.txt` is a caption. Otherwise it is the class of an image that has no other label.
@@ -50,44 +56,57 @@ class Shards:
     is_series: bool = True  # False for a single shard that was asked for by its name.
 
 
-def _key(member: Member) -> tuple[str, str]:
-    key, _, suffix = "/".join(member.parts).rpartition(".")
+def _key_and_suffix(name: str) -> tuple[str, str]:
+    key, _, suffix = name.rpartition(".")
     return key, suffix.lower()
 
 
-def label_suffix(path: Path, members: int = 64) -> str | None:
-    """`cls`, `txt` or `json`, if the images among the tar's first `members` have such files."""
-    first = list(itertools.islice(read_members(path, Scan()), members))
-    keys = {_key(member) for member in first}
-    images = [_key(member)[0] for member in first if is_image(member.parts[-1])]
-    if not set(map(_short_key, images)).isdisjoint(_short_key(key) for key, suffix in keys if suffix == "cls"):
+def _short_key(name: str) -> str:
+    """Cut a name at its first dot, as WebDataset does to pair `0.input.jpg` with `0.output.cls`."""
+    folder, slash, file = name.rpartition("/")
+    return folder + slash + file.partition(".")[0]
+
+
+def label_suffix(tar: Path, members: int = 64) -> str | None:
+    """Return `cls`, `txt` or `json`, if the images among the tar's first `members` have such files."""
+    names = [name for name, _ in itertools.islice(read_members(tar, Scan()), members)]
+    files = set(map(_key_and_suffix, names))
+    images = [_key_and_suffix(name)[0] for name in names if is_image(name)]
+    if {_short_key(key) for key, suffix in files if suffix == "cls"} & set(map(_short_key, images)):
         return "cls"
-    return next(
-        (kind for kind in ("txt", "json") if sum((key, kind) in keys for key in images) > len(images) / 2), None
-    )
+    for suffix in ("txt", "json"):
+        if sum((key, suffix) in files for key in images) > len(images) / 2:
+            return suffix
+    return None
+
+
+def _numbered_names(tars: Sequence[Path]) -> list[re.Match[str]]:
+    """Return the parts of each tar's name, if all are one prefix and a number."""
+    names = [name for tar in tars if (name := _SHARD_NAME.fullmatch(tar.stem))]
+    return names if len(names) == len(tars) and len({name["prefix"] for name in names}) == 1 else []
 
 
 def are_shards(tars: list[Path]) -> bool:
-    """As opposed to a tar for each class, which may be numbered too, but not as shards are."""
-    names = [_SHARD_NAME.fullmatch(path.stem) for path in tars]
-    is_series = all(names) and len({name["prefix"] for name in names if name}) == 1
-    suffix = label_suffix(tars[0], 1_000_000)
-    if names[0] and is_series:
-        prefix = words_of(names[0]["prefix"])
-        return bool(
-            suffix or re.fullmatch(r"0\d{3,}", names[0]["number"]) or prefix & {"shard", "part", "data", *SPLIT_WORDS}
-        )
-    return suffix in ("cls", "txt")
+    """Return whether the tars are shards. A tar for each class may be numbered too, but not as shards are."""
+    if not (names := _numbered_names(tars)):
+        return label_suffix(tars[0], ALL_MEMBERS) in ("cls", "txt")
+    is_padded = re.fullmatch(r"0\d{3,}", names[0]["number"])
+    has_usual_prefix = words_of(names[0]["prefix"]) & {"shard", "part", "data", *SPLIT_WORDS}
+    return bool(is_padded or has_usual_prefix or label_suffix(tars[0], ALL_MEMBERS))
 
 
 def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
     names = table_class_names(shards.class_names, scan) if shards.class_names else None
     file = LabelFile(shards.paths[0].parent, scan, [], shards.tag_separator, names, shards.earlier, is_shards=True)
-    first_labels, count = [], 0
+    first_labels, count = set(), 0
     for count, (_, entry, label) in enumerate(shards.target.read(_written_labels(shards, file), file), 1):
         if count <= _LABELS_INSPECTED:
-            first_labels.append("".join(map(str, label)))
-            _refuse_captions(first_labels, entry.container)
+            first_labels.add("".join(map(str, label)))
+            # Labels that are nearly all different, and sentences of four words or more, are captions.
+            if sum(text.count(" ") > 2 for text in first_labels) > 0.9 * _LABELS_INSPECTED:
+                raise NoLabels(
+                    f"The .txt files in {entry.container} are captions. Set TEXT.ENABLED, or add .cls files."
+                )
         name = names.get(label) if names and isinstance(label, str) else None
         yield entry._replace(label=label, hint=name or entry.hint)
     if shards.is_series:
@@ -95,33 +114,83 @@ def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
 
 
 def _written_labels(shards: Shards, labels: LabelFile) -> Iterator[tuple[str, Entry, Written]]:
+    """Yield each image's place for messages, its entry, and its label as the shard has it."""
     group_field = shards.group_field
     for shard in shards.paths:
-        with open_tar(shard) as file:
-            for image, sidecars in _samples(list(read_members(shard, labels.scan)), labels.scan):
-                where, caption = f"{'/'.join(image.parts)} in {shard}", None
-                written = _written_label(file, where, sidecars, shards, labels)
+        with storage_of(shard).open(shard) as file:
+            for name, extent, sidecars in _samples(list(read_members(shard, labels.scan)), labels.scan):
+                where, record = f"{name} in {shard}", {}
+                has_groups = group_field.lower() != "none"
+                if "json" in sidecars and (has_groups or shards.label_field or "cls" not in sidecars):
+                    parsed = parse_json(_read_text(file, sidecars["json"], _LONGEST_JSON), f"The .json of {where}")
+                    record = parsed if isinstance(parsed, dict) else {}
+                written = _written_label(file, sidecars, record, shards, labels)
                 if written is None or (written == "" and not shards.target.allows_blanks):
                     raise NoLabels(
-                        f"{where} has no label: write its class into {_key(image)[0]}.cls, or name the field of its "
-                        ".json in DATA.TABLE.LABEL_COLUMN. If each tar is one class, set DATA.LAYOUT to folder."
+                        f"{where} has no label: write its class into {_key_and_suffix(name)[0]}.cls, or name the field "
+                        "of its .json in DATA.TABLE.LABEL_COLUMN. If each tar is one class, set DATA.LAYOUT to folder."
                     )
+                caption = None
                 if shards.captions:
                     text = sidecars.get("txt")
                     caption = (text.offset, min(text.size, _LONGEST_TEXT)) if text else (0, 0)
-                entry = Entry(NO_CLASS, image.parts[-1], str(shard), SPAN, *image[1:], hint_of(image.parts), caption)
-                group_field = group_field or _likeliest_group_field(_json_of(file, where, sidecars), labels)
-                if group_field.lower() != "none":
-                    group = _group_of(_json_of(file, where, sidecars), group_field, labels.scan)
-                    entry = entry._replace(split_group=group)
-                yield where, entry, written
+                group_field = group_field or _likeliest_group_field(record, labels)
+                group = _group_of(record, group_field, labels.scan) if group_field.lower() != "none" else NO_GROUP
+                parts = name.split("/")
+                yield where, Entry(NO_CLASS, parts[-1], *extent, hint_of(parts), caption, group), written
 
 
-def _json_of(file: BinaryIO, where: str, sidecars: dict[str, Member]) -> dict[str, Any]:
-    record = (
-        parse_json(_read_text(file, sidecars["json"], 1 << 24), f"The .json of {where}") if "json" in sidecars else {}
-    )
-    return record if isinstance(record, dict) else {}
+def _samples(members: list[Member], scan: Scan) -> Iterator[tuple[str, Extent, Sidecars]]:
+    """Yield each image with its sidecars. If a key comes more than once, its files are paired in order."""
+    files: dict[tuple[str, str], deque[Extent]] = defaultdict(deque)
+    for name, extent in members:
+        files[_key_and_suffix(name)].append(extent)
+    image_keys = {key for key, suffix in files if is_image(f".{suffix}")}
+    labelled = {_short_key(key) for key, suffix in files if suffix in _SIDECARS}
+    # Names may have dots, so only the sidecars that no image's whole key claims go by their short keys.
+    unclaimed: dict[str, Sidecars] = defaultdict(dict)
+    for (key, suffix), extents in files.items():
+        if suffix in _SIDECARS and key not in image_keys:
+            unclaimed[_short_key(key)][suffix] = extents[0]
+    for name, extent in members:
+        key, suffix = _key_and_suffix(name)
+        if not is_image(name):
+            if suffix not in _SIDECARS:
+                scan.skip(_short_key(os.path.basename(name)) + os.path.splitext(name)[1].lower())
+        elif sidecars := {kind: files[key, kind].popleft() for kind in _SIDECARS if files.get((key, kind))}:
+            yield name, extent, sidecars
+        elif (short := _short_key(key)) != key and short in labelled and short in image_keys:
+            scan.skip(name)  # A second image of a sample, such as its mask.
+        else:
+            yield name, extent, unclaimed.pop(short, {})
+
+
+def _written_label(
+    file: BinaryIO, sidecars: Sidecars, record: dict[str, Any], shards: Shards, labels: LabelFile
+) -> Written | None:
+    """Return the first of: the field that the user named, the `.cls`, a field with a usual name, and the `.txt`."""
+    if shards.label_field and "json" in sidecars:
+        return _fields(record, shards.label_field, labels)
+    if "cls" in sidecars:
+        return _read_text(file, sidecars["cls"])
+    written = _fields(record, "", labels)
+    if written is None and "txt" in sidecars:
+        return NO_CLASS if shards.captions else _read_text(file, sidecars["txt"])
+    return written
+
+
+def _fields(record: dict[str, Any], wanted: str, labels: LabelFile) -> Written | None:
+    """Return the `wanted` field, or several with commas between their names, which are then like a table's columns."""
+    fields = {name.lower(): value for name, value in record.items()}
+    if not wanted:
+        titles = [name for name in LABEL_TITLES if name in fields][:1]
+    else:
+        titles = [wanted] if wanted.lower() in fields else [title.strip() for title in wanted.split(",")]
+    if not any(title.lower() in fields for title in titles):
+        return None
+    labels.titles = titles
+    cells = [as_cell(fields.get(title.lower())) for title in titles]
+    return cells[0] if len(cells) == 1 else tuple(map(str, cells))
 
 
 def _likeliest_group_field(record: dict[str, Any], labels: LabelFile) -> str:
@@ -139,90 +208,25 @@ def _group_of(record: dict[str, Any], field: str, scan: Scan) -> int:
     return NO_GROUP
 
 
-def _written_label(
-    file: BinaryIO, where: str, sidecars: dict[str, Member], shards: Shards, labels: LabelFile
-) -> Written | None:
-    if "cls" in sidecars and not (shards.label_field and "json" in sidecars):
-        return _read_text(file, sidecars["cls"])
-    written = _fields(_json_of(file, where, sidecars), shards.label_field, labels)
-    if written is not None or (shards.label_field and "json" in sidecars):
-        return written
-    if "txt" in sidecars:
-        return NO_CLASS if shards.captions else _read_text(file, sidecars["txt"])
-    return None
-
-
-def _fields(record: dict[str, Any], wanted: str, labels: LabelFile) -> Written | None:
-    """`wanted` names one field, or several with commas between them, which are then like a table's columns."""
-    fields = {name.lower(): value for name, value in record.items()}
-    usual = [name for name in LABEL_TITLES if name in fields][:1]
-    titles = usual if not wanted else [wanted] if wanted.lower() in fields else list(map(str.strip, wanted.split(",")))
-    if not any(title.lower() in fields for title in titles):
-        return None
-    labels.titles, values = titles, [fields.get(title.lower()) for title in titles]
-    return as_cell(values[0]) if len(values) == 1 else tuple(str(as_cell(value)) for value in values)
+def _read_text(shard: BinaryIO, extent: Extent, limit: int = _LONGEST_TEXT) -> str:
+    return read_at(shard, extent.offset, min(extent.size, limit)).decode("utf-8-sig", "replace").strip()
 
 
 def _doubt_missing_shards(paths: Sequence[Path], split: str, images: int, scan: Scan) -> None:
-    """By the gaps in their numbers, and by the `_info.json` of timm's and Hugging Face's sets."""
-    names = [name for path in paths if (name := _SHARD_NAME.fullmatch(path.stem))]
-    if len(names) == len(paths) and len({name["prefix"] for name in names}) == 1:
+    """Look for gaps in the shards' numbers, and at the `_info.json` of timm's and Hugging Face's sets."""
+    if names := _numbered_names(paths):
         numbers = [int(name["number"]) for name in names]
         # Shards that are not named for their split may go on counting where another split's end.
         first = 0 if min(numbers) > 1 and words_of(names[0]["prefix"]) & SPLIT_WORDS else min(numbers)
         expected = int(names[0]["total"] or 0) or max(numbers) + 1 - first
         if expected > len(numbers):
-            scan.doubt(
-                PARTIAL,
-                f"{paths[0].parent} has {len(numbers)} {split} shards, but their numbers say {expected}. Restore the "
-                "others.",
-            )
+            fact = f"{paths[0].parent} has {len(numbers)} {split} shards, but their numbers say {expected}"
+            scan.doubt(PARTIAL, f"{fact}. Restore the others.")
     for info in (folder / "_info.json" for folder in paths[0].parents[:2]):
         scan.watch(info)
         with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, StopIteration):
             splits = json.loads(info.read_bytes())["splits"]
             declared = next(splits[name] for name in SPLIT_NAMES[split] if name in splits)["num_samples"]
             if declared > images:
-                scan.doubt(
-                    PARTIAL, f"The {split} shards hold {images} images, but {info} says {declared}. Restore the others."
-                )
-
-
-def _samples(members: list[Member], scan: Scan) -> Iterator[tuple[Member, dict[str, Member]]]:
-    """Each image with its other files by suffix. If a key comes more than once, its files are paired in order."""
-    by_key: dict[tuple[str, str], deque[Member]] = defaultdict(deque)
-    for member in members:
-        by_key[_key(member)].append(member)
-    labelled = {_short_key(key) for key, suffix in by_key if suffix in _SIDECARS}
-    plain_images = {key for key, suffix in by_key if is_image(f".{suffix}")}
-    # WebDataset ends a key at its first dot, as in 0.input.jpg with 0.output.cls. But names may have dots too.
-    by_short_key: dict[str, dict[str, Member]] = defaultdict(dict)
-    for (key, suffix), (first, *_) in by_key.items():
-        if suffix in _SIDECARS and key not in plain_images:
-            by_short_key[_short_key(key)][suffix] = first
-    for member in members:
-        key, suffix = _key(member)
-        if not is_image(member.parts[-1]):
-            if suffix not in _SIDECARS:
-                scan.skip(f"{_short_key(member.parts[-1])}.{suffix}" if "." in member.parts[-1] else member.parts[-1])
-        elif sidecars := {kind: by_key[key, kind].popleft() for kind in _SIDECARS if by_key.get((key, kind))}:
-            yield member, sidecars
-        elif key != _short_key(key) and _short_key(key) in labelled and _short_key(key) in plain_images:
-            scan.skip(member.parts[-1])  # A second image of a sample, such as its mask.
-        else:
-            yield member, by_short_key.pop(_short_key(key), {})
-
-
-def _short_key(key: str) -> str:
-    folder, slash, name = key.rpartition("/")
-    return folder + slash + name.partition(".")[0]
-
-
-def _read_text(shard: BinaryIO, member: Member, limit: int = _LONGEST_TEXT) -> str:
-    return read_at(shard, member.offset, min(member.size, limit)).decode("utf-8-sig", "replace").strip()
-
-
-def _refuse_captions(labels: list[str], shard: str) -> None:
-    """Labels that are nearly all different, and sentences of four words or more, are captions."""
-    if sum(label.count(" ") > 2 for label in set(labels)) > 0.9 * _LABELS_INSPECTED:
-        raise NoLabels(f"The .txt files in {shard} are captions. Set TEXT.ENABLED, or add .cls files.")
+                fact = f"The {split} shards hold {images} images, but {info} says {declared}"
+                scan.doubt(PARTIAL, f"{fact}. Restore the others.")
