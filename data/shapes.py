@@ -54,7 +54,7 @@ class Box(NamedTuple):
     height: float = 1.0
 
     def pixels(self, height: int, width: int, least: int = 0) -> tuple[slice, slice]:
-        """Its rows and columns in a frame of this size, at least `least` of each."""
+        """Return its rows and columns in a frame of this size, at least `least` of each."""
 
         def span(start: float, extent: float, size: int) -> slice:
             first = min(round(start * size), size - least)
@@ -77,7 +77,7 @@ Wanted = Callable[[float], Region]
 
 
 def patch_grid(aspect: float, seq_len: int, at_least: int = 0) -> tuple[int, int]:
-    """Rows and columns of patches: of the grids that fill `seq_len` as far as they can, the closest to `aspect`."""
+    """Return the rows and columns closest to `aspect`, among the grids that fill `seq_len` as far as they can."""
 
     def nearest_sides(ideal: float) -> set[int]:
         return {min(max(side, 1), seq_len) for side in (math.floor(ideal), math.ceil(ideal))}
@@ -90,7 +90,7 @@ def patch_grid(aspect: float, seq_len: int, at_least: int = 0) -> tuple[int, int
 
 
 def frame_size(shape: Shape, aspect: float) -> tuple[int, int]:
-    """The height and width in pixels at which a crop of this aspect is rendered. Only NaFlex depends on the aspect."""
+    """Return the height and width at which a crop of this aspect is rendered. Only NaFlex depends on the aspect."""
     if isinstance(shape, Square):
         return shape.size, shape.size
     if isinstance(shape, Rectangle):
@@ -100,7 +100,7 @@ def frame_size(shape: Shape, aspect: float) -> tuple[int, int]:
 
 
 def write_patches(frame: Image, out: Image) -> None:
-    """Copies `[H, W, C]` into `[N, P, P, C]` row by row, and zeroes the padding after the last patch."""
+    """Copy `[H, W, C]` into `[N, P, P, C]` row by row, and zero the padding after the last patch."""
     size = out.shape[1]
     rows, columns = frame.shape[0] // size, frame.shape[1] // size
     out[: rows * columns].reshape(rows, columns, size, -1)[:] = frame.reshape(rows, size, columns, -1).swapaxes(1, 2)
@@ -108,7 +108,7 @@ def write_patches(frame: Image, out: Image) -> None:
 
 
 def patch_positions(grids: NDArray[np.int64], seq_len: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """For `[B, 2]` grids: `patch_coord`, `[B, N, 2]` rows and columns that are zero on padding, and `patch_valid`."""
+    """Return `patch_coord` and `patch_valid` for `[B, 2]` grids. Coordinates are `[B, N, 2]`, and zero on padding."""
     index = np.arange(seq_len)
     valid = index < grids.prod(axis=1, keepdims=True)
     return np.stack(np.divmod(index * valid, grids[:, 1:]), axis=-1), valid

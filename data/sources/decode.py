@@ -45,7 +45,7 @@ class Decoding:
         return cls(bool(data.APPLY_EXIF), background, data.WHITE_LEVEL)
 
     def describe(self) -> dict[str, Any]:
-        """As pack.json has them."""
+        """Return the settings as pack.json has them."""
         background = list(self.background) if isinstance(self.background, tuple) else self.background
         return {"apply_exif": self.exif, "background": background, "white_level": self.white_level}
 
@@ -54,12 +54,12 @@ _DEFAULTS = Decoding()
 
 
 def decode(encoded: Encoded, decoding: Decoding = _DEFAULTS) -> Image:
-    """`[H, W, 3]` uint8 RGB, whatever the file's own colours and depth."""
+    """Return `[H, W, 3]` uint8 RGB, whatever the file's own colours and depth."""
     return decode_region(encoded, decoding, None)[0]
 
 
 def decode_region(encoded: Encoded, decoding: Decoding, wanted: Wanted | None) -> tuple[Image, tuple[int, int]]:
-    """The wanted region, perhaps at a reduced scale, and the height and width of the whole image.
+    """Return the wanted region, perhaps at a reduced scale, and the height and width of the whole image.
 
     For one of `pack`'s copies, those are the height and width of its original.
     """
@@ -72,37 +72,39 @@ def decode_region(encoded: Encoded, decoding: Decoding, wanted: Wanted | None) -
     if original and wanted:
         region = wanted(original.width / original.height)
         wanted = lambda _: region  # noqa: E731 - the copy's own aspect is rounded, and could draw another crop
-    if not (decoded := decode_plain_jpeg(encoded, wanted, decoding.exif, MAX_PIXELS)):
-        decoded = cut_region(_decode_any(encoded, decoding), wanted)
-    return decoded[0], (original.height, original.width) if original else decoded[1]
+    decoded = decode_plain_jpeg(encoded, wanted, decoding.exif, MAX_PIXELS)
+    image, size = decoded or cut_region(_decode_any(encoded, decoding), wanted)
+    return image, (original.height, original.width) if original else size
 
 
 def cut_region(image: Image, wanted: Wanted | None) -> tuple[Image, tuple[int, int]]:
+    """Return the wanted region of a decoded image, and that image's height and width."""
     height, width = image.shape[:2]
-    return image[wanted(width / height).box.pixels(height, width, least=1)] if wanted else image, (height, width)
+    if wanted:
+        image = image[wanted(width / height).box.pixels(height, width, least=1)]
+    return image, (height, width)
 
 
 def _decode_any(encoded: bytes, decoding: Decoding) -> Image:
     header = read_header(encoded)
-    is_laid = bool(decoding.background) and has_alpha(encoded, header)
-    if header.format != "AVIF" and not is_laid:
-        return _colours(encoded, header, decoding)
+    needs_background = bool(decoding.background) and has_alpha(encoded, header)
+    if header.format != "AVIF" and not needs_background:
+        return _decode_colours(encoded, header, decoding)
     image = open_with_pillow(encoded)  # OpenCV gets transparency wrong, and the orientation of an AVIF.
     image = PIL.ImageOps.exif_transpose(image) if decoding.exif else image
-    if not is_laid:
+    if not needs_background:
         return np.array(image.convert("RGB"))
     rgba = as_rgba(image)
     if is_deep(encoded, header):  # Pillow cuts or clips deep samples to 8 bits.
-        rgba[..., :3] = _colours(encoded, header, decoding)
+        rgba[..., :3] = _decode_colours(encoded, header, decoding)
     return on_background(rgba, decoding.background)
 
 
-def _colours(encoded: bytes, header: Any, decoding: Decoding) -> Image:
-    """Without the alpha channel."""
-    pnm_maximum = _pnm_maximum(encoded)
-    image = read_samples(encoded, header, decoding.exif, keeps_depth=bool(decoding.white_level or pnm_maximum))
+def _decode_colours(encoded: bytes, header: Any, decoding: Decoding) -> Image:
+    """Decode to 8-bit RGB with OpenCV, which drops the alpha channel."""
+    white_level, pnm_maximum = decoding.white_level, _pnm_maximum(encoded)
+    image = read_samples(encoded, header, decoding.exif, keeps_depth=bool(white_level or pnm_maximum))
     if image.dtype != np.uint8:
-        white_level = decoding.white_level
         image = to_eight_bits(image, pnm_maximum if pnm_maximum and white_level in (None, AUTO) else white_level)
         if header.format == "TIFF" and is_min_white(header):
             image = 255 - image  # OpenCV only does this when it reduces the depth itself.
@@ -112,7 +114,7 @@ def _colours(encoded: bytes, header: Any, decoding: Decoding) -> Image:
 
 
 def read_samples(encoded: bytes, header: Any, exif: bool = False, keeps_depth: bool = True) -> NDArray[Any]:
-    """The file's grey or RGB values."""
+    """Return the file's grey or RGB values, unscaled."""
     flags = cv2.IMREAD_COLOR_RGB | (0 if exif else cv2.IMREAD_IGNORE_ORIENTATION)
     if header.format == "TIFF" and header.mode in ("F", "I"):
         image = _with_opencv(encoded, cv2.IMREAD_UNCHANGED)  # OpenCV cannot turn 32-bit grey into colour.
@@ -127,7 +129,7 @@ def read_samples(encoded: bytes, header: Any, exif: bool = False, keeps_depth: b
 
 
 def is_deep(encoded: bytes, header: Any) -> bool:
-    """Whether its samples have more than 8 bits."""
+    """Return whether its samples have more than 8 bits."""
     if header.format == "PNG":
         return encoded[24] == 16
     if header.format == "TIFF":
@@ -137,6 +139,7 @@ def is_deep(encoded: bytes, header: Any) -> bool:
 
 
 def is_min_white(tiff: Any) -> bool:
+    """Return whether 0 means white."""
     return bool(tiff.tag_v2.get(_PHOTOMETRIC) == _MIN_IS_WHITE)
 
 
@@ -150,7 +153,7 @@ def has_alpha(encoded: bytes, header: Any) -> bool:
 
 
 def as_rgba(image: PIL.Image.Image) -> Image:
-    """The colours of a deep image are not to be used."""
+    """Convert to RGBA. Of an image of more than 8 bits, only the alpha channel is right."""
     rgba = np.array(image.convert("RGBA"))
     if image.mode.startswith("I") and "transparency" in image.info:  # Pillow compares the clipped values.
         rgba[..., 3] = np.where(np.array(image) == image.info["transparency"], 0, 255)
@@ -158,6 +161,7 @@ def as_rgba(image: PIL.Image.Image) -> Image:
 
 
 def open_with_pillow(encoded: bytes) -> PIL.Image.Image:
+    """Decode with Pillow, whose errors become a `DataError`."""
     try:
         with warnings.catch_warnings(action="ignore"):
             image = PIL.Image.open(io.BytesIO(_without_metadata(encoded)))
@@ -170,7 +174,7 @@ def open_with_pillow(encoded: bytes) -> PIL.Image.Image:
 
 
 def _without_metadata(encoded: bytes) -> bytes:
-    """Pillow refuses a PNG with a large profile or text."""
+    """Drop a PNG's profile and text, which Pillow refuses if they are large."""
     if not encoded.startswith(_PNG_START):
         return encoded
     kept, start = [encoded[:8]], 8
@@ -183,6 +187,7 @@ def _without_metadata(encoded: bytes) -> bytes:
 
 
 def inflate(packed: bytes, window: int) -> bytes:
+    """Decompress at most `MAX_BYTES`. `window` is zlib's `wbits`."""
     inflater = zlib.decompressobj(window)
     try:
         data = inflater.decompress(packed, MAX_BYTES)
@@ -194,12 +199,12 @@ def inflate(packed: bytes, window: int) -> bytes:
 
 
 def unzipped(encoded: bytes) -> bytes:
-    """A few members of ImageNet's fall11 release are gzipped."""
+    """Decompress a gzipped file, as a few in ImageNet's fall11 release are. Any other is returned as it is."""
     return inflate(encoded, zlib.MAX_WBITS | 16) if encoded.startswith(_GZIP_START) else encoded
 
 
 def read_header(encoded: bytes) -> Any:
-    """The image as Pillow opens it, without decoding. Too many pixels are an error: a small file can hold gigabytes."""
+    """Open an image with Pillow, without decoding. Too many pixels are an error: a small file can hold gigabytes."""
     encoded = unzipped(encoded)
     if encoded.startswith(_PNG_START):  # Show Pillow only the first chunk, as it refuses large metadata.
         encoded = encoded[:33] + b"\0\0\0\0IDAT"
@@ -218,7 +223,7 @@ def read_header(encoded: bytes) -> Any:
 
 
 def image_size(encoded: bytes, decoding: Decoding) -> tuple[int, int]:
-    """The width and height that `decode` gives or, for a copy, those of its original."""
+    """Return the width and height that `decode` gives or, for a copy, those of its original."""
     if original := original_of(encoded):
         return max(1, original.width), max(1, original.height)
     header = read_header(encoded)
@@ -226,9 +231,7 @@ def image_size(encoded: bytes, decoding: Decoding) -> tuple[int, int]:
         # PNG, TIFF, WebP and AVIF each store their orientation in their own way. Only decoding shows what it does.
         height, width = decode(encoded, decoding).shape[:2]
         return width, height
-    on_its_side = (
-        decoding.exif and header.format in ("JPEG", "MPO", "WEBP") and header.getexif().get(ORIENTATION, 1) > 4
-    )
+    on_its_side = decoding.exif and header.format in ("JPEG", "MPO") and header.getexif().get(ORIENTATION, 1) > 4
     return (header.height, header.width) if on_its_side else (header.width, header.height)
 
 
@@ -244,7 +247,7 @@ def _why_unreadable(encoded: bytes) -> str:
 
 
 def _pnm_maximum(encoded: bytes) -> int | None:
-    """The value that means white in a PGM or PPM file, if OpenCV would not scale to it."""
+    """Return the value that means white in a PGM or PPM file, if OpenCV would not scale to it."""
     header = _PNM_HEADER.match(encoded[:4096])
     if not header:
         return None
@@ -262,7 +265,7 @@ def _with_opencv(encoded: bytes, flags: int) -> Image | None:
 
 
 def _decode_without_end(encoded: bytes, flags: int) -> Image | None:
-    """Decodes a JPEG that lacks only its end marker.
+    """Decode a JPEG that lacks only its end marker.
 
     With the marker added, libjpeg would also accept a truncated image and fill it with grey. So decode a second time
     with junk before the marker: only a complete image comes out the same.

@@ -9,13 +9,12 @@ import itertools
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,48 +42,60 @@ _MD5 = re.compile('"?([0-9a-f]{16})[0-9a-f]{16}"?')
 _MOST_CACHED, _IMAGES_PER_CHUNK = 50_000_000, 256
 
 
+class _FileFacts(NamedTuple):
+    """What is known of each image without reading it."""
+
+    stamps: NDArray[np.uint64]  # A hash of its place, size and dates.
+    sizes: NDArray[np.uint32]
+    etag_ids: NDArray[np.uint64]  # The id that its ETag suggests, or 0.
+
+
 def id_and_checksum(encoded: Encoded) -> tuple[int, int]:
-    """A copy from `pack` holds only the checksum of its original. The pack's index has the id."""
+    """Hash an image's bytes. A copy from `pack` gives only its original's checksum: the pack's index has the id."""
     if original := original_of(encoded):
         return 0, original.checksum
     return int.from_bytes(hashlib.md5(encoded, usedforsecurity=False).digest()[:8]), zlib.crc32(encoded)
 
 
 def with_ids(source: Source, reads: bool, renews: bool = False) -> Source:
-    """Returns the source with its `identities`. Unless it `reads`, it has only the ids that a pack or bucket lists.
+    """Return the source with its `identities`. Unless it `reads`, it has only the ids that a pack or bucket lists.
 
     With `renews`, even a large source is searched for files that were overwritten.
     """
     is_watched = len(source) <= MOST_READ
-    if len(source.identities) and (source.identities["checksum"].all() or not reads) and (is_watched or not renews):
+    has_ids = len(source.identities) and (source.identities["checksum"].all() or not reads)
+    if has_ids and (is_watched or not renews):
         return source
-    stamps = cache(lambda: _stamps(source))
-    version = hashlib.sha256(stamps()[0].data).hexdigest() if renews or is_watched else ""
+    facts = _file_facts(source) if renews or is_watched else None
+    version = hashlib.sha256(facts.stamps.data).hexdigest() if facts else ""
     return source.derive(
-        f"ids {reads} {version}", lambda index: replace(index, identities=identities_of(source, reads, stamps))
+        f"ids {reads} {version}", lambda index: replace(index, identities=identities_of(source, reads, facts))
     )
 
 
-def identities_of(source: Source, reads: bool, stamps: Callable[[], Any] | None = None) -> Identities:
-    """`stamps` gives the result of `_stamps`, if the caller has that already."""
+def identities_of(source: Source, reads: bool, facts: _FileFacts | None = None) -> Identities:
+    """Work out what `with_ids` caches."""
     rows = np.zeros(len(source), IDENTITY)
     rows["name"], rows["size"] = _name_hashes(source.index), source.index.records["size"]
     if source.packed:
         _take_packed_ids(source.index, rows)
     if reads or source.makes_requests or len(source) <= MOST_SIZED:
-        stamp, rows["size"], listed = stamps() if stamps else _stamps(source)
+        stamps, rows["size"], etag_ids = facts or _file_facts(source)
         if reads:
-            _read_unknown(source, rows, stamp)
-        elif (first := np.flatnonzero(listed)[:1]).size and _read(source, first)["id"] == listed[first]:
-            rows["id"] = listed  # Under some kinds of encryption, an ETag only looks like an MD5.
+            _read_unknown(source, rows, stamps)
+        elif etag_ids.any():
+            first = np.flatnonzero(etag_ids)[:1]  # Under some kinds of encryption, an ETag only looks like an MD5.
+            if _read(source, first)["id"] == etag_ids[first]:
+                rows["id"] = etag_ids
     return rows
 
 
 def _name_hashes(index: Index) -> NDArray[np.uint64]:
-    """The path is the same in a folder, in an archive of it and in a list of its files, wherever they lie."""
+    """Hash each image's stem and path. The path is the same in a folder, an archive of it and a list of its files."""
     top = os.path.commonpath(index.containers)
     folders = [path[len(top) + 1 :] for path in index.containers]
     folders += ["" if group == NO_CLASS or not isinstance(group, str) else group for group in index.groups]
+    # A CRC can be continued, so each folder is hashed only once.
     starts = np.array([zlib.crc32(name_bytes(f"{folder}/" if folder else "")) for folder in folders])
     is_file, containers = index.records["kind"] == FILE, index.records["container"]
     of_image = np.where(is_file, containers, index.group_rows + len(index.containers))
@@ -107,10 +118,12 @@ def _take_packed_ids(index: Index, rows: Identities) -> None:
             rows["id"][images], rows["checksum"][images] = packed["id"], packed["checksum"]
 
 
-def _stamps(source: Source) -> tuple[NDArray[np.uint64], NDArray[np.uint32], NDArray[np.uint64]]:
-    """For each image: a hash of its place, size and dates; its size; and the id that its ETag suggests, or 0."""
+def _file_facts(source: Source) -> _FileFacts:
     index, records = source.index, source.index.records
-    stamps, sizes, listed = np.zeros(len(source), np.uint64), records["size"].copy(), np.zeros(len(source), np.uint64)
+    stamps, etag_ids = np.zeros((2, len(source)), np.uint64)
+    sizes = records["size"].copy()
+
+    # A member of an archive changes only when the archive does.
     archived = np.flatnonzero(records["kind"] != FILE)
     _, firsts, of_image = np.unique(records["container"][archived], return_index=True, return_inverse=True)
     of_archives = [_hash(index.containers[records[row][0]], source.stamp(row)) for row in archived[firsts].tolist()]
@@ -121,14 +134,14 @@ def _stamps(source: Source) -> tuple[NDArray[np.uint64], NDArray[np.uint32], NDA
         for image in files.tolist():
             size, etag, *_ = stamp = source.stamp(image) or (0, "")
             stamps[image], sizes[image] = _hash(source.location(image), stamp), size % 2**32
-            listed[image] = int(md5[1], 16) if (md5 := _MD5.fullmatch(str(etag))) else 0
-    elif len(files):
+            etag_ids[image] = int(md5[1], 16) if (md5 := _MD5.fullmatch(str(etag))) else 0
+    elif len(files):  # This runs at every start, so it decodes no names and builds no lists of tuples.
         folders, names = [name_bytes(f"{path}/") for path in index.containers], index.names.tobytes()
         ends = np.append(0, index.name_ends)
         places = zip(records["container"][files].tolist(), ends[files].tolist(), ends[files + 1].tolist(), strict=True)
         facts = (_stamp_and_size(folders[row] + names[start:end]) for row, start, end in places)
         stamps[files], sizes[files] = np.fromiter(itertools.chain.from_iterable(facts), np.int64).reshape(-1, 2).T
-    return stamps, sizes, listed
+    return _FileFacts(stamps, sizes, etag_ids)
 
 
 def _stamp_and_size(path: bytes) -> tuple[int, int]:
@@ -144,7 +157,7 @@ def _hash(*things: object) -> int:
 
 
 def _read_unknown(source: Source, rows: Identities, stamps: NDArray[np.uint64]) -> None:
-    """Fills in the rows that lack a checksum. It reads only the files whose stamps are not in this machine's cache."""
+    """Fill in the rows that lack a checksum, reading only the files whose stamps are not in this machine's cache."""
     if not len(unknown := np.flatnonzero(rows["checksum"] == 0)):
         return
     with writing_to_cache(path := cache_folder() / f"ids-1-{_hash(source.origin):016x}"):
@@ -172,18 +185,17 @@ def _read(source: Source, images: NDArray[np.int64]) -> NDArray[Any]:
 def for_each_image(
     source: Source, images: NDArray[np.int64], function: Callable[[int], Any], if_bad: Any, threads: int = 8
 ) -> list[Any]:
-    """Calls `function` in threads. An unreadable image gives `if_bad`: training decides what to do about it."""
+    """Call `function` for each image, in threads. An unreadable one gives `if_bad`: training will deal with it."""
 
     def attempt(image: int) -> Any:
         try:
             return with_retries(lambda: function(image))
+        except ArchiveChanged:
+            raise
         except (DataError, OSError) as error:
             if is_transient(error):
-                raise DataError(
-                    f"Cannot read {source.location(image)}: {error}. Check the disk or the network."
-                ) from error
-            if isinstance(error, ArchiveChanged):
-                raise
+                name = source.location(image)
+                raise DataError(f"Cannot read {name}: {error}. Check the disk or the network.") from error
             return if_bad
 
     def of_chunk(chunk: NDArray[np.int64]) -> list[Any]:
@@ -192,30 +204,30 @@ def for_each_image(
 
     chunks = np.array_split(images, max(8, len(images) // _IMAGES_PER_CHUNK))
     with ThreadPoolExecutor(threads) as pool:
-        return [
-            result for results in progress(pool.map(of_chunk, chunks), "reading", len(chunks)) for result in results
-        ]
+        return list(itertools.chain.from_iterable(progress(pool.map(of_chunk, chunks), "reading", len(chunks))))
 
 
 def content_keys(rows: Identities) -> NDArray[np.uint64]:
-    """For caching what is computed from each image's bytes. The size tells a shrunk copy from its original."""
+    """Return keys for caching what is computed from each image. The size tells a shrunk copy from its original."""
     keys = rows["id"] + (rows["checksum"].astype(np.uint64) << np.uint64(32)) + rows["size"]
     return np.where(is_known(rows), keys, rows["name"])
 
 
 def is_known(rows: Identities) -> NDArray[np.bool_]:
-    """Whether anything is known of each image's bytes."""
+    """Return whether anything is known of each image's bytes."""
     return np.asarray((rows["id"] != 0) | (rows["checksum"] != 0))
 
 
 def differ(first: Identities, second: Identities) -> NDArray[np.bool_]:
-    """For each pair of rows, whether their bytes are known to differ."""
-    ids, sums = ((first[key] != second[key]) & (first[key] != 0) & (second[key] != 0) for key in ("id", "checksum"))
-    return np.asarray(ids | sums)
+    """Return for each pair of rows whether their bytes are known to differ."""
+    differs = np.zeros(len(first), bool)
+    for field in ("id", "checksum"):
+        differs |= (first[field] != second[field]) & (first[field] != 0) & (second[field] != 0)
+    return differs
 
 
 def is_among(rows: Identities, others: Identities) -> NDArray[np.bool_]:
-    """Whether each image has the bytes of one of the `others`. Checksums decide only where an id is not known."""
+    """Return whether each image has the bytes of one of the `others`. Checksums decide where an id is not known."""
     found = np.isin(rows["id"], others["id"][others["id"] != 0])
     lacks_id, sums = rows["id"] == 0, others["checksum"]
     found |= np.isin(rows["checksum"], sums[(sums != 0) & (others["id"] == 0)])
@@ -224,69 +236,83 @@ def is_among(rows: Identities, others: Identities) -> NDArray[np.bool_]:
 
 
 def match_images(rows: Identities, others: Identities) -> NDArray[np.int32]:
-    """For each image, the index of one with its bytes among the `others`, or `NO_MATCH`. No index comes twice.
+    """Return for each image the index of one with its bytes among the `others`, or `NO_MATCH`.
 
-    Among copies, one with the same path is preferred, and then one with the same file name.
+    No index comes twice. Among copies, one with the same path is preferred, and then one with the same file name.
     """
     matches, is_taken = np.full(len(rows), NO_MATCH, np.int32), np.zeros(len(others), bool)
-
-    def pair(keys_of: Callable[[Identities], Any], is_usable: Callable[[Identities], Any]) -> None:
-        seeking = np.flatnonzero((matches == NO_MATCH) & is_usable(rows))
-        free = np.flatnonzero(~is_taken & is_usable(others))
-        found = pair_up(keys_of(rows[seeking]), keys_of(others[free]))
+    for (keys, has_key), (other_keys, other_has_key) in zip(_match_keys(rows), _match_keys(others), strict=True):
+        seeking, free = np.flatnonzero(has_key & (matches == NO_MATCH)), np.flatnonzero(other_has_key & ~is_taken)
+        found = pair_up(keys[seeking], other_keys[free])
         seeking, taken = seeking[found != NO_MATCH], free[found[found != NO_MATCH]]
         is_same = ~differ(rows[seeking], others[taken])
-        matches[seeking[is_same]], is_taken[taken[is_same]] = taken[is_same], True
-
-    for field, part in itertools.product(("id", "checksum"), (~np.uint64(0), STEM, np.uint64(0))):
-        pair(lambda each: each[field] + (each["name"] & part), lambda each: each[field] != 0)  # noqa: B023
-    # Among files that were read, those that could not be have only their paths.
-    pair(lambda each: each["name"], lambda each: ~is_known(each) & (each["size"] == 0) & is_known(each).any())
+        matches[seeking[is_same]] = taken[is_same]
+        is_taken[taken[is_same]] = True
     return matches
 
 
+def _match_keys(rows: Identities) -> Iterator[tuple[NDArray[np.uint64], NDArray[np.bool_]]]:
+    """Yield the keys to match images by, from the best to the worst, each with the images that have it."""
+    for content in (rows["id"], rows["checksum"].astype(np.uint64)):
+        has_content = content != 0
+        yield content + rows["name"], has_content
+        yield content + (rows["name"] & STEM), has_content
+        yield content, has_content
+    # Among files that were read, those that could not be have only their paths.
+    yield rows["name"], ~is_known(rows) & (rows["size"] == 0) & is_known(rows).any()
+
+
 def pair_up(wanted: NDArray[np.uint64], offered: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """For the n-th occurrence of each wanted key, the index of its n-th occurrence among the offered ones."""
+    """Return for the n-th occurrence of each wanted key the index of its n-th among the offered, or `NO_MATCH`."""
     found = np.full(len(wanted), NO_MATCH)
     if len(offered) and len(wanted):
         offered_order, wanted_order = np.argsort(offered, kind="stable"), np.argsort(wanted, kind="stable")
         offered, wanted = offered[offered_order], wanted[wanted_order]
-        places = np.searchsorted(offered, wanted) + np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
+        occurrences = np.arange(len(wanted)) - np.searchsorted(wanted, wanted)
+        places = np.searchsorted(offered, wanted) + occurrences
         is_there = (places < len(offered)) & (offered.take(places, mode="clip") == wanted)
         found[wanted_order[is_there]] = offered_order[places[is_there]]
     return found
 
 
 def find_copies(source: Source, other: Source) -> NDArray[np.bool_]:
-    """Which images of `source` have the bytes of one in `other`, without reading either whole.
+    """Return which images of `source` have the bytes of one in `other`, without reading either split whole.
 
-    Only files of equal size can be copies. Those are compared by their first bytes, and then read. That is
-    done for all with the same path, and for up to an eighth of the images besides, beginning with the rarest sizes.
+    Without ids, only files of equal size can be copies. Those are compared by their first bytes, and then read. That
+    is done for all with the same path, and for up to an eighth of the images besides.
     """
-    sources = (source, other)
-    rows = [each.identities if len(each.identities) else identities_of(each, reads=False) for each in sources]
-    if all(is_known(each[each["size"] > 0]).all() and each["size"].any() for each in rows):
-        return is_among(*rows)
-    has_sizes = all(each["size"].any() for each in rows)
-    keys = [each["size"] if has_sizes else each["name"] & STEM for each in rows]
-    values, counts = np.unique(np.concatenate(keys), return_counts=True)
-    is_shared = np.isin(values, keys[0]) & np.isin(values, keys[1])
-    values, counts = values[is_shared], counts[is_shared]
-    rarest = np.argsort(counts, kind="stable")
-    chosen = values[rarest[np.cumsum(counts[rarest]) <= max(64, len(source) // 8)]]
-    places = [each["name"] + each["size"] * has_sizes for each in rows]
-    suspects = [np.flatnonzero(np.isin(keys[n], chosen) | np.isin(places[n], places[1 - n])) for n in (0, 1)]
+    rows, others = (each.identities if len(each.identities) else identities_of(each, False) for each in (source, other))
+    if all(is_known(each[each["size"] > 0]).all() and each["size"].any() for each in (rows, others)):
+        return is_among(rows, others)
+
+    has_sizes = rows["size"].any() and others["size"].any()
+    keys, other_keys = (each["size"] if has_sizes else each["name"] & STEM for each in (rows, others))
+    paths, other_paths = (each["name"] + each["size"] * has_sizes for each in (rows, others))
+    rare, sharing = _rarest_shared(keys, other_keys, most=max(64, len(source) // 8))
+    ours = np.flatnonzero(np.isin(keys, rare) | np.isin(paths, other_paths))
+    theirs = np.flatnonzero(np.isin(other_keys, rare) | np.isin(other_paths, paths))
     log.info(
-        f"Compared {sum(map(len, suspects)):,} of the {counts.sum():,} files that have the same "
+        f"Compared {len(ours) + len(theirs):,} of the {sharing:,} files that have the same "
         f"{'size' if has_sizes else 'name'} in both splits. DATA.ALLOW_OVERLAP false compares all files."
     )
-    heads = [_heads(sources[n], suspects[n]) << np.uint64(32) ^ keys[n][suspects[n]] for n in (0, 1)]
-    suspects = [suspects[n][np.isin(heads[n], heads[1 - n])] for n in (0, 1)]
+    heads, other_heads = _hash_heads(source, ours) ^ keys[ours], _hash_heads(other, theirs) ^ other_keys[theirs]
+    ours, theirs = ours[np.isin(heads, other_heads)], theirs[np.isin(other_heads, heads)]
     is_copy = np.zeros(len(source), bool)
-    is_copy[suspects[0]] = is_among(*map(_read, sources, suspects))
+    is_copy[ours] = is_among(_read(source, ours), _read(other, theirs))
     return is_copy
 
 
-def _heads(source: Source, images: NDArray[np.int64]) -> NDArray[np.uint64]:
+def _rarest_shared(keys: NDArray[Any], others: NDArray[Any], most: int) -> tuple[NDArray[Any], int]:
+    """Return the rarest keys that both sides have, up to `most` files, and the number of files with any shared key."""
+    values, counts = np.unique(np.concatenate([keys, others]), return_counts=True)
+    is_shared = np.isin(values, keys) & np.isin(values, others)
+    values, counts = values[is_shared], counts[is_shared]
+    rarest = np.argsort(counts, kind="stable")
+    return values[rarest[np.cumsum(counts[rarest]) <= most]], int(counts.sum())
+
+
+def _hash_heads(source: Source, images: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Return a checksum of each image's first bytes, in the high half of a word."""
     threads = 8 if source.makes_requests else 1  # On a disk, switching between them would take longer than reading.
-    return np.array(for_each_image(source, images, lambda row: zlib.crc32(source.head(row)), 0, threads), np.uint64)
+    checksums = for_each_image(source, images, lambda image: zlib.crc32(source.head(image)), 0, threads)
+    return np.array(checksums, np.uint64) << np.uint64(32)

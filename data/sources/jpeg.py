@@ -35,7 +35,7 @@ class _Header(NamedTuple):
 def decode_plain_jpeg(
     encoded: bytes, wanted: Wanted | None, exif: bool, max_pixels: int
 ) -> tuple[Image, tuple[int, int]] | None:
-    """The wanted region, and the whole image's height and width. None leaves the file to the general decoder.
+    """Return the wanted region, and the whole image's height and width. None leaves the file to the general decoder.
 
     Training and evaluation both come through here, so they agree on which damaged files they accept.
     """
@@ -66,7 +66,7 @@ def decode_plain_jpeg(
 
 
 def jpeg_complaint(encoded: bytes) -> str | None:
-    """What the decoder has to say about a JPEG that it decodes all the same, such as "premature end of data"."""
+    """Return the warning about a JPEG that decodes all the same, such as "premature end of data"."""
     try:
         simplejpeg.decode_jpeg(encoded, min_height=1, min_width=1)  # The smallest scale still reads all the data.
     except ValueError as error:
@@ -77,7 +77,7 @@ def jpeg_complaint(encoded: bytes) -> str | None:
 
 
 def _largest_reduction(region: Region, size: tuple[int, int]) -> int:
-    """The crop must stay at least as large as it will be rendered, so that the resize still only shrinks it."""
+    """Return 1, 2, 4 or 8. The crop stays at least as large as it will be rendered, so the resize only shrinks it."""
     if size[0] * size[1] < MIN_PIXELS_TO_REDUCE or min(size) < 64:
         return 1
     shrunk_by = min(region.box.height * size[0] / region.height, region.box.width * size[1] / region.width)
@@ -85,7 +85,7 @@ def _largest_reduction(region: Region, size: tuple[int, int]) -> int:
 
 
 def _decode_rows(encoded: bytes, header: _Header, rows: int, scale: int, out: Image) -> bool:
-    """Decodes the first `rows` rows, reduced by `scale`, into the top of `out`. Returns whether that worked."""
+    """Decode the first `rows` rows, reduced by `scale`, into the top of `out`. Return whether that worked."""
     shape, view = (math.ceil(rows / scale), out.shape[1], 3), memoryview(encoded)
     out[shape[0] - 1, -1] = _UNWRITTEN
     # Write the smaller height into the frame header. Strict mode would then object to the data that is left over.
@@ -101,7 +101,7 @@ def _decode_rows(encoded: bytes, header: _Header, rows: int, scale: int, out: Im
 
 
 def turned(stored: Image, orientation: int) -> Image:
-    """A view of the stored pixels that is upright."""
+    """Return an upright view of the stored pixels, given their EXIF orientation."""
     if orientation in (3, 4, 6, 7):
         stored = stored[::-1]
     if orientation in (2, 3, 7, 8):
@@ -110,7 +110,7 @@ def turned(stored: Image, orientation: int) -> Image:
 
 
 def _read_header(encoded: bytes, exif: bool) -> _Header | None:
-    """None for a rare kind of JPEG, for one without an end marker, and for EXIF data that cannot be read."""
+    """Parse the segments before the scan. Return None for a rare kind of JPEG, no end marker or unreadable EXIF."""
     offset, frame, orientation = 2, None, None
     for _ in range(_MAX_SEGMENTS):
         if offset + 10 > len(encoded) or encoded[offset] != 0xFF:

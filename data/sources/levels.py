@@ -25,14 +25,17 @@ def is_transparent(rgba: Image) -> bool:
 
 
 def on_background(rgba: Image, colour: Colour | str | None) -> Image:
-    if is_transparent(rgba) and (colour := choose_background([contrasts(rgba)]) if colour == AUTO else colour):
-        image = PIL.Image.fromarray(rgba)
-        rgba = np.array(PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, colour), image))
+    """Lay an image on a colour, or with `AUTO` on the one that suits it. Without a colour, drop its alpha channel."""
+    if is_transparent(rgba):
+        colour = choose_background([contrasts(rgba)]) if colour == AUTO else colour
+        if colour:
+            image = PIL.Image.fromarray(rgba)
+            rgba = np.array(PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, colour), image))
     return np.ascontiguousarray(rgba[..., :3])
 
 
 def contrasts(rgba: Image) -> list[float]:
-    """The spread of its levels on each of `BACKGROUNDS`, and last without its alpha channel."""
+    """Return the spread of its levels on each of `BACKGROUNDS`, and last without its alpha channel."""
     step = max(1, min(rgba.shape[:2]) // 256)
     small = np.ascontiguousarray(rgba[::step, ::step])
     spreads = [float(on_background(small, colour).std(axis=(0, 1)).max()) for colour in (*BACKGROUNDS, None)]
@@ -41,7 +44,7 @@ def contrasts(rgba: Image) -> list[float]:
 
 
 def choose_background(images: Sequence[Sequence[float]]) -> Colour | None:
-    """The first colour on which all images show, given their `contrasts`. None if alpha hides all that they hold."""
+    """Return the first colour on which all images show, given their `contrasts`, or None if alpha hides them."""
     on_colours, without_alpha = np.array(images)[:, :-1], np.array(images)[:, -1]
     best = on_colours.max(axis=1)
     if np.mean((best == 0) & (without_alpha > 0)) > 0.5:
@@ -51,7 +54,7 @@ def choose_background(images: Sequence[Sequence[float]]) -> Colour | None:
 
 
 def bits_used(values: NDArray[Any]) -> int:
-    """The depth of the sensor that gave these integers, from 8 to 16. Hot pixels, which stand alone, do not count."""
+    """Return the depth of the sensor that gave these integers, from 8 to 16. Single hot pixels do not count."""
     values = values.clip(0, 65535).astype(np.uint16) if values.dtype != np.uint16 else values
     if (is_gap := values == 65535).mean() < _GAP_SHARE:
         values = np.where(is_gap, np.uint16(0), values)
@@ -60,7 +63,7 @@ def bits_used(values: NDArray[Any]) -> int:
 
 
 def to_eight_bits(values: NDArray[Any], white_level: float | str | None) -> Image:
-    """Scales 0 to `white_level` to 0 to 255, and clips what lies outside."""
+    """Scale 0 to `white_level` to 0 to 255. What lies outside is clipped only if the level is given as a number."""
     if not np.isfinite(values).all():
         raise DataError("it has floating-point samples that are not finite")
     is_float, may_clip = values.dtype.kind == "f", isinstance(white_level, int | float)
@@ -68,16 +71,12 @@ def to_eight_bits(values: NDArray[Any], white_level: float | str | None) -> Imag
         white_level = None if is_float else 2 ** bits_used(values) - 1
     if white_level is None and values.dtype == np.uint16:
         return np.asarray(values >> 8, np.uint8)  # As OpenCV reduces them.
-    white_level = white_level or (1 if is_float else 65535)
+    full_scale = 1 if is_float else 65535
+    white_level, fault = white_level or full_scale, None
     if may_clip and np.mean(values > white_level) > 0.5:
-        raise DataError(
-            f"most of its samples are above the white level of {white_level:g}, and they reach {values.max():g}. "
-            "Set DATA.WHITE_LEVEL to the value that means white"
-        )
-    is_outside = values.min() < -0.01 * white_level or values.max() > 1.01 * (1 if is_float else 65535)
-    if is_outside and not may_clip:
-        raise DataError(
-            f"its {8 * values.itemsize}-bit samples run from {values.min():g} to {values.max():g}. "
-            "Set DATA.WHITE_LEVEL to the value that means white"
-        )
+        fault = f"most of its samples are above the white level of {white_level:g}, and they reach {values.max():g}"
+    elif not may_clip and (values.min() < -0.01 * white_level or values.max() > 1.01 * full_scale):
+        fault = f"its {8 * values.itemsize}-bit samples run from {values.min():g} to {values.max():g}"
+    if fault:
+        raise DataError(f"{fault}. Set DATA.WHITE_LEVEL to the value that means white")
     return np.asarray((values * np.float32(255 / white_level)).round().clip(0, 255), np.uint8)

@@ -20,6 +20,7 @@ def is_transient(error: BaseException | None) -> bool:
 
 
 def with_retries(read: Callable[[], T]) -> T:
+    """Call `read`, and again after a pause if it fails in a way that may pass."""
     for seconds in RETRY_SECONDS:
         try:
             return read()
@@ -31,5 +32,5 @@ def with_retries(read: Callable[[], T]) -> T:
 
 
 def is_images_fault(error: DataError) -> bool:
-    """Whether the image is damaged or missing, as opposed to the storage failing or changing under us."""
+    """Return whether the image is damaged or missing, as opposed to the storage failing or changing under us."""
     return not isinstance(error, ArchiveChanged) and not is_transient(error.__cause__)

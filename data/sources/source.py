@@ -1,10 +1,11 @@
-"""Reading encoded images through an index."""
+"""Opening a split as a `Source`, which reads its encoded images through an index."""
 
 import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,9 @@ from vitkiln.utils.log import log
 from vitkiln.utils.storage.files import Part, Storage, open_archive
 from vitkiln.utils.storage.places import keep_copies, storage_of
 
+_BY_FOLDER = ("folder", "tar", "zip")  # The layouts in which folders may be the classes.
+_FEW_CLASSES = 8  # More folders than this are classes, whatever they are called.
+
 
 class Source:
     """One split: a length, `read(i)`, classes and names. It keeps no file open, so any process may read."""
@@ -55,10 +59,13 @@ class Source:
         """`packed` is what `pack` recorded, if it wrote this split. `parent` is the source that it was derived from."""
         self.origin, self._file, self.packed, self.found, self.parent = origin, file, packed, found, parent
         self.holdout: Any = parent.holdout if parent else None  # The `Holdout` that chose these images, if any.
+        self.fingerprint = file.fingerprint
+        self.cache_key = f"{file.path.name}-{file.checksum:x}"  # For caches. It changes whenever the index does.
         self.doubts: list[Doubt] = parent.doubts if parent else file.scan.doubts
         self.declared_classes: list[str] | None = packed["classes"] if packed else None
         self._storages: list[Storage] = list(map(storage_of, file.index.containers))
         self._remote = [storage for storage in dict.fromkeys(self._storages) if storage.makes_requests]
+        self.makes_requests = bool(self._remote)
 
     @property
     def index(self) -> Index:
@@ -74,22 +81,14 @@ class Source:
         return self.parent.whole if self.parent and len(self.parent.identities) else self
 
     @property
-    def fingerprint(self) -> str:
-        return self._file.fingerprint
-
-    @property
     def classes(self) -> list[str]:
         return self.index.classes
-
-    @property
-    def cache_key(self) -> str:
-        """A key for caching things about these images. It changes whenever the index does."""
-        return f"{self._file.path.name}-{self._file.checksum:x}"
 
     def __len__(self) -> int:
         return len(self.index.records)
 
     def location(self, index: int) -> str:
+        """Return where an image lies, for people to read."""
         container, kind, _, _ = self.index.records[index].item()
         path, name = self._storages[container].name(self.index.containers[container]), self.index.name(index)
         if kind == FILE:
@@ -116,7 +115,7 @@ class Source:
         return bytes(text).decode("utf-8-sig", "replace").strip() or None
 
     def head(self, index: int, length: int = 4096) -> bytes:
-        """The start of the image's file. Of a file on a disk, it reads no more."""
+        """Return the start of an image's file. Of a file on a disk, no more is read."""
         storage, (path, _, size) = self._part(index)
         if size is not None or storage.makes_requests:
             return bytes(self.read(index)[:length])
@@ -124,7 +123,7 @@ class Source:
             return file.read(length)
 
     def stamp(self, index: int) -> Any:
-        """Changes whenever the image's file or archive does."""
+        """Return a value that changes whenever the image's file or archive does."""
         storage, (path, _, size) = self._part(index)
         return storage.stamp(path, None if size is None else self._file.scan.stamps[path])
 
@@ -143,23 +142,20 @@ class Source:
                     offset, size = self.index.captions[index].item()
                     yield part[0], offset, size
 
-    @property
-    def makes_requests(self) -> bool:
-        return bool(self._remote)
-
     @contextmanager
     def fetching(self, ids: Sequence[int]) -> Iterator[None]:
-        """For the images that are read inside this block."""
+        """Ask buckets, all at once, for the images that are read inside this block."""
         with ExitStack() as stack:
             for storage in self._remote:
                 stack.enter_context(storage.fetching(self._parts_in(storage, ids)))
             yield
 
     def remote_parts(self, ids: Sequence[int]) -> Iterator[tuple[Storage, Part]]:
+        """Yield what must be requested to read these images."""
         return ((storage, part) for storage in self._remote for part in self._parts_in(storage, ids))
 
     def keep_copies(self) -> None:
-        """Starts to copy the remote shards or images to this machine."""
+        """Start to copy the remote shards or images to this machine."""
         for storage in self._remote:
             records = self.index.records
             first_of_each = np.unique(records["container"], return_index=True)[1]
@@ -167,17 +163,18 @@ class Source:
             keep_copies(storage, (path for path, _, _ in self._parts_in(storage, ids)))  # type: ignore[arg-type]
 
     def select(self, purpose: str, choose: Callable[[Index], NDArray[np.bool_]]) -> "Source":
-        """The images that `choose` marks, with a cached index of their own. `purpose` is its key in the cache."""
+        """Return the images that `choose` marks. It is only called if no index is cached under `purpose`."""
         return self.derive(purpose, lambda index: index.select(choose(index)))
 
     def keeping(self, keep: NDArray[np.bool_]) -> "Source":
+        """Return the images that are marked in `keep`."""
         return self if keep.all() else self.select(hashlib.sha256(keep.data).hexdigest(), lambda _: keep)
 
     def with_unlabelled(self, other: "Source") -> "Source":
         return self.derive(f"with {other.cache_key}", lambda index: index.with_unlabelled(other.index), other)
 
     def derive(self, purpose: str, change: Callable[[Index], Index], *others: "Source") -> "Source":
-        """`others` are further sources whose images the new index lists."""
+        """Return a source with a changed index, which is cached under `purpose`. It may list images of `others`."""
 
         def build(scan: Scan) -> Index:
             for source in (self, *others):
@@ -191,39 +188,16 @@ class Source:
 
 
 def open_source(listing: Listing, rebuild: bool = False) -> Source:
-    def build(scan: Scan) -> Index:
-        log.info("Indexing %s, once for this machine", listing.origin)
-        try:
-            scan.watch(listing.origin)  # Its stamp is in the key, so with another this index is never opened again.
-            index = build_index(tqdm(listing.entries(scan), "indexing", unit=" images", leave=False, disable=None))
-        except OSError as error:
-            raise DataError(f"Cannot read {error.filename or listing.origin}: {error.strerror or error}.") from None
-        if not len(index.records):
-            skipped = f" {describe_skipped(scan.skipped)}" if scan.skipped else ""
-            raise DataError(
-                f"{listing.origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.{skipped}"
-            )
-        _refuse_wrong_level(index, listing.origin)
-        if scan.unreadable and not listing.table:
-            _doubt_unconverted_images(index, listing.origin, scan)
-        scan.unreadable.clear()
-        if listing.layout in ("folder", "tar", "zip") and index.classes:
-            _note_deeper_classes(index, listing.origin, scan)
-        return index
-
+    """Open a split through its cached index, which is built first if need be."""
     # Machines that share a cache may each have their own copy of the data, at the same path. The copies differ in their
     # stamps, so each gets its own index instead of replacing the others'.
-    key = f"{listing.layout} {listing.origin} {listing.detail} {stamp_of(listing.origin)}"
-    if not listing.earlier:
-        file = cached_index(index_path(listing.origin, key), build, rebuild)
-    elif (
-        (usual := open_index(index_path(listing.origin, key)))
-        and not rebuild
-        and usual.scan.found.items() <= listing.earlier.items()
-    ):
-        file = usual  # Its guesses are the earlier run's.
-    else:
-        file = cached_index(index_path(listing.origin, f"{key} {listing.earlier}"), build, rebuild)
+    key = f"{listing.layout} {listing.detail} {stamp_of(listing.origin)}"
+    path = index_path(listing.origin, key)
+    file = None if rebuild else open_index(path)
+    if listing.earlier and not (file and file.scan.found.items() <= listing.earlier.items()):
+        # A new run would read the data in another way than the earlier one did, so the two cannot share an index.
+        file, path = None, index_path(listing.origin, f"{key} {listing.earlier}")
+    file = file or cached_index(path, partial(_index_and_check, listing), rebuild)
     storage_of(listing.origin).forget_blocks()
     report_skipped(listing.origin, file.scan.skipped)
     for level, note in file.scan.notes:
@@ -232,8 +206,28 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
     return Source(listing.origin, file, listing.packed, found | file.scan.found)
 
 
+def _index_and_check(listing: Listing, scan: Scan) -> Index:
+    origin = listing.origin
+    log.info(f"Indexing {origin}, once for this machine")
+    scan.watch(origin)  # Its stamp is in the key, so with another this index is never opened again.
+    try:
+        index = build_index(tqdm(listing.entries(scan), "indexing", unit=" images", leave=False, disable=None))
+    except OSError as error:
+        raise DataError(f"Cannot read {error.filename or origin}: {error.strerror or error}.") from None
+    if not len(index.records):
+        skipped = f" {describe_skipped(scan.skipped)}" if scan.skipped else ""
+        raise DataError(f"{origin} holds no images. Expected <class>/<image> in it, such as cat/1.jpg.{skipped}")
+    _refuse_wrong_level(index, origin)
+    if scan.unreadable and not listing.table:
+        _doubt_unconverted_images(index, origin, scan)
+    scan.unreadable.clear()
+    if listing.layout in _BY_FOLDER and 0 < len(index.classes) <= 30:
+        _note_deeper_classes(index, origin, scan)
+    return index
+
+
 def _doubt_unconverted_images(index: Index, origin: Path, scan: Scan) -> None:
-    """One that lies beside a readable image of the same name, as a camera's raw file does, is not missed."""
+    """Doubt the images that we cannot read, unless one of the same name lies beside them, as beside a raw file."""
 
     def folder_and_stem(path: str) -> tuple[str, ...]:
         return tuple(os.path.splitext(canonical(path))[0].split("/")[-2:])
@@ -251,25 +245,25 @@ def _doubt_unconverted_images(index: Index, origin: Path, scan: Scan) -> None:
 
 
 def _refuse_wrong_level(index: Index, origin: Path) -> None:
-    """Folders inside a class are fine, unless the classes look like a wrapper folder or like splits."""
-    if "/" not in index.name(0) or not 0 < len(index.classes) <= 8 or index.classes == [NO_CLASS]:
+    """Refuse classes with folders inside them, if those classes look like splits or like one wrapper folder."""
+    if "/" not in index.name(0) or not 0 < len(index.classes) <= _FEW_CLASSES or index.classes == [NO_CLASS]:
         return
     words = set(re.split(r"[\W_]", " ".join(index.classes).lower()))
-    splits = words & {*SPLIT_NAMES["train"]} and words & {*SPLIT_NAMES["val"], "test"}
-    folders = {index.name(number).rpartition("/")[0] for number in (0, len(index.records) - 1)}
-    if splits or (len(index.classes) == 1 and len(folders) > 1):
-        raise (WrongLevel if splits else NoLabels)(
+    are_splits = words & {*SPLIT_NAMES["train"]} and words & {*SPLIT_NAMES["val"], "test"}
+    first, last = (os.path.dirname(index.name(number)) for number in (0, len(index.records) - 1))
+    if are_splits or (len(index.classes) == 1 and first != last):
+        raise (WrongLevel if are_splits else NoLabels)(
             f"{origin} has only the classes {', '.join(index.classes)}, with folders inside them. If those are the "
             "classes, the path is one level too high: pass --data-path a deeper folder, unpacking an archive first."
         )
 
 
 def _note_deeper_classes(index: Index, origin: Path, scan: Scan) -> None:
-    """A few classes that each branch into further folders may be groups of the real classes."""
+    """Warn of classes that each branch into further folders, which may be the real classes."""
     sample = set(np.linspace(0, len(index.records) - 1, 1000).astype(int).tolist())
     folders = {(index.folder_in_archive(number), os.path.dirname(index.name(number))) for number in sample}
     deeper = sorted(f"{name}/{folder}" for name, folder in folders if folder)
-    if len(index.classes) <= 30 and len(deeper) > len(index.classes):
+    if len(deeper) > len(index.classes):
         scan.note(
             f"The classes of {origin} are {', '.join(index.classes)}, but its images lie deeper, in folders such as "
             f"{', '.join(deeper[:4])}. If those are the classes, label the images with a table."
@@ -277,12 +271,13 @@ def _note_deeper_classes(index: Index, origin: Path, scan: Scan) -> None:
 
 
 def refuse_folders_that_are_no_classes(source: Source, listing: Listing) -> None:
-    """A download's top level would otherwise train on classes such as `annotations` and `images`."""
-    words = [words_of(name) for name in source.classes]
-    splits = {word for of_class in words for word in of_class & SPLIT_WORDS}
-    has_container = any(of_class & {"images", "imgs", "jpegimages", "annotations"} for of_class in words)
+    """Refuse a download's top level, which would train on classes such as `annotations` and `images`."""
+    if listing.layout not in _BY_FOLDER or len(source.classes) > _FEW_CLASSES:
+        return
+    words = words_of(" ".join(source.classes))
+    splits = words & SPLIT_WORDS
     are_splits = len(splits) > 1 or (splits and "/" in source.index.name(0))  # The other may be misspelt.
-    if listing.layout in ("folder", "tar", "zip") and len(words) <= 8 and (are_splits or has_container):
+    if are_splits or words & {"images", "imgs", "jpegimages", "annotations"}:
         raise NoLabels(
             f"The folders of {source.origin} are {', '.join(source.classes)}, which do not look like classes. Name its "
             "label table in DATA.TABLE.TRAIN and the images' folders in DATA.TABLE.IMAGES, or pass --data-path the "
