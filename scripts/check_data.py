@@ -9,12 +9,11 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
-from yacs.config import CfgNode
 
 from vitkiln.data import ImageDataset
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.inspection import DECODING_KEYS, configure_from_images
-from vitkiln.data.loading.workers import run_in_workers
+from vitkiln.data.loading.workers import LoaderOptions, run_in_workers
 from vitkiln.data.sources.decode import unzipped
 from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
@@ -32,12 +31,13 @@ FILES_SHOWN = 50  # For each kind of warning. The JSON report has them all.
 PERCENTILES = (0, 5, 50, 95, 100)
 BLANK_RANGE = 16  # An image is nearly blank if no channel spans more levels.
 
+_PROBLEMS = ("bad", "damaged", "blank")
 _IMAGE = np.dtype([("index", "i8"), ("height", "i4"), ("width", "i4"), ("hash", "S16")])
 
 
 class _Findings(NamedTuple):
     images: NDArray[Any]  # An `_IMAGE` for each one that decodes.
-    messages: dict[str, list[str]]  # Under `bad`, `damaged` and `blank`.
+    messages: dict[str, list[str]]  # Under each of `_PROBLEMS`.
 
 
 class _ChunkChecker(Dataset[_Findings]):
@@ -48,7 +48,7 @@ class _ChunkChecker(Dataset[_Findings]):
 
     def __getitem__(self, first: int) -> _Findings:
         images = []
-        messages: dict[str, list[str]] = {"bad": [], "damaged": [], "blank": []}
+        messages: dict[str, list[str]] = {problem: [] for problem in _PROBLEMS}
         chunk = range(len(self.dataset))[first : first + IMAGES_PER_CHUNK]
         for index in self.dataset.fetched(chunk, 64):
             sample, name = self.dataset.sample(index), self.dataset.name(index)
@@ -73,7 +73,8 @@ def run(job: Job) -> None:
     config = configure_from_images(job.config, train, val, DECODING_KEYS)
     splits = {"train": train, "val": val, "test": open_test_split(config, train, val)}
     datasets = {split: dataset for split, dataset in splits.items() if dataset}
-    findings = {split: _decode_all(split, dataset, job.config) for split, dataset in datasets.items()}
+    options = build_loader_options(job.config)
+    findings = {split: _decode_all(split, dataset, options) for split, dataset in datasets.items()}
     if rank() != 0:
         return
     report: dict[str, Any] = {split: _report(split, datasets[split], findings[split]) for split in datasets}
@@ -84,7 +85,7 @@ def run(job: Job) -> None:
     with write_run_file(path) as file:
         file.write(json.dumps(report, indent=1).encode())
     log.info(f"The whole report is in {path}")
-    bad, damaged, blank = (sum(len(report[split][kind]) for split in datasets) for kind in ("bad", "damaged", "blank"))
+    bad, damaged, blank = (sum(len(report[split][kind]) for split in datasets) for kind in _PROBLEMS)
     if bad:
         raise RunError(f"Bad files: {bad}. Replace or remove those that are listed above.")
     if damaged or blank or identical:
@@ -96,22 +97,18 @@ def run(job: Job) -> None:
         log.info("Every image decodes.")
 
 
-def _decode_all(split: str, dataset: ImageDataset, config: CfgNode) -> _Findings:
+def _decode_all(split: str, dataset: ImageDataset, options: LoaderOptions) -> _Findings:
+    """Check this rank's share of the images. The first rank gets the findings of all."""
     firsts = range(rank() * IMAGES_PER_CHUNK, len(dataset), world_size() * IMAGES_PER_CHUNK)
-    loader = run_in_workers(_ChunkChecker(dataset), firsts, build_loader_options(config))
-    messages: dict[str, list[str]] = defaultdict(list)
-    images = [np.empty(0, _IMAGE)]
-    chunks = list(progress(loader, split))
+    own_chunks = list(progress(run_in_workers(_ChunkChecker(dataset), firsts, options), split))
     wait_for_slow_start()
-    for of_rank in gather_on_first_rank(chunks):
-        for chunk in of_rank:
-            images.append(chunk.images)
-            for kind, lines in chunk.messages.items():
-                messages[kind] += lines
-    return _Findings(np.concatenate(images), messages)
+    chunks = [chunk for of_rank in gather_on_first_rank(own_chunks) for chunk in of_rank]
+    messages = {problem: [line for chunk in chunks for line in chunk.messages[problem]] for problem in _PROBLEMS}
+    return _Findings(np.concatenate([np.empty(0, _IMAGE), *(chunk.images for chunk in chunks)]), messages)
 
 
 def _report(split: str, dataset: ImageDataset, findings: _Findings) -> dict[str, Any]:
+    """Log a split's summary, and return its part of the JSON report."""
     counts = dict(zip(dataset.classes, dataset.class_counts().tolist(), strict=True))
     report: dict[str, Any] = {"images": len(dataset), "classes": counts, **findings.messages}
     present = [(name, count) for name, count in counts.items() if count]
@@ -129,19 +126,16 @@ def _report(split: str, dataset: ImageDataset, findings: _Findings) -> dict[str,
         if len(values):
             report[name] = dict(zip(PERCENTILES, np.percentile(values, PERCENTILES).round(3).tolist(), strict=True))
             log.info("  {}: least {:g}, 5% {:g}, median {:g}, 95% {:g}, most {:g}".format(name, *report[name].values()))
-    for error in report["bad"]:
-        log.warning(error)
-    for complaint in report["damaged"]:
-        log.warning(complaint)
+    for message in report["bad"] + report["damaged"]:
+        log.warning(message)
     _warn(report["blank"])
     return report
 
 
 def _identical_files(datasets: dict[str, ImageDataset], findings: dict[str, _Findings]) -> list[list[str]]:
-    """The names in each group of files with the same bytes, if the group spans splits or classes."""
-    hashes, counts = np.unique(
-        np.concatenate([found.images["hash"] for found in findings.values()]), return_counts=True
-    )
+    """Return the names in each group of files with the same bytes, if the group spans splits or classes."""
+    of_all_splits = np.concatenate([found.images["hash"] for found in findings.values()])
+    hashes, counts = np.unique(of_all_splits, return_counts=True)
     groups: dict[bytes, list[tuple[str, str, int]]] = defaultdict(list)
     for split, found in findings.items():
         copies = found.images[np.isin(found.images["hash"], hashes[counts > 1])]

@@ -11,10 +11,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from torchvision.datasets import FashionMNIST
 
 SPLITS = {"train": "train", "val": "t10k"}
-CLASSES = [name.split("/")[0].lower() for name in FashionMNIST.classes]
+CLASSES = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
 
 
 def read_split(source: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
@@ -34,7 +33,7 @@ def write_folders(source: Path, target: Path) -> None:
 
 
 def write_collages(source: Path, target: Path) -> None:
-    """Each garment is used at most once, in a random quarter of its image."""
+    """Write the multi-label set. Each garment is used at most once, in a random quarter of its image."""
     rng = np.random.default_rng(0)
     for split in SPLITS:
         images, labels = read_split(source, split)
@@ -64,7 +63,11 @@ def main() -> None:
     args = parser.parse_args()
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            source = args.source if args.source.is_dir() else Path(FashionMNIST(scratch, download=True).raw_folder)
+            source = args.source
+            if not source.is_dir():
+                from torchvision.datasets import FashionMNIST
+
+                source = Path(FashionMNIST(scratch, download=True).raw_folder)
             (write_collages if args.multi_label else write_folders)(source, args.target)
     except (OSError, RuntimeError) as error:
         parser.exit(1, f"Error: {error}\nPass --source a folder with Fashion-MNIST's four .gz files.\n")
