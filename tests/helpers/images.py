@@ -1,5 +1,7 @@
 """Synthetic images and folders of them, and reading pixels back."""
 
+import functools
+import io
 import math
 
 import numpy as np
@@ -18,13 +20,33 @@ def picture(seed, height=None, width=None):
     return (np.array(blobs) + rng.integers(-4, 5, (height, width, 3))).clip(0, 255).astype(np.uint8)
 
 
+def saved(image, format, **options):
+    """The bytes of a PIL image's file."""
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+@functools.cache
+def _encoded_picture(seed, suffix):
+    return saved(Image.fromarray(picture(list(seed))), Image.registered_extensions()[suffix.lower()], quality=90)
+
+
 def write_folders(root, train=4, val=2, classes=("ant", "bee", "cat"), suffix=".jpg"):
     for part, (split, counts) in enumerate((("train", train), ("val", val))):
         for label, name in enumerate(classes):
             for number in range(counts if isinstance(counts, int) else counts[label]):
                 (root / split / name).mkdir(parents=True, exist_ok=True)
-                image = Image.fromarray(picture([part, label, number]))
-                image.save(root / split / name / f"{name}_{part}{number:02}{suffix}", quality=90)
+                path = root / split / name / f"{name}_{part}{number:02}{suffix}"
+                path.write_bytes(_encoded_picture((part, label, number), suffix))
+    return root
+
+
+def write_broken_folders(root):
+    """24 training images, of which numbers 1 and 21 cannot be read."""
+    write_folders(root, train=8)
+    (root / "train/ant/ant_001.jpg").write_bytes(b"not an image")
+    (root / "train/cat/cat_005.jpg").write_bytes(saved(Image.fromarray(picture(0, 64, 80)), "JPEG")[:900])
     return root
 
 

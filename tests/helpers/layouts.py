@@ -12,7 +12,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from helpers.configs import tiny_config
-from helpers.images import picture
+from helpers.images import picture, saved
 from vitkiln.data import build_loader
 
 WNIDS = ["n01440764", "n02084071", "n15075141"]  # The second is in ImageNet-22k only.
@@ -20,9 +20,10 @@ WNIDS_1K = {"n01443537": 1, "n02105056": 224, "n15075141": 999}
 
 
 def encoded(seed, format="JPEG"):
-    file = io.BytesIO()
-    Image.fromarray(picture(seed)).save(file, format)
-    return file.getvalue()
+    return saved(Image.fromarray(picture(seed)), format)
+
+
+JPEG, VAL_JPEG = encoded(0), encoded(1)
 
 
 def distinct(files):
