@@ -16,7 +16,7 @@ from vitkiln.data.store.patches import FeatureMap, PatchFormat, projection_on, s
 from vitkiln.data.store.records import TopK, TopKFormat
 from vitkiln.data.store.store import LogitStore, check_complete, epochs_to_store
 from vitkiln.engine.inference.evaluate import checked_finite
-from vitkiln.engine.resolve import resolve
+from vitkiln.engine.resolve import resolve_for_teacher
 from vitkiln.engine.teacher.members import teacher_changes, warn_of_students_flags
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.scripts.job import Job
@@ -35,7 +35,7 @@ def run(job: Job) -> None:
         raise RunError("check-logits needs a store: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
     warn_of_students_flags(config, job.args)
     read_manifest(store_folder(config))  # Without a store, say so before loading the teacher.
-    resolved = resolve(config, job.device, job.reader, only_teacher=True, scores=False)
+    resolved = resolve_for_teacher(config, job.device, job.reader, scores=False)
     config, teacher, train = resolved.config, resolved.teacher, resolved.train_set
     assert teacher is not None and train is not None
     store = LogitStore(train, config)

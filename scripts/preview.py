@@ -7,7 +7,7 @@ from vitkiln.data.build import build_train_loader
 from vitkiln.data.loading.preview import draw_sheet
 from vitkiln.data.resolve import open_for_training
 from vitkiln.data.store.store import open_store
-from vitkiln.engine.reports.files import write_picture
+from vitkiln.engine.tasks.reports import write_picture
 from vitkiln.scripts.job import Job
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError

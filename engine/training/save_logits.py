@@ -40,7 +40,7 @@ from vitkiln.data.store.writer import (
 )
 from vitkiln.engine.device import kernel_settings
 from vitkiln.engine.inference.evaluate import checked_finite
-from vitkiln.engine.resolve import ResolvedRun, resolve
+from vitkiln.engine.resolve import ResolvedRun, resolve_for_teacher
 from vitkiln.engine.teacher.compression import fit_projection, log_compression, patch_settings
 from vitkiln.engine.teacher.feed import is_accuracy_on, store_validation_outputs
 from vitkiln.engine.teacher.members import teacher_changes
@@ -71,7 +71,7 @@ def save_store(
     with writing(
         "" if dry_run else config.DISTILL.TEACHER_LOGITS_PATH, "DISTILL.TEACHER_LOGITS_PATH", on_all_ranks=False
     ):
-        _save_store(resolve(config, device, reader, start=start, only_teacher=True), dry_run, waits)
+        _save_store(resolve_for_teacher(config, device, reader, start), dry_run, waits)
 
 
 def _save_store(resolved: ResolvedRun, dry_run: bool, waits: bool) -> None:

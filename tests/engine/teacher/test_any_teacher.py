@@ -20,7 +20,7 @@ from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.resolve import open_for_training
 from vitkiln.engine.checkpoint.preprocessing import published_name
-from vitkiln.engine.tasks.features import NearestNeighbours
+from vitkiln.engine.tasks.build import build_knn_task
 from vitkiln.engine.teacher.members import teacher_configs
 from vitkiln.main import main
 
@@ -150,7 +150,7 @@ def test_an_embedding_student_goes_on_to_fine_tuning_embed_and_export(teachers, 
 
 
 def knn_accuracy(features, labels):
-    return NearestNeighbours(tiny_config("")).metrics({"features": features, "labels": labels}, len(labels))["knn"]
+    return build_knn_task(tiny_config("")).metrics({"features": features, "labels": labels}, len(labels))["knn"]
 
 
 def test_knn_accuracy_equals_scikit_learns():
