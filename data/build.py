@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -37,6 +38,40 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import muted
 from vitkiln.utils.machine import usable_cores
 from vitkiln.utils.storage.places import begin_session
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """How an image becomes a model's input in evaluation. Training shares its `input_format`."""
+
+    input_format: InputFormat
+    crop: EvalCrop
+    size: int  # The side of a square input.
+    shape: Shape  # That square, or NaFlex's patches.
+    aspect_buckets: tuple[float, ...]  # If there are any, their rectangles take the square's place.
+
+    @classmethod
+    def from_config(cls, config: CfgNode) -> "Preprocessing":
+        data, test = config.DATA, config.TEST
+        mean, std = NAMED_STATISTICS[data.MEAN_AND_STD_TYPE]
+        normalisation = Normalisation.for_channels(data.MEAN or mean, data.STD or std, data.IN_CHANS)
+        size = test.IMG_SIZE or data.IMG_SIZE
+        shape = Patches(data.NAFLEX.EVAL_SEQ_LEN, data.NAFLEX.PATCH_SIZE) if data.NAFLEX.ENABLED else Square(size)
+        if not test.CROP or (size <= SMALL_IMAGE and not (test.CROP_PCT or test.CROP_MODE)):
+            crop = EvalCrop(1.0, "squash", test.CROP_BORDER or 0)
+        else:
+            pct, mode = test.CROP_PCT or EvalCrop.pct, test.CROP_MODE or EvalCrop.mode
+            crop = EvalCrop(pct, mode, test.CROP_BORDER or 0, rounds_down=config.MODEL.TYPE == "transformers")
+        return cls(InputFormat(normalisation, data.INTERPOLATION), crop, size, shape, tuple(data.ASPECT_BUCKETS))
+
+    @property
+    def shapes(self) -> Sequence[Shape]:
+        """Every shape that a batch may have."""
+        return bucket_shapes(self.aspect_buckets, self.size) or [self.shape]
+
+    def as_teacher_input(self, field: str = "teacher_samples") -> TeacherInput:
+        """Return the batch part that renders each view once more, for this model, into `field`."""
+        return TeacherInput(self.shape, self.input_format, field)
 
 
 def build_loader(
@@ -138,10 +173,6 @@ def build_train_loader(
     return loader
 
 
-def teacher_input(teacher: CfgNode, field: str = "teacher_samples") -> TeacherInput:
-    return TeacherInput(eval_shape(teacher), build_input_format(teacher), field)
-
-
 def build_eval_loader(
     config: CfgNode,
     dataset: Images,
@@ -216,40 +247,9 @@ def build_prompts(config: CfgNode, classes: Sequence[str]) -> Prompts:
     return Prompts(classes, config.TEXT.TOKENIZER, config.TEXT.TEMPLATES, config.TEXT.MAX_LENGTH)
 
 
-def build_eval_crop(config: CfgNode) -> EvalCrop:
-    test, usual = config.TEST, EvalCrop()
-    is_small = eval_size(config) <= SMALL_IMAGE and not (test.CROP_PCT or test.CROP_MODE)
-    if not test.CROP or is_small:
-        return EvalCrop(1.0, "squash", test.CROP_BORDER or 0)
-    rounds_down = config.MODEL.TYPE == "transformers"
-    return EvalCrop(test.CROP_PCT or usual.pct, test.CROP_MODE or usual.mode, test.CROP_BORDER or 0, rounds_down)
-
-
-def eval_size(config: CfgNode) -> int:
-    return int(config.TEST.IMG_SIZE or config.DATA.IMG_SIZE)
-
-
 def global_batch(config: CfgNode) -> int:
     """Images in one optimiser step, over all ranks; for NaFlex, at the longest sequence length."""
     return int(config.DATA.BATCH_SIZE * config.TRAIN.ACCUMULATION_STEPS * rank_and_world()[1])
-
-
-def eval_shape(config: CfgNode) -> Shape:
-    naflex = config.DATA.NAFLEX
-    return Patches(naflex.EVAL_SEQ_LEN, naflex.PATCH_SIZE) if naflex.ENABLED else Square(eval_size(config))
-
-
-def eval_shapes(config: CfgNode) -> Sequence[Shape]:
-    """One for each aspect bucket, if there are any."""
-    return bucket_shapes(config.DATA.ASPECT_BUCKETS, eval_size(config)) or [eval_shape(config)]
-
-
-def build_input_format(config: CfgNode) -> InputFormat:
-    data = config.DATA
-    mean, std = NAMED_STATISTICS[data.MEAN_AND_STD_TYPE]
-    return InputFormat(
-        Normalisation.for_channels(data.MEAN or mean, data.STD or std, data.IN_CHANS), data.INTERPOLATION
-    )
 
 
 def build_loader_options(config: CfgNode) -> LoaderOptions:
@@ -261,3 +261,28 @@ def build_loader_options(config: CfgNode) -> LoaderOptions:
         start_method=start_method_for(data.START_METHOD) if data.NUM_WORKERS else None,
         pin_memory=data.PIN_MEMORY,
     )
+
+
+# Stand-ins, until their callers use the above.
+def teacher_input(teacher: CfgNode, field: str = "teacher_samples") -> TeacherInput:
+    return Preprocessing.from_config(teacher).as_teacher_input(field)
+
+
+def build_eval_crop(config: CfgNode) -> EvalCrop:
+    return Preprocessing.from_config(config).crop
+
+
+def eval_size(config: CfgNode) -> int:
+    return Preprocessing.from_config(config).size
+
+
+def eval_shape(config: CfgNode) -> Shape:
+    return Preprocessing.from_config(config).shape
+
+
+def eval_shapes(config: CfgNode) -> Sequence[Shape]:
+    return Preprocessing.from_config(config).shapes
+
+
+def build_input_format(config: CfgNode) -> InputFormat:
+    return Preprocessing.from_config(config).input_format
