@@ -17,6 +17,8 @@ from vitkiln.data import build_loader
 
 WNIDS = ["n01440764", "n02084071", "n15075141"]  # The second is in ImageNet-22k only.
 WNIDS_1K = {"n01443537": 1, "n02105056": 224, "n15075141": 999}
+# A name with control characters, and how messages must show it.
+ODD, SHOWN = "a\nforged\x1b[2J\r\x9b\u2028", r"a\nforged\x1b[2J\r\x9b\u2028"
 
 
 def encoded(seed, format="JPEG"):

@@ -7,12 +7,11 @@ import pytest
 
 from helpers.configs import SGD
 from helpers.images import write_folders
+from helpers.layouts import ODD, SHOWN
 from helpers.runs import run_args, train
 from vitkiln.main import main
 from vitkiln.utils.errors import escaped_message, indented
 from vitkiln.utils.tables import to_csv
-
-ODD, SHOWN = "a\nforged\x1b[2J\r\x9b\u2028", r"a\nforged\x1b[2J\r\x9b\u2028"
 
 
 def assert_is_text(said):
