@@ -14,6 +14,7 @@ _CHECKSUM_BYTES = 4
 
 
 def write_array(path: Path, values: NDArray[Any]) -> None:
+    """Write a flat array, followed by the CRC-32 of its bytes."""
     contents = np.ascontiguousarray(values).view(np.uint8).data
     with atomic_write(path) as file:
         file.write(contents)
@@ -21,11 +22,12 @@ def write_array(path: Path, values: NDArray[Any]) -> None:
 
 
 def array_length(path: Path, dtype: DTypeLike) -> int:
+    """Return the length of the array that `write_array` wrote, without reading it."""
     return max(0, path.stat().st_size - _CHECKSUM_BYTES) // np.dtype(dtype).itemsize
 
 
 def read_array(path: Path, dtype: DTypeLike, checked: bool = True) -> NDArray[Any]:
-    """It is memory-mapped. Unless it is `checked`, only the parts that are used are read."""
+    """Map the array that `write_array` wrote. Unless it is `checked`, only the parts that are used are read."""
     if path.stat().st_size == array_length(path, dtype) * np.dtype(dtype).itemsize + _CHECKSUM_BYTES:
         contents, checksum = np.split(np.asarray(np.memmap(path, np.uint8, "r")), [-_CHECKSUM_BYTES])
         if not checked or zlib.crc32(contents.data) == int.from_bytes(checksum.tobytes(), "little"):

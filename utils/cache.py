@@ -10,7 +10,7 @@ from vitkiln.utils.files import file_lock, remove_old_drafts
 
 
 def cache_folder() -> Path:
-    """`$VITKILN_CACHE`, or `vitkiln` in the user's cache folder."""
+    """Return the folder for what can be made again: `$VITKILN_CACHE`, or `vitkiln` in the user's cache folder."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(os.environ.get("VITKILN_CACHE") or Path(home, "vitkiln")).absolute()
     try:
@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def writing_to_cache(path: Path) -> Iterator[None]:
-    """Holds the lock for making `path`, so that other processes wait instead of making it too."""
+    """Hold the lock for making `path`, so that other processes wait instead of making it too."""
     try:
         with file_lock(path.with_name(f"{path.name}.lock")):
             remove_old_drafts(path.parent)

@@ -11,16 +11,17 @@ CGROUPS, OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
+    """Return the number of cores on which this process may run."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cores_worth_using() -> int:
-    """A container may see all of the machine's cores, and be allowed the time of only a few."""
+    """Return `usable_cores`, or fewer if a container is allowed the time of only a few."""
     return min([usable_cores(), *_quotas()])
 
 
 def _quotas() -> Iterator[int]:
-    """In cores, of this process's control group and those above it."""
+    """Yield the CPU quotas, in cores, of this process's control group and of those above it."""
     own = Path()
     with suppress(OSError, IndexError):
         own = Path(re.findall(r"^(?:0:|\d+:[^:]*\bcpu\b[^:]*):/(.*)$", OWN_CGROUP.read_text(), re.MULTILINE)[0])
@@ -29,7 +30,8 @@ def _quotas() -> Iterator[int]:
         for files in ([CGROUPS / folder / "cpu.max"], version_1):
             with suppress(OSError, ValueError):  # "max" means no limit, and so does -1.
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())
-                yield from [math.ceil(quota / period)] if quota > 0 else ()
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def ranks_on_machine() -> int:
@@ -37,6 +39,6 @@ def ranks_on_machine() -> int:
 
 
 def workers_per_rank() -> int:
-    """An even share of the cores. From four cores per rank on, one of them is left to the rank itself."""
+    """Return an even share of the cores. From four cores per rank on, one of them is left to the rank itself."""
     share = cores_worth_using() // ranks_on_machine()
     return min(max(1, share - 1 if share >= 4 else share), 32)  # More would mostly fill shared memory.

@@ -40,7 +40,7 @@ class KeyedRng:
         return self._words.pop()
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> float:
-        """Never exactly 0 or 1 by default, so a logarithm is safe."""
+        """Draw between the bounds. By default it is never exactly 0 or 1, so a logarithm is safe."""
         return low + (high - low) * ((self._word() >> 12) + 0.5) * 2.0**-52
 
     def log_uniform(self, low: float, high: float) -> float:
@@ -50,9 +50,11 @@ class KeyedRng:
         return self.uniform() < probability
 
     def below(self, count: int) -> int:
+        """Draw an integer from 0 to `count - 1`."""
         return self._word() * count >> 64
 
     def weighted(self, weights: Sequence[float]) -> int:
+        """Draw an index into `weights`, in proportion to them."""
         edges = list(accumulate(weights))
         return bisect_right(edges, self.uniform(0, edges[-1]))
 
@@ -60,12 +62,12 @@ class KeyedRng:
         return mean + deviation * _NORMAL.inv_cdf(self.uniform())
 
     def beta(self, alpha: float) -> float:
-        """Beta(alpha, alpha), from two gamma draws."""
+        """Draw from Beta(alpha, alpha), by way of two gamma draws."""
         gap = self._log_gamma(alpha) - self._log_gamma(alpha)
         return (1 + math.tanh(gap / 2)) / 2
 
     def _log_gamma(self, shape: float) -> float:
-        """Marsaglia and Tsang's method, in logarithms because a small shape underflows."""
+        """Draw a gamma variate by Marsaglia and Tsang's method, in logarithms because a small shape underflows."""
         if shape < 1:
             return self._log_gamma(shape + 1) + math.log(self.uniform()) / shape
         d = shape - 1 / 3
@@ -76,7 +78,7 @@ class KeyedRng:
                 return math.log(d * v)
 
     def words(self, count: int) -> NDArray[np.uint64]:
-        """Many 64-bit words at once."""
+        """Draw many 64-bit words at once."""
         return np.random.Philox(key=self._word() << 64 | self._word()).random_raw(count)
 
     def permutation(self, count: int) -> NDArray[np.int64]:

@@ -24,7 +24,7 @@ class BufferPool:
         self._buffers: deque[torch.Tensor] = deque(maxlen=_REMEMBERED)
 
     def take(self, count: int) -> torch.Tensor:
-        """`count` uninitialised bytes. They come back to the pool only if they are sent through `lend`."""
+        """Return `count` uninitialised bytes. They come back to the pool only if they are sent through `lend`."""
         for place, buffer in enumerate(self._buffers):
             if count < len(buffer) <= 2 * count + 1 and buffer[-1] == _FREE:
                 del self._buffers[place]
@@ -36,7 +36,7 @@ class BufferPool:
         return buffer[:count]
 
     def lend(self, tensor: torch.Tensor) -> Any:
-        """Send the result to the other process, where it arrives as the tensor."""
+        """Return what to send to the other process, where it arrives as the tensor."""
         for buffer in self._buffers:
             if buffer.data_ptr() == tensor.data_ptr():
                 return _Loan(buffer, tensor.shape)
@@ -66,5 +66,5 @@ def _give_back(buffer: torch.Tensor, borrower: int) -> None:
 
 @cache
 def pool_of(pid: int) -> BufferPool:
-    """One for each process: a forked worker must not fill its parent's buffers."""
+    """Return this process's pool. A forked worker must not fill its parent's buffers."""
     return BufferPool()

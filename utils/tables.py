@@ -13,18 +13,18 @@ _NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+(e[-+]?\d+)?", re.ASCII | re.IGNORECAS
 
 
 def csv_lines(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Iterator[str]:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Yield the lines of a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     for row in itertools.chain([header], rows):
         line = io.StringIO()
         # The writer quotes a cell that holds any character of its line ending, so that must have both.
-        csv.writer(line, lineterminator="\r\n").writerow(
-            _as_text(cell) if isinstance(cell, str) else cell for cell in row
-        )
+        csv.writer(line, lineterminator="\r\n").writerow(map(_harmless, row))
         yield line.getvalue()[:-2] + "\n"
 
 
-def _as_text(cell: str) -> str:
-    """Some readers end a line at other control characters too, even within quotes. Those are escaped."""
+def _harmless(cell: Any) -> Any:
+    if not isinstance(cell, str):
+        return cell
+    # Some readers end a line at other control characters too, even within quotes.
     cell = escaped(cell, keeps="\t\n\r")
     is_formula = cell.startswith(tuple("=+-@\t\r")) and not _NEGATIVE_NUMBER.fullmatch(cell)
     return f"'{cell}" if is_formula else cell
@@ -35,6 +35,7 @@ def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def to_columns(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
+    """Return the rows as aligned text."""
     lines = [[escaped(str(cell), keeps="") for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "".join("  ".join(map(str.ljust, line, widths)).rstrip() + "\n" for line in lines)

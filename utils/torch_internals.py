@@ -24,10 +24,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def shared_bytes(count: int) -> torch.Tensor:
-    """An uninitialised uint8 tensor that lies in shared memory from the start.
-
-    `share_memory_()` would copy it there.
-    """
+    """Return an uninitialised uint8 tensor in shared memory, without the copy that `share_memory_()` makes."""
     storage = torch.UntypedStorage._new_shared(count)
     if sys.platform == "linux":
         # Map all pages in one call, instead of taking a page fault for each. Old kernels refuse, which is harmless.
@@ -36,7 +33,7 @@ def shared_bytes(count: int) -> torch.Tensor:
 
 
 def keep_freed_memory() -> bool:
-    """Makes malloc reuse blocks of up to 32 MB. Returns whether it agreed.
+    """Make malloc reuse blocks of up to 32 MB, and return whether it agreed.
 
     By default glibc returns each decoded image's memory to the kernel, and faults it in again for the next image.
     """
@@ -46,10 +43,7 @@ def keep_freed_memory() -> bool:
 
 
 def kill_workers(loader: DataLoader[Any]) -> None:
-    """Ends the persistent workers, even one that ignores SIGTERM or is stuck in a read.
-
-    The next pass starts new ones.
-    """
+    """End the persistent workers, even one that ignores SIGTERM or is stuck. The next pass starts new ones."""
     running: Any = loader._iterator
     if running is not None:
         running._shutdown_workers()
@@ -59,22 +53,22 @@ def kill_workers(loader: DataLoader[Any]) -> None:
 
 
 def was_receiving_a_tensor(error: BaseException) -> bool:
-    """Whether the error came while torch fetched a tensor's shared memory from the process that made it."""
+    """Return whether the error came while torch fetched a tensor's shared memory from the process that made it."""
     return any(frame.f_code.co_name == "rebuild_storage_fd" for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """`copy_` for many tensors, in one kernel launch."""
+    """Copy many tensors, in one kernel launch."""
     torch._foreach_copy_(targets, list(sources))
 
 
 def allow_recompiles(count: int) -> None:
-    """Lets `torch.compile` make this many graphs of one function. Past its limit it falls back to eager mode."""
+    """Let `torch.compile` make this many graphs of one function. Past its limit it falls back to eager mode."""
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
 
 
 def step_unless(optimizer: torch.optim.Optimizer, skip: torch.Tensor) -> None:
-    """Takes an optimiser step unless `skip` is true.
+    """Take an optimiser step unless `skip` is true.
 
     A fused optimiser reads the flag on the device, as it does for `GradScaler`. For any other, the host must wait.
     """
@@ -86,5 +80,5 @@ def step_unless(optimizer: torch.optim.Optimizer, skip: torch.Tensor) -> None:
 
 
 def cpu_has_bfloat16() -> bool:
-    """In hardware. Other CPUs emulate it, more slowly than they compute in float32."""
+    """Return whether it has that in hardware. Other CPUs emulate it, more slowly than they compute in float32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

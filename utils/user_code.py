@@ -17,7 +17,7 @@ _NOTE = "vitkiln: "
 
 
 def load_function(key: str, reference: str, error_type: type[VitkilnError]) -> Callable[..., Any]:
-    """Imports the `module:function` that the config key `key` holds."""
+    """Import the `module:function` that the config key `key` holds."""
     # The installed command, unlike `python script.py`, does not search the working folder by itself.
     if sys.path[0] not in ("", os.getcwd()):
         sys.path.insert(0, os.getcwd())
@@ -46,7 +46,7 @@ def load_function(key: str, reference: str, error_type: type[VitkilnError]) -> C
 
 @contextmanager
 def user_code(where: str | Callable[[], str]) -> Iterator[None]:
-    """Adds a note that says where an exception came from. It keeps its type, so callers can still catch it.
+    """Add a note that says where an exception came from. It keeps its type, so callers can still catch it.
 
     `where` completes "was raised in ...". Pass a function if the text is costly to make.
     """
@@ -63,7 +63,7 @@ def user_code(where: str | Callable[[], str]) -> Iterator[None]:
 
 
 def user_code_report(error: Exception) -> str | None:
-    """For an exception that `user_code` has marked: a summary line and the traceback. Otherwise None.
+    """Return a summary line and the traceback if `user_code` has marked the exception, and otherwise None.
 
     The note is looked up in the text, because text is all that survives the way back from a loader worker.
     """
