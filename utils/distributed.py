@@ -9,7 +9,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from vitkiln.utils.errors import RunError
+from vitkiln.utils.errors import RunError, VitkilnError
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ _is_alone = ContextVar("is_alone", default=False)
 
 
 def fresh_store(store: dist.Store, rank: int, world: int) -> dist.Store:
-    """Rank 0 picks a random namespace, and the others ask for it.
+    """Return the store under a random namespace, which rank 0 picks and the others ask for.
 
     Each asks under a random name of its own, so it cannot read an answer that an earlier attempt left in the store.
     """
@@ -56,17 +56,14 @@ def fresh_store(store: dist.Store, rank: int, world: int) -> dist.Store:
 
 
 def _forget_nccl_timeout(store: dist.Store) -> None:
-    """After a timeout NCCL sets a key outside every prefix.
-
-    Any later attempt that saw it would dump its state and abort.
-    """
+    """Delete the key that NCCL sets outside every prefix after a timeout. It would abort any later attempt."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     store.delete_key("exception_dump")
 
 
 def rank() -> int:
-    """Before the group is joined, it is torchrun's `RANK`, so that only one process logs from the very start."""
+    """Return this process's rank. Before the group is joined it is torchrun's `RANK`, so that only one process logs."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
 
@@ -76,7 +73,7 @@ def world_size() -> int:
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """For work that only the first rank does, through code that would otherwise wait for the others."""
+    """Act as the only rank, for work that rank 0 does through code that would otherwise wait for the others."""
     token = _is_alone.set(True)
     try:
         yield
@@ -86,7 +83,7 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def process_group(only_cpu: bool, timeout_minutes: float = 30) -> Iterator[torch.device]:
-    """Joins torchrun's group, if there is one, and gives this process's device."""
+    """Join torchrun's group, if there is one, and yield this process's device."""
     device, timeout = _choose_device(only_cpu), timedelta(minutes=timeout_minutes)
     joins = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
     if joins:
@@ -115,11 +112,8 @@ def _choose_device(only_cpu: bool) -> torch.device:
     if accelerator is None:
         hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         if not (only_cpu or hidden_on_purpose) and any(DEVICE_FILES.glob("nvidia[0-9]*")):
-            cause = (
-                f"its driver may be too old for CUDA {torch.version.cuda}"
-                if torch.version.cuda
-                else "this torch has no CUDA"
-            )
+            version = torch.version.cuda
+            cause = f"its driver may be too old for CUDA {version}" if version else "this torch has no CUDA"
             raise RunError(
                 f"This machine has NVIDIA GPUs, but torch cannot use them: {cause}. Check nvidia-smi and "
                 "CUDA_VISIBLE_DEVICES, or pass --only-cpu to run on the CPU."
@@ -133,30 +127,49 @@ def _choose_device(only_cpu: bool) -> torch.device:
 
 
 def host_group() -> Any:
-    """A gloo group for Python objects and barriers. Waiting on it neither occupies a GPU nor waits for one."""
+    """Return a gloo group for Python objects and barriers. Waiting on it neither occupies a GPU nor waits for one."""
     return _gloo_groups.get("host")
 
 
 def wait_for_slow_start() -> None:
-    """A barrier for work that may take one machine hours longer than another, such as building an index."""
+    """Wait for all ranks, after work that may take one machine hours longer than another, such as indexing."""
     if world_size() > 1:
         dist.barrier(_gloo_groups.get("start"))
 
 
 def sum_over_ranks(values: torch.Tensor) -> torch.Tensor:
+    """Add up the ranks' tensors in place, and return the result."""
     if world_size() > 1:
         dist.all_reduce(values)
     return values
 
 
 def from_first_rank(value: T) -> T:
+    """Return rank 0's value on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, group=host_group())
     return box[0]
 
 
+@contextmanager
+def on_first_rank(context: AbstractContextManager[object]) -> Iterator[None]:
+    """Enter `context` on rank 0 only, while the others wait. If that raises a `VitkilnError`, every rank raises it."""
+    with ExitStack() as stack:
+        refusal = None
+        try:
+            if rank() == 0:
+                stack.enter_context(context)
+        except VitkilnError as error:
+            refusal = error
+        wait_for_slow_start()
+        if refusal := from_first_rank(refusal):
+            raise refusal
+        yield
+
+
 def from_all_ranks(value: T) -> list[T]:
+    """Return each rank's value, in rank order, on every rank."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value, host_group())
@@ -169,7 +182,7 @@ def wait_for_all_ranks() -> None:
 
 
 def share_buffers(model: nn.Module) -> None:
-    """Gives all ranks the first one's batch-norm statistics, which are the ones that a checkpoint holds."""
+    """Give all ranks the first one's batch-norm statistics, which are the ones that a checkpoint holds."""
     if world_size() > 1:
         for buffer in model.buffers():
             shared = buffer.contiguous()
@@ -178,7 +191,7 @@ def share_buffers(model: nn.Module) -> None:
 
 
 def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """A DDP hook for bit-exact resuming on a CPU.
+    """Average the gradients in a fixed order. It is a DDP hook, for bit-exact resuming on a CPU.
 
     DDP regroups its buckets after the first step, and a ring all-reduce adds in an order that depends on the
     grouping. From three ranks on, a resumed run's first step would round differently.
@@ -190,14 +203,12 @@ def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Futu
         done.wait()
         return gradients.copy_(sum(gathered[1:], gathered[0]) / len(gathered))
 
-    result: torch.futures.Future[torch.Tensor] = (
-        dist.all_gather(gathered, gradients, async_op=True).get_future().then(mean)
-    )
-    return result
+    gathering: torch.futures.Future[object] = dist.all_gather(gathered, gradients, async_op=True).get_future()
+    return gathering.then(mean)
 
 
 def gather_on_first_rank(value: T) -> list[T]:
-    """Each rank's value in rank order; on the other ranks, only placeholders."""
+    """Return each rank's value, in rank order, on rank 0. The other ranks get only placeholders."""
     values = [value] * world_size()
     if world_size() > 1:
         dist.gather_object(value, values if rank() == 0 else None, group=host_group())
@@ -205,5 +216,5 @@ def gather_on_first_rank(value: T) -> list[T]:
 
 
 def rank_and_world() -> tuple[int, int]:
-    """For splitting data. Without a process group it is (0, 1), whatever the environment says."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    """Return what data is split by. Without a process group it is (0, 1), whatever the environment says."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -17,7 +17,7 @@ _DRAFT = ".vitkiln-draft"
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Adds the file's name to an OSError. The one that a full disk raises on a write has none."""
+    """Add the file's name to an OSError. The one that a full disk raises on a write has none."""
     try:
         yield
     except OSError as error:
@@ -26,14 +26,8 @@ def naming(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def appending(path: Path) -> Iterator[BinaryIO]:
-    with naming(path), open(path, "ab") as file:
-        yield file
-
-
-@contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """Writes a draft and then renames it, so that `path` is always either the old file or the whole new one."""
+    """Write a draft and then rename it, so that `path` is always either the old file or the whole new one."""
     draft = path.with_name(f".{path.name}{_DRAFT}")
     try:
         with naming(path), open(draft, "w+b") as file:
@@ -46,24 +40,48 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
 
 
 def remove_drafts(folder: Path) -> None:
-    """Deletes the drafts that killed jobs left behind. Only the job that holds the folder's lock may call this."""
+    """Delete the drafts that killed jobs left behind. Only the job that holds the folder's lock may call this."""
     for draft in folder.glob(f".*{_DRAFT}"):
         draft.unlink(missing_ok=True)
 
 
 def remove_old_drafts(folder: Path) -> None:
-    """For a folder that many jobs write to, and its subfolders. No job is still writing a draft from yesterday."""
+    """Delete day-old drafts from a folder that many jobs write to, and its subfolders. No job is still writing them."""
     for draft in (*folder.glob(f".*{_DRAFT}"), *folder.glob(f"*/.*{_DRAFT}")):
         with suppress(FileNotFoundError, PermissionError):
             if time.time() - draft.stat().st_mtime > 86400:
                 draft.unlink()
 
 
-def try_lock(file: BinaryIO) -> bool:
-    """Returns whether this process got the lock.
+@contextmanager
+def file_lock(path: Path, waits: bool = True) -> Iterator[bool]:
+    """Lock the file `path` against other processes, and yield True. Unless it `waits`, yield False if one has it."""
+    while True:
+        with open(path, "ab") as file:
+            is_locked = _try_lock(file)
+            if is_locked and _is_at(path, file):  # Its last holder may have deleted it since it was opened.
+                yield True
+                return
+        if not is_locked and not waits:
+            yield False
+            return
+        time.sleep(0.05)
 
-    It uses `lockf`, because forked workers would inherit a `flock` and keep it after their job is killed.
-    """
+
+@contextmanager
+def temporary_lock(path: Path, waits: bool = False) -> Iterator[bool]:
+    """Like `file_lock`, but on a file beside `path` that is deleted afterwards."""
+    lock = path.with_name(f"{path.name}.vitkiln-lock")
+    with file_lock(lock, waits) as is_held:
+        try:
+            yield is_held
+        finally:
+            if is_held:
+                lock.unlink(missing_ok=True)
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    # Not `flock`, on which filelock is built: GPFS keeps that to one machine, and forked workers would inherit it.
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
@@ -76,34 +94,6 @@ def try_lock(file: BinaryIO) -> bool:
     return True
 
 
-@contextmanager
-def file_lock(path: Path) -> Iterator[None]:
-    """Waits until no other process holds the lock, and then holds it."""
-    with open(path, "ab") as file:
-        while not try_lock(file):
-            time.sleep(0.05)
-        yield
-
-
-@contextmanager
-def temporary_lock(path: Path, waits: bool = False) -> Iterator[bool]:
-    """Yields whether this process holds the lock for `path`. The lock's own file is deleted afterwards."""
-    lock = path.with_name(f"{path.name}.vitkiln-lock")
-    while True:
-        with open(lock, "ab") as file:
-            is_locked = try_lock(file)
-            if is_locked and _is_at(lock, file):  # Its last holder may have deleted it since it was opened.
-                try:
-                    yield True
-                finally:
-                    lock.unlink(missing_ok=True)
-                return
-        if not is_locked and not waits:
-            yield False
-            return
-        time.sleep(0.05)
-
-
 def _is_at(path: Path, file: BinaryIO) -> bool:
     try:
         return os.path.samestat(path.stat(), os.fstat(file.fileno()))
@@ -111,10 +101,16 @@ def _is_at(path: Path, file: BinaryIO) -> bool:
         return False
 
 
-def stamp_of(file: str | Path | int) -> list[int] | None:
-    """What shows that a file or folder has changed. A folder's times change when an entry is added, removed or renamed.
+def folder_in_use(place: object, flags: str) -> RunError:
+    """Return the error for a second job. `flags` are those with which it can write elsewhere."""
+    return RunError(f"Another job is writing to {place}. Wait for it, or use another {flags}.")
 
-    `ctime` is included because copying tools preserve `mtime`, and nothing can set `ctime` back.
+
+def stamp_of(file: str | Path | int) -> list[int] | None:
+    """Return the size and times that show whether a file or folder has changed, or None if it is missing.
+
+    A folder's times change when an entry is added, removed or renamed. `ctime` is included because copying tools
+    preserve `mtime`, and nothing can set `ctime` back.
     """
     try:
         status = os.stat(file)
@@ -129,9 +125,10 @@ def sha256_of(path: Path) -> str:
 
 
 def nearest_existing(path: Path) -> Path:
+    """Return the path, or else the nearest folder above it that exists."""
     return next(folder for folder in (path, *path.absolute().parents) if folder.exists())
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk of `path`, which need not exist yet."""
+    """Return the free room on the disk of `path`, which need not exist yet."""
     return shutil.disk_usage(nearest_existing(path)).free

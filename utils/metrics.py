@@ -23,7 +23,7 @@ from yacs.config import CfgNode
 
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import RunError
-from vitkiln.utils.files import appending, atomic_write
+from vitkiln.utils.files import atomic_write, naming
 from vitkiln.utils.run_files import keep_aside
 from vitkiln.utils.storage.places import remove
 
@@ -31,17 +31,17 @@ _LINE_START = b'{"split": "'
 
 
 class EventFile:
-    """Writes at once. `SummaryWriter`'s thread loses events in a kill, and prints a traceback on a full disk."""
+    """TensorBoard events, written at once. `SummaryWriter` has a thread, which prints a traceback on a full disk."""
 
     def __init__(self, folder: Path, forget_from: int | None = None) -> None:
-        """TensorBoard will drop what earlier files hold from the step `forget_from` on."""
+        """Begin a new file. TensorBoard will drop what earlier files hold from the step `forget_from` on."""
         self._path = folder / f"events.out.tfevents.{time.time():.6f}"
         self._write(file_version="brain.Event:2")
         if forget_from is not None:
             self._write(step=forget_from, session_log=SessionLog(status=SessionLog.START))
 
     def add_scalars(self, step: int, values: dict[str, float]) -> None:
-        """Writes them as one event, because each event opens the file, which is slow on a shared file system."""
+        """Write them as one event, because each event opens the file, which is slow on a shared file system."""
         scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
         self._write(step=step, summary=Summary(value=scalars))
 
@@ -49,52 +49,55 @@ class EventFile:
         self._write(step=step, summary=summary.image(name, np.array(image), dataformats="HWC"))
 
     def _write(self, **fields: Any) -> None:
-        with appending(self._path) as file:
+        with naming(self._path), open(self._path, "ab") as file:
             RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class Metrics:
+    """Sends each line to `metrics.jsonl`, TensorBoard and, given the run's config as `wandb`, to W&B.
+
+    Without a `resume_step` nothing is being trained: lines are only added, and TensorBoard's curves are left alone.
+    """
+
     def __init__(
         self, folder: Path, resume_step: int | None = None, redo_val: bool = False, wandb: CfgNode | None = None
     ) -> None:
-        """A resumed run writes the lines after `resume_step` again, so the old ones are dropped.
-
-        With `redo_val`, so is that step's `val` line. Without a `resume_step` nothing is being trained: lines are only
-        added, and TensorBoard's curves are left alone.
-        """
         self._path = folder / "metrics.jsonl"
         self._board: EventFile | None = None
         self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0) if wandb and rank() == 0 else None
         if rank() == 0 and self._path.exists() and not _is_ours(self._path):
             keep_aside(self._path)
-        if rank() != 0 or resume_step is None:
-            return
+        if rank() == 0 and resume_step is not None:
+            self._rewind(resume_step, redo_val)
+
+    def _rewind(self, step: int, redo_val: bool) -> None:
+        """Drop the lines that a resumed run writes again: those after `step` and, with `redo_val`, its `val` line."""
         kept: dict[Hashable, dict[str, Any]] = {}
         if self._path.exists():
             for number, line in enumerate(_whole_lines(self._path)):
-                is_redone = redo_val and line["split"] == "val" and line["step"] == resume_step
+                is_redone = redo_val and line["split"] == "val" and line["step"] == step
                 if "scored" in line:  # An evaluation on other data or settings, which training will not repeat.
                     kept[number] = line
-                elif line["step"] <= resume_step and not is_redone:
+                elif line["step"] <= step and not is_redone:
                     # Keep a step's first line. A second one for the same step comes from `--eval`.
                     kept.setdefault((line["split"], line["step"]), line)
             with atomic_write(self._path) as file:
                 file.writelines(map(_encoded, kept.values()))
-        # TensorBoard forgets `resume_step` as a whole, so write the lines that were kept of it again.
-        self._board = EventFile(folder, forget_from=resume_step)
+        # TensorBoard forgets `step` as a whole, so write the lines that were kept of it again.
+        self._board = EventFile(self._path.parent, forget_from=step)
         for line in kept.values():
-            if line["step"] == resume_step and "scored" not in line:
+            if line["step"] == step and "scored" not in line:
                 self._to_board(line)
 
     def write(
         self, split: str, epoch: int, step: int, values: dict[str, float], scored: dict[str, Any] | None = None
     ) -> None:
-        """`scored` describes an evaluation that is not the run's own, and so stays out of the run's curves."""
+        """Add a line. `scored` describes an evaluation that is not the run's own, and so stays out of its curves."""
         if rank() != 0:
             return
         line: dict[str, Any] = {"split": split, "epoch": epoch, "step": step}
         line |= {name: value if math.isfinite(value) else None for name, value in values.items()}
-        with appending(self._path) as file:
+        with naming(self._path), open(self._path, "ab") as file:
             file.write(_encoded(line | {"scored": scored} if scored else line))
         if self._wandb:
             named = {f"{scored['report'] if scored else split}/{name}": value for name, value in values.items()}
@@ -127,21 +130,21 @@ def _encoded(line: dict[str, Any]) -> bytes:
 
 
 def _is_ours(path: Path) -> bool:
-    """Its first line tells, even if that was cut short."""
+    """Return whether vitkiln wrote this `metrics.jsonl`. It keeps growing, so its lines tell, and not a hash."""
     with open(path, "rb") as file:
-        start = file.read(len(_LINE_START)).rstrip(b"\0")
+        start = file.read(len(_LINE_START)).rstrip(b"\0")  # The first line may have been cut short.
     return _LINE_START.startswith(start) and all({"epoch", "step"} <= set(line) for line in _whole_lines(path))
 
 
 def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Skips damaged lines: a kill or a full disk can cut one short, and a power cut can leave zeros."""
+    """Yield the undamaged lines. A kill or a full disk can cut one short, and a power cut can leave zeros."""
     for line in path.read_bytes().splitlines():
         with suppress(ValueError):
             yield json.loads(line)
 
 
 def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
-    """A resumed run goes on in the same W&B run. Project, entity and mode come from W&B's own variables."""
+    """Start a W&B run, or go on with the folder's. Project, entity and mode come from W&B's own variables."""
     try:
         wandb = importlib.import_module("wandb")
     except ImportError:
@@ -149,16 +152,10 @@ def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
     marker = folder / "wandb_id.txt"
     if fresh or not marker.exists():
         marker.write_text(uuid.uuid4().hex)
-    project, name = os.environ.get("WANDB_PROJECT", "vitkiln"), f"{config.MODEL.NAME}/{config.TAG}"
+    project, values = os.environ.get("WANDB_PROJECT", "vitkiln"), yaml.safe_load(config.dump())
+    name = f"{config.MODEL.NAME}/{config.TAG}"
     try:
-        run = wandb.init(
-            project=project,
-            name=name,
-            dir=folder,
-            id=marker.read_text(),
-            resume="allow",
-            config=yaml.safe_load(config.dump()),
-        )
+        run = wandb.init(project=project, name=name, dir=folder, id=marker.read_text(), resume="allow", config=values)
     except wandb.errors.Error as error:
         raise RunError(f"--use-wandb: {error}") from None
     run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume.
@@ -166,6 +163,7 @@ def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
 
 
 def discard_metrics(folder: Path) -> None:
+    """Delete the metrics and events that vitkiln wrote in the folder."""
     for path in folder.glob("events.out.tfevents.*"):
         if re.fullmatch(r"events\.out\.tfevents\.\d+\.\d+", path.name):  # Other programs add the machine's name.
             remove(path)
@@ -174,7 +172,7 @@ def discard_metrics(folder: Path) -> None:
 
 
 def own_val_lines(folder: Path) -> list[dict[str, Any]]:
-    """The `val` lines of a run's folder, without those of evaluations on other data or settings."""
+    """Return the `val` lines of a run's folder, without those of evaluations on other data or settings."""
     path = folder / "metrics.jsonl"
     lines = _whole_lines(path) if path.exists() and _is_ours(path) else ()
     return [line for line in lines if line["split"] == "val" and "scored" not in line]

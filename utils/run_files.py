@@ -8,100 +8,19 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from vitkiln.utils.distributed import from_first_rank, rank
+from vitkiln.utils.distributed import on_first_rank
 from vitkiln.utils.errors import RunError, escaped
-from vitkiln.utils.files import atomic_write, naming, remove_drafts, sha256_of, temporary_lock, try_lock
+from vitkiln.utils.files import atomic_write, file_lock, folder_in_use, naming, remove_drafts, sha256_of, temporary_lock
 from vitkiln.utils.log import log
-from vitkiln.utils.storage.places import remove
+from vitkiln.utils.storage.places import move, remove
 
 _RECORD, _WORK = ".written.json", ".vitkiln-work"
 _MAKER = "/maker"  # A record's other keys are the names of files.
-
-
-class _Record:
-    """Of a run's folder or, with its `name`, of one result in a folder."""
-
-    def __init__(self, folder: Path, name: str = "") -> None:
-        self.path = folder / (f".{name}{_RECORD}" if name else _RECORD)
-        try:
-            self.entries: dict[str, Any] = dict(json.loads(self.path.read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
-            self.entries = {}
-
-    def is_unedited(self, path: Path) -> bool:
-        return path.name in self.entries and path.is_file() and sha256_of(path) in str(self.entries[path.name])
-
-    def add(self, path: Path, draft: Path) -> None:
-        """Save the record before the draft is renamed. It has both hashes, so a kill between the two does no harm."""
-        versions = [path, draft] if self.is_unedited(path) else [draft]
-        self.entries[path.name] = " ".join(map(sha256_of, versions))
-
-    def save(self) -> None:
-        with atomic_write(self.path) as file:
-            file.write(json.dumps(self.entries).encode())
-
-
-@contextmanager
-def lock_folder(folder: Path, flags: str = "--tag or --output") -> Iterator[None]:
-    """Rank 0 holds the lock, which ends with its process at the latest. The error suggests `flags` to use elsewhere."""
-    with ExitStack() as stack:
-        ours = False
-        if rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            if ours := try_lock(stack.enter_context(open(folder / ".lock", "wb"))):
-                for each in (folder, *folder.glob("eval_*")):
-                    remove_drafts(each)
-                _remove_abandoned_work(folder)
-        if not from_first_rank(ours):
-            raise RunError(f"Another job is writing to {folder}. Wait for it, or use another {flags}.")
-        yield
-
-
-@contextmanager
-def write_run_file(path: Path, looks_ours: Callable[[bytes], bool] | None = None) -> Iterator[BinaryIO]:
-    """`looks_ours` recognises what an earlier release wrote, which kept no hashes."""
-    # `check-data` and `preview` write here without the folder's lock, so that they work beside a run.
-    with temporary_lock(path.with_name(_RECORD), waits=True), atomic_write(path) as file:
-        yield file
-        file.flush()
-        record, draft = _Record(path.parent), Path(file.name)
-        is_foreign = path.exists() and not record.is_unedited(path) and sha256_of(path) != sha256_of(draft)
-        if is_foreign and not (path.name not in record.entries and looks_ours and looks_ours(path.read_bytes())):
-            keep_aside(path)
-        record.add(path, draft)
-        record.save()
-
-
-def write_lines(path: Path, lines: Iterable[str]) -> None:
-    """A list in a run's folder. A file's name stays on its line, and keeps any bytes that are not UTF-8."""
-    with write_run_file(path) as file:
-        file.writelines(f"{escaped(line)}\n".encode(errors="surrogateescape") for line in lines)
-
-
-def keep_aside(path: Path) -> None:
-    names = (path.with_stem(f"{path.stem}.kept-{number}") for number in itertools.count(1))
-    kept = path.rename(next(name for name in names if not name.exists()))
-    log.warning(f"{path} was not written by vitkiln, or has been edited. It is kept as {kept.name}.")
-
-
-def discard_run_files(paths: Collection[Path]) -> None:
-    """Deletes those that are ours and unedited."""
-    for path in paths:
-        if _Record(path.parent).is_unedited(path):
-            remove(path)
-
-
-def discard_run_folder(folder: Path) -> None:
-    """The folder itself stays if a user keeps something in it."""
-    discard_run_files(list(folder.iterdir()))
-    if list(folder.iterdir()) == [folder / _RECORD]:
-        remove(folder / _RECORD)
-        folder.rmdir()
 
 
 class Maker(NamedTuple):
@@ -111,36 +30,130 @@ class Maker(NamedTuple):
     inputs: Sequence[str] = ()  # The files and folders on its command line.
 
     def repeats(self, earlier: "Maker") -> bool:
-        """A shell's `*.jpg` gives other inputs once photos have been added or deleted. That is still the same job."""
+        """Return whether it is the same job, even if photos have come and gone under a shell's `*.jpg`."""
         dropped = set(earlier.inputs) - set(self.inputs)
         has_same_inputs = not dropped or (dropped != set(earlier.inputs) and not any(map(os.path.exists, dropped)))
         return self.digest == earlier.digest and has_same_inputs
+
+
+class _Record:
+    """The hashes of what we wrote in a run's folder or, with its `name`, of one result in a folder."""
+
+    def __init__(self, folder: Path, name: str = "") -> None:
+        self.path = folder / (f".{name}{_RECORD}" if name else _RECORD)
+        try:
+            self.entries: dict[str, Any] = dict(json.loads(self.path.read_bytes()))
+        except (FileNotFoundError, ValueError, TypeError):
+            self.entries = {}
+
+    def maker(self) -> Maker:
+        return Maker(*self.entries.get(_MAKER, [""]))
+
+    def is_unedited(self, path: Path) -> bool:
+        return path.name in self.entries and path.is_file() and sha256_of(path) in str(self.entries[path.name])
+
+    def add(self, path: Path, draft: Path) -> None:
+        """Note the hashes of both, so that a kill between saving the record and renaming the draft does no harm."""
+        versions = [path, draft] if self.is_unedited(path) else [draft]
+        self.entries[path.name] = " ".join(map(sha256_of, versions))
+
+    def save(self) -> None:
+        with atomic_write(self.path) as file:
+            file.write(json.dumps(self.entries).encode())
+
+
+def lock_folder(folder: Path, flags: str = "--tag or --output") -> AbstractContextManager[None]:
+    """Keep other jobs out of the folder, and delete the drafts of killed ones. Every rank must enter the result.
+
+    Rank 0 holds the lock, which ends with its process at the latest. The error suggests `flags` to use elsewhere.
+    """
+    return on_first_rank(_locked(folder, flags))
+
+
+@contextmanager
+def _locked(folder: Path, flags: str) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with file_lock(folder / ".lock", waits=False) as is_held:
+        if not is_held:
+            raise folder_in_use(folder, flags)
+        for each in (folder, *folder.glob("eval_*")):
+            remove_drafts(each)
+        _remove_abandoned_work(folder)
+        yield
+
+
+@contextmanager
+def write_run_file(path: Path) -> Iterator[BinaryIO]:
+    """Write a file in a run's folder. One of that name is set aside, unless it is ours and unedited."""
+    # `check-data` and `preview` write here without the folder's lock, so that they work beside a run.
+    with temporary_lock(path.with_name(_RECORD), waits=True), atomic_write(path) as file:
+        yield file
+        file.flush()
+        record, draft = _Record(path.parent), Path(file.name)
+        if path.exists() and not record.is_unedited(path) and sha256_of(path) != sha256_of(draft):
+            keep_aside(path)
+        record.add(path, draft)
+        record.save()
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> None:
+    """Write a list in a run's folder. A file's name stays on its line, and keeps any bytes that are not UTF-8."""
+    with write_run_file(path) as file:
+        file.writelines(f"{escaped(line)}\n".encode(errors="surrogateescape") for line in lines)
+
+
+def keep_aside(path: Path) -> None:
+    """Give a file that is not ours the first free name `NAME.kept-<n>`, with a warning."""
+    names = (path.with_stem(f"{path.stem}.kept-{number}") for number in itertools.count(1))
+    kept = next(name for name in names if not name.exists())
+    move(path, kept)
+    log.warning(f"{path} was not written by vitkiln, or has been edited. It is kept as {kept.name}.")
+
+
+def discard_run_files(paths: Iterable[Path]) -> None:
+    """Delete those that are ours and unedited."""
+    for path in paths:
+        if _Record(path.parent).is_unedited(path):
+            remove(path)
+
+
+def discard_run_folder(folder: Path) -> None:
+    """Delete our files in the folder, and the folder itself unless a user keeps something in it."""
+    discard_run_files(list(folder.iterdir()))
+    if list(folder.iterdir()) == [folder / _RECORD]:
+        remove(folder / _RECORD)
+        folder.rmdir()
 
 
 @contextmanager
 def write_result(
     folder: Path, names: Sequence[str], maker: Maker, overwrite: bool, flags: str = "--to"
 ) -> Iterator[Path]:
-    """Yields a folder for drafts, in which rank 0 writes some of `names`. At the end they replace all of `names`.
+    """Yield a folder for drafts, in which rank 0 writes some of `names`. At the end they replace all of `names`.
 
     Every rank must enter this, before the work. Without `overwrite`, it refuses to replace anything but the same job's
     unedited result. The error suggests `flags` to use elsewhere.
     """
-    work, refusal = folder / f".{names[0]}{_WORK}", ""
-    with ExitStack() as stack:
-        if rank() == 0:
+    work = folder / f".{names[0]}{_WORK}"
+
+    @contextmanager
+    def replacing() -> Iterator[None]:
+        _check_replaceable(folder, names, maker, overwrite, flags)
+        folder.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned_work(folder)
+        with temporary_lock(work) as is_held:
+            if not is_held:
+                raise folder_in_use(folder / names[0], flags)
             try:
+                work.mkdir(exist_ok=True)
+                yield
                 _check_replaceable(folder, names, maker, overwrite, flags)
-                stack.enter_context(_working_in(work, f"{folder / names[0]}. Wait for it, or use another {flags}"))
-            except RunError as error:
-                refusal = str(error)
-        if refusal := from_first_rank(refusal):
-            raise RunError(refusal)
-        with naming(folder / names[0]):
-            yield work
-        if rank() == 0:
-            _check_replaceable(folder, names, maker, overwrite, flags)
-            _move_in(work, names, maker)
+                _move_in(work, names, maker)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+
+    with on_first_rank(replacing()), naming(folder / names[0]):
+        yield work
 
 
 def _check_replaceable(folder: Path, names: Sequence[str], maker: Maker, overwrite: bool, flags: str) -> None:
@@ -154,29 +167,15 @@ def _check_replaceable(folder: Path, names: Sequence[str], maker: Maker, overwri
             cause = "is not an earlier output of this command"
         elif not record.is_unedited(path):
             cause = "has been changed since vitkiln wrote it"
-        elif not maker.repeats(Maker(*record.entries.get(_MAKER, [""]))):
+        elif not maker.repeats(record.maker()):
             cause = "comes from another command, another model or other data"
         else:
             continue
         raise RunError(f"{path} exists, and {cause}. Use another {flags}, or pass --overwrite.")
 
 
-@contextmanager
-def _working_in(work: Path, if_taken: str) -> Iterator[None]:
-    work.parent.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_work(work.parent)
-    with temporary_lock(work) as is_held:
-        if not is_held:
-            raise RunError(f"Another job is writing to {if_taken}.")
-        try:
-            work.mkdir(exist_ok=True)
-            yield
-        finally:
-            shutil.rmtree(work, ignore_errors=True)
-
-
 def _remove_abandoned_work(folder: Path) -> None:
-    """The drafts of killed jobs, whose locks have ended with them. Those of another user may have to stay."""
+    """Delete the drafts of killed jobs, whose locks have ended with them. Those of another user may have to stay."""
     for work in folder.glob(f".*{_WORK}"):
         with suppress(PermissionError), temporary_lock(work) as is_held:
             if is_held:
@@ -186,7 +185,7 @@ def _remove_abandoned_work(folder: Path) -> None:
 def _move_in(work: Path, names: Sequence[str], maker: Maker) -> None:
     folder, record = work.parent, _Record(work.parent, names[0])
     written = [name for name in names if (work / name).exists()]
-    if not maker.repeats(Maker(*record.entries.get(_MAKER, [""]))):
+    if not maker.repeats(record.maker()):
         record.entries.clear()
     for name in written:
         with open(work / name, "rb") as file:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import yaml
 from torch import nn
 from yacs.config import CfgNode
 
@@ -39,11 +38,12 @@ os.register_at_fork(before=lambda: concurrent.futures.wait(_unfinished.copy()))
 
 
 def checkpoint_name(epoch: int, step: int | None = None) -> str:
-    """For the end of `epoch`, or for a step inside it."""
+    """Return the name for the end of `epoch`, or for a step inside it."""
     return f"ckpt_epoch_{epoch}.pth" if step is None else f"ckpt_step_{step}_epoch_{epoch}.pth"
 
 
 def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
+    """Save `contents` with the format's version, whole or not at all."""
     try:
         with atomic_write(path) as file:
             torch.save({"format_version": FORMAT_VERSION, **contents}, file)
@@ -56,7 +56,7 @@ def write_checkpoint(path: Path, contents: dict[str, Any]) -> None:
 
 
 def check_saveable(model: nn.Module) -> None:
-    """Checkpoints are read without unpickling objects, so a run must not start if its model would write any."""
+    """Refuse a model whose state holds objects. Checkpoints are read without unpickling those."""
     file = io.BytesIO()
     torch.save({name: value for name, value in model.state_dict().items() if not isinstance(value, torch.Tensor)}, file)
     file.seek(0)
@@ -68,30 +68,18 @@ def check_saveable(model: nn.Module) -> None:
 
 
 def save_config(config: CfgNode, folder: Path, resolved: dict[str, Any]) -> None:
+    """Write a run's `config.yaml` and `resolved.json`."""
     if rank() == 0:
-        with write_run_file(folder / "config.yaml", _is_a_saved_config) as file:
+        with write_run_file(folder / "config.yaml") as file:
             file.write(dump_config(config).encode())
         with write_run_file(folder / "resolved.json") as file:
             file.write(json.dumps({"format_version": 1, **resolved}, indent=1).encode())
 
 
-def _is_a_saved_config(contents: bytes) -> bool:
-    """It has every key, in exactly the form that we write, and no comment."""
-    try:
-        tree = yaml.safe_load(contents)
-    except yaml.YAMLError:
-        return False
-    return (
-        isinstance(tree, dict)
-        and {"LOCAL_RANK", "TEXT", "TEST"} <= tree.keys()
-        and yaml.safe_dump(tree).encode() == contents
-    )
-
-
 def is_ours(weights: Weights) -> bool:
-    """Whether the weights come from a vitkiln checkpoint. Other programs have a `format_version` too, such as "1.0"."""
+    """Return whether the weights come from a vitkiln checkpoint."""
     version = weights.contents.get("format_version")
-    if not isinstance(version, int):
+    if not isinstance(version, int):  # Other programs have one too, such as "1.0".
         return False
     if version > FORMAT_VERSION:
         raise format_too_new(weights.origin, version, FORMAT_VERSION)
@@ -99,14 +87,14 @@ def is_ours(weights: Weights) -> bool:
 
 
 def is_probe(weights: Weights) -> bool:
+    """Return whether `probe` wrote the weights."""
     return is_ours(weights) and "probe" in weights.contents
 
 
 def check_resumable(weights: Weights) -> None:
-    """Users strip checkpoints down to share them. What is left can be evaluated, but not resumed."""
-    if missing := [
-        name for name, kind in _NEEDED_TO_RESUME.items() if not isinstance(weights.contents.get(name), kind)
-    ]:
+    """Refuse a checkpoint that has been stripped down for sharing. It can be evaluated, but not resumed."""
+    missing = [name for name, kind in _NEEDED_TO_RESUME.items() if not isinstance(weights.contents.get(name), kind)]
+    if missing:
         raise RunError(
             f"{weights.origin} cannot be resumed: it has no {', '.join(missing)}. "
             "To start a new run from its weights, pass it as --pretrained."
@@ -114,8 +102,8 @@ def check_resumable(weights: Weights) -> None:
 
 
 def read_if_usable(path: Path, reader: WeightsReader) -> Weights | None:
-    """None if the file is damaged. Checksums alone cannot tell, because they do not cover the zip's own directory."""
-    try:
+    """Return the checkpoint, or None if it is damaged."""
+    try:  # Checksums alone cannot tell, because they do not cover the zip's own directory.
         weights = reader.read(path)
     except ModelError as error:
         log.warning(str(error))
@@ -124,6 +112,7 @@ def read_if_usable(path: Path, reader: WeightsReader) -> Weights | None:
 
 
 def newest_usable(folder: Path, reader: WeightsReader) -> Path | None:
+    """Return the folder's newest undamaged checkpoint, or None if it has no checkpoint at all."""
     paths = list_checkpoints(folder)
     for path in reversed(paths):
         if read_if_usable(path, reader):
@@ -135,7 +124,7 @@ def newest_usable(folder: Path, reader: WeightsReader) -> Path | None:
 
 
 def read_stored_config(source: str, reader: WeightsReader) -> str:
-    """The YAML of the config in a checkpoint, for `--resume` without `--cfg`."""
+    """Return the YAML of the config in a checkpoint, for `--resume` without `--cfg`."""
     path = Path(local_weights(source)).expanduser()
     if not path.exists():
         raise RunError(f"{source} is not a file. If it is a name in timm, pass --cfg too.")
@@ -148,7 +137,7 @@ def read_stored_config(source: str, reader: WeightsReader) -> str:
 
 
 def prune(folder: Path, keep: int, spare: str) -> None:
-    """Keeps the last `keep` epochs (all if 0) and the last step checkpoints after them.
+    """Delete all but the last `keep` epochs (all stay if it is 0) and the last step checkpoints after them.
 
     `spare` also stays. It is the file given as `--resume`, so that the same command can be run again.
     """
@@ -161,7 +150,7 @@ def prune(folder: Path, keep: int, spare: str) -> None:
 
 
 def set_aside(folder: Path, stale: list[Path], copies: list[Path]) -> None:
-    """Puts an earlier run's checkpoints in a new folder `previous_<n>`, with copies of its metrics and config."""
+    """Move an earlier run's checkpoints to a new folder `previous_<n>`, with copies of its metrics and config."""
     aside = next(path for number in itertools.count(1) if not (path := folder / f"previous_{number}").exists())
     aside.mkdir()
     for path in stale:
@@ -184,6 +173,7 @@ class CheckpointWriter:
         self._pending: Future[None] | None = None
 
     def save(self, name: str, contents: dict[str, Any]) -> None:
+        """Start to write a copy of `contents`, once the write before it has ended."""
         self.wait()
         self._pending = self._thread.submit(self._write, name, host_copy(contents))
         _unfinished.add(self._pending)
@@ -199,7 +189,7 @@ class CheckpointWriter:
             self.wait()
 
     def wait(self) -> None:
-        """Raises the error of the last write, if it had one."""
+        """Wait for the last write, and raise its error if it had one."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -213,7 +203,7 @@ class CheckpointWriter:
 
 
 def host_copy(value: Any) -> Any:
-    """A copy that the next steps cannot change. It is on the CPU, so `torch.load` also works without a GPU."""
+    """Return a copy that the next steps cannot change. It is on the CPU, so `torch.load` also works without a GPU."""
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
@@ -224,6 +214,8 @@ def host_copy(value: Any) -> Any:
 
 
 def load_exactly(model: nn.Module, saved: dict[str, Any], path: Path | str) -> None:
+    """Load a state dict. If it does not fit, name the first tensor that differs."""
+
     def shape_in(state: dict[str, Any], name: str) -> object:
         return list(getattr(state[name], "shape", ())) if name in state else "missing"
 
