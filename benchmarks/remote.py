@@ -61,7 +61,7 @@ def measure(kind: str, *arguments: str) -> None:
     cpu, wall = cpu_seconds(), time.perf_counter()
     images = BATCH * sum(1 for _ in itertools.islice(batches, MEASURED))
     print(json.dumps([first, images / (cpu_seconds() - cpu), images / (time.perf_counter() - wall)]), flush=True)
-    for mirror in importlib.import_module("vitkiln.utils.storage.places")._mirrors.values():
+    for mirror in importlib.import_module("vitkiln.utils.storage.places")._session.mirrors():
         mirror.copies.wait()  # For the next turn.
 
 

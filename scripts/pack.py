@@ -31,7 +31,7 @@ from vitkiln.utils.distributed import world_size
 from vitkiln.utils.errors import RunError, differences
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import lock_folder
-from vitkiln.utils.storage.places import local_path, publish, remove, storage_of, writing
+from vitkiln.utils.storage.places import local_path, put, remove, storage_of, writing
 from vitkiln.utils.storage.urls import without_secrets
 
 
@@ -49,7 +49,7 @@ def run(job: Job) -> None:
         )
     short_side = args.short_side or (DEFAULT_DECODED_SIDE if args.decoded else None)
     convert = Conversion(short_side, Decoding.from_config(config), args.decoded, args.quality)
-    with writing(args.to, "--to"):
+    with writing(args.to, "--to", on_all_ranks=False):
         splits, convert = _open_splits(config, convert, job.earlier(), _begun_in(local_path(args.to)))
         _pack(splits, local_path(args.to), convert, config)
     log.info(f"Done. Train with --data-path {without_secrets(str(args.to))}")
@@ -70,10 +70,10 @@ def _pack(splits: dict[str, Packable], folder: Path, convert: Conversion, config
         for writer in writers:
             write_description(writer, BEGUN)
             write_description(writer)
-            publish(folder, [writer.folder / BEGUN])
+            put(writer.folder / BEGUN)
         for writer in writers:
             write_shards(writer, build_loader_options(config), config.DATA.MAX_BAD_IMAGES)
-        publish(folder)
+        put(*(writer.folder / DESCRIPTION for writer in writers))
         for writer in writers:
             remove(writer.folder / BEGUN)
 

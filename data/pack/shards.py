@@ -30,7 +30,7 @@ from vitkiln.utils.errors import DataError, VitkilnError, duration, too_many_bad
 from vitkiln.utils.files import atomic_write, free_bytes
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.meters import TimeLeft
-from vitkiln.utils.storage.places import publish
+from vitkiln.utils.storage.places import put
 
 SHARD_IMAGES = 2048
 PIXEL_SHARD_IMAGES = 512  # Pixels are larger and slower to write, so smaller shards keep more workers busy.
@@ -224,7 +224,7 @@ def write_shards(writer: ShardWriter, options: LoaderOptions, max_bad_images: in
     for done, result in enumerate(progress(run_in_workers(writer, parts, options), writer.folder.name), 1):
         if isinstance(result, Exception):
             raise result
-        publish(writer.folder, [shard := writer.path(done - 1), shard.with_suffix(".json")])
+        put(shard := writer.path(done - 1), shard.with_suffix(".json"))
         for message in result:
             log.warning(f"{message} It is left out.")
             left_out.append(message)

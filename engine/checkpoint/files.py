@@ -23,7 +23,7 @@ from vitkiln.utils.errors import ModelError, RunError, format_too_new
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import write_run_file
-from vitkiln.utils.storage.places import local_weights, move, publish, remove
+from vitkiln.utils.storage.places import local_weights, move, put, put_folder, remove
 
 FORMAT_VERSION = 2
 _KEPT_STEP_CHECKPOINTS = 2
@@ -157,7 +157,7 @@ def set_aside(folder: Path, stale: list[Path], copies: list[Path]) -> None:
         move(path, aside / path.name)
     for path in (*copies, folder / "metrics.jsonl", folder / "config.yaml"):
         if path.exists():
-            shutil.copyfile(path, aside / path.name)
+            put(shutil.copyfile(path, aside / path.name))
     log.warning("Moved an earlier run's checkpoints to %s", aside)
 
 
@@ -181,7 +181,7 @@ class CheckpointWriter:
 
     def _write(self, name: str, contents: dict[str, Any]) -> None:
         write_checkpoint(self._folder / name, contents)
-        publish(self._folder)  # Before pruning, so that a bucket always has a checkpoint.
+        put_folder(self._folder, last=name)  # Before pruning, so that a bucket always has a checkpoint.
         prune(self._folder, self._keep, self._spare)
 
     def raise_if_failed(self) -> None:

@@ -29,5 +29,5 @@ def fill(mock, folder):
 
 
 def wait_for_copies():
-    for mirror in places._mirrors.values():
+    for mirror in places._session.mirrors():
         mirror.copies.wait()

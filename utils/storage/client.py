@@ -1,11 +1,11 @@
-"""One prefix of a bucket, or one folder on a web server, through obstore. obstore signs the requests."""
+"""Requests to one prefix of a bucket, or one folder on a web server: sent through obstore, retried and explained."""
 
 import asyncio
 import os
 import re
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -15,34 +15,36 @@ from urllib.parse import quote
 
 from vitkiln.utils.errors import DataError, StorageError, VitkilnError
 from vitkiln.utils.log import log
-from vitkiln.utils.storage.urls import Secrets, scrubbed
+from vitkiln.utils.storage.urls import scrubbed
 
 T = TypeVar("T")
 
 SECONDS_OF_SILENCE, SECONDS_OF_RETRYING, SECONDS_A_PART = 30.0, 120.0, 120.0
 SMALL_BYTES, PART_BYTES = 1 << 20, 8 << 20
 _AT_ONCE, _PARTS_AT_ONCE = 128, 4  # An upload's parts share the line, which must then carry 2.3 Mbit/s.
-_MAY_PASS = re.compile(r"HTTP error|status code: (408|429|50[^1]|5[1-9]\d)|InternalError|SlowDown|RequestTimeout<")
+_TRANSIENT = re.compile(r"HTTP error|status code: (408|429|50[^1]|5[1-9]\d)|InternalError|SlowDown|RequestTimeout<")
 _METADATA_SERVICE = re.compile("/latest/api/token|/computeMetadata/|/metadata/identity/")
 
 # What a conditional put compares: `e_tag` on S3 and Azure, and `version`, the object's generation, on Google's service.
 Version = dict[str, str]
 
 
-class Object(NamedTuple):
+class ObjectInfo(NamedTuple):
     key: str
     size: int
     etag: str
 
 
 class Span(NamedTuple):
-    object: Object
+    """A range of an object's bytes."""
+
+    info: ObjectInfo
     offset: int
     size: int
 
     @classmethod
-    def whole(cls, object: Object) -> "Span":
-        return cls(object, 0, object.size)
+    def whole(cls, info: ObjectInfo) -> "Span":
+        return cls(info, 0, info.size)
 
 
 class Conflict(Exception):
@@ -50,10 +52,14 @@ class Conflict(Exception):
 
 
 class RequestFailed(Exception):
-    """For another library's request. Its text has obstore's words, so that one rule says what is tried again."""
+    """A failed request of another library, in obstore's words, so that one rule says what is retried."""
 
     def __init__(self, status: int | None, error: Exception) -> None:
         super().__init__(f"status code: {status}: {error}" if status else f"HTTP error: {error}")
+
+
+class _RangeIgnored(Exception):
+    """The server answered a request for a range with the whole object."""
 
 
 def _version_in(reply: dict[str, Any]) -> Version:
@@ -69,43 +75,45 @@ def import_obstore() -> Any:
 
 
 @cache
-def _event_loop(_: int) -> asyncio.AbstractEventLoop:
-    """One for each process, in a thread of its own, since a notebook's main thread already runs one."""
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """Return this process's loop. It has a thread of its own, since a notebook's main thread already runs one."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
 
 
-def all_at_once(call: Callable[[Any], Awaitable[T]], items: Sequence[Any], most: int = _AT_ONCE) -> list[T]:
-    async def run() -> list[Any]:
-        results: list[Any] = [None] * len(items)
-        waiting, errors = iter(enumerate(items)), []
+def _map_concurrently(call: Callable[[Any], Awaitable[T]], items: Sequence[Any], limit: int = _AT_ONCE) -> list[T]:
+    """Return `call(item)` for each item, with up to `limit` calls under way. After an error, no further one starts."""
+    results: list[Any] = [None] * len(items)
+    waiting, errors = iter(enumerate(items)), []
 
-        async def work() -> None:
-            for number, item in waiting:
-                try:
-                    results[number] = await call(item)
-                except Exception as error:
-                    errors.append(error)
-                if errors:  # Requests that are under way still end, so that none outlives the process.
-                    return
+    async def work() -> None:
+        for number, item in waiting:
+            try:
+                results[number] = await call(item)
+            except Exception as error:
+                errors.append(error)
+            if errors:  # Requests that are under way still end, so that none outlives the process.
+                return
 
-        await asyncio.gather(*(work() for _ in items[:most]))
-        if errors:
-            raise errors[0]
-        return results
+    async def run() -> None:
+        await asyncio.gather(*(work() for _ in items[:limit]))
 
-    return asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid())).result() if items else []
+    if items:
+        asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid())).result()
+    if errors:
+        raise errors[0]
+    return results
 
 
 class Client:
-    """It can be pickled, and connects when it is first used. It does not survive a fork."""
+    """Lists, reads and writes the objects under `url`. It can be pickled, but does not survive a fork."""
 
     compares_etags = True
     limits_requests = False  # Whether it allows too few requests to serve each image by its own.
 
-    def __init__(self, url: str, secrets: Secrets) -> None:
-        self.url, self._secrets, self._ignores_ranges = url, secrets, False
+    def __init__(self, url: str) -> None:
+        self.url, self._ignores_ranges = url, False
         self._stores: dict[bool, Any] = {}
         self._next_warning = 0.0
         # A fork server's workers have the environment of its start, which a program may have changed since.
@@ -115,7 +123,7 @@ class Client:
         return vars(self) | {"_stores": {}}
 
     def _store(self, for_large_puts: bool = False) -> Any:
-        """A download may take any time while its bytes keep coming. obstore can only limit an upload's whole time."""
+        """Return obstore's store. Large puts have their own, since obstore's `read_timeout` covers a whole upload."""
         if (store := self._stores.get(for_large_puts)) is None:
             os.environ.update(self._environment)
             wait = timedelta(seconds=SECONDS_A_PART if for_large_puts else SECONDS_OF_SILENCE)
@@ -147,17 +155,17 @@ class Client:
                 await asyncio.sleep(self._pause_after(error, action, key, failures))
 
     def _pause_after(self, error: Exception, action: str, key: str, failures: list[float]) -> float:
-        """Returns the seconds until the next attempt, or raises. `failures` collects the times of a request's failures.
+        """Return the seconds until the next attempt, or raise. `failures` collects the times of a request's failures.
 
         obstore's own retries would not do: they skip conditional puts and some broken connections, and are silent.
         """
-        of_request = import_obstore().exceptions.BaseError | RequestFailed | FileNotFoundError | ValueError
-        if isinstance(error, VitkilnError) or not isinstance(error, of_request):
+        request_errors = import_obstore().exceptions.BaseError | RequestFailed | FileNotFoundError | ValueError
+        if isinstance(error, VitkilnError) or not isinstance(error, request_errors):
             raise error
         failures.append(now := time.monotonic())
         waited, patience = now - failures[0], self._seconds_to_retry(str(error), action)
         if waited >= patience:
-            raise self._explained(error, action, key, waited) from None
+            raise self._explain(error, action, key, waited) from None
         if waited > 2 and now > self._next_warning:
             self._next_warning = now + 60
             log.warning(f"Cannot {action} {self.url}. Trying for up to {patience:g} s. {scrubbed(str(error))}")
@@ -165,9 +173,9 @@ class Client:
 
     def _seconds_to_retry(self, failure: str, action: str) -> float:
         lacks_credentials = action == "list" and _METADATA_SERVICE.search(failure)  # A job's first request lists.
-        return SECONDS_OF_RETRYING if _MAY_PASS.search(failure) and not lacks_credentials else 0
+        return SECONDS_OF_RETRYING if _TRANSIENT.search(failure) and not lacks_credentials else 0
 
-    def _explained(self, error: Exception, action: str, key: str, waited: float) -> StorageError:
+    def _explain(self, error: Exception, action: str, key: str, waited: float) -> StorageError:
         errors, text, where = import_obstore().exceptions, str(error), f"{self.url}/{key}".rstrip("/")
         if _METADATA_SERVICE.search(text):
             return StorageError(f"There are no credentials for {self.url}, in the environment or as a machine's role.")
@@ -180,30 +188,33 @@ class Client:
                 f"expired. {scrubbed(text)}"
             )
         if action == "read" and isinstance(error, errors.PreconditionError | FileNotFoundError):
-            return self._changed(key)
+            return self._changed_error(key)
         return StorageError(f"Cannot {action} {where}{', even after retrying' if waited else ''}: {scrubbed(text)}")
 
-    def _changed(self, key: str) -> StorageError:
+    def _changed_error(self, key: str) -> StorageError:
         return StorageError(f"{self.url}/{key} has changed or is gone since this run listed it. Start the run again.")
 
-    def listing(self) -> list[Object]:
+    def listing(self) -> list[ObjectInfo]:
+        """Return every object under the URL, with keys relative to it."""
         return self._retrying("list", "", self._list)
 
-    def _list(self) -> list[Object]:
+    def _list(self) -> list[ObjectInfo]:
         pages = self._store().list(chunk_size=1000)
-        return [Object(each["path"], each["size"], each["e_tag"] or "") for page in pages for each in page]
+        return [ObjectInfo(each["path"], each["size"], each["e_tag"] or "") for page in pages for each in page]
 
-    def look_up(self, keys: Sequence[str]) -> list[Object | None]:
-        async def head(key: str) -> Object | None:
+    def look_up(self, keys: Sequence[str]) -> list[ObjectInfo | None]:
+        """Return each key's object, or None if there is none."""
+
+        async def head(key: str) -> ObjectInfo | None:
             with suppress(FileNotFoundError):
                 found = await self._store().head_async(key)
-                return Object(key, found["size"], found["e_tag"] or f"W/{found['last_modified']} {found['size']}")
+                return ObjectInfo(key, found["size"], found["e_tag"] or f"W/{found['last_modified']} {found['size']}")
             return None
 
-        return all_at_once(lambda key: self._retrying_async("read", key, lambda: head(key)), keys)
+        return _map_concurrently(lambda key: self._retrying_async("read", key, lambda: head(key)), keys)
 
     def read_newest(self, key: str) -> tuple[bytes, Version]:
-        """A small object as it is now. Both are empty if there is none."""
+        """Return a small object's present contents and version. Both are empty if there is none."""
 
         def get() -> tuple[bytes, Version]:
             with suppress(FileNotFoundError):
@@ -215,25 +226,25 @@ class Client:
         return self._retrying("read", key, get)
 
     def read(self, spans: Sequence[Span]) -> list[bytes]:
-        """All at once. Each comes from the very version of its object that was listed."""
+        """Request the spans concurrently. Each comes from the very version of its object that was listed."""
         if not self._ignores_ranges:
             with suppress(_RangeIgnored):
-                return all_at_once(self._read_span, spans)
+                return _map_concurrently(self._read_span, spans)
             self._ignores_ranges = True
-        objects = list(dict.fromkeys(span.object for span in spans))
+        found: dict[Span, bytes] = {}
 
-        async def cut(object: Object) -> dict[Span, bytes]:
-            whole = await self._read_span(Span.whole(object))
-            return {span: whole[span.offset : span.offset + span.size] for span in spans if span.object == object}
+        async def cut_from_whole(info: ObjectInfo) -> None:
+            whole = await self._read_span(Span.whole(info))
+            found.update({span: whole[span.offset : span.offset + span.size] for span in spans if span.info == info})
 
-        found = {span: data for of_object in all_at_once(cut, objects, 4) for span, data in of_object.items()}
+        _map_concurrently(cut_from_whole, list({span.info for span in spans}), limit=4)
         return [found[span] for span in spans]
 
     async def _read_span(self, span: Span) -> bytes:
-        return await self._retrying_async("read", span.object.key, lambda: self._get(span)) if span.size else b""
+        return await self._retrying_async("read", span.info.key, lambda: self._get(span)) if span.size else b""
 
     async def _get(self, span: Span) -> bytes:
-        (key, size, etag), options = span.object, dict[str, Any]()
+        (key, size, etag), options = span.info, dict[str, Any]()
         is_strong = self.compares_etags and etag and not etag.startswith("W/")
         if is_strong:
             options["if_match"] = etag
@@ -248,33 +259,34 @@ class Client:
         described = reply.meta
         # Not every server honours If-Match.
         if described["size"] != size or (is_strong and (described["e_tag"] or etag).strip('"') != etag.strip('"')):
-            raise self._changed(key)
+            raise self._changed_error(key)
         data = bytes(await reply.bytes_async())
         if len(data) != span.size:
             raise StorageError(f"{self.url}/{key} gave {len(data)} bytes where {span.size} were asked for.")
         return data
 
-    def parts_of(self, object: Object) -> Iterable[bytes]:
-        """A large object in order, without holding all of it."""
-        spans = [Span(object, at, min(PART_BYTES, object.size - at)) for at in range(0, object.size, PART_BYTES)]
+    def read_parts(self, info: ObjectInfo) -> Iterator[bytes]:
+        """Yield an object's bytes in order, without holding all of them."""
+        spans = [Span(info, at, min(PART_BYTES, info.size - at)) for at in range(0, info.size, PART_BYTES)]
         while spans:
             count = len(spans) if self._ignores_ranges else 8
             yield from self.read(spans[:count])
             spans = spans[count:]
 
-    def put(self, key: str, contents: bytes | Path, before_attempt: Callable[[], None]) -> str:
-        """The object appears whole or not at all. Returns its ETag."""
-        size = len(contents) if isinstance(contents, bytes) else contents.stat().st_size
+    def put(self, key: str, path: Path, before_attempt: Callable[[], None]) -> ObjectInfo:
+        """Upload a file. The object appears whole or not at all."""
 
-        def send() -> str:
+        def send() -> ObjectInfo:
             before_attempt()
+            size = path.stat().st_size
             store = self._store(for_large_puts=size > SMALL_BYTES)
-            return str(store.put(key, contents, chunk_size=PART_BYTES, max_concurrency=_PARTS_AT_ONCE)["e_tag"])
+            reply = store.put(key, path, chunk_size=PART_BYTES, max_concurrency=_PARTS_AT_ONCE)
+            return ObjectInfo(key, size, reply["e_tag"] or "")
 
         return self._retrying("write", key, send)
 
-    def replace(self, key: str, contents: bytes, version: Version) -> Version:
-        """Raises `Conflict` unless the object has that version. An empty one requires that there is no object."""
+    def put_if_unchanged(self, key: str, contents: bytes, version: Version) -> Version:
+        """Write an object, or raise `Conflict` unless it has that version. An empty version means no object."""
         errors = import_obstore().exceptions
 
         def send() -> Version:
@@ -286,13 +298,11 @@ class Client:
         return self._retrying("write", key, send)
 
     def delete(self, key: str, before_attempt: Callable[[], None]) -> None:
+        """Delete an object, if it is there."""
+
         def send() -> None:
             before_attempt()
             with suppress(FileNotFoundError):
                 self._store().delete(key)
 
         self._retrying("delete", key, send)
-
-
-class _RangeIgnored(Exception):
-    pass

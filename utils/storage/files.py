@@ -1,11 +1,13 @@
-"""Reading the bulk of a data set or a store. `places.storage_of(path)` gives the object for a path."""
+"""Reading images, ranges and records, from a disk or a bucket. `places.storage_of(path)` gives a path's `Storage`."""
 
+import bisect
 import errno
+import hashlib
 import io
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,15 +16,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.utils.errors import DataError
-from vitkiln.utils.files import stamp_of
-from vitkiln.utils.storage.client import Client, Object, Span
-from vitkiln.utils.storage.copies import copy_name, is_intact, require_copy
-from vitkiln.utils.storage.table import ObjectTable
+from vitkiln.utils.files import atomic_write, sha256_of, stamp_of
+from vitkiln.utils.storage.client import Client, ObjectInfo, Span
+from vitkiln.utils.storage.copies import Copies, is_intact
 
 # A file, and the offset and size of a part of it. A size of None stands for the whole file.
 Part = tuple[str, int, int | None]
 
-_BLOCK_BYTES, _BLOCKS_KEPT = 1 << 20, 256
+_BLOCK_BYTES, _BLOCKS_AHEAD, _BLOCKS_KEPT = 1 << 20, 32, 256
 _MERGED_GAP = 4096
 
 
@@ -32,7 +33,7 @@ class ArchiveChanged(DataError):
 
 @contextmanager
 def open_archive(path: str, stamp: list[int] | None) -> Iterator[int]:
-    """Gives a file descriptor. In another archive, the index's offsets would give other images under the old labels."""
+    """Yield a file descriptor, unless the archive has changed: the index's offsets would then give other images."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         if stamp_of(descriptor) != stamp:
@@ -43,11 +44,17 @@ def open_archive(path: str, stamp: list[int] | None) -> Iterator[int]:
 
 
 def _read_span(descriptor: int, offset: int, size: int, mapped: bool) -> bytes | memoryview:
-    """A map lasts as long as its view. Lasting maps of whole shards would cost each worker page tables for all data."""
     if not mapped:
         return os.pread(descriptor, size, offset)
+    # The map lasts as long as its view. Lasting maps of whole shards would cost each worker page tables for all data.
     skipped = offset % mmap.ALLOCATIONGRANULARITY
     return memoryview(mmap.mmap(descriptor, skipped + size, access=mmap.ACCESS_READ, offset=offset - skipped))[skipped:]
+
+
+def merged_runs(rows: NDArray[np.int64], row_bytes: int) -> list[NDArray[np.int64]]:
+    """Sort the rows into runs of near neighbours, each of which one request serves."""
+    rows = np.unique(rows)
+    return np.split(rows, np.flatnonzero((np.diff(rows) - 1) * row_bytes > _MERGED_GAP) + 1)
 
 
 class Storage:
@@ -60,81 +67,123 @@ class Storage:
             return file.readall()
 
     def read_span(self, path: str, offset: int, size: int, stamp: Any, mapped: bool = False) -> bytes | memoryview:
-        """`stamp` is the one that the file had when it was indexed."""
+        """Return a range of an archive. `stamp` is the one that it had when it was indexed."""
         with open_archive(path, stamp) as descriptor:
             return _read_span(descriptor, offset, size, mapped)
 
     def read_rows(self, path: str, dtype: np.dtype[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
+        """Return these records of a file that holds nothing else."""
         # Map the file again for each read. A lasting map would keep every page read so far in memory.
         return np.array(np.memmap(path, dtype, "r")[rows])
 
     def open(self, path: str | Path) -> BinaryIO:
-        """For going through an archive once."""
+        """Open an archive, to go through it once."""
         return open(path, "rb")
 
     def forget_blocks(self) -> None:
-        """Frees what `open` has kept in memory."""
+        """Free what `open` has kept in memory."""
 
     def require_local(self, path: Path) -> None:
-        """For a kind of file that can only be read from a disk."""
+        """Refuse the file unless it is on a disk."""
 
     def stamp(self, path: str, as_indexed: Any = None) -> Any:
-        """Changes whenever the file does."""
+        """Return a value that changes whenever the file does. On a disk, `as_indexed` saves looking."""
         return as_indexed or stamp_of(path)
 
     def size(self, path: str) -> int:
         return os.path.getsize(path)
 
     def name(self, path: str) -> str:
-        """As the user knows it."""
+        """Return the path or URL by which the user knows the file."""
         return path
+
+    def keep_copies(self, paths: Iterable[str]) -> None:
+        """Start to copy these files to this machine, if they are remote."""
 
     @contextmanager
     def fetching(self, parts: Iterable[Part]) -> Iterator[None]:
-        """Says what is about to be read inside this block. A bucket is then asked for all of it at once."""
+        """Announce what will be read inside this block, so that a bucket is asked for all of it at once."""
         yield
 
 
 LOCAL = Storage()
 
 
-def merged_runs(rows: NDArray[np.int64], row_bytes: int) -> list[NDArray[np.int64]]:
-    """A batch's records are mostly neighbours, which one request serves."""
-    rows = np.unique(rows)
-    return np.split(rows, np.flatnonzero((np.diff(rows) - 1) * row_bytes > _MERGED_GAP) + 1)
+class ObjectTable:
+    """The size and ETag of every object under a prefix, in a file that all processes map.
+
+    The file is named for its contents. So a job keeps the versions that it began with, whatever is listed later.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._rows = path, np.asarray(np.load(path, mmap_mode="r"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ObjectTable, (self.path,)
+
+    @classmethod
+    def write(cls, folder: Path, objects: Sequence[ObjectInfo]) -> "ObjectTable":
+        width = max((len(info.etag) for info in objects), default=0) + 1
+        dtype = [("hash", "<u8"), ("size", "<u8"), ("etag", f"S{width}")]
+        contents = io.BytesIO()
+        np.save(contents, np.array(sorted((cls._hash(key), size, etag) for key, size, etag in objects), dtype))
+        path = folder / f"{hashlib.sha256(contents.getbuffer()).hexdigest()[:24]}.table"
+        if not cls.is_intact(path):
+            with atomic_write(path) as file:
+                file.write(contents.getbuffer())
+        return cls(path)
+
+    @staticmethod
+    def is_intact(path: Path) -> bool:
+        return path.is_file() and sha256_of(path)[:24] == path.stem
+
+    @staticmethod
+    def _hash(key: str) -> int:
+        return int.from_bytes(hashlib.blake2b(os.fsencode(key), digest_size=8).digest(), "little")
+
+    def find(self, key: str) -> ObjectInfo | None:
+        hashes, wanted = self._rows["hash"], np.uint64(self._hash(key))
+        row = bisect.bisect_left(hashes, wanted)  # `searchsorted` would copy the column first.
+        if row == len(hashes) or hashes[row] != wanted:
+            return None
+        _, size, etag = self._rows[row].item()
+        return ObjectInfo(key, size, etag.decode())
 
 
 class RemoteStorage(Storage):
-    """The objects that have placeholders under `root`. It prefers a finished copy in `copies` to a request."""
+    """The objects that have placeholders under `root`. It prefers a finished copy to a request."""
 
     makes_requests = True
 
-    def __init__(self, client: Client, table: ObjectTable, root: Path, copies: Path) -> None:
-        self.client, self.table, self._root, self._copies = client, table, f"{root}/", f"{copies}/"
+    def __init__(self, client: Client, table: ObjectTable, root: Path, copies: Copies) -> None:
+        self.client, self.table, self._root, self._copies = client, table, f"{root}/", copies
         self._fetched: dict[Span, bytes] = {}
         self._blocks: OrderedDict[Span, bytes] = OrderedDict()
-        self._archives: dict[str, tuple[Object, str]] = {}
+        self._remembered: dict[str, tuple[ObjectInfo, str]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_fetched": {}, "_blocks": OrderedDict()}
 
-    def locate(self, path: str | Path) -> tuple[Object, str]:
-        """The object, and where its copy would be."""
-        if known := self._archives.get(path := str(path)):
-            return known
-        if (object := self.table.find(os.path.normpath(path).removeprefix(self._root))) is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name(path))
-        found = object, self._copies + copy_name(object)
-        if path.endswith((".tar", ".pixels")):  # There are few of those, and each is asked for again and again.
-            self._archives[path] = found
-        return found
+    def remember(self, path: str | Path, info: ObjectInfo) -> None:
+        """Take this object for the path from now on, without a look at the table."""
+        self._remembered[str(path)] = info, self._copies.path_of(info)
 
-    def _has_copy(self, object: Object, copy: str, for_a_part: bool = True) -> bool:
-        """If a server limits requests, a shard or a store's file is copied whole before any part of it is read."""
-        if is_intact(copy, object):
+    def _locate(self, path: str) -> tuple[ObjectInfo, str]:
+        """Return the path's object, and where its copy would be."""
+        if known := self._remembered.get(path):
+            return known
+        if (info := self.table.find(os.path.normpath(path).removeprefix(self._root))) is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.name(path))
+        if path.endswith((".tar", ".pixels")):  # There are few of those, and each is asked for again and again.
+            self.remember(path, info)
+        return info, self._copies.path_of(info)
+
+    def _has_copy(self, info: ObjectInfo, copy: str, reads_a_part: bool = True) -> bool:
+        """Return whether the copy can be read. If the server limits requests, reading a part makes the copy first."""
+        if is_intact(copy, info):
             return True
-        if must_copy := for_a_part and self.client.limits_requests:
-            require_copy(self.client, object, Path(copy))
+        if must_copy := reads_a_part and self.client.limits_requests:
+            self._copies.require(info)
         return must_copy
 
     def _request(self, span: Span) -> bytes:
@@ -142,50 +191,35 @@ class RemoteStorage(Storage):
         return self.client.read([span])[0] if fetched is None else fetched
 
     def read(self, path: str) -> bytes:
-        object, copy = self.locate(path)
-        with suppress(FileNotFoundError):  # Another job may drop a copy at any time.
-            if self._has_copy(object, copy, for_a_part=False):
+        info, copy = self._locate(path)
+        if self._has_copy(info, copy, reads_a_part=False):
+            with suppress(FileNotFoundError):  # Another job may drop a copy at any time.
                 return super().read(copy)
-        return self._request(Span.whole(object))
+        return self._request(Span.whole(info))
 
     def read_span(self, path: str, offset: int, size: int, stamp: Any, mapped: bool = False) -> bytes | memoryview:
-        object, copy = self.locate(path)
-        if self._has_copy(object, copy):
+        info, copy = self._locate(path)
+        if self._has_copy(info, copy):
             with suppress(FileNotFoundError), open(copy, "rb", 0) as file:
                 return _read_span(file.fileno(), offset, size, mapped)
-        return self._request(Span(object, offset, size))
+        return self._request(Span(info, offset, size))
 
     def read_rows(self, path: str, dtype: np.dtype[Any], rows: NDArray[np.int64]) -> NDArray[Any]:
-        object, copy = self.locate(path)
-        with suppress(FileNotFoundError):
-            if self._has_copy(object, copy):
+        info, copy = self._locate(path)
+        if self._has_copy(info, copy):
+            with suppress(FileNotFoundError):
                 return super().read_rows(copy, dtype, rows)
         size, runs = dtype.itemsize, merged_runs(rows, dtype.itemsize)
-        replies = self.client.read([Span(object, int(run[0]) * size, int(run[-1] - run[0] + 1) * size) for run in runs])
+        replies = self.client.read([Span(info, int(run[0]) * size, int(run[-1] - run[0] + 1) * size) for run in runs])
         found = [np.frombuffer(reply, dtype)[run - run[0]] for reply, run in zip(replies, runs, strict=True)]
         return np.concatenate(found)[np.searchsorted(np.concatenate(runs), rows)]
 
     def open(self, path: str | Path) -> BinaryIO:
-        object, copy = self.locate(path)
-        with suppress(FileNotFoundError):
-            if self._has_copy(object, copy):
+        info, copy = self._locate(str(path))
+        if self._has_copy(info, copy):
+            with suppress(FileNotFoundError):
                 return super().open(copy)
-        return io.BufferedReader(_RemoteFile(self, object))
-
-    def block(self, object: Object, number: int) -> bytes:
-        """It reads ahead, further as it gets on. The last blocks are kept, since a tar's labels are read second."""
-
-        def span(of: int) -> Span:
-            return Span(object, of * _BLOCK_BYTES, max(0, min(_BLOCK_BYTES, object.size - of * _BLOCK_BYTES)))
-
-        if span(number) not in self._blocks:
-            ahead = min(32, number + 1) if span(number - 1) in self._blocks else 1
-            spans = list(map(span, range(number, number + ahead)))
-            self._blocks.update(zip(spans, self.client.read(spans), strict=True))
-        found = self._blocks[span(number)]
-        while len(self._blocks) > _BLOCKS_KEPT:
-            self._blocks.popitem(last=False)
-        return found
+        return io.BufferedReader(_RemoteFile(self.client, info, self._blocks))
 
     def forget_blocks(self) -> None:
         self._blocks.clear()
@@ -198,23 +232,32 @@ class RemoteStorage(Storage):
 
     def stamp(self, path: str, as_indexed: Any = None) -> Any:
         with suppress(FileNotFoundError):
-            return self.locate(path)[0][1:]
+            info, _ = self._locate(path)
+            return info.size, info.etag
         return None
 
     def size(self, path: str) -> int:
-        return int((self.stamp(path) or [0])[0])
+        return int(stamp[0]) if (stamp := self.stamp(path)) else 0
 
     def name(self, path: str) -> str:
         return f"{self.client.url}/{path.removeprefix(self._root)}" if path.startswith(self._root) else self.client.url
+
+    def keep_copies(self, paths: Iterable[str]) -> None:
+        def objects() -> Iterator[ObjectInfo]:
+            for path in paths:
+                with suppress(FileNotFoundError):
+                    yield self._locate(path)[0]
+
+        self._copies.fill(objects())
 
     @contextmanager
     def fetching(self, parts: Iterable[Part]) -> Iterator[None]:
         wanted: dict[Span, None] = {}
         for path, offset, size in parts:
             with suppress(FileNotFoundError):  # Reading it reports that.
-                object, copy = self.locate(path)
-                if not self._has_copy(object, copy, for_a_part=size is not None):
-                    wanted[Span(object, offset, object.size if size is None else size)] = None
+                info, copy = self._locate(path)
+                if not self._has_copy(info, copy, reads_a_part=size is not None):
+                    wanted[Span(info, offset, info.size if size is None else size)] = None
         self._fetched.update(zip(wanted, self.client.read(list(wanted)), strict=True))
         try:
             yield
@@ -224,8 +267,10 @@ class RemoteStorage(Storage):
 
 
 class _RemoteFile(io.RawIOBase):
-    def __init__(self, storage: RemoteStorage, object: Object) -> None:
-        self._storage, self._object, self._position = storage, object, 0
+    """An object as a file. The last blocks stay in `blocks`, since a tar's labels are read in a second pass."""
+
+    def __init__(self, client: Client, info: ObjectInfo, blocks: OrderedDict[Span, bytes]) -> None:
+        self._client, self._info, self._blocks, self._position = client, info, blocks, 0
 
     def readable(self) -> bool:
         return True
@@ -234,12 +279,23 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._object.size)[whence]
+        self._position = offset + (0, self._position, self._info.size)[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
         number, within = divmod(self._position, _BLOCK_BYTES)
-        data = self._storage.block(self._object, number)[within : within + len(buffer)]
+        if self._block(number) not in self._blocks:
+            # While the reading goes straight on, read further and further ahead.
+            count = min(_BLOCKS_AHEAD, number + 1) if self._block(number - 1) in self._blocks else 1
+            spans = list(map(self._block, range(number, number + count)))
+            self._blocks.update(zip(spans, self._client.read(spans), strict=True))
+        data = self._blocks[self._block(number)][within : within + len(buffer)]
+        while len(self._blocks) > _BLOCKS_KEPT:
+            self._blocks.popitem(last=False)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
+
+    def _block(self, number: int) -> Span:
+        offset = number * _BLOCK_BYTES
+        return Span(self._info, offset, max(0, min(_BLOCK_BYTES, self._info.size - offset)))

@@ -1,62 +1,47 @@
-"""A mirror that a job writes into as if it were a local folder, and whose changes then go up.
+"""Writing to a bucket. A job works in a local folder that starts as the bucket is, and puts files up from there.
 
-One writer at a time holds a prefix. A bucket has no locks, so the writer keeps renewing a small object.
+One job at a time writes to a prefix. A bucket has no locks, so that job keeps renewing a small object, the lease.
 """
 
-import json
 import math
-import os
 import re
-import shutil
 import threading
 import time
 import uuid
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 from vitkiln.utils.errors import RunError, StorageError, VitkilnError
-from vitkiln.utils.files import atomic_write, stamp_of
+from vitkiln.utils.files import file_lock, folder_in_use, stamp_of
 from vitkiln.utils.log import log
-from vitkiln.utils.storage.client import Client, Conflict, Object, Version
-from vitkiln.utils.storage.mirror import LEASE, Mirror, home_of
-from vitkiln.utils.storage.table import ObjectTable
+from vitkiln.utils.storage.client import Client, Conflict, ObjectInfo, Version
+from vitkiln.utils.storage.mirror import BULK, LEASE, Mirror, home_of
+from vitkiln.utils.storage.services import client_for
 
 SECONDS_BETWEEN_RENEWALS, SECONDS_UNTIL_STALE = 4.0, 15.0
-_STAYS_HERE = re.compile(r"(\.partial|\.vitkiln-draft|\.vitkiln-lock|(^|/)\.lock)$|\.vitkiln-work/")
-_RUNS_REPORTS = re.compile(r"\.png$|tfevents")
-_LEAVES_THE_DISK = re.compile(r"\.(tar|pixels)$|(^|/)epoch_[\d.]+\.(logits|embedding|patches)$")
-# A reader takes each of these as a sign that those before it are there.
-_LAST = (r"\d{6}\.json$", r"\.logits$", r"\.pth$", r"(manifest|pack)\.json$")
-
-
-def _is_bulk(key: str) -> bool:
-    return bool(_LEAVES_THE_DISK.search(key)) or key.endswith(".pth")
-
-
-def _stamp(path: Path) -> list[int] | None:
-    """The size, two times and the inode."""
-    stamp = stamp_of(path)
-    return stamp and [*stamp, path.stat().st_ino]
+_TEMPORARY = re.compile(r"(\.partial|\.vitkiln-draft|\.vitkiln-lock|(^|/)\.lock)$|\.vitkiln-work/")
 
 
 class Lease:
-    """Every put is conditional on the last one. So a job that was only paused finds that it has been replaced."""
+    """The right to write under a prefix. Renewals are conditional, so a paused job finds that it has been replaced."""
 
-    def __init__(self, client: Client, advice: str) -> None:
+    def __init__(self, client: Client, flags: str) -> None:
         self._client, self._owner = client, uuid.uuid4().hex
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._version: Version = {}
+        self.is_reachable = True  # False after a failed upload. Further requests would only delay its error.
         self._renewed = 0.0  # By the wall clock, which also runs while the machine is suspended.
         if not self._renew():
             log.info(f"Waiting {SECONDS_UNTIL_STALE:g} s, to see whether the last job in {client.url} is still alive")
             if not (self._is_abandoned() and self._renew()):
-                raise RunError(f"Another job is writing to {client.url}. Wait for it, or use another {advice}.")
+                raise folder_in_use(client.url, flags)
         self._thread = threading.Thread(target=self._keep_alive, daemon=True)
         self._thread.start()
 
     def _is_abandoned(self) -> bool:
-        """It counts its looks and not the time, since during an outage nobody can renew a lease."""
+        """Watch for a renewal. Count the looks and not the time, since during an outage nobody can renew."""
         pause, first = SECONDS_BETWEEN_RENEWALS / 4, self._client.read_newest(LEASE)[1]
         self._version = first
         for _ in range(math.ceil(SECONDS_UNTIL_STALE / pause)):
@@ -67,12 +52,12 @@ class Lease:
         return self._version in (first, {})  # Its job may have just finished.
 
     def _renew(self, unless_within: float = 0) -> bool:
-        """Returns whether the lease is this job's."""
+        """Return whether the lease is this job's."""
         with self._lock:
             if 0 <= (began := time.time()) - self._renewed < unless_within:
                 return True
             with suppress(Conflict):
-                self._version = self._client.replace(LEASE, f"{self._owner} {began}".encode(), self._version)
+                self._version = self._client.put_if_unchanged(LEASE, f"{self._owner} {began}".encode(), self._version)
                 self._renewed = began
                 return True
             # A put whose reply was lost has been sent again, and has then met itself.
@@ -88,151 +73,100 @@ class Lease:
                     return
 
     def confirm(self) -> None:
-        """Call this before each change under the prefix.
+        """Raise unless this job still has the lease. Call it before each change under the prefix.
 
         Nobody takes over a lease that was just renewed, and some services allow only one write a second to a key.
         """
         if not self._renew(unless_within=SECONDS_UNTIL_STALE / 2):
             raise RunError(f"Another job has taken over {self._client.url}, so this one writes no more to it.")
 
-    def release(self, is_reachable: bool = True) -> None:
+    def close(self) -> None:
         self._stop.set()
-        if is_reachable:
+        if self.is_reachable:
             self._thread.join()
             with suppress(StorageError, RunError):
                 self._client.delete(LEASE, self.confirm)
 
 
-class WritableMirror(Mirror):
-    def __init__(self, client: Client) -> None:
-        super().__init__(client, home_of(client.url, "-writing"), 0)
-        self.lease: Lease | None = None
-        self.is_reachable, self._lock = True, threading.Lock()
-        self._objects: dict[str, Object] = {}
-        self._published: dict[str, list[int] | None] = {}  # Each file's stamp when it last equalled its object.
+class WorkingFolder(Mirror):
+    """A mirror to write in. Only the process that has `claimed` it can change the bucket."""
 
-    def is_real(self, key: str) -> bool:
-        """A run compares its reports with those that it wrote before."""
-        return super().is_real(key) or bool(_RUNS_REPORTS.search(key))
+    def __init__(self, url: str) -> None:
+        super().__init__(client_for(url), home_of(url, "-writing"))
+        self._stamps: dict[Path, object] = {}  # Each file's, when it last equalled its object.
 
-    def _listing(self) -> list[Object]:
-        # A run's own store, in its folder `teacher`, has a mirror and a lease of its own.
-        self._objects = {each.key: each for each in super()._listing() if not each.key.startswith("teacher/")}
-        return list(self._objects.values())
+    def is_downloaded(self, key: str) -> bool:
+        """Also take a run's pictures, which it checks before it replaces them, and its TensorBoard events."""
+        return super().is_downloaded(key) or key.endswith(".png") or "tfevents" in key
 
-    def _drop_changed(self, table: ObjectTable, earlier: ObjectTable | None) -> None:
-        """Some other machine has written since, so what this one never uploaded is not the run's past any more."""
-        (self.home / "current").unlink(missing_ok=True)
-        (self.home / "published.json").unlink(missing_ok=True)
-        shutil.rmtree(self.root, ignore_errors=True)
+    def _listing(self) -> list[ObjectInfo]:
+        # A run's own store, in its folder `teacher`, has a working folder and a lease of its own.
+        return [info for info in super()._listing() if not info.key.startswith("teacher/")]
 
-    def _current_table(self) -> ObjectTable | None:
-        """Without the stamps, nothing tells which files here are still to go up."""
-        return None if self._saved_stamps() is None else super()._current_table()
+    def _trusted_table(self) -> None:
+        """Trust no file of an earlier job. It may be damaged, or another machine may have gone on from the bucket's."""
 
-    def _is_sound(self, object: Object) -> bool:
-        """A job only replaces a file or appends to it. After any other change, it must not go up over a good object."""
-        path, published = self.root / object.key, self._published.get(object.key)
-        if not ((now := _stamp(path)) and published):
-            return bool(now)
-        is_replaced, is_appended = now[3:] != published[3:], now[0] > published[0] and not _is_bulk(object.key)
-        if not (is_sound := now[:2] == published[:2] or is_replaced or is_appended):
-            path.unlink()  # A checkpoint may have a second name.
-        return is_sound
-
-    def _add_missing(self, objects: Sequence[Object]) -> list[Object]:
-        self._published = self._saved_stamps() or {}
-        added = super()._add_missing(objects)
-        self._published |= {each.key: _stamp(self.root / each.key) for each in added}
-        self._save_stamps()
-        return added
-
-    def sync(self, asked: float | None = None) -> None:
-        super().sync(asked)
+    def sync(self, unless_since: float = math.inf) -> None:
+        super().sync(unless_since)
         self.root.mkdir(exist_ok=True)
-        self._published = self._saved_stamps() or {}
 
-    def _saved_stamps(self) -> dict[str, list[int] | None] | None:
-        with suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self.home / "published.json").read_bytes()))
-        return None
+    @contextmanager
+    def claimed(self, flags: str, is_run: bool) -> Iterator[None]:
+        """Hold the lease, start from the bucket's files, and at the end put up what is left.
 
-    def _save_stamps(self) -> None:
-        with atomic_write(self.home / "published.json") as file:
-            file.write(json.dumps(self._published).encode())
+        After a failure, that is done only for a run's folder, whose log tells why. Another's files may be unfinished.
+        """
+        with file_lock(self.home / "writing", waits=False) as is_free:
+            if not is_free:  # A paused job loses its lease, but would go on writing in this very folder.
+                raise folder_in_use(self.client.url, flags)
+            self.client.listing()  # Some servers would make a misspelt bucket at the first put.
+            with closing(Lease(self.client, flags)) as self._lease:
+                self.sync()
+                self._stamps = {path: _stamp(path) for path in self.root.rglob("*")}
+                try:
+                    yield
+                except BaseException:
+                    if is_run and self._lease.is_reachable:
+                        with suppress(VitkilnError, OSError):  # The first failure is the one to report.
+                            self.put_folder(self.root)
+                    raise
+                self.put_folder(self.root)
 
-    def make_real(self, path: Path) -> None:
-        was_placeholder = path.is_file() and not path.stat().st_size
-        super().make_real(path)
-        if was_placeholder and (key := self.key_of(path)) in self._published:
-            self._published[key] = _stamp(path)
-            self._save_stamps()
+    def fetch(self, path: Path) -> bool:
+        if is_fetched := super().fetch(path):
+            self._stamps[path] = _stamp(path)
+        return is_fetched
 
-    def publish(self, only: Collection[Path] | None = None) -> None:
-        """Uploads what has changed. Rank 0 does it, since only it has the lease."""
-        with self._lock:
-            paths = self.root.rglob("*") if only is None else only
-            keys = [key for path in paths if path.is_file() and not _STAYS_HERE.search(key := self.key_of(path) or "")]
-            changed = [key for key in keys if _stamp(self.root / key) != self._published.get(key)]
-            changed = [key for key in changed if not (self._is_unfinished(key) or self.is_placeholder(key))]
-            for key in sorted(changed, key=lambda key: [bool(re.search(last, key)) for last in reversed(_LAST)]):
-                self._upload(key)
-
-    def _is_unfinished(self, key: str) -> bool:
-        """A segment's further outputs have their final names from the start."""
-        return (
-            key.endswith((".embedding", ".patches", ".members"))
-            and not (self.root / key).with_suffix(".logits").exists()
-        )
-
-    def _upload(self, key: str) -> None:
-        if self.lease is None:
+    def put(self, path: Path) -> None:
+        """Upload the file, unless the bucket has it as it is. A shard or segment then leaves the disk."""
+        key, stamp = self.key_of(path), _stamp(path)
+        if stamp == self._stamps.get(path) or self._is_placeholder(path):
             return
-        path, self.is_reachable = self.root / key, False
-        stamp = _stamp(path)
-        contents = path if _is_bulk(key) else path.read_bytes()  # A log may grow meanwhile.
-        size = len(contents) if isinstance(contents, bytes) else path.stat().st_size
-        self._objects[key] = Object(key, size, self.client.put(key, contents, self.lease.confirm))
-        self.is_reachable = True
-        if _LEAVES_THE_DISK.search(key):
-            self.put_placeholder(self._objects[key])
+        self._lease.is_reachable = False
+        info = self.client.put(key, path, self._lease.confirm)
+        self._lease.is_reachable = True
+        if BULK.search(key) and not self.is_downloaded(key):
+            self.storage.remember(path, info)
+            self._write_placeholder(info)
             stamp = _stamp(path)
-        self._published[key] = stamp
-        self._note_state()
+        self._stamps[path] = stamp
 
-    def remove(self, path: Path) -> None:
-        with self._lock:
-            if self.lease and (key := self.key_of(path)) in self._objects:
-                self.client.delete(key, self.lease.confirm)
-                del self._objects[key]
-                self._note_state()
-            path.unlink()
+    def _is_placeholder(self, path: Path) -> bool:
+        """Tell by the contents, since a `touch` or `chmod` of the cache changes every stamp."""
+        with open(path, "rb") as file:
+            return not (self.is_downloaded(self.key_of(path)) or any(file.read(1 << 16)))
 
-    def move(self, path: Path, target: Path) -> None:
-        """The new object is there before the old one goes."""
-        self.make_real(path)
-        os.link(path, target)
-        self.publish([target])
-        self.remove(path)
+    def put_folder(self, folder: Path, last: str = "") -> None:
+        paths = [path for path in folder.rglob("*") if path.is_file() and not _TEMPORARY.search(self.key_of(path))]
+        for path in sorted(paths, key=lambda path: (fnmatch(path.name, last), path)):
+            self.put(path)
 
-    def _note_state(self) -> None:
-        """If the prefix is still so at the next start, this machine's files that never went up are kept."""
-        earlier, table = self.storage.table.path, ObjectTable.write(self.home, list(self._objects.values()))
-        self._save_stamps()
-        self.set_current(table)
-        self.use(table)
-        if earlier != table.path:
-            earlier.unlink(missing_ok=True)
+    def delete(self, path: Path) -> None:
+        """Delete the path's object."""
+        self.client.delete(self.key_of(path), self._lease.confirm)
+        self._stamps.pop(path, None)
 
-    def finish(self, has_failed: bool) -> None:
-        """After a failure, the logs go up if they can. That failure is the one to report."""
-        if self.lease and not has_failed:
-            self.publish()
-        elif self.lease and self.is_reachable:
-            with suppress(VitkilnError, OSError):
-                self.publish([path for path in self.root.iterdir() if path.name.startswith(("log_", "metrics"))])
 
-    def close(self) -> None:
-        if self.lease:
-            self.lease.release(self.is_reachable)
-        self.copies.close()
+def _stamp(path: Path) -> object:
+    """Add the inode, which shows a replaced file even where times are whole seconds."""
+    return stamp_of(path), path.lstat().st_ino

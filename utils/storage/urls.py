@@ -2,7 +2,6 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from vitkiln.utils.errors import DataError
 
@@ -12,13 +11,7 @@ UNFOLLOWED = "unfollowed+"
 # One slash is enough, because `Path` makes one of two.
 _URL = re.compile(rf"({re.escape(UNFOLLOWED)})?(s3|gs|az|hf|https?):/+(.*)", re.IGNORECASE | re.DOTALL)
 
-
-class Secrets(NamedTuple):
-    user: str = ""  # As in user:password@host.
-    query: str = ""  # Such as a signature.
-
-
-_secrets: dict[str, Secrets] = {}
+_secrets: dict[str, tuple[str, str]] = {}
 
 
 def is_url(location: object) -> bool:
@@ -26,38 +19,40 @@ def is_url(location: object) -> bool:
 
 
 def is_bucket(url: str) -> bool:
-    """Other URLs can only be read."""
+    """Return whether the URL can be written to."""
     return url.startswith(("s3:", "gs:", "az:"))
 
 
 def without_secrets(location: str) -> str:
-    """A path stays as it is. What is taken out of a URL stays in this process, for `secrets_of`."""
+    """Return a URL in its one spelling, and keep its credentials for `secrets_of`. A path stays as it is."""
     if not (match := _URL.fullmatch(location)):
         return location
-    mark, scheme, rest, secrets = match[1] or "", match[2].lower(), match[3], Secrets()
+    mark, scheme, rest = match[1] or "", match[2].lower(), match[3]
+    user = query = ""
     if scheme.startswith("http"):
         rest, _, query = rest.partition("#")[0].partition("?")
-        user = re.match(r"(?:([^/]*)@)?", rest)
-        assert user is not None
-        rest, secrets = rest[user.end() :], Secrets(user[1] or "", query)
+        if login := re.match(r"([^/]*)@", rest):
+            user, rest = login[1], rest[login.end() :]
     elif scheme != "hf" and re.match(r"[^/]*:.*@|.*\?.*=", rest):
         raise DataError(f"An {scheme}:// URL takes no credentials or options. Give them in the environment.")
     url = f"{mark}{scheme}://{PurePosixPath(rest) if rest else ''}"
-    if any(secrets):
-        _secrets[url] = secrets
+    if user or query:
+        _secrets[url] = user, query
     return url
 
 
-def secrets_of(url: str) -> Secrets:
-    return _secrets.get(url, Secrets())
+def secrets_of(url: str) -> tuple[str, str]:
+    """Return the `user:password` and the query that `without_secrets` took out of the URL. Either may be empty."""
+    return _secrets.get(url, ("", ""))
 
 
 def unfollowed(location: str) -> str:
+    """Mark a URL as one that must not be opened. A path stays as it is."""
     return f"{UNFOLLOWED}{location}" if is_url(location) and not location.startswith(UNFOLLOWED) else location
 
 
 def scrubbed(message: str) -> str:
-    """A client's error may quote a signed URL, or a reply that repeats the key. Of a reply, only its code is kept."""
+    """Return a client's error without the credentials that a quoted URL or reply may hold. A reply's code is kept."""
     first_line = re.sub(r"<\?xml.*|<Error>.*", "", message.strip().partition("\n")[0])
     first_line = re.sub(r" in [\d.]+\w+(, after \d+ retries.*?)? +- ", ": ", first_line)
     text = re.sub(r"\?[^\s\"')]+|(?<=://)[^/\s]*@", "", first_line)[:500].strip(" :")

@@ -1,12 +1,15 @@
+import io
 import json
 import shutil
 import uuid
 
 import pytest
+import torch
 
 from helpers import bucket
 from helpers.bucket_runs import pack
 from vitkiln.utils.storage import places
+from vitkiln.utils.storage.copies import Copies
 
 
 @pytest.fixture(scope="session")
@@ -20,9 +23,11 @@ def server(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "cache"))
+    opened, open_copies = [], Copies.__init__
+    monkeypatch.setattr(Copies, "__init__", lambda copies, *args: open_copies(copies, *args) or opened.append(copies))
     yield
-    while places._mirrors:
-        places._mirrors.popitem()[1].copies.close()
+    for each in opened:
+        each.close()
     places.begin_session(None)
 
 
@@ -40,6 +45,9 @@ class Bucket:
 
     def get(self, key):
         return self.client.get_object(Bucket="tests", Key=f"{self.prefix}/{key}")["Body"].read()
+
+    def checkpoint(self, key):
+        return torch.load(io.BytesIO(self.get(key)))
 
     def put(self, key, contents):
         self.client.put_object(Bucket="tests", Key=f"{self.prefix}/{key}", Body=contents)

@@ -13,7 +13,7 @@ import pytest
 
 from helpers import bucket, layouts
 from helpers.bucket_runs import NO_CACHE, batches, batches_of, pack, wait_for_copies
-from helpers.configs import tiny_config
+from helpers.configs import RESNET, tiny_config, words
 from helpers.processes import launch
 from helpers.runs import assert_same, checkpoint, run_args, train
 from vitkiln.data import DataError, build_loader
@@ -62,20 +62,21 @@ def images_read(s3):
     return {path for method, path in s3.proxy.requests if method == "GET" and re.search(r"\.(jpg|tar|pixels)$", path)}
 
 
-@pytest.mark.parametrize("keys", [{}, {"DATA.VAL_HOLDOUT": 0.3}], ids=["given", "holdout"])
 @pytest.mark.parametrize("flags", [None, [], ["--decoded", "--short-side", "32"]], ids=["files", "pack", "decoded"])
 @pytest.mark.usefixtures("no_inspection")
-def test_ids_come_from_etags_or_a_packs_index_and_give_the_local_split(s3, small_set, tmp_path, flags, keys):
+def test_ids_come_from_etags_or_a_packs_index_and_give_the_local_split(s3, small_set, tmp_path, flags):
     local = shutil.copytree(small_set, tmp_path / "data")
     shutil.copy(local / "val/ant/ant_100.jpg", local / "train/bee/copy.jpg")
     ids = {path.name: int(hashlib.md5(path.read_bytes()).hexdigest()[:16], 16) for path in local.glob("*/*/*")}
     url = s3.upload(local if flags is None else pack(local, tmp_path / "packed", *flags))
-    remote = layouts.datasets(url, NO_CACHE, keys)
-    assert len(images_read(s3)) <= (2 if flags is None else 0)  # One of each split shows that the ETags are MD5s.
-    assert list(map(layouts.file_names, remote)) == list(map(layouts.file_names, layouts.datasets(local, keys)))
-    assert sum(map(len, remote)) == (52 if keys else 61)
-    for dataset in remote:
-        assert sorted(dataset.source.identities["id"].tolist()) == sorted(map(ids.get, layouts.file_names(dataset)))
+    for keys, count in (({}, 61), ({"DATA.VAL_HOLDOUT": 0.3}, 52)):
+        s3.proxy.requests.clear()
+        remote = layouts.datasets(url, NO_CACHE, keys)
+        assert len(images_read(s3)) <= (2 if flags is None else 0)  # One of each split shows that the ETags are MD5s.
+        assert list(map(layouts.file_names, remote)) == list(map(layouts.file_names, layouts.datasets(local, keys)))
+        assert sum(map(len, remote)) == count
+        for dataset in remote:
+            assert sorted(dataset.source.identities["id"].tolist()) == sorted(map(ids.get, layouts.file_names(dataset)))
 
 
 @pytest.mark.usefixtures("no_inspection")
@@ -94,77 +95,51 @@ def test_shards_without_ids_are_not_read_whole_and_their_copies_are_found(s3, tm
     assert len(reads) == 4 + 2  # The starts of the two pairs of equal size, and then the pair that starts alike.
 
 
-def test_two_ranks_train_the_local_weights_with_no_copies_some_and_all(s3, packed, tmp_path):
-    url, size = s3.upload(packed), sum(path.stat().st_size for path in packed.glob("*/*.tar"))
-    flags = ["--batch-size", 4]
-    launch(*flags, *run_args(packed, tmp_path / "local"), ranks=2)
-    for name, limit in (("none", 0), ("some", size / 2), ("all", size)):
-        settings = {"DATA.REMOTE_CACHE_GB": 1.001 * limit / 1e9, "DATA.NUM_WORKERS": int(name == "some")}
-        launch(*flags, *run_args(url, tmp_path / name, settings), ranks=2)
-        assert 0.6 * limit <= copied_bytes(tmp_path / "cache") <= 1.001 * limit
-        assert_same(*(checkpoint(tmp_path / each, "ckpt_epoch_1.pth")["model"] for each in ("local", name)))
+def test_a_listing_of_several_pages_and_a_changed_listing(s3):
+    def listed():
+        places.begin_session(0)
+        root = places.local_path(s3.url)
+        return {str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()}
 
-
-def test_only_a_set_that_no_job_uses_makes_room(s3, packed, tmp_path):
-    size = sum(path.stat().st_size for path in packed.glob("*/*.tar"))
-    first, second = (tiny_config(s3.upload(packed, name), {"DATA.REMOTE_CACHE_GB": 1.01 * size / 1e9}) for name in "ab")
-
-    def copied(config):
-        build_loader(config)
-        wait_for_copies()
-        return sum(path.stat().st_size for path in places.local_path(config.DATA.DATA_PATH).parent.glob("copies/*"))
-
-    assert (copied(first), copied(second)) == (size, 0)
-    places._mirrors.pop(places.local_path(first.DATA.DATA_PATH).parent).copies.close()
-    assert copied(second) == size == copied_bytes(tmp_path / "cache")
-
-
-def test_a_listing_of_several_pages_and_a_changed_listing(s3, tmp_path):
-    image, keys = (
-        layouts.encoded(0),
-        [f"data/{split}/c{n % 2}/{n}.jpg" for split, count in (("train", 1010), ("val", 2)) for n in range(count)],
-    )
-    writer = client.Client(s3.url, None)
-    client.all_at_once(lambda key: writer._store().put_async(key, image + key.encode()), keys, 8)
-    config = tiny_config(f"{s3.url}/data", NO_CACHE)
-    assert len(build_loader(config)[0]) == 1010
-    s3.client.delete_object(Bucket="tests", Key=f"{s3.prefix}/{keys[0]}")
-    s3.put("data/train/c2/", b"")  # A console's marker of an empty folder.
-    assert len(build_loader(config)[0]) == 1009
+    keys, store = {f"c{n % 2}/{n}.jpg" for n in range(1010)}, client.Client(s3.url)._store()
+    client._map_concurrently(lambda key: store.put_async(key, b""), list(keys), 8)
+    assert listed() == keys
+    s3.client.delete_object(Bucket="tests", Key=f"{s3.prefix}/c0/0.jpg")
+    s3.put("c2/", b"")  # A console's marker of an empty folder.
+    assert listed() == keys - {"c0/0.jpg"}
 
 
 def test_passing_faults_change_nothing(s3, packed, monkeypatch):
-    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 1)
+    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 0.5)
     faults, generator = itertools.cycle([503, "drop", "short"]), random.Random(0)
-    slow = iter([1.5])
+    slow = iter([0.7])
     s3.proxy.fault = lambda *_: next(slow, None) or (next(faults) if generator.random() < 0.15 else None)
     assert_same(batches(s3.upload(packed), NO_CACHE), batches(packed))
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_lasting_fault_ends_the_run_with_a_checkpoint_and_is_no_bad_image(s3, packed, tmp_path, ranks):
-    settings = {
-        "DATA.MAX_BAD_IMAGES": 50,
-        "DATA.BATCH_SIZE": 4 // ranks,
-        "TRAIN.ACCUMULATION_STEPS": 2,
-        "TRAIN.EPOCHS": 1,
-    }
-    settings |= {"MODEL.TYPE": "timm", "MODEL.TIMM.NAME": "test_resnet", **NO_CACHE}
+def test_a_lasting_fault_ends_all_ranks_with_a_checkpoint_and_is_no_bad_image(s3, packed, tmp_path):
+    """The run then ends as a local one does, with room for copies of half of its shards."""
+    settings = {"DATA.MAX_BAD_IMAGES": 50, "DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 2, "TRAIN.EPOCHS": 1}
+    settings |= RESNET
     dataset, _, loader, _, _ = build_loader(tiny_config(packed, settings, {"DATA.BATCH_SIZE": 4}))
     _, _, offset, _ = dataset.source.index.records[image := int(list(loader)[5].ids[3])].item()
-    shard, output = re.search(r"train/\d+\.tar", dataset.name(image))[0], tmp_path / "out"
+    shard = re.search(r"train/\d+\.tar", dataset.name(image))[0]
 
     def fault(_, path, headers):
-        is_training = any(output.glob("*/*/config.yaml"))
-        return 503 if is_training and shard in path and f"={offset}-" in headers.get("Range", "") else None
+        is_asked_for = shard in path and f"={offset}-" in headers.get("Range", "")
+        return 503 if is_asked_for and any(tmp_path.glob("cache/remote/*/files/config.yaml")) else None
 
-    s3.proxy.fault, args = fault, run_args(s3.upload(packed), output, settings)
-    printed = launch(*args, ranks=ranks, script="tests/helpers/programs/impatient.py", fails=True)
+    s3.proxy.fault, args = fault, run_args(s3.upload(packed), f"{s3.url}/runs", settings)
+    printed = launch(*args, *words(NO_CACHE), ranks=2, script="tests/helpers/programs/impatient.py", fails=True)
     assert re.search(rf"Cannot read \S+{shard}, even after retrying.*503.*\n  The run is saved after step 2", printed)
-    s3.proxy.fault = lambda *_: None
-    launch(*args, ranks=ranks)
-    launch(*run_args(packed, tmp_path / "local", settings), ranks=ranks)
-    assert_same(*(checkpoint(each, "ckpt_epoch_0.pth")["model"] for each in (output, tmp_path / "local")))
+    assert {"ckpt_step_2_epoch_0.pth", "log_rank1.txt"} <= set(s3.keys("runs/test_resnet/default/"))
+
+    s3.proxy.fault, room = lambda *_: None, sum(path.stat().st_size for path in packed.glob("*/*.tar")) / 2
+    launch(*args, "DATA.REMOTE_CACHE_GB", room / 1e9, ranks=2, script="tests/helpers/programs/impatient.py")
+    assert 0.6 * room <= copied_bytes(tmp_path / "cache") <= room
+    launch(*run_args(packed, tmp_path / "local", settings), ranks=2)
+    uploaded = s3.checkpoint("runs/test_resnet/default/ckpt_epoch_0.pth")
+    assert_same(uploaded["model"], checkpoint(tmp_path / "local", "ckpt_epoch_0.pth")["model"])
 
 
 def test_an_object_that_changes_is_noticed(s3, packed):
@@ -232,9 +207,9 @@ def test_a_replaced_teacher_and_an_overlap_are_noticed_as_on_a_disk(s3, small_se
     url = s3.upload(small_set)
     with pytest.raises(SystemExit, match=r"None of the images in .* is left to train on"):
         train(url, f"{s3.url}/teacher", {"DATA.VAL_PATH": f"{url}/train"})
-    train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1})
+    train(small_set, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1})
     train(small_set, tmp_path, settings, flags=["save-logits"])
-    train(url, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False, "SEED": 1})
+    train(small_set, f"{s3.url}/teacher", {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False, "SEED": 1})
     with pytest.raises(SystemExit, match="saved from other weights"):
         train(small_set, tmp_path, settings)
 

@@ -4,17 +4,17 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 
 from helpers.bucket_runs import batches, batches_of, fill, wait_for_copies
 from helpers.configs import tiny_config
-from helpers.processes import environment
-from helpers.runs import assert_same, train
+from helpers.processes import started
+from helpers.runs import assert_same
 from vitkiln.data import DataError, build_loader
-from vitkiln.utils.storage import copies
+from vitkiln.utils.errors import ModelError
+from vitkiln.utils.storage import copies, places
 
 DAMAGE = {
     "cut short": lambda data: data[: len(data) // 2],
@@ -43,15 +43,49 @@ def test_a_damaged_cache_is_repaired(mock, packed, tmp_path, how):
     }
 
 
-@pytest.mark.parametrize("pattern", ["files/*.*", "**/*"])
 @pytest.mark.parametrize("how", DAMAGE)
-def test_a_damaged_copy_of_a_run_never_replaces_the_buckets(mock, packed, tmp_path, how, pattern, capsys):
-    train(packed, "s3://tests/runs", {"TRAIN.EPOCHS": 1})
-    before = {key: data for key, data in mock.objects.items() if key.endswith(("ckpt_epoch_0.pth", "metrics.jsonl"))}
-    damage((tmp_path / "cache/remote").glob(f"*-writing/{pattern}"), how)
-    train(packed, "s3://tests/runs", flags=["--allow-changes"])
-    assert "Resuming from s3://tests/runs/naflexvit/default/ckpt_epoch_0.pth" in capsys.readouterr().out
-    assert len(before) == 2 and all(mock.objects[key].startswith(data) for key, data in before.items())
+def test_a_damaged_copy_of_a_run_never_replaces_the_buckets(mock, tmp_path, how):
+    files = {"run/ckpt_epoch_0.pth": b"weights", "run/metrics.jsonl": b"a line\n"}
+    with places.writing("s3://tests/run", ""):
+        for key, contents in files.items():
+            (places.local_path("s3://tests/run") / key.removeprefix("run/")).write_bytes(contents)
+    for pattern in ("files/*.*", "**/*"):
+        damage((tmp_path / "cache/remote").glob(f"*-writing/{pattern}"), how)
+        with places.writing("s3://tests/run", ""):
+            assert Path(places.local_weights("s3://tests/run/ckpt_epoch_0.pth")).read_bytes() == b"weights"
+            assert (places.local_path("s3://tests/run") / "metrics.jsonl").read_bytes() == b"a line\n"
+        assert mock.objects == files
+
+
+def test_weights_are_downloaded_again_only_if_they_have_changed_or_are_damaged(mock):
+    def weights_and_downloads():
+        places.begin_session(None)
+        contents = Path(places.local_weights("s3://tests/run")).read_bytes()
+        return contents, mock.requests.count(("GET", "run/ckpt_best.pth"))
+
+    mock.objects["run/ckpt_best.pth"] = b"first"
+    assert weights_and_downloads() == weights_and_downloads() == (b"first", 1)
+    mock.objects["run/ckpt_best.pth"] = b"later"
+    assert weights_and_downloads() == (b"later", 2)
+    damage([Path(places.local_weights("s3://tests/run"))], "overwritten")
+    assert weights_and_downloads() == (b"later", 3)
+    with pytest.raises(ModelError, match=r"There are no weights at s3://tests/run/other\.pth"):
+        places.local_weights("s3://tests/run/other.pth")
+
+
+def test_only_a_set_that_no_job_uses_makes_room(mock):
+    def fill_and_count(name):
+        root = places.local_path(f"s3://tests/{name}")
+        places.storage_of(root).keep_copies(map(str, root.iterdir()))
+        wait_for_copies()
+        return len(list(root.parent.glob("copies/*")))
+
+    mock.objects.update({f"{name}/{number}.tar": bytes(1000) for name in "ab" for number in range(3)})
+    with places.session(4000 / 1e9):
+        assert (fill_and_count("a"), fill_and_count("b")) == (3, 1)
+    with places.session(4000 / 1e9):
+        assert fill_and_count("b") == 3
+        assert not list(places.local_path("s3://tests/a").parent.glob("copies/*"))
 
 
 KILLED = """
@@ -63,20 +97,21 @@ with places.session(None, with_archives=sys.argv[1] == "pack"):
 """
 
 
-def test_any_later_job_removes_what_killed_ones_left_but_nothing_of_a_live_one(mock, packed, tmp_path):
-    url, remote = fill(mock, packed), tmp_path / "cache/remote"
+def test_any_later_job_removes_what_killed_ones_left_but_nothing_of_a_live_one(mock, tmp_path):
+    remote, script = tmp_path / "cache/remote", tmp_path / "killed.py"
+    script.write_text(KILLED)
     mock.objects.update({"zips/train.zip": b"zip", "weights/a.pth": b"weights", "other/a.csv": b"table"})
     for job in (["pack", "s3://tests/zips"], ["weights", "s3://tests/weights/a.pth"], ["read", "s3://tests/other"]):
-        assert subprocess.run([sys.executable, "-c", KILLED, *job], env=environment()).returncode == -signal.SIGKILL
+        with started(*job, script=script) as process:
+            assert process.wait(60) == -signal.SIGKILL
         assert len(list(remote.rglob("*draft"))) == 1
-    live = copies.Copies(remote / "live-writing", 0)
+    live = copies.Copies(None, remote / "live-writing", 0)
     (draft := remote / "live-writing/files/.ckpt_best.pth.vitkiln-draft").parent.mkdir()
     draft.touch()
-    batches(url)
-    wait_for_copies()
+    places.local_path("s3://tests/data")
     assert list(remote.rglob("*draft")) == [draft] and not list(remote.glob("*packing*"))
-    live.close()
-    train(packed, "s3://tests/runs", {"TRAIN.EPOCHS": 1})
+    live._in_use.close()  # As if it were killed.
+    places.local_path("s3://tests/more")
     assert not draft.exists()
 
 
@@ -92,7 +127,7 @@ def test_a_full_disk_is_named_or_costs_only_the_copies(mock, packed, tmp_path, m
         monkeypatch.setattr(copies, "open", opening, raising=False)
 
     url, remote = fill(mock, packed), tmp_path / "cache/remote"
-    full_for("filling.draft")
+    full_for("download.draft")
     assert_same(batches(url), batches(packed))
     wait_for_copies()
     assert not [*remote.rglob("*draft"), *remote.glob("*/copies/*")]

@@ -20,7 +20,7 @@ from vitkiln.engine import load
 from vitkiln.utils.errors import RunError, StorageError
 from vitkiln.utils.storage import client, uploads
 from vitkiln.utils.storage.client import Span
-from vitkiln.utils.storage.web import client_for
+from vitkiln.utils.storage.services import client_for
 
 
 def keys_of(bucket_client):
@@ -59,13 +59,13 @@ def test_a_lease_keeps_out_a_second_job_until_it_is_no_longer_renewed(mock, url,
     second = uploads.Lease(client_for(url), "")
     with pytest.raises(RunError, match="has taken over"):
         first.confirm()
-    first.release()
+    first.close()
     assert mock.objects
-    second.release()
+    second.close()
     assert not mock.objects
 
 
-def test_an_upload_is_not_sent_again_after_another_job_has_taken_over(mock, monkeypatch):
+def test_an_upload_is_not_sent_again_after_another_job_has_taken_over(mock, monkeypatch, tmp_path):
     monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 0)
     writer = client_for("s3://tests/run")
     lease = uploads.Lease(writer, "")
@@ -76,9 +76,10 @@ def test_an_upload_is_not_sent_again_after_another_job_has_taken_over(mock, monk
             return (503,)
 
     mock.rule = outage_in_which_it_is_replaced
+    (tmp_path / "ckpt").write_bytes(b"stale")
     with pytest.raises(RunError, match="has taken over"):
-        writer.put("ckpt", b"stale", lease.confirm)
-    lease.release()
+        writer.put("ckpt", tmp_path / "ckpt", lease.confirm)
+    lease.close()
     assert mock.objects == {"run/.vitkiln-lease": b"another job"}
 
 
@@ -88,7 +89,7 @@ def test_a_renewal_whose_reply_is_lost_keeps_the_lease(s3, monkeypatch):
     faults = iter(["unanswered", None, "reset", "reset", "reset", "reset"])
     s3.proxy.fault = lambda *_: next(faults, None)
     lease.confirm()
-    lease.release()
+    lease.close()
     assert next(faults, "all met") == "all met" and not s3.keys()
 
 
@@ -153,7 +154,7 @@ def test_retrying_lasts_two_minutes_and_says_so(mock, monkeypatch, caplog):
     assert 120 <= clock.now <= 140 and "Trying for up to 120 s" in caplog.text
 
 
-def test_a_slow_line_carries_large_objects_both_ways(mock, monkeypatch):
+def test_a_slow_line_carries_large_objects_both_ways(mock, monkeypatch, tmp_path):
     part_bytes = client.PART_BYTES
     for name, value in {"PART_BYTES": 1000, "SMALL_BYTES": 100, "SECONDS_OF_RETRYING": 0}.items():
         monkeypatch.setattr(client, name, value)
@@ -162,12 +163,13 @@ def test_a_slow_line_carries_large_objects_both_ways(mock, monkeypatch):
     def shared_line(request):
         waiting.append(request)
         with line:
-            time.sleep(len(request.body) / 20_000)
+            time.sleep(len(request.body) / 50_000)
             crowds.append(len(waiting))
             waiting.pop()
 
     mock.rule = shared_line
-    client_for("s3://tests").put("large", contents, lambda: None)
+    (tmp_path / "large").write_bytes(contents)
+    client_for("s3://tests").put("large", tmp_path / "large", lambda: None)
     assert mock.objects["large"] == contents and len(mock.requests) == 12 + 2
     assert 8 * max(crowds) * part_bytes / client.SECONDS_A_PART < 2.3e6  # Parts that share 2.3 Mbit/s arrive in time.
 
@@ -175,13 +177,13 @@ def test_a_slow_line_carries_large_objects_both_ways(mock, monkeypatch):
         def do_GET(self):
             self.reply(200, length=10)
             for byte in b"0123456789":
-                time.sleep(0.3)
+                time.sleep(0.1)
                 self.wfile.write(bytes([byte]))
 
-    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 2)
+    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 0.8)
     with bucket.Server(Dripping) as server:
         reader = client_for(f"http://127.0.0.1:{server.port}")
-        assert reader.read([Span.whole(client.Object("slow", 10, ""))]) == [b"0123456789"]
+        assert reader.read([Span.whole(client.ObjectInfo("slow", 10, ""))]) == [b"0123456789"]
 
 
 def use_profile(monkeypatch, tmp_path, text):

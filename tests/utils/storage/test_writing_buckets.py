@@ -1,11 +1,15 @@
 """Packs, stores and runs that are written to a bucket."""
 
+import io
 import re
 import shutil
 import signal
 import threading
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from helpers import bucket, layouts
 from helpers.bucket_runs import NO_CACHE, batches, pack
@@ -16,8 +20,11 @@ from helpers.runs import assert_same, checkpoint, run_args, train
 from helpers.teachers import write_teacher
 from vitkiln.data import DataError, build_loader
 from vitkiln.engine import load
+from vitkiln.engine.checkpoint.files import CheckpointWriter
 from vitkiln.main import main
-from vitkiln.utils.storage import client, uploads
+from vitkiln.utils.errors import RunError
+from vitkiln.utils.run_files import write_lines
+from vitkiln.utils.storage import client, places, uploads
 
 
 def test_pack_writes_to_a_bucket_with_its_description_last(s3, small_set, packed, monkeypatch):
@@ -102,12 +109,17 @@ def test_a_store_in_a_bucket_grows_on_two_ranks(s3, tmp_path):
     assert "epoch_1.1.logits" in s3.keys("store/")
 
 
-def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packed, monkeypatch):
-    monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 30)
+def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packed, monkeypatch, tmp_path):
+    monkeypatch.setattr(uploads, "SECONDS_BETWEEN_RENEWALS", 0.2)
     args = run_args(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 10_000, "SAVE_FREQ": 10_000, "TEST.FREQ": 10_000})
     s3.proxy.fault = lambda method, path, _: 0.5 if method == "PUT" and "ckpt" in path else None
     with started(*args, script="tests/helpers/programs/impatient.py", env=environment()) as process:
         wait_until(lambda: "step 2" in process.output(), process)
+        process.send_signal(signal.SIGSTOP)  # On its own machine, even a paused job keeps others out.
+        with pytest.raises(SystemExit, match=f"Another job is writing to {s3.url}/runs"):
+            main(args)
+        monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "other machine"))
+        threading.Timer(0.2, process.send_signal, [signal.SIGCONT]).start()
         with pytest.raises(SystemExit, match=f"Another job is writing to {s3.url}/runs"):
             main(args)
         process.send_signal(signal.SIGTERM)
@@ -119,39 +131,75 @@ def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packe
 def test_a_job_that_was_replaced_writes_no_more(s3, monkeypatch):
     monkeypatch.setattr(uploads, "SECONDS_BETWEEN_RENEWALS", 1000)
     monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 0)
-    paused, later = (uploads.Lease(client.Client(s3.url, None), "") for _ in range(2))
-    with pytest.raises(RuntimeError, match="has taken over"):
-        paused.confirm()
-    paused.release()
+    with pytest.raises(RunError, match="has taken over"), places.writing(s3.url, ""):
+        later = uploads.Lease(client.Client(s3.url), "")
+        (places.local_path(s3.url) / "log_rank0.txt").write_text("stale")
     later.confirm()
-    later.release()
+    later.close()
     assert not s3.keys()
 
 
-def test_a_fresh_start_sets_an_earlier_runs_checkpoints_aside(s3, packed, tmp_path):
+def puts(mock):
+    return [key for method, key in mock.requests if method == "PUT" and "lease" not in key]
+
+
+def test_only_new_and_finished_files_go_up_and_a_segment_then_leaves_the_disk(mock):
+    mock.objects.update({"store/images_0.ids": b"listed", "store/epoch_0.logits": b"saved"})
+    names = ["epoch_1.logits", "epoch_1.patches", "epoch_2.logits.partial", "images_1.ids", ".lock"]
+    with places.writing("s3://tests/store", ""):
+        folder = layouts.write(places.local_path("s3://tests/store"), dict.fromkeys(names, b"new"))
+        places.put_folder(folder, last="*.logits")
+        segment = folder / "epoch_1.logits"
+        assert segment.read_bytes() == bytes(3) and places.storage_of(segment).read(str(segment)) == b"new"
+    assert puts(mock) == ["store/epoch_1.patches", "store/images_1.ids", "store/epoch_1.logits"]
+
+
+@pytest.mark.parametrize("is_run", [True, False])
+def test_after_a_failure_only_a_runs_files_go_up(mock, is_run):
+    with pytest.raises(RunError, match=r"^See s3://tests/out/list\.txt$"), places.writing("s3://tests/out", "", is_run):
+        (path := places.local_path("s3://tests/out") / "list.txt").write_text("names")
+        raise RunError(f"See {path}")
+    assert mock.objects == ({"out/list.txt": b"names"} if is_run else {})
+
+
+def test_a_users_file_is_kept_in_the_bucket_before_it_is_replaced(mock):
+    mock.objects["run/held_out.txt"] = b"mine"
+    with places.writing("s3://tests/run", ""):
+        write_lines(places.local_path("s3://tests/run") / "held_out.txt", ["ours"])
+        assert mock.objects["run/held_out.kept-1.txt"] == b"mine"
+    assert mock.objects["run/held_out.txt"] == b"ours\n"
+
+
+def test_a_bucket_always_has_a_checkpoint_with_its_metrics(mock):
+    with places.writing("s3://tests/run", ""):
+        folder = places.local_path("s3://tests/run")
+        with CheckpointWriter(folder, keep=1, spare="") as writer:
+            for epoch in range(2):
+                (folder / "metrics.jsonl").write_text("line\n" * (epoch + 1))
+                writer.save(f"ckpt_epoch_{epoch}.pth", {})
+                writer.wait()
+    changes = [f"{method} {key}" for method, key in mock.requests if method != "GET" and "lease" not in key]
+    assert changes[-3:] == ["PUT run/metrics.jsonl", "PUT run/ckpt_epoch_1.pth", "DELETE run/ckpt_epoch_0.pth"]
+
+
+def test_a_fresh_start_sets_an_earlier_runs_checkpoints_aside(s3, packed):
     train(packed, f"{s3.url}/runs")
-    shutil.rmtree(tmp_path / "cache")
+    metrics = s3.get("runs/naflexvit/default/metrics.jsonl")
     train(packed, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1, "TRAIN.AUTO_RESUME": False})
     keys = s3.keys("runs/naflexvit/default/")
     assert "ckpt_epoch_1.pth" not in keys
-    assert load(f"{s3.url}/runs/naflexvit/default/previous_1/ckpt_epoch_1.pth").trained.run["epoch"] == 1
+    assert s3.checkpoint("runs/naflexvit/default/previous_1/ckpt_epoch_1.pth")["epoch"] == 1
+    assert s3.get("runs/naflexvit/default/previous_1/metrics.jsonl") == metrics
 
 
-def test_a_cache_that_was_touched_or_cleaned_changes_nothing_in_the_bucket(s3, small_set, tmp_path, capsys):
-    s3.put("runs/naflexvit/default/report.pdf", b"mine")
-    url, folders = pack(small_set, f"{s3.url}/packed"), s3.upload(small_set)
-    train(folders, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1})
-    for path in list(tmp_path.glob("cache/remote/*/files/**/*.*")):
-        if path.name.endswith((".pth", "00.jpg")):
-            path.unlink()
-        else:
-            path.chmod(0o664)
-    assert_same(batches(pack(small_set, url)), batches(pack(small_set, tmp_path / "packed")))
-    capsys.readouterr()
-    train(folders, f"{s3.url}/runs", flags=["--allow-changes"])
-    printed = capsys.readouterr().out
-    assert "Resuming from" in printed and "Data: 51 training" in printed
-    assert s3.get("runs/naflexvit/default/report.pdf") == b"mine"
+def test_a_cache_that_is_touched_or_cleaned_changes_nothing_in_the_bucket(mock):
+    files = {f"run/{name}": b"mine" for name in ("report.pdf", "ckpt_best.pth", "000000.tar", "notes.txt")}
+    mock.objects.update(files)
+    for change in (Path.touch, Path.unlink):
+        with places.writing("s3://tests/run", ""):
+            for key in files:
+                change(places.local_path("s3://tests/run") / key.removeprefix("run/"))
+        assert mock.objects == files
 
 
 def test_a_run_goes_on_beside_the_checkpoint_that_it_is_given_and_spares_it(s3, packed, tmp_path):
@@ -173,3 +221,27 @@ def test_a_probe_in_a_bucket_replaces_only_itself(s3, small_set, tmp_path):
         train(write_folders(tmp_path / "other"), f"{s3.url}/out", flags=["probe"])
     for _ in range(2):
         main(["export", "--resume", f"{s3.url}/out/naflexvit/default", "--to", str(tmp_path / "export")])
+
+
+def test_a_folder_means_its_best_weights_and_for_a_resume_its_newest(s3, small_set, tmp_path):
+    def stored(name):
+        return s3.checkpoint(f"runs/naflexvit/default/{name}")
+
+    output, run, keys = f"{s3.url}/runs", f"{s3.url}/runs/naflexvit/default", {"TRAIN.EMA_DECAY": 0.9}
+    train(small_set, output, keys)
+    main(["--resume", run, "--opts", "TRAIN.EPOCHS", "3"])
+    assert stored("ckpt_epoch_2.pth")["step"] == 18
+
+    best, file = stored("ckpt_epoch_0.pth"), io.BytesIO()
+    best["model_ema"] = {name: value / 2 for name, value in best["model"].items()}
+    best["best"] = {"metric": "acc1", "mode": "max", "value": 100.0, "line": {"acc1": 10.0, "ema_acc1": 100.0}}
+    torch.save(best, file)
+    s3.put("runs/naflexvit/default/ckpt_best.pth", file.getvalue())
+    for number, flags in enumerate((["--resume", run], run_args(small_set, output, keys))):
+        main(["export", "--to", str(tmp_path / str(number)), *flags])
+        assert_same(load_file(tmp_path / str(number) / "model.safetensors"), dict(best["model_ema"]))
+
+    train(small_set, tmp_path / "local", keys, {"TRAIN.EPOCHS": 4}, flags=["--resume", run])
+    assert [path.name for path in tmp_path.glob("local/*/*/ckpt_epoch_*")] == ["ckpt_epoch_3.pth"]
+    with pytest.raises(SystemExit, match="in this run's own folder"):
+        train(small_set, output, keys, {"DISTILL.TEACHER": run, "TRAIN.AUTO_RESUME": False})
