@@ -9,40 +9,39 @@ import math
 import os
 import time
 import uuid
-import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from torch.utils.data import Dataset
 from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import ImageDataset, Images
-from vitkiln.data.loading.workers import LoaderOptions, run_in_workers
+from vitkiln.data.loading.workers import LoaderOptions
 from vitkiln.data.pack import shards
-from vitkiln.data.pack.shards import Conversion
+from vitkiln.data.pack.shards import ESTIMATED_FROM, Conversion, write_in_workers
 from vitkiln.data.sources.copies import Encoded, unreadable_copy
 from vitkiln.data.sources.identity import Identities, content_keys, id_and_checksum, with_ids
 from vitkiln.data.sources.reading import is_images_fault
+from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
-from vitkiln.utils.errors import DataError, VitkilnError, disk_size, duration
-from vitkiln.utils.files import atomic_write, free_bytes, remove_drafts
-from vitkiln.utils.log import log, progress
+from vitkiln.utils.errors import DataError, disk_size
+from vitkiln.utils.files import atomic_write, free_bytes
+from vitkiln.utils.log import log
 from vitkiln.utils.machine import cores_worth_using
-from vitkiln.utils.meters import TimeLeft
 
-# `key` is the original's, from `content_keys`.
+# A row of a shard's index. `key` is the original's, from `content_keys`.
 ENTRY = np.dtype([("key", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])
-Entries = NDArray[Any]
 _PLACE = np.dtype([("shard", "<i4"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])
 
 
 def checksum(stored: bytes) -> int:
-    """A sum of 64-bit words. It runs for every image that is loaded, and is many times faster than a CRC."""
+    """Return the sum of the 64-bit words. It runs for every image that is loaded, and is far faster than a CRC."""
     words = np.frombuffer(stored, "<u8", len(stored) // 8)
     return (int(words.sum()) + int.from_bytes(stored[words.nbytes :], "little") + len(stored)) % 2**64
 
@@ -53,7 +52,7 @@ class Decoder:
     convert: Conversion
 
     def __call__(self, image: int) -> tuple[bytes, int]:
-        """The copy, and the source's checksum. An unreadable image leaves a placeholder that fails to load."""
+        """Return the copy, and the source's checksum. An unreadable image gives a copy that fails to load."""
         encoded = b""
         try:
             encoded = self.dataset.raw(image)
@@ -65,48 +64,34 @@ class Decoder:
             return unreadable_copy(cause), id_and_checksum(encoded)[1]
 
 
-@dataclass(frozen=True)
-class ShardMaker(Dataset[Any]):
-    """A job for the workers: writes a new shard of the given images, and returns the error that stopped it, if any."""
-
-    decode: Decoder
-    folder: Path
-
-    def __getitem__(self, job: tuple[Sequence[int], Identities]) -> Exception | None:
-        (images, originals), entries = job, np.zeros(len(job[0]), ENTRY)
-        entries["key"] = content_keys(originals)
-        path = self.folder / f"{uuid.uuid4().hex}.pixels"
-        try:
-            with atomic_write(path) as file:
-                for image, entry, original in zip(self.decode.dataset.fetched(images), entries, originals, strict=True):
-                    stored, source = self.decode(image)
-                    if source != original["checksum"]:
-                        raise DataError(f"{self.decode.dataset.name(image)} changed while this run was starting.")
-                    entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
-            write_index(path, entries)
-        except (VitkilnError, OSError) as error:
-            return error
-        return None
+def write_shard(folder: Path, decode: Decoder, job: tuple[Sequence[int], Identities]) -> None:
+    """Write a new shard of the job's images, which must still be those of its identities."""
+    images, originals = job
+    path, entries = folder / f"{uuid.uuid4().hex}.pixels", np.zeros(len(images), ENTRY)
+    entries["key"] = content_keys(originals)
+    with atomic_write(path) as file:
+        for image, entry, original in zip(decode.dataset.fetched(images), entries, originals, strict=True):
+            stored, source = decode(image)
+            if source != original["checksum"]:
+                raise DataError(f"{decode.dataset.name(image)} changed while this run was starting.")
+            entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
+    _write_index(path, entries)
 
 
-def write_index(shard: Path, entries: Entries) -> None:
-    """It ends with the shard's time of change, and a CRC-32 of all that."""
+def _write_index(shard: Path, entries: NDArray[Any]) -> None:
+    """Write the entries, followed by the shard's time of change."""
     contents = entries.tobytes() + shard.stat().st_ctime_ns.to_bytes(8, "little")
-    with atomic_write(shard.with_suffix(".index")) as file:
-        file.write(contents + zlib.crc32(contents).to_bytes(4, "little"))
+    write_array(shard.with_suffix(".index"), np.frombuffer(contents, np.uint8))
 
 
-def read_index(shard: Path) -> tuple[Entries, bool] | None:
-    """The entries, and whether the shard has been written to since. None if either is missing or cut short."""
+def _read_index(shard: Path) -> tuple[NDArray[Any], bool] | None:
+    """Return the entries, and whether the shard has been written to since. None if either is missing or cut short."""
     try:
-        contents, status = shard.with_suffix(".index").read_bytes(), shard.stat()
-    except FileNotFoundError:
+        contents, status = read_array(shard.with_suffix(".index"), np.uint8).tobytes(), shard.stat()
+    except (FileNotFoundError, DataError):
         return None
-    if len(contents) <= 12 or zlib.crc32(contents[:-4]) != int.from_bytes(contents[-4:], "little"):
-        return None
-    entries = np.frombuffer(contents[:-12], ENTRY).copy()
-    is_touched = int.from_bytes(contents[-12:-4], "little") != status.st_ctime_ns
-    return (entries, is_touched) if entries["size"].sum() == status.st_size else None
+    entries, is_touched = np.frombuffer(contents[:-8], ENTRY), contents[-8:] != status.st_ctime_ns.to_bytes(8, "little")
+    return (entries, is_touched) if len(entries) and entries["size"].sum() == status.st_size else None
 
 
 class CachedImages(ImageDataset):
@@ -133,6 +118,7 @@ class CachedImages(ImageDataset):
 
 
 def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions) -> Images:
+    """Bring the data set's decoded cache up to date, and return a data set that reads from it."""
     if type(dataset) is not ImageDataset:  # A subclass may change its samples.
         raise DataError(
             "DATA.DECODED_CACHE needs a data path. It cannot tell when the images of your own data set change."
@@ -166,77 +152,66 @@ def with_decoded_cache(dataset: Images, config: CfgNode, options: LoaderOptions)
         checked = folder / f"checked-{dataset.fingerprint}.npz"
         if not (checked.exists() and checked.stat().st_mtime > asked):
             log.info(f"Checking the decoded cache in {folder}")
-            paths, places = _bring_up_to_date(folder, decode, _with_all_cores(options))
+            # The machine's other ranks are waiting, so their share of the cores is free.
+            options = replace(options, workers=cores_worth_using() if options.workers else 0)
+            paths, places = _bring_up_to_date(folder, decode, options)
             with atomic_write(checked) as file:
                 np.savez(file, shards=[path.name for path in paths], places=places)
         with np.load(checked) as saved:
             return CachedImages(decode, [folder / name for name in saved["shards"]], saved["places"])
 
 
-def _with_all_cores(options: LoaderOptions) -> LoaderOptions:
-    """The machine's other ranks are waiting, so their share of the cores is free."""
-    return replace(options, workers=cores_worth_using() if options.workers else 0)
-
-
 def _bring_up_to_date(folder: Path, decode: Decoder, options: LoaderOptions) -> tuple[list[Path], NDArray[np.void]]:
     folder.mkdir(exist_ok=True)
-    remove_drafts(folder)
     wanted = with_ids(decode.dataset.source, reads=True, renews=True).identities
     paths, places = _find(folder, wanted, decode)
-    for path in folder.iterdir():
-        if path.with_suffix(".pixels") not in paths:
+    kept = set(paths)
+    for path in folder.iterdir():  # Drafts of killed jobs go too.
+        if path.with_suffix(".pixels") not in kept:
             path.unlink()
     if len(missing := np.flatnonzero(places["shard"] < 0)):
         _write_shards(folder, missing, wanted, decode, options)
         paths, places = _find(folder, wanted, decode)
-    return list(paths), places
+    return paths, places
 
 
-def _find(folder: Path, wanted: Identities, decode: Decoder) -> tuple[dict[Path, int], NDArray[np.void]]:
-    """The shards that are worth keeping, and each image's place in them. Its shard is -1 if it has none."""
-    paths, places = dict[Path, int](), np.zeros(len(wanted), _PLACE)
+def _find(folder: Path, wanted: Identities, decode: Decoder) -> tuple[list[Path], NDArray[np.void]]:
+    """Return the shards that are worth keeping, and each image's place in them. Its shard is -1 if it has none."""
+    paths, places = list[Path](), np.zeros(len(wanted), _PLACE)
     places["shard"] = -1
     keys, firsts, of_image = np.unique(content_keys(wanted), return_index=True, return_inverse=True)
     for path in sorted(folder.glob("*.pixels")):
-        if (index := read_index(path)) is None:
+        if (index := _read_index(path)) is None:
             continue
         entries, is_touched = index
         rows = np.searchsorted(keys, entries["key"]).clip(max=len(keys) - 1)
         images, is_live = firsts[rows], keys[rows] == entries["key"]
         if 2 * is_live.sum() < len(entries):
             continue
-        paths[path] = len(paths)
-        places["shard"][images[is_live]] = paths[path]
+        places["shard"][images[is_live]] = len(paths)
+        paths.append(path)
         for column in ("offset", "size", "sum"):
             places[column][images[is_live]] = entries[column][is_live]
         if is_touched:
-            cached = CachedImages(decode, list(paths), places)
+            cached = CachedImages(decode, paths, places)
             for image in images[is_live].tolist():
                 cached._read_for_decoding(image)  # That repairs it.
-            write_index(path, entries)
+            _write_index(path, entries)
     return paths, places[firsts[of_image]]  # Copies share their pixels.
 
 
 def _write_shards(
     folder: Path, missing: NDArray[np.intp], wanted: Identities, decode: Decoder, options: LoaderOptions
 ) -> None:
-    sample = missing[:: len(missing) // 64 + 1].tolist()
-    needed, free = len(missing) * np.mean([len(decode(image)[0]) for image in sample]), free_bytes(folder)
-    log.info(f"Decoding {len(missing)} images, about {disk_size(float(needed))}; {disk_size(free)} free")
+    sample = missing[:: len(missing) // ESTIMATED_FROM + 1].tolist()
+    needed, free = len(missing) * fmean(len(decode(image)[0]) for image in sample), free_bytes(folder)
+    log.info(f"Decoding {len(missing)} images, about {disk_size(needed)}; {disk_size(free)} free")
     if needed > free:
         raise DataError(
-            f"{folder.parent} has too little room for about {disk_size(float(needed))}. Point VITKILN_CACHE at a "
+            f"{folder.parent} has too little room for about {disk_size(needed)}. Point VITKILN_CACHE at a "
             "larger disk, or lower DATA.DECODED_CACHE."
         )
     parts = np.array_split(missing, math.ceil(len(missing) / shards.PIXEL_SHARD_IMAGES))
-    jobs, clock = [(part.tolist(), wanted[part]) for part in parts], TimeLeft()
-    results = run_in_workers(
-        ShardMaker(decode, folder), jobs, options if len(jobs) > 1 else replace(options, workers=0)
-    )
-    for done, error in enumerate(progress(results, "decoding"), 1):
-        if error:
-            raise error
-        if clock.line_is_due():
-            log.info(
-                f"{folder}: {done} of {len(jobs)} shards, about {duration(clock.seconds(done, len(jobs) - done))} left"
-            )
+    jobs = [(part.tolist(), wanted[part]) for part in parts]
+    options = options if len(jobs) > 1 else replace(options, workers=0)
+    list(write_in_workers(partial(write_shard, folder, decode), jobs, options, folder))

@@ -1,7 +1,6 @@
 """Writing a split's shards in parallel, each with its index: WebDataset tars of encoded images, or files of pixels."""
 
 import base64
-import functools
 import io
 import itertools
 import json
@@ -11,8 +10,9 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -25,25 +25,27 @@ from vitkiln.data.shapes import Box, Region
 from vitkiln.data.sources.copies import Original, is_pixels, jpeg_copy, original_of, pixels_copy
 from vitkiln.data.sources.decode import Decoding, decode_region, read_header, unzipped
 from vitkiln.data.sources.identity import PACKED_ID, id_and_checksum
-from vitkiln.data.sources.packed import DESCRIPTION, read_shard_index, shard_path
-from vitkiln.utils.errors import DataError, VitkilnError, duration, too_many_bad_images
-from vitkiln.utils.files import atomic_write, free_bytes
+from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description, read_shard_index, shard_path
+from vitkiln.utils.errors import DataError, RunError, VitkilnError, differences, duration, too_many_bad_images
+from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.meters import TimeLeft
 from vitkiln.utils.storage.places import put
+
+T = TypeVar("T")
 
 SHARD_IMAGES = 2048
 PIXEL_SHARD_IMAGES = 512  # Pixels are larger and slower to write, so smaller shards keep more workers busy.
 DEFAULT_DECODED_SIDE = 320
 _TAR_OVERHEAD = 1792  # For each image: two headers, the label's block and half a block of padding.
+ESTIMATED_FROM = 64  # Images.
 
 Append = Callable[[str, bytes], list[int]]  # Adds a named file to a shard, and returns its offset and size.
-_ESTIMATED_FROM = 64  # Images.
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What becomes of each image."""
+    """What becomes of each image: a JPEG or, if `decoded`, pixels, shrunk to `short_side`."""
 
     short_side: int | None
     decoding: Decoding
@@ -51,21 +53,18 @@ class Conversion:
     quality: int = 90
 
     def describe(self) -> dict[str, Any]:
-        """For pack.json."""
-        format = (
-            {"format_version": 2, "decoded": True} if self.decoded else {"format_version": 1, "quality": self.quality}
-        )
-        return {**format, "short_side": self.short_side, **self.decoding.describe()}
+        """Return its entries of pack.json."""
+        shared = {"short_side": self.short_side, **self.decoding.describe()}
+        if self.decoded:
+            return {"format_version": 2, "decoded": True, **shared}
+        return {"format_version": 1, "quality": self.quality, **shared}
 
     def split_of(self, dataset: ImageDataset) -> PackableSplit:
-        """Tars are shuffled, because WebDataset tools read each from start to end."""
+        """Divide a data set into shards. Tars are shuffled, because WebDataset tools read each from start to end."""
         return PackableSplit(dataset, PIXEL_SHARD_IMAGES if self.decoded else SHARD_IMAGES, shuffle=not self.decoded)
 
-    def stored_size(self, encoded: bytes) -> int:
-        return len(self(encoded)) + (0 if self.decoded else _TAR_OVERHEAD)
-
     def __call__(self, encoded: bytes) -> bytes:
-        """In a tar, an image that is small enough keeps its bytes."""
+        """Return the bytes to store. In a tar, an image that is small enough keeps its bytes."""
         side = self.short_side or math.inf
         if not self.decoded and not is_pixels(encoded) and min(read_header(encoded).size) <= side:
             return unzipped(encoded)
@@ -78,90 +77,152 @@ class Conversion:
         return pixels_copy(image, original) if self.decoded else jpeg_copy(image, original, self.quality)
 
 
-@dataclass(frozen=True)
-class ShardWriter(Dataset[Any]):
-    """A job for the workers: indexing it with a shard's number brings that shard up to date.
+def write_in_workers(
+    write_shard: Callable[[Any], T], jobs: Sequence[Any], options: LoaderOptions, folder: Path
+) -> Iterator[T]:
+    """Yield `write_shard(job)` for each job, in order, and show the progress."""
+    clock = TimeLeft()
+    for done, result in enumerate(progress(run_in_workers(_Calls(write_shard), jobs, options), folder.name), 1):
+        if isinstance(result, Exception):
+            raise result
+        yield result
+        if clock.line_is_due():
+            left = duration(clock.seconds(done, len(jobs) - done))
+            log.info(f"{folder}: {done} of {len(jobs)} shards, about {left} left")
 
-    The result lists the images that were left out, or is the error that stopped it. An unreadable image is an
-    `error`, or is left out (`skip`).
-    """
+
+@dataclass(frozen=True)
+class _Calls(Dataset[Any]):
+    """Returns a call's error instead of raising it, since a `DataLoader` would wrap its message in a traceback."""
+
+    function: Callable[[Any], Any]
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self.function(job)
+        except (VitkilnError, OSError) as error:
+            return error
+
+
+@dataclass(frozen=True)
+class SplitWriter:
+    """Packs one split into `folder`. It leaves out up to `max_bad_images` unreadable images."""
 
     split: Packable
     folder: Path
     convert: Conversion
-    unreadable: Literal["error", "skip"]
+    max_bad_images: int
 
-    def __getitem__(self, part: int) -> list[str] | Exception:
-        try:
-            stamp = self.split.stamp(part)
-            return [] if self._is_current(part, stamp) else self._write(part, stamp)
-        except (VitkilnError, OSError) as error:
-            return error
+    def _describe(self) -> dict[str, Any]:
+        split = self.split
+        contents = {"source": split.fingerprint, "shards": split.parts, "captions": split.captions}
+        return self.convert.describe() | contents | {"classes": split.classes} | split.description
 
-    def path(self, part: int) -> Path:
+    def check_folder(self) -> None:
+        """Refuse a folder that is neither empty nor an earlier attempt at the same."""
+        folder = self.folder
+        if name := next((name for name in (DESCRIPTION, BEGUN) if (folder / name).exists()), None):
+            begun = dict.fromkeys(self.convert.decoding.describe()) | read_description(folder, name)
+            if changed := differences(begun, self._describe(), "in the folder", "now").values():
+                raise RunError(f"{folder} was begun differently ({'; '.join(changed)}). Pack into another folder.")
+        elif any(folder.glob("[!.]*")):
+            raise RunError(f"{folder} holds other files. Pack into another folder.")
+
+    def missing_shards(self) -> int:
+        return sum(not self._path(part).with_suffix(".json").exists() for part in range(self.split.parts))
+
+    def bytes_a_shard(self) -> float:
+        """Estimate it from the first images of shards all over the split, since unshuffled ones hold a class or two."""
+        parts, sizes = range(0, self.split.parts, max(1, self.split.parts // 16)), []
+        for part in parts:
+            for item in itertools.islice(self.split.items(part), max(1, ESTIMATED_FROM // len(parts))):
+                with suppress(DataError):
+                    sizes.append(len(self.convert(item.encoded)) + (0 if self.convert.decoded else _TAR_OVERHEAD))
+        return sum(sizes) / max(1, len(sizes)) * self.split.count / self.split.parts
+
+    def begin(self) -> None:
+        """Write pack.json, and its copy that marks the split as unfinished. A bucket gets only that copy for now."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        encoded = json.dumps(self._describe(), indent=1).encode()
+        for path in (self.folder / BEGUN, self.folder / DESCRIPTION):
+            if not path.exists() or path.read_bytes() != encoded:  # Indexes that watch an unchanged file stay valid.
+                with atomic_write(path) as file:
+                    file.write(encoded)
+        put(self.folder / BEGUN)
+
+    def write_shards(self, options: LoaderOptions) -> None:
+        """Bring every shard up to date. Each goes to a bucket as soon as it is finished."""
+        left_out = []
+        for part, messages in enumerate(write_in_workers(self._update, range(self.split.parts), options, self.folder)):
+            put(self._path(part), self._path(part).with_suffix(".json"))
+            for message in messages:
+                log.warning(f"{message} It is left out.")
+            left_out += messages
+            if len(left_out) > self.max_bad_images:
+                raise too_many_bad_images(left_out, self.max_bad_images)
+
+    def _path(self, part: int) -> Path:
         return shard_path(self.folder, part, self.convert.decoded)
 
-    def _is_current(self, part: int, stamp: int) -> bool:
-        """A shard that left images out is not: they may be mended by now, and if not must be counted again."""
-        index = read_shard_index(self.path(part))
+    def _update(self, part: int) -> list[str]:
+        """Write the shard unless it is current, and return a message for each image that it leaves out."""
+        stamp, index = self.split.stamp(part), read_shard_index(self._path(part))
         if index is None or index["left_out"] or "ids" not in index:
-            return False
-        if index.get("source_stamp") == stamp:
-            return True
-        # The files were touched or moved. Only their contents tell whether they changed.
-        if index["source_checksum"] != functools.reduce(_add_to_checksum, self.split.items(part), 0):
-            return False
-        self._write_index(part, index | {"source_stamp": stamp})
-        return True
+            index = self._write_shard(part)  # Images that were left out may be mended, or must be counted again.
+        elif index.get("source_stamp") == stamp:
+            return []
+        elif index["source_checksum"] != reduce(_add_to_checksum, self.split.items(part), 0):
+            index = self._write_shard(part)  # Otherwise the files were only touched or moved.
+        with atomic_write(self._path(part).with_suffix(".json")) as file:  # Written last: it marks the shard complete.
+            file.write(json.dumps(index | {"source_stamp": stamp}).encode())
+        return list(index["left_out"])
 
-    def _write(self, part: int, stamp: int) -> list[str]:
-        shard, rows, values, groups, left_out, checksum = self.path(part), [], [], [], [], 0
-        ids = []
-        with atomic_write(shard) as file, (_concatenating if self.convert.decoded else _tarring)(file) as append:
+    def _write_shard(self, part: int) -> dict[str, Any]:
+        """Write the shard, and return its index."""
+        shard, rows, ids, left_out, checksum = self._path(part), [], [], [], 0
+        columns: dict[str, list[Any]] = {"values": [], "groups": []}
+        with atomic_write(shard) as file, _appending(file, as_tar=not self.convert.decoded) as append:
             for number, item in enumerate(self.split.items(part)):
                 checksum = _add_to_checksum(checksum, item)
                 try:
                     # Number the members. An image's own name may hold a dot, at which WebDataset would end its key.
                     rows.append(self._add_item(append, f"{part:06}_{number:06}", item))
-                    values.append([None if math.isnan(value) else value for value in item.values])
-                    groups.append(item.split_group)
-                    ids.append((rows[-1][2], *(item.original or id_and_checksum(item.encoded))))
                 except DataError as error:
-                    if self.unreadable == "error":
+                    if not self.max_bad_images:
                         raise DataError(f"{error} Replace or remove it, then pack again.") from None
                     left_out.append(str(error))
+                    continue
+                ids.append((rows[-1][2], *(item.original or id_and_checksum(item.encoded))))
+                columns["values"].append([None if math.isnan(value) else value for value in item.values])
+                columns["groups"].append(item.split_group)
             shard.with_suffix(".json").unlink(missing_ok=True)  # An old index must never describe the new shard.
-        source: dict[str, Any] = {"source_checksum": checksum, "source_stamp": stamp}
-        source["ids"] = base64.b64encode(np.array(ids, PACKED_ID).tobytes()).decode()
-        index = {"bytes": shard.stat().st_size, "images": rows, "left_out": left_out, **source}
-        columns: dict[str, list[Any]] = {"values": values, "groups": groups}
-        self._write_index(part, index | {name: column for name, column in columns.items() if any(column)})
-        return left_out
-
-    def _write_index(self, part: int, index: dict[str, Any]) -> None:
-        with atomic_write(self.path(part).with_suffix(".json")) as file:  # Written last: it marks the shard complete.
-            file.write(json.dumps(index).encode())
+        index = {"bytes": shard.stat().st_size, "images": rows, "left_out": left_out, "source_checksum": checksum}
+        index["ids"] = base64.b64encode(np.array(ids, PACKED_ID).tobytes()).decode()
+        return index | {name: column for name, column in columns.items() if any(column)}
 
     def _add_item(self, append: Append, key: str, item: Item) -> list[Any]:
-        """Returns the item's row of the shard's index."""
-        prefix = f"Cannot read {item.where}: "
+        """Add the image with its label and caption, and return its row of the shard's index."""
+        if item.error:
+            raise DataError(item.error)
         try:
-            if item.error:
-                raise DataError(item.error.removeprefix(prefix).removesuffix("."))
             stored = self.convert(item.encoded)
         except DataError as cause:
-            raise DataError(f"{prefix}{cause}.") from None
+            raise DataError(f"Cannot read {item.where}: {cause}.") from None
         suffix = "pixels" if self.convert.decoded else read_header(stored).format.lower()
         row = [item.label, item.name, *append(f"{key}.{'jpg' if suffix in ('jpeg', 'mpo') else suffix}", stored)]
-        for kind, text in () if self.convert.decoded else item.sidecars:
-            append(f"{key}.{kind}", text.encode())
+        if not self.convert.decoded:
+            for kind, text in item.sidecars:
+                append(f"{key}.{kind}", text.encode())
         if self.split.captions:
             row += append(f"{key}.txt", item.caption.encode()) if item.caption else [0, 0]
         return row
 
 
 @contextmanager
-def _tarring(file: BinaryIO) -> Iterator[Append]:
+def _appending(file: BinaryIO, as_tar: bool) -> Iterator[Append]:
+    if not as_tar:
+        yield lambda _, data: [file.tell(), file.write(data)]
+        return
     with tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as archive:
 
         def append(name: str, data: bytes) -> list[int]:
@@ -173,73 +234,6 @@ def _tarring(file: BinaryIO) -> Iterator[Append]:
         yield append
 
 
-@contextmanager
-def _concatenating(file: BinaryIO) -> Iterator[Append]:
-    yield lambda _, data: [file.tell(), file.write(data)]
-
-
 def _add_to_checksum(checksum: int, item: Item) -> int:
     described = (item.label, item.name, item.caption, *item.values, *([item.split_group] if item.split_group else []))
     return zlib.crc32(item.encoded, zlib.crc32(ascii(described).encode(), checksum))
-
-
-def describe(writer: ShardWriter) -> dict[str, Any]:
-    """The contents of the split's pack.json."""
-    split = writer.split
-    contents = {
-        "source": split.fingerprint,
-        "shards": split.parts,
-        "captions": split.captions,
-        "classes": split.classes,
-    }
-    return writer.convert.describe() | contents | split.description
-
-
-def write_description(writer: ShardWriter, name: str = DESCRIPTION) -> None:
-    """An unchanged file is left alone, so that the indexes which watch it stay valid."""
-    path, encoded = writer.folder / name, json.dumps(describe(writer), indent=1).encode()
-    writer.folder.mkdir(parents=True, exist_ok=True)
-    if not path.exists() or path.read_bytes() != encoded:
-        with atomic_write(path) as file:
-            file.write(encoded)
-
-
-def check_room(writers: Sequence[ShardWriter], advice: str) -> None:
-    """Estimates the size of the shards that are not there yet, and refuses if it is not free."""
-    count, needed = 0, 0.0
-    for writer in writers:
-        missing = sum(not writer.path(part).with_suffix(".json").exists() for part in range(writer.split.parts))
-        count += missing
-        needed += missing and _estimate_bytes(writer) * missing / writer.split.parts
-    free = free_bytes(writers[0].folder.parent)
-    if count:
-        log.info(f"{count} shards left, about {needed / 1e6:,.1f} MB; {free / 1e6:,.0f} MB free")
-    if needed > free:
-        raise DataError(f"{writers[0].folder.parent} has too little room for about {needed / 1e6:,.0f} MB. {advice}")
-
-
-def write_shards(writer: ShardWriter, options: LoaderOptions, max_bad_images: int) -> None:
-    parts, left_out = range(writer.split.parts), []
-    clock = TimeLeft()
-    for done, result in enumerate(progress(run_in_workers(writer, parts, options), writer.folder.name), 1):
-        if isinstance(result, Exception):
-            raise result
-        put(shard := writer.path(done - 1), shard.with_suffix(".json"))
-        for message in result:
-            log.warning(f"{message} It is left out.")
-            left_out.append(message)
-        if len(left_out) > max_bad_images:
-            raise too_many_bad_images(left_out, max_bad_images)
-        if clock.line_is_due():
-            left = duration(clock.seconds(done, len(parts) - done))
-            log.info(f"{writer.folder}: {done} of {len(parts)} shards, about {left} left")
-
-
-def _estimate_bytes(writer: ShardWriter) -> float:
-    """From the first images of shards all over the split, since unshuffled shards hold one class or two."""
-    parts, sizes = range(0, writer.split.parts, max(1, writer.split.parts // 16)), []
-    for part in parts:
-        for item in itertools.islice(writer.split.items(part), max(1, _ESTIMATED_FROM // len(parts))):
-            with suppress(DataError):
-                sizes.append(writer.convert.stored_size(item.encoded))
-    return writer.split.count * sum(sizes) / max(1, len(sizes))

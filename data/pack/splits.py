@@ -23,6 +23,8 @@ from vitkiln.utils.random import KeyedRng
 
 
 class Item(NamedTuple):
+    """One image, with all that a pack keeps of it."""
+
     label: int  # Its place in the split's `classes`.
     name: str
     where: str  # For messages.
@@ -46,7 +48,7 @@ class Packable(Protocol):
     def items(self, part: int) -> Iterator[Item]: ...
 
     def stamp(self, part: int) -> int:
-        """Changes whenever the part's items may have. It is much cheaper to get than they are."""
+        """Return a value that changes whenever the part's items may have, and is much cheaper to get than they are."""
 
 
 class PackableSplit:
@@ -64,44 +66,43 @@ class PackableSplit:
         self._packed_ids: Any = with_ids(dataset.source, reads=False).identities if dataset.source.packed else ()
         self.parts, self.captions = math.ceil(self.count / images_per_part), bool(len(dataset.source.index.captions))
 
-    def _described(self, part: int) -> Iterator[tuple[int, Item]]:
-        dataset, ids = self._dataset, self._order[part * self._per_part :][: self._per_part]
-        index = dataset.source.index
-        for image in ids.tolist():
-            item = Item(self._rows[index.group_rows[image]], index.name(image), dataset.name(image), b"")
-            if len(index.split_groups) and "group_column" in self.description:
-                item = item._replace(split_group=int(index.split_groups[image]))
+    def _without_bytes(self, part: int) -> dict[int, Item]:
+        """Return the part's items, by their images' indices, as far as the index knows them."""
+        dataset, index, items = self._dataset, self._dataset.source.index, {}
+        has_groups = len(index.split_groups) and "group_column" in self.description
+        for image in self._order[part * self._per_part :][: self._per_part].tolist():
             label = dataset.label(image)  # In the data set's classes, whose order this split's table need not have.
-            sidecars = tuple(dataset.target.sidecars(label, dataset.classes).items())
-            yield (
-                image,
-                item._replace(sidecars=sidecars, values=tuple(label.tolist() if index.flat_values.size else ())),
+            items[image] = Item(
+                label=self._rows[index.group_rows[image]],
+                name=index.name(image),
+                where=dataset.name(image),
+                encoded=b"",
+                sidecars=tuple(dataset.target.sidecars(label, dataset.classes).items()),
+                values=tuple(label.tolist() if index.flat_values.size else ()),
+                split_group=int(index.split_groups[image]) if has_groups else 0,
             )
+        return items
 
     def items(self, part: int) -> Iterator[Item]:
-        described, ids = dict(self._described(part)), self._packed_ids
-        for index in self._dataset.fetched(list(described), 64):
-            item = described[index]
+        dataset, items, ids = self._dataset, self._without_bytes(part), self._packed_ids
+        for image in dataset.fetched(list(items), 64):
+            item = items[image]
+            if len(ids) and ids["id"][image]:
+                item = item._replace(original=ids[["id", "checksum"]][image].item())
             try:
-                item = (
-                    item._replace(original=ids[["id", "checksum"]][index].item())
-                    if len(ids) and ids["id"][index]
-                    else item
-                )
-                yield item._replace(encoded=self._dataset.raw(index), caption=self._dataset.source.caption(index))
+                yield item._replace(encoded=dataset.raw(image), caption=dataset.source.caption(image))
             except DataError as error:
                 if not is_images_fault(error):
                     raise
                 yield item._replace(error=str(error))
 
     def stamp(self, part: int) -> int:
-        return zlib.crc32(
-            ascii([(item, self._dataset.source.stamp(index)) for index, item in self._described(part)]).encode()
-        )
+        stamps = [(item, self._dataset.source.stamp(image)) for image, item in self._without_bytes(part).items()]
+        return zlib.crc32(ascii(stamps).encode())
 
 
 def find_parquet(root: Path) -> dict[str, list[Path]]:
-    """Each split's files, in `root` or up to two folders below."""
+    """Return each split's files, in `root` or up to two folders below."""
     found = [path for depth in range(3) for path in sorted(root.glob("*/" * depth + "*.parquet"))]
     found = [path for path in found if not any(map(is_hidden, path.relative_to(root).parts))]
 
@@ -129,7 +130,7 @@ def _open(path: Path) -> Any:
 
 
 class ParquetSplit:
-    """A shard for each file."""
+    """A split in Hugging Face's parquet files. Each file becomes a shard."""
 
     captions = False
 
@@ -151,7 +152,7 @@ class ParquetSplit:
         self._columns, self.classes = [images[0], labels[0]], from_label_texts(features[labels[0]]["names"])
 
     def has_labels(self) -> bool:
-        """Test splits are often published with -1 in their place."""
+        """Return whether every row has a label. Test splits are often published with -1 in their place."""
         columns = (_open(path).read(columns=self._columns[1:]).column(0).to_pylist() for path in self._files)
         return all(label is not None and label >= 0 for column in columns for label in column)
 

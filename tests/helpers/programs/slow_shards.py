@@ -2,18 +2,18 @@
 
 import time
 
-from vitkiln.data.pack.cache import ShardMaker
+from vitkiln.data.pack import cache
 from vitkiln.main import main
 
-make = ShardMaker.__getitem__
+write_shard = cache.write_shard
 
 
-def slowly(self, job):
+def slowly(folder, decode, job):
     print(f"writes the shard of {len(job[0])}", flush=True)
-    time.sleep(1)
-    return make(self, job)
+    time.sleep(0.3)
+    write_shard(folder, decode, job)
 
 
 if __name__ == "__main__":
-    ShardMaker.__getitem__ = slowly
+    cache.write_shard = slowly
     main()
