@@ -1,10 +1,14 @@
 """The folder for what vitkiln can make again."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from numpy.typing import DTypeLike, NDArray
+
+from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.errors import DataError, RunError
 from vitkiln.utils.files import file_lock, remove_old_drafts
 
@@ -29,3 +33,14 @@ def writing_to_cache(path: Path) -> Iterator[None]:
             yield
     except (OSError, RunError) as error:
         raise DataError(f"Cannot write to the cache {path.parent}: {error} Point VITKILN_CACHE elsewhere.") from None
+
+
+def cached_array(name: str, dtype: DTypeLike, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """Return the array that the cache holds under `name`. One process computes it if it is missing or damaged."""
+    path = cache_folder() / name
+    with writing_to_cache(path):
+        with suppress(FileNotFoundError, DataError):
+            return read_array(path, dtype)
+        values = compute()
+        write_array(path, values)
+        return values
