@@ -1,21 +1,23 @@
-"""What a target is: all that the pipeline must know of one kind of label, from a table's cell to a batch."""
+"""`Target`: what the data pipeline needs to know about one kind of label, from a table's cell to a batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from yacs.config import CfgNode
 
-from vitkiln.data.labels.flags import FlagMeaning
-from vitkiln.data.sources.entries import Doubt, Listed
+from vitkiln.data.labels.parser import FlagMeaning
+from vitkiln.data.sources.entries import NO_CLASS, Doubt, Listed
 from vitkiln.data.sources.index import Index
-from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written
+from vitkiln.data.sources.labels import ImageT, LabelFile, LabelRows, RawRows
 from vitkiln.data.sources.source import Source
-from vitkiln.data.sources.tables.columns import ColumnChooser
+from vitkiln.data.sources.tables.columns import Column, find_class_columns
+from vitkiln.data.sources.tables.table import Table
 from vitkiln.utils.errors import DataError
 
 UNLABELLED = -1  # The label of an image that has none, or only a caption.
@@ -33,90 +35,124 @@ class PackedLabels(NamedTuple):
 
 @dataclass(frozen=True)
 class Target(ABC):
-    """`classes` always means the names of the model's outputs: classes, tags or numeric columns."""
+    """One kind of label. `classes` always means the names of the model's outputs: classes, tags or numeric columns.
 
-    name: ClassVar[str]
-    key: ClassVar[str] = ""  # The key under `DATA` that chooses it.
+    A label passes through the six abstract methods in their order. The other methods have defaults that suit one
+    class for each image. To add a kind:
+
+    1. In a new file of this folder, subclass the nearest of `OneClass`, `Tags` and `Numbers`. Set `name` and `key`,
+       and override what differs. For ordinal grades, that is `find_classes`, which puts the grades in order.
+    2. Add the class to `KINDS` in build.py, and its key to config.py.
+
+    A kind that has settings reads them in `from_config`. Their fields have `compare=False`, because two targets of
+    one kind must be equal.
+    """
+
+    name: ClassVar[str]  # In messages and in resolved.json.
+    key: ClassVar[str] = ""  # The key under `DATA` that chooses this kind, if it is true or not empty.
     stored_as: ClassVar[str] = "logits"  # What a logit store calls a teacher's outputs.
-    pack_entry: ClassVar[str] = ""  # The entry of pack.json that has the classes, and marks a set of this kind.
+    pack_entry: ClassVar[str] = ""  # The entry of pack.json that has the classes, and marks a pack of this kind.
     has_labels: ClassVar[bool] = True
-    allows_blanks: ClassVar[bool] = False  # Whether a label's cell may be empty.
-    lists_labels: ClassVar[bool] = False  # Whether all that follows the path in a text file is one cell.
     has_classes: ClassVar[bool] = True
     may_lack_classes: ClassVar[bool] = True  # Whether a model that lacks a few of the classes can still be used.
+    allows_blanks: ClassVar[bool] = False  # Whether a label's cell may be empty.
+    lists_labels: ClassVar[bool] = False  # Whether an image may have several classes.
+    needs_whole_image: ClassVar[bool] = False  # Whether a crop or a flip may change the label.
 
     meaning: FlagMeaning = field(default=FlagMeaning(), compare=False)
 
-    # Reading tables, shards and users' data sets
-
-    @property
-    def for_class_maps(self) -> "Target":
-        """Reads the map files beside Swin's zips."""
-        return self
-
-    def choose_columns(self, chooser: ColumnChooser, others: list[int]) -> list[int]:
-        """A table's label columns, among the `others` that hold neither the path nor the split."""
-        return chooser.labels(others, chooser.class_columns)
+    @classmethod
+    def from_config(cls, config: CfgNode) -> Self:
+        return cls(FlagMeaning(config.DATA.TABLE.UNCERTAIN, config.DATA.TABLE.MIN_SCORE))
 
     @abstractmethod
-    def read(
-        self, rows: Iterable[tuple[Place, ImageT, Written]], file: LabelFile
-    ) -> Iterator[tuple[Place, ImageT, Listed]]:
-        """Parses the labels of a whole table or series of shards."""
+    def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, Listed]:
+        """Parse the labels of a whole table or series of shards. The index groups its images by the results."""
+
+    @abstractmethod
+    def find_classes(self, source: Source, dataset: str) -> list[str]:
+        """Return the class list of a split. `dataset` is a value of `DATA.DATASET`."""
+
+    @abstractmethod
+    def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> Sequence[Label]:
+        """Match a split to a class list, and return what `label_at` needs: by default, each group's label."""
 
     @abstractmethod
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> Label:
-        """Parses a label of a user's data set. Its ValueError completes "The item has the label X, ..."."""
+        """Parse a label of a user's data set, in place of the three steps above.
 
-    def unnamed_classes(self, first_label: Callable[[], Any], count: int) -> list[str]:
-        """For a user's data set that has no `classes`. `count` is `MODEL.NUM_CLASSES`."""
-        return [str(number) for number in range(count)]
-
-    # The label column of a split on disk
-
-    def doubts(self, source: Source, data: CfgNode) -> Iterable[Doubt]:
-        """About the labels from which a class list is to be made: they may be mistyped, or of another kind."""
-        return ()
-
-    def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterable[Doubt]:
-        """About the result of `labels_in`."""
-        return ()
+        Its ValueError completes the sentence "The item has the label X, ...".
+        """
 
     @abstractmethod
-    def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
-        """`dataset` takes the place of `DATA.DATASET`."""
+    def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
+        """Return the targets for a batch's labels, and the label smoothing that is left for the loss to apply.
+
+        Under Mixup or CutMix, `mix` has the share of each sample's own image.
+        """
+
+    @abstractmethod
+    def caption(self, batch: Any, slot: int, classes: Sequence[str]) -> str:
+        """Return up to two lines about one sample of a `Batch`, for the preview."""
+
+    # Reading labels
+
+    @property
+    def for_class_maps(self) -> "Target":
+        """The target that reads the map files beside Swin's zips."""
+        return self
+
+    def find_columns(self, table: Table, columns: list[Column]) -> list[Column]:
+        """Return the label columns among a table's unused ones, if no key names them."""
+        return find_class_columns(table, columns)
+
+    def unnamed_classes(self, first_label: Callable[[], Any], count: int) -> list[str]:
+        """Return the class list of a user's data set that has none. `count` is `MODEL.NUM_CLASSES`."""
+        return [str(number) for number in range(count)]
+
+    def check_labels(self, source: Source) -> Iterable[Doubt]:
+        """Yield any signs that a split's labels are mistyped, or of another kind."""
+        return ()
+
+    def doubts(self, source: Source, data: Any) -> Iterable[Doubt]:  # Callers are moving to `check_labels`.
+        return self.check_labels(source)
+
+    def class_list(self, source: Source, data: Any, dataset: str) -> list[str]:  # They are moving to `find_classes`.
+        return self.find_classes(source, dataset)
+
+    def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterable[Doubt]:
+        """Yield any signs that `labels_in` would match a split to the wrong classes."""
+        return ()
+
+    def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
+        """Return the class list for a validation split that may belong to another data set."""
+        return classes
+
+    # The labels of a split. `labels` is the result of `labels_in`.
 
     def describe(self, classes: Sequence[str]) -> str:
         return f"{len(classes)} classes"
 
-    def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
-        """For a validation split that may belong to another data set."""
-        return classes
-
-    @abstractmethod
-    def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> Sequence[Label]:
-        """What `label_at` needs to give the source's labels in `classes`. Usually that is each group's label."""
-
-    def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
-        """The result of `labels_in`, once `Index.with_unlabelled` has added its group."""
-        return [*labels, UNLABELLED]
-
     def label_at(self, labels: Sequence[Label], index: Index, image: int) -> Label:
         return labels[index.group_rows[image]]
 
+    def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
+        """Return `labels` for an index to which `Index.with_unlabelled` has added its group."""
+        return [*labels, UNLABELLED]
+
     def classes_in(self, label: Label) -> tuple[int, ...]:
-        """For counting the images of each class."""
+        """Return the classes that an image with this label counts for."""
         raise DataError(f"DATA.SAMPLING and TRAIN.CLASS_WEIGHTS need classes, but the labels are {self.name}.")
 
     def counts(self, labels: Sequence[Label], index: Index, num_classes: int) -> NDArray[np.int64]:
-        """How many images each class has."""
+        """Return the number of images in each class."""
         return count_classes(list(map(self.classes_in, labels)), index.group_rows, num_classes)
 
     def packed(self, classes: list[str], labels: Sequence[Label], index: Index) -> PackedLabels:
         return PackedLabels(classes, labels, {})
 
     def sidecars(self, label: Label, classes: list[str]) -> dict[str, str]:
-        """The files that hold a label in a WebDataset shard, by their suffixes."""
+        """Return the files that hold a label in a WebDataset shard, by their suffixes."""
         return {}
 
     # Batches
@@ -125,26 +161,44 @@ class Target(ABC):
         return np.array(labels, np.int64)
 
     def lacks_label(self, label: Label) -> bool:
-        """Whether a sample cannot be trained on or scored."""
+        """Return whether a sample cannot be trained on or scored."""
         return False
 
-    @abstractmethod
-    def targets(
-        self, labels: torch.Tensor, mix_weights: torch.Tensor | None, num_classes: int, smoothing: float
-    ) -> tuple[torch.Tensor, float]:
-        """The batch's targets, and the label smoothing that is left for the loss to apply."""
-
-    def blanked(self, targets: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        """The targets of samples without weight, changed so that a plain loss ignores them too."""
+    def blanked(self, targets: Tensor, weights: Tensor) -> Tensor:
+        """Change the targets of samples with a weight of 0, so that a plain loss ignores them too."""
         return targets * weights[:, None] if targets.ndim == 2 else targets.masked_fill(weights == 0, IGNORED)
 
-    @abstractmethod
+
+class Unlabelled(Target):
+    """The target of images without labels. Only a teacher's outputs can be learned, and the classes are its."""
+
+    name = "missing"
+    has_labels = has_classes = False
+
+    def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, str]:
+        return ((place, image, NO_CLASS) for place, image, _ in rows)
+
+    def find_classes(self, source: Source, dataset: str) -> list[str]:
+        return []
+
+    def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
+        return [UNLABELLED]
+
+    def from_item(self, label: Any, label_of: Mapping[str, int]) -> int:
+        return UNLABELLED
+
+    def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
+        return torch.full_like(labels, IGNORED), 0.0
+
     def caption(self, batch: Any, slot: int, classes: Sequence[str]) -> str:
-        """Up to two lines about a sample of a `Batch`, for the preview."""
+        return "(no label)"
+
+    def counts(self, labels: Sequence[Label], index: Index, num_classes: int) -> NDArray[np.int64]:
+        return np.zeros(num_classes, np.int64)
 
 
 def count_classes(sets: Sequence[tuple[int, ...]], of_image: NDArray[Any], num_classes: int) -> NDArray[np.int64]:
-    """`of_image` has each image's index in `sets`."""
+    """Return the number of images in each class. `of_image` has each image's index in `sets`."""
     counts = np.zeros(num_classes, np.int64)
     for labels, count in zip(sets, np.bincount(of_image, minlength=len(sets)).tolist(), strict=True):
         for label in labels:
@@ -152,16 +206,17 @@ def count_classes(sets: Sequence[tuple[int, ...]], of_image: NDArray[Any], num_c
     return counts
 
 
-def partners(values: torch.Tensor) -> torch.Tensor:
-    """For each sample of a mixed batch, its partner's row."""
+def partners(values: Tensor) -> Tensor:
+    """Return the row that each sample of a batch is mixed with. Neighbours form pairs."""
     return values.reshape(-1, 2, *values.shape[1:]).flip(1).flatten(0, 1)
 
 
-def mixed(values: torch.Tensor, mix_weights: torch.Tensor) -> torch.Tensor:
-    """An entry is NaN if it is in either of two images that are mixed."""
-    shares = mix_weights[:, None]
+def mix_rows(values: Tensor, mix: Tensor) -> Tensor:
+    """Blend each row with its partner's. An entry becomes NaN if it is NaN in either of two images that are mixed."""
+    shares = mix[:, None]
     return torch.where(shares == 1, values, partners(values).lerp(values, shares))
 
 
 def as_python(label: Any) -> Any:
-    return label.tolist() if isinstance(label, np.ndarray | torch.Tensor) else label
+    """Convert an array or a tensor to lists and numbers. Anything else stays as it is."""
+    return label.tolist() if isinstance(label, np.ndarray | Tensor) else label

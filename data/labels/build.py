@@ -1,28 +1,28 @@
 """The kinds of label, and the one that a config asks for."""
 
-from dataclasses import replace
-
 from yacs.config import CfgNode
 
 from vitkiln.data.labels.base import Target
-from vitkiln.data.labels.flags import FlagMeaning
 from vitkiln.data.labels.numbers import Numbers
 from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.labels.tags import Tags
 from vitkiln.data.sources.source import Source
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import ConfigError, DataError
 
-_CHOSEN_BY_KEY = (Tags(), Numbers())
-TARGET_KEYS = [f"DATA.{target.key}" for target in _CHOSEN_BY_KEY]
+KINDS: list[type[Target]] = [Tags, Numbers]  # Each is chosen by its `key`. Without one, the kind is `OneClass`.
+TARGET_KEYS = [f"DATA.{kind.key}" for kind in KINDS]
 
 
 def target_for(config: CfgNode) -> Target:
-    """The kind of label that the model predicts, whether or not the training images have labels."""
-    target = next((target for target in _CHOSEN_BY_KEY if config.DATA[target.key]), OneClass())
-    return replace(target, meaning=FlagMeaning(config.DATA.TABLE.UNCERTAIN, config.DATA.TABLE.MIN_SCORE))
+    """Return the kind of label that the model predicts, whether or not the training images have labels."""
+    chosen = [kind for kind in KINDS if config.DATA[kind.key]] or [OneClass]
+    if len(chosen) > 1:
+        raise ConfigError(f"DATA.{chosen[0].key} and DATA.{chosen[1].key} ask for different labels. Set only one.")
+    return chosen[0].from_config(config)
 
 
 def check_packed_kind(source: Source, target: Target) -> None:
-    for other in _CHOSEN_BY_KEY:
-        if source.packed and other.pack_entry in source.packed and other != target:
-            raise DataError(f"{source.origin} was packed with {other.name} as its labels. Set DATA.{other.key}.")
+    """Refuse a pack that holds another kind of label."""
+    for kind in KINDS:
+        if source.packed and kind.pack_entry in source.packed and kind.pack_entry != target.pack_entry:
+            raise DataError(f"{source.origin} was packed with {kind.name} as its labels. Set DATA.{kind.key}.")

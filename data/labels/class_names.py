@@ -1,10 +1,12 @@
-"""The class list of a data set, and each split's labels in it."""
+"""Class lists: making one from a split, matching a split to one, ImageNet's, and checks on the names."""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from vitkiln.data.sources.entries import WNID, Doubt, NoLabels, is_number, some_of
 from vitkiln.data.sources.source import Source
@@ -18,18 +20,71 @@ _MAYBE_MISSING = ("NA", "na", "N.A.", "n.a.", "None", "NaT", "\\N", "?", "??", "
 
 
 @cache
-def imagenet_wnids(subset: str = "imagenet-1k") -> tuple[str, ...]:
+def _imagenet(subset: str) -> Any:
     from timm.data import ImageNetInfo  # Imported late, so that spawned workers need not load timm.
 
-    return tuple(ImageNetInfo(subset).label_names())
+    return ImageNetInfo(subset)
+
+
+@cache
+def imagenet_wnids(subset: str = "imagenet-1k") -> tuple[str, ...]:
+    """Return the WordNet ids of a release of ImageNet, in their standard order."""
+    return tuple(_imagenet(subset).label_names())
 
 
 def all_in_imagenet(names: Sequence[str], subset: str = "imagenet-1k") -> bool:
-    return set(names) <= set(imagenet_wnids(subset))
+    """Return whether all the names are WordNet ids in a release of ImageNet."""
+    return all(map(WNID.fullmatch, names)) and set(names) <= set(imagenet_wnids(subset))
+
+
+def readable(class_name: str) -> str:
+    """Return ImageNet's first name for a wnid, such as "tench". Any other name stays as it is."""
+    if WNID.fullmatch(class_name):
+        with suppress(KeyError):
+            return str(_imagenet("imagenet-21k-goog").label_name_to_description(class_name)).split(",")[0]
+    return class_name
+
+
+def from_label_texts(texts: Sequence[str]) -> list[str]:
+    """Return the class list for Hugging Face's label names, in which "tench, Tinca tinca" stands for a wnid.
+
+    A list that is not ImageNet's stays as it is, except that all names get their number if some repeat.
+    """
+    names = list(texts)
+    # Plain words such as "goldfish" may well be a user's own classes, whose folders are named so.
+    if len(texts) >= 1000 or any("," in text for text in texts):
+        wnids = _as_wnids(texts)
+        if sum(bool(WNID.fullmatch(name)) for name in wnids) >= 0.9 * len(texts):
+            names = wnids
+    if len(set(names)) < len(names):
+        return [f"{label} {name}" for label, name in enumerate(names)]
+    return names
+
+
+def _as_wnids(texts: Sequence[str]) -> list[str]:
+    """Match a text at its standard place there, since ImageNet has two cranes. Any other must be unambiguous."""
+
+    def plain(text: str) -> str:
+        return text.replace("_", " ").strip().lower()
+
+    info = _imagenet("imagenet-1k" if len(texts) <= 1001 else "imagenet-21k-goog")
+    standard, descriptions = info.label_names(), list(map(plain, info.label_descriptions()))
+    counts = Counter(descriptions)
+    by_text = {text: wnid for text, wnid in zip(descriptions, standard, strict=True) if counts[text] == 1}
+    names = []
+    for place, text in enumerate(texts, -1 if len(texts) == 1001 else 0):  # TensorFlow's lists begin with a background.
+        if 0 <= place < len(standard) and plain(text).split(",")[0] == descriptions[place].split(",")[0]:
+            names.append(standard[place])
+        else:
+            names.append(by_text.get(plain(text), text))
+    return names
 
 
 def class_list(source: Source, dataset: str, compact: bool = False) -> list[str]:
-    """ImageNet's standard list where `dataset` asks for it and the classes allow it; else the source's own."""
+    """Return ImageNet's standard list where `dataset` asks for it and the classes allow it, or else the source's own.
+
+    A numbered class keeps its number as its index, unless the list is to be `compact`.
+    """
     found, numbers = source.classes, source.index.numbers
     if source.declared_classes and dataset != "folder":
         return source.declared_classes
@@ -39,53 +94,37 @@ def class_list(source: Source, dataset: str, compact: bool = False) -> list[str]
         return list(imagenet_wnids("imagenet-22k"))
     if numbers is None or compact:
         return list(found)
-    advice = f"For a head of {len(numbers)}, add --opts DATA.COMPACT_LABELS true"
-    if max(numbers) >= MAX_CLASS_NUMBER:
-        raise DataError(
-            f"{source.origin} has the class {max(numbers)}. Number them below {MAX_CLASS_NUMBER:,}. {advice}"
-        )
-    if max(numbers) > 2 * len(numbers):
-        log.warning(
-            f"{source.origin} has {len(numbers)} classes, but their numbers make a head of {max(numbers) + 1}. {advice}"
-        )
+    last, advice = max(numbers), f"For a head of {len(numbers)}, add --opts DATA.COMPACT_LABELS true"
+    if last >= MAX_CLASS_NUMBER:
+        raise DataError(f"{source.origin} has the class {last}. Number them below {MAX_CLASS_NUMBER:,}. {advice}")
+    if last > 2 * len(numbers):
+        log.warning(f"{source.origin} has {len(found)} classes, but their numbers make a head of {last + 1}. {advice}")
     name_of = dict(zip(numbers, found, strict=True))
-    return [name_of.get(number, str(number)) for number in range(max(numbers) + 1)]
+    return [name_of.get(number, str(number)) for number in range(last + 1)]
 
 
-def validates_in_1k(classes: Sequence[str], val: Source, dataset: str) -> bool:
-    """Whether `classes` are a larger ImageNet's, and `val` is labelled by ImageNet-1k's wnids or standard indices."""
-    is_larger_imagenet = (dataset == "imagenet22k" or len(classes) > 1000) and bool(WNID.fullmatch(classes[0]))
-    has_standard_indices = all(is_number(name) and int(name) < 1000 for name in val.classes)
-    return is_larger_imagenet and (all_in_imagenet(val.classes) or has_standard_indices)
+def labels_in(classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
+    """Return the index in `classes` of each class of `source`. They are matched by name or, failing that, by number."""
+    names, numbers = _names_and_numbers(classes, source, train)
+    if _are_indices(classes, names, numbers):
+        log.info("%s labels by number: taking 0 to be %s, and so on in the class list.", source.origin, classes[0])
+        return numbers
+    label_of = {name: label for label, name in enumerate(classes)}
+    if unknown := [name for name in names if name not in label_of]:
+        raise (NoLabels if len(unknown) == len(names) else DataError)(
+            f"{source.origin} has {len(unknown)} classes that training lacks: {some_of(unknown)}. "
+            f"The model's classes begin with {', '.join(classes[:3])}. Rename or remove the others."
+        )
+    labels = [label_of[name] for name in names]
+    if numbers and labels != numbers:
+        log.warning(f"{source.origin} numbers its classes in another order than the class list. Matching them by name.")
+    return labels
 
 
-def _names_and_numbers(
-    classes: Sequence[str], source: Source, train: Source | None
-) -> tuple[list[str], list[int] | None]:
-    """The source's classes as `classes` would name them and, if they may be indices into that list, their numbers."""
-    names, numbers = source.classes, source.index.numbers
-    if numbers and train and train.index.numbers:
-        names = _names_in_training(source, train)
-
-    classes_are_numbers = [is_number(name) for name in classes]
-    if all(map(is_number, names)) and all(classes_are_numbers):
-        # The numbers are the classes' names, and not indices into the list. 001 and 1 are the same class.
-        known, spelling = set(classes), {int(name): name for name in classes}
-        return [name if name in known else spelling.get(int(name), name) for name in names], None
-    if all(map(is_number, names)) and not any(classes_are_numbers) and not numbers:
-        # Folders named 0, 1, 2 and so on, for a model whose classes have names, as in ImageNet-V2.
-        return names, [int(name) for name in names]
-    return names, numbers
-
-
-def _are_indices(classes: Sequence[str], names: list[str], numbers: list[int] | None) -> bool:
-    return numbers is not None and set(classes).isdisjoint(names) and max(numbers) < len(classes)
-
-
-def doubt_numbered_classes(classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
-    """Only ImageNet's classes have numbers that everybody agrees on."""
-    is_imagenets = len(classes) >= 1000 and WNID.fullmatch(classes[-1])
-    if not is_imagenets and _are_indices(classes, *_names_and_numbers(classes, source, train)):
+def check_numbered_classes(classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
+    """Doubt a split that would be matched to named classes by number. Only ImageNet's numbers are agreed on."""
+    is_imagenet = len(classes) >= 1000 and WNID.fullmatch(classes[-1])
+    if not is_imagenet and _are_indices(classes, *_names_and_numbers(classes, source, train)):
         order = some_of([f"{number} as {name}" for number, name in enumerate(classes)])
         yield Doubt(
             "numbered_classes",
@@ -94,28 +133,27 @@ def doubt_numbered_classes(classes: Sequence[str], source: Source, train: Source
         )
 
 
-def labels_in(classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
-    """For each class of `source`, its index in `classes`. They are matched by name, and only failing that by number."""
-    label_of = {name: label for label, name in enumerate(classes)}
-    names, numbers = _names_and_numbers(classes, source, train)
-    if numbers and _are_indices(classes, names, numbers):
-        log.info("%s labels by number: taking 0 to be %s, and so on in the class list.", source.origin, classes[0])
-        return list(numbers)
-    if unknown := [name for name in names if name not in label_of]:
-        raise (NoLabels if len(unknown) == len(names) else DataError)(
-            f"{source.origin} has {len(unknown)} classes that training lacks: {some_of(unknown)}. "
-            f"The model's classes begin with {', '.join(classes[:3])}. Rename or remove the others."
-        )
-    labels = [label_of[name] for name in names]
-    if numbers and labels != numbers:
-        log.warning(
-            "%s numbers its classes in another order than the class list. Matching them by name.", source.origin
-        )
-    return labels
+def _names_and_numbers(classes: Sequence[str], source: Source, train: Source | None) -> tuple[list[str], list[int]]:
+    """Return the source's classes as `classes` would name them and, if they may be indices into it, their numbers."""
+    names, numbers = source.classes, list(source.index.numbers or ())
+    if numbers and train and train.index.numbers:
+        names = _names_in_training(source, train)
+    if all(map(is_number, names)) and all(map(is_number, classes)):
+        # The numbers are the classes' names, and not indices into the list. 001 and 1 are the same class.
+        known, spelling = set(classes), {int(name): name for name in classes}
+        return [name if name in known else spelling.get(int(name), name) for name in names], []
+    if all(map(is_number, names)) and not any(map(is_number, classes)) and not numbers:
+        # Folders named 0, 1, 2 and so on, for a model whose classes have names, as in ImageNet-V2.
+        return names, [int(name) for name in names]
+    return names, numbers
+
+
+def _are_indices(classes: Sequence[str], names: list[str], numbers: list[int]) -> bool:
+    return bool(numbers) and set(classes).isdisjoint(names) and max(numbers) < len(classes)
 
 
 def _names_in_training(val: Source, train: Source) -> list[str]:
-    """Both splits label by number, so a number in validation means the class that it means in training."""
+    """Return the names that validation's class numbers have in training, which labels by number too."""
     assert val.index.numbers and train.index.numbers
     name_of = dict(zip(train.index.numbers, train.classes, strict=True))
     names = [name_of.get(number, str(number)) for number in val.index.numbers]
@@ -130,67 +168,21 @@ def _names_in_training(val: Source, train: Source) -> list[str]:
     return names
 
 
-def readable(class_name: str) -> str:
-    """For a wnid, ImageNet's first name for it, such as "tench". Any other name stays as it is."""
-    return _lemmas().get(class_name, class_name).split(",")[0] if WNID.fullmatch(class_name) else class_name
-
-
-@cache
-def _lemmas() -> dict[str, str]:
-    from timm.data import ImageNetInfo
-
-    return dict(ImageNetInfo("imagenet-21k-goog").label_descriptions(as_dict=True))  # type: ignore[arg-type]
-
-
-def from_label_texts(texts: Sequence[str]) -> list[str]:
-    """Hugging Face names ImageNet's classes in words, such as "tench, Tinca tinca". Those become wnids.
-
-    Any other list stays as it is, except that names which repeat get their number too.
-    """
-    names = _as_wnids(texts)
-    # Plain words such as "goldfish" may well be a user's own classes, whose folders are named so.
-    are_imagenets = len(texts) >= 1000 or any("," in text for text in texts)
-    if not are_imagenets or sum(map(bool, map(WNID.fullmatch, names))) < 0.9 * len(texts):
-        names = list(texts)
-    if len(set(names)) < len(names):
-        return [f"{label} {name}" for label, name in enumerate(names)]
-    return names
-
-
-def _as_wnids(texts: Sequence[str]) -> list[str]:
-    """A text at its standard place is matched there, since ImageNet has two cranes. Any other must be unambiguous."""
-    from timm.data import ImageNetInfo
-
-    def plain(text: str) -> str:
-        return text.replace("_", " ").strip().lower()
-
-    info = ImageNetInfo("imagenet-1k" if len(texts) <= 1001 else "imagenet-21k-goog")
-    standard, descriptions = info.label_names(), list(map(plain, info.label_descriptions()))
-    counts = Counter(descriptions)
-    by_text = {text: wnid for text, wnid in zip(descriptions, standard, strict=True) if counts[text] == 1}
-    names = []
-    for place, text in enumerate(texts, -1 if len(texts) == 1001 else 0):  # TensorFlow's lists begin with a background.
-        if 0 <= place < len(standard) and plain(text).split(",")[0] == descriptions[place].split(",")[0]:
-            names.append(standard[place])
-        else:
-            names.append(by_text.get(plain(text), text))
-    return names
-
-
 def plain_spelling(name: str) -> str:
-    """Without letter case, punctuation, spaces and full-width letters. Between digits, a mark is part of the number.
+    """Return a name without letter case, punctuation, spaces and full-width letters, for comparing names.
 
-    Accents and vowel signs stay, and so does a closing + or -, as in `HER2+` and `HER2-`.
+    A mark between digits stays. So do accents and vowel signs, and a closing + or -, as in `HER2+` and `HER2-`.
     """
     plain = unicodedata.normalize("NFKC", name).casefold().strip()
     stem = plain.rstrip("+-#")
+    # To a regular expression, accents and vowel signs are no letters. So they are spelt out as some.
     marked = "".join(f"x{ord(each)}x" if unicodedata.category(each).startswith("M") else each for each in stem)
     words = re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", marked)
     return words + plain[len(stem) :] or plain
 
 
-def doubt_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
-    """About labels that may be slips for one another, or stand for a missing one."""
+def check_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
+    """Doubt labels that may be slips for one another, or stand for a missing one."""
     spellings = defaultdict(list)
     for name in labels:
         spellings[plain_spelling(name)].append(name)
@@ -200,13 +192,14 @@ def doubt_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
             f"{source.origin} has labels that differ only in letter case, punctuation or the form of their letters: "
             f"{some_of(alike)}. Each would be a class of its own. Give them one spelling.",
         )
-    if not has_written_labels(source):
+    if not has_typed_labels(source):
         return
-    words = [name for name in labels if not is_number(name)]
     if labels and all(re.match(r"\d{4}-\d\d-\d\d", name) for name in labels):
         yield Doubt("odd_labels", f"The labels in {source.origin} are dates. Set DATA.TABLE.LABEL_COLUMN.")
+    words = [name for name in labels if not is_number(name)]
     are_numbers = len(labels) - len(words) >= max(2, len(words))
-    if odd := words if are_numbers else [name for name in words if name in _MAYBE_MISSING]:
+    odd = words if are_numbers else [name for name in words if name in _MAYBE_MISSING]
+    if odd:
         yield Doubt(
             "odd_labels",
             f"The labels in {source.origin} {'are numbers, except for' if are_numbers else 'include'} {some_of(odd)}. "
@@ -214,6 +207,6 @@ def doubt_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
         )
 
 
-def has_written_labels(source: Source) -> bool:
-    """As opposed to folders, whose names were chosen one by one."""
+def has_typed_labels(source: Source) -> bool:
+    """Return whether each image's label was written out. A folder's name is typed once, and has fewer slips."""
     return source.found.get("layout") in ("list", "webdataset")

@@ -4,70 +4,112 @@ import itertools
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 from yacs.config import CfgNode
 
 from vitkiln.data.labels.base import UNLABELLED, Label, Target, as_python, partners
-from vitkiln.data.labels.cells import TAG_SEPARATORS, Scores, is_bracketed, is_numeric, parse_bracketed, unwrapped
 from vitkiln.data.labels.class_names import (
+    all_in_imagenet,
+    check_numbered_classes,
+    check_spellings,
     class_list,
-    doubt_numbered_classes,
-    doubt_spellings,
-    has_written_labels,
+    has_typed_labels,
     imagenet_wnids,
     labels_in,
     readable,
-    validates_in_1k,
 )
-from vitkiln.data.labels.flags import parse_score
-from vitkiln.data.labels.label_lists import Split, names_in_item, read_lists
-from vitkiln.data.sources.entries import UNSURE, Doubt, as_opts, is_number, words_of
-from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label
+from vitkiln.data.labels.numbers import is_numeric
+from vitkiln.data.labels.parser import (
+    TAG_SEPARATORS,
+    LabelParser,
+    Scores,
+    is_bracketed,
+    parse_bracketed,
+    parse_item_label,
+    unwrap,
+)
+from vitkiln.data.sources.entries import UNSURE, WNID, Doubt, as_opts, is_number, words_of
+from vitkiln.data.sources.labels import ImageT, LabelFile, LabelRows, RawRows, Written, clean_label, parse_score
 from vitkiln.data.sources.source import Source
-from vitkiln.data.sources.tables.formats import HEAD_ROWS
+from vitkiln.data.sources.tables.formats import SAMPLE_ROWS
 from vitkiln.utils.errors import indented
 from vitkiln.utils.log import log
 
-_LEAST_CLASSES = 8  # Fewer may well be grades, such as 1.5 and 2.5.
-_MEASURES = {"age", "year", "years", "months", "price", "weight", "mass", "height", "length", "size", "count", "score",
-             "angle", "distance", "speed", "temperature", "bmi", "yield"}  # fmt: skip
+# The start of a list or an object, or numbers in parentheses. A class may still be called `[other]` or `(none)`.
+_STRUCTURED = re.compile(
+    r"""(array\(|tensor\()?[\[{]\s*([\[{'"\]\d-]|np\.|(?i:true|false)\b)"""
+    r"|([atn]\w*\.\w+|tensor|array)\([-\d.]+[,)]|\([-\d.]+(,\s*[-\d.]+)+\)$"
+)
+_FEWEST_MEASUREMENTS = 8  # Fewer distinct numbers may well be grades, such as 1.5 and 2.5.
+_MEASUREMENT_WORDS = {"age", "year", "years", "months", "price", "weight", "mass", "height", "length", "size", "count",
+                      "score", "angle", "distance", "speed", "temperature", "bmi", "yield"}  # fmt: skip
 
 
+@dataclass(frozen=True)
 class OneClass(Target):
+    """A label is the index of a class."""
+
     name = "classes"
 
-    def read(
-        self, rows: Iterable[tuple[Place, ImageT, Written]], file: LabelFile
-    ) -> Iterator[tuple[Place, ImageT, str]]:
+    compact: bool = field(default=False, compare=False, repr=False)  # `DATA.COMPACT_LABELS`
+    may_be_numbers: bool = field(default=True, compare=False, repr=False)  # Until `DATA.REGRESSION` is set to false.
+
+    @classmethod
+    def from_config(cls, config: CfgNode) -> Self:
+        target = super().from_config(config)
+        return replace(target, compact=config.DATA.COMPACT_LABELS, may_be_numbers=config.DATA.REGRESSION is None)
+
+    def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, str]:
         """Plain labels are streamed, since there may be millions. Only vectors must all be seen first."""
-        cleaned: dict[str, str] = {}
-        head = list(itertools.islice(rows := iter(rows), HEAD_ROWS))
-        rows = itertools.chain(head, rows)
-        if split := _split_for_vectors([written for *_, written in head]):
-            lists = read_lists(rows, file, self.meaning, lambda *_: split, several=False)
-            rows = (row for row in lists if row[2] != [UNSURE])
-        for place, image, written in rows:
-            try:
-                text = written
-                if not isinstance(text, str) or (text not in cleaned and _is_structured(text)):
-                    text = _only_label(written)
-                if (label := cleaned.get(text)) is None:
-                    label = cleaned[text] = clean_label(text)
-            except ValueError as problem:
-                raise file.error(place, f"{problem}. Correct or remove it.") from None
-            yield place, image, label
+        rows = iter(rows)
+        first_rows = list(itertools.islice(rows, SAMPLE_ROWS))
+        rows, sample = itertools.chain(first_rows, rows), [raw for *_, raw in first_rows]
+        split = partial(_split_vector, has_comma_pairs="0,1" in sample and "1,0" in sample)
+        vectors = sum(_is_structured(raw) or (isinstance(raw, str) and len(split(raw)) > 1) for raw in sample)
+        if 2 * vectors > len(sample):
+            parsed = LabelParser(rows, file).parse(split, self.meaning, multi_label=False)
+            rows = (row for row in parsed if row[2] != [UNSURE])
+
+        known: dict[Any, str] = {}
+        for place, image, raw in rows:
+            key = raw if isinstance(raw, str) else tuple(raw)
+            if key not in known:
+                try:
+                    known[key] = clean_label(_only_label(raw))
+                except ValueError as problem:
+                    raise file.error(place, f"{problem}. Correct or remove it.") from None
+            yield place, image, known[key]
+
+    def find_classes(self, source: Source, dataset: str) -> list[str]:
+        classes = class_list(source, dataset, self.compact)
+        if len(classes) == 1:
+            log.warning("%s is the only class. If its images are not of one kind, the data has no labels.", classes[0])
+        return classes
+
+    def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
+        return labels_in(classes, source, train)
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> int:
-        try:
-            number = operator.index(label) if np.ndim(label) == 0 and hasattr(label, "__index__") else -1
-        except TypeError:  # A tensor of floats.
-            number = -1
-        if number < 0:
-            number = self._spelt_otherwise(as_python(label), label_of)
+        """The label may be an index, such as 1, 1.0 or [1], a class's name, or a one-hot vector."""
+        label, number = as_python(label), -1
+        if isinstance(label, list) and len(label) == 1:
+            label = label[0]
+        if isinstance(label, float | np.floating | np.bool_):
+            number = int(label) if float(label).is_integer() else -1
+        elif hasattr(label, "__index__") and np.ndim(label) == 0:
+            number = operator.index(label)
+        else:
+            with suppress(ValueError, TypeError, KeyError):
+                (name,) = parse_item_label(label, label_of, self.meaning, multi_label=False)
+                number = label_of[name]
         if not 0 <= number < len(label_of):
             raise ValueError(
                 f"which is not among {len(label_of)} classes. Pass build_loader `classes`, or set MODEL.NUM_CLASSES. "
@@ -75,56 +117,11 @@ class OneClass(Target):
             )
         return number
 
-    def _spelt_otherwise(self, label: Any, label_of: Mapping[str, int]) -> int:
-        """A name, 1.0 or a one-hot vector. -1 if it is not one class."""
-        if isinstance(label, list) and len(label) == 1:
-            label = label[0]
-        if isinstance(label, int | float | np.number | np.bool_):
-            return int(label) if float(label).is_integer() else -1
-        try:
-            names = names_in_item(label, label_of, self.meaning, several=False)
-        except (ValueError, TypeError):
-            return -1
-        return label_of.get(names[0], -1) if len(names) == 1 else -1
-
-    def doubts(self, source: Source, data: CfgNode) -> Iterator[Doubt]:
-        if data.REGRESSION is None:
-            yield from _doubt_measurements(source)
-        yield from _doubt_lists(source)
-        yield from doubt_spellings(source.classes, source)
-
-    def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
-        return doubt_numbered_classes(classes, source, train)
-
-    def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
-        classes = class_list(source, dataset, data.COMPACT_LABELS)
-        if len(classes) == 1:
-            log.warning("%s is the only class. If its images are not of one kind, the data has no labels.", classes[0])
-        return classes
-
-    def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
-        """A model of a larger ImageNet is validated in ImageNet-1k's classes."""
-        return list(imagenet_wnids()) if validates_in_1k(classes, val, dataset) else classes
-
-    def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> list[int]:
-        return labels_in(classes, source, train)
-
-    def classes_in(self, label: Label) -> tuple[int, ...]:
-        return () if label == UNLABELLED else (label,)
-
-    def sidecars(self, label: Label, classes: list[str]) -> dict[str, str]:
-        return {} if label == UNLABELLED else {"cls": str(label)}
-
-    def lacks_label(self, label: Label) -> bool:
-        return bool(label == UNLABELLED)
-
-    def targets(
-        self, labels: torch.Tensor, mix_weights: torch.Tensor | None, num_classes: int, smoothing: float
-    ) -> tuple[torch.Tensor, float]:
-        if mix_weights is None:
+    def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
+        if mix is None:
             return labels, smoothing
         targets = torch.full((len(labels), num_classes), smoothing / num_classes, device=labels.device)
-        for classes, weights in ((labels, mix_weights), (partners(labels), 1 - mix_weights)):
+        for classes, weights in ((labels, mix), (partners(labels), 1 - mix)):
             targets.scatter_add_(1, classes[:, None].clamp(min=0), weights[:, None] * (1 - smoothing))
         return targets, 0.0
 
@@ -140,81 +137,100 @@ class OneClass(Target):
         ranked = sorted(shares.items(), key=lambda item: -item[1])
         return "\n".join(f"{share:.0%} {readable(classes[label])[:26]}" for label, share in ranked if share >= 0.005)
 
+    def check_labels(self, source: Source) -> Iterator[Doubt]:
+        if self.may_be_numbers:
+            yield from _check_measurements(source)
+        yield from _check_tag_lists(source)
+        yield from check_spellings(source.classes, source)
 
-def _is_structured(cell: str) -> bool:
-    """A class may be called `[other]` or `(none)`."""
-    opening = r"""(array\(|tensor\()?[\[{]\s*([\[{'"\]\d-]|np\.|(?i:true|false)\b)"""
-    number_in_parentheses = r"(\w+\.\w+|tensor|array)\([-\d.]+[,)]|\([-\d.]+(,\s*[-\d.]+)+\)$"
-    return cell[:1] in "[{(atn" and bool(re.match(f"{opening}|{number_in_parentheses}", cell))
+    def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
+        return check_numbered_classes(classes, source, train)
+
+    def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
+        """A model of a larger ImageNet is validated in ImageNet-1k's classes, if `val` has their wnids or indices."""
+        if (dataset == "imagenet22k" or len(classes) > 1000) and WNID.fullmatch(classes[0]):
+            has_indices = all(is_number(name) and int(name) < 1000 for name in val.classes)
+            if has_indices or all_in_imagenet(val.classes):
+                return list(imagenet_wnids())
+        return classes
+
+    def classes_in(self, label: Label) -> tuple[int, ...]:
+        return () if label == UNLABELLED else (label,)
+
+    def sidecars(self, label: Label, classes: list[str]) -> dict[str, str]:
+        return {} if label == UNLABELLED else {"cls": str(label)}
+
+    def lacks_label(self, label: Label) -> bool:
+        return bool(label == UNLABELLED)
 
 
-def _split_for_vectors(head: list[Written]) -> Split | None:
-    """None if the first rows have plain labels. `1,0` is a number, unless `0,1` is there too."""
-
-    def split(cell: str) -> list[str]:
-        items = re.split(r"[,;|]\s*|\s+", cell)
-        values = set(map(parse_score, items))
-        is_pair = len(items) == 2 and values == {0, 1} and ("," not in cell or has_both_pairs)
-        return items if None not in values and (len(items) > 2 or is_pair) else [cell]
-
-    has_both_pairs = "0,1" in head and "1,0" in head
-    has_several = [
-        len(split(cell)) > 1 or _is_structured(cell) if isinstance(cell, str) else len(cell) > 1 or "{" in str(cell)
-        for cell in head
-    ]
-    return split if 2 * sum(has_several) > len(head) else None
+def _is_structured(raw: Written) -> bool:
+    return bool(_STRUCTURED.match(raw)) if isinstance(raw, str) else len(raw) > 1 or "{" in str(raw)
 
 
-def _only_label(written: Written) -> str:
-    if not isinstance(written, str):
-        labels: list[str] | Scores = list(written)
-    else:
-        labels = parse_bracketed(cell) if is_bracketed(cell := unwrapped(written)) else [cell]
+def _split_vector(cell: str, has_comma_pairs: bool) -> list[str]:
+    """Split a cell of several numbers, and leave any other whole. `1,0` is one number, unless `0,1` is there too."""
+    items = re.split(r"[,;|]\s*|\s+", cell)
+    values = set(map(parse_score, items))
+    is_pair = len(items) == 2 and values == {0, 1} and ("," not in cell or has_comma_pairs)
+    return items if None not in values and (len(items) > 2 or is_pair) else [cell]
+
+
+def _only_label(raw: Written) -> str:
+    labels: Any = raw
+    if isinstance(raw, str):
+        if not _is_structured(raw):
+            return raw
+        cell = unwrap(raw)
+        labels = parse_bracketed(cell) if is_bracketed(cell) else [cell]
     if isinstance(labels, Scores):
         raise ValueError("it has an object of flags, unlike the first rows")
-    labels = list(dict.fromkeys(labels))
-    if len(labels) > 1:
-        raise ValueError(f"it has {len(labels)} labels, which needs DATA.MULTI_LABEL or DATA.REGRESSION")
-    return "".join(labels)
+    if len(set(labels)) > 1:
+        raise ValueError(f"it has {len(set(labels))} labels, which needs DATA.MULTI_LABEL or DATA.REGRESSION")
+    return "".join(set(labels))
 
 
-def _doubt_lists(source: Source) -> Iterator[Doubt]:
-    """A list of tags would otherwise train as a class of its own."""
-    classes = set(source.classes)
-    for separators in (TAG_SEPARATORS, " ") if has_written_labels(source) else (TAG_SEPARATORS,):
-        parts = {name: {part.strip(" '\"[]") for part in re.split(f"[{separators}]", name)} for name in source.classes}
-        uses = Counter(part for of_name in parts.values() for part in of_name)
-        # "Paris, France" is one name. But the parts of a list are found in other lists too, or as labels by themselves.
-        lists = [name for name in parts if len(parts[name]) > 1]
-        recurring = [name for name in lists if all(uses[part] > 1 for part in parts[name])]
-        with_a_label = [name for name in lists if parts[name] & classes]
-        if separators == " ":
-            lists = recurring if with_a_label and 2 * len(recurring) >= len(lists) > 1 else []
-        else:
-            lists = recurring + with_a_label
-        if lists:
-            option = as_opts("DATA.MULTI_LABEL", "true")
-            yield Doubt(
-                "tag_lists",
-                f"{source.origin} has labels that look like lists of tags, such as {lists[0]!r}. Each would be a class "
-                f"of its own. If an image can have several labels, add:{indented([option])}",
-            )
-            return
+def _check_tag_lists(source: Source) -> Iterator[Doubt]:
+    """Doubt classes that look like lists of tags, each of which would train as a class of its own."""
+    lists = _find_tag_lists(source.classes, TAG_SEPARATORS)
+    if not lists and has_typed_labels(source):
+        lists = _find_tag_lists(source.classes, " ")
+    if lists:
+        yield Doubt(
+            "tag_lists",
+            f"{source.origin} has labels that look like lists of tags, such as {lists[0]!r}. Each would be a class "
+            f"of its own. If an image can have several labels, add:{indented([as_opts('DATA.MULTI_LABEL', 'true')])}",
+        )
 
 
-def _doubt_measurements(source: Source) -> Iterator[Doubt]:
-    """Each value would become a class of its own."""
+def _find_tag_lists(classes: list[str], separators: str) -> list[str]:
+    """Return the names whose parts recur in others, or are classes themselves. "Paris, France" is one name."""
+    parts = {name: {part.strip(" '\"[]") for part in re.split(f"[{separators}]", name)} for name in classes}
+    uses = Counter(part for of_name in parts.values() for part in of_name)
+    lists = [name for name in classes if len(parts[name]) > 1]
+    recurring = [name for name in lists if all(uses[part] > 1 for part in parts[name])]
+    with_a_class = [name for name in lists if any(part in parts for part in parts[name])]
+    if separators != " ":
+        return recurring + with_a_class
+    # Many names have spaces, so those take both signs.
+    return recurring if with_a_class and 2 * len(recurring) >= len(lists) > 1 else []
+
+
+def _check_measurements(source: Source) -> Iterator[Doubt]:
+    """Doubt classes that look like measurements, each value of which would train as a class of its own."""
     classes = source.classes
     numeric = [name for name in classes if is_numeric(name)]
-    if len(numeric) < max(_LEAST_CLASSES, 0.9 * len(classes)):
+    if len(numeric) < max(_FEWEST_MEASUREMENTS, 0.9 * len(classes)):
         return
     are_fractions = 3 * sum(not is_number(name.removeprefix("-")) for name in numeric) > len(numeric)
     mostly_differ = 2 * len(classes) > len(source)
     title = words_of(" ".join(source.found.get("label columns", ())))
-    is_titled_so = bool(title & _MEASURES) and not title & {"class", "group", "id"}
-    if (are_fractions and mostly_differ) or (
-        "table" in source.found and (are_fractions or mostly_differ or is_titled_so)
-    ):
+    is_titled_so = bool(title & _MEASUREMENT_WORDS) and not title & {"class", "group", "id"}
+    if "table" in source.found:
+        are_measurements = are_fractions or mostly_differ or is_titled_so
+    else:
+        are_measurements = are_fractions and mostly_differ
+    if are_measurements:
         options = [
             f"{as_opts('DATA.REGRESSION', 'true')}    (predict them as numbers, as regression.yaml does)",
             f"{as_opts('DATA.REGRESSION', 'false')}    (they are classes)",

@@ -1,83 +1,60 @@
 """`DATA.MULTI_LABEL`: an image has any number of tags: in a cell, a list, one-hot columns or on a row each."""
 
 import json
+import logging
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from yacs.config import CfgNode
+from torch import Tensor
 
-from vitkiln.data.labels.base import Label, PackedLabels, Target, as_python, mixed
-from vitkiln.data.labels.cells import TAG_SEPARATORS, split_cell
-from vitkiln.data.labels.class_names import doubt_spellings, readable
-from vitkiln.data.labels.label_lists import Split, choose_separators, names_in_item, read_lists
+from vitkiln.data.labels.base import Label, PackedLabels, Target, as_python, mix_rows
+from vitkiln.data.labels.class_names import check_spellings, readable
 from vitkiln.data.labels.one_class import OneClass
-from vitkiln.data.sources.entries import UNSURE, Doubt, is_number, some_of
+from vitkiln.data.labels.parser import TAG_SEPARATORS, LabelParser, is_bracketed, parse_item_label, split_cell
+from vitkiln.data.sources.entries import UNSURE, Doubt, as_opts, is_number, some_of
 from vitkiln.data.sources.index import Index, stored_name
-from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label
+from vitkiln.data.sources.labels import ImageT, LabelFile, LabelRows, Place, RawRows, clean_label, parse_score
 from vitkiln.data.sources.source import Source
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
 
 
 class Tags(Target):
+    """A label is a sorted tuple of the tags' indices. A tag that is not to count is there as `~index`."""
+
     name = "tags"
     key = "MULTI_LABEL"
     stored_as = "multi-label logits"
     pack_entry = "tags"
     allows_blanks = lists_labels = True
 
-    @property
-    def for_class_maps(self) -> Target:
-        return OneClass()
-
-    def read(
-        self, rows: Iterable[tuple[Place, ImageT, Written]], file: LabelFile
-    ) -> Iterator[tuple[Place, ImageT, tuple[str, ...]]]:
-        """One row for each image. How cells are spelt can only be told once all have been seen."""
-
-        def choose_split(cells: Collection[str], a_row_a_label: bool) -> Split:
-            return partial(split_cell, separators=choose_separators(cells, a_row_a_label, file))
-
-        lists = read_lists(rows, file, self.meaning, choose_split, several=True)
-        cleaned: dict[str, str] = {}
+    def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, tuple[str, ...]]:
+        """An image's rows are joined into one."""
+        parser = LabelParser(rows, file)
+        split = partial(split_cell, separators=choose_separators(parser.texts, parser.has_row_per_label, file))
+        clean = cache(lambda tag: cleaned_tag(tag, file.class_names))
         images: dict[ImageT, tuple[Place, set[str]]] = {}
-        for place, image, tags in lists:
+        for place, image, tags in parser.parse(split, self.meaning, multi_label=True):
             try:
-                cleaned |= {tag: cleaned_tag(tag, file.class_names) for tag in tags if tag and tag not in cleaned}
+                images.setdefault(image, (place, set()))[1].update(clean(tag) for tag in tags if tag)
             except ValueError as problem:
                 raise file.error(place, f"{problem}. For no labels, leave the cell empty.") from None
-            images.setdefault(image, (place, set()))[1].update(cleaned[tag] for tag in tags if tag)
         for image, (place, own) in images.items():
-            yield place, image, tuple(sorted(own - {UNSURE + tag for tag in own}))
+            yield place, image, tuple(sorted(own - {UNSURE + tag for tag in own}))  # A sure row beats an unsure one.
 
-    def from_item(self, label: Any, label_of: Mapping[str, int]) -> tuple[int, ...]:
-        """Class numbers are not taken: [0, 1] could be those or a vector."""
-        try:
-            if not isinstance(label := as_python(label), str | Mapping | list | tuple | set):
-                raise ValueError("it is a single value")
-            return _as_label(names_in_item(label, label_of, self.meaning, several=True), label_of)
-        except ValueError as problem:
-            raise ValueError(
-                f"but {problem}. DATA.MULTI_LABEL needs a list of class names, or a 0 or 1 for each of the "
-                f"{len(label_of)} classes."
-            ) from None
-
-    def doubts(self, source: Source, data: CfgNode) -> Iterator[Doubt]:
-        return doubt_spellings(_all_tags(_tag_sets(source.index)), source)
-
-    def class_list(self, source: Source, data: CfgNode, dataset: str) -> list[str]:
+    def find_classes(self, source: Source, dataset: str) -> list[str]:
         if source.packed and self.pack_entry in source.packed:
             return list(source.packed[self.pack_entry])
-        sets = _tag_sets(source.index)
-        if not (tags := _all_tags(sets)):
+        groups = _tags_of_groups(source.index)
+        if not (tags := _all_tags(groups)):
             raise DataError(f"No image of {source.origin} has a label.")
-        if all(len(of_group) == 1 for of_group in sets):
+        if all(len(group) == 1 for group in groups):
             log.warning(
                 f"Every image of {source.origin} has exactly one label. If they should have several, list them in a "
                 "table, and check DATA.TABLE.TAG_SEPARATOR. Copies of a file in several folders count as different "
@@ -86,13 +63,42 @@ class Tags(Target):
         return sorted(tags, key=int) if all(map(is_number, tags)) else tags
 
     def labels_in(self, classes: Sequence[str], source: Source, train: Source | None = None) -> list[tuple[int, ...]]:
-        label_of, sets = {name: label for label, name in enumerate(classes)}, _tag_sets(source.index)
-        if unknown := [tag for tag in _all_tags(sets) if tag not in label_of]:
+        label_of, groups = {name: label for label, name in enumerate(classes)}, _tags_of_groups(source.index)
+        if unknown := [tag for tag in _all_tags(groups) if tag not in label_of]:
             raise DataError(
                 f"{source.origin} has {len(unknown)} labels that training lacks: {some_of(unknown)}. The model's "
                 f"begin with {', '.join(classes[:3])}. Rename or remove the others."
             )
-        return [_as_label(of_group, label_of) for of_group in sets]
+        return [_as_label(group, label_of) for group in groups]
+
+    def from_item(self, label: Any, label_of: Mapping[str, int]) -> tuple[int, ...]:
+        """Class numbers are not taken: [0, 1] could be those or a vector."""
+        try:
+            if not isinstance(label := as_python(label), str | Mapping | list | tuple | set):
+                raise ValueError("it is a single value")
+            return _as_label(parse_item_label(label, label_of, self.meaning, multi_label=True), label_of)
+        except ValueError as problem:
+            raise ValueError(
+                f"but {problem}. DATA.MULTI_LABEL needs a list of class names, or a 0 or 1 for each of the "
+                f"{len(label_of)} classes."
+            ) from None
+
+    def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
+        """As in timm, smoothing moves each target towards a half."""
+        targets = labels.float() if mix is None else mix_rows(labels.float(), mix)
+        return targets * (1 - smoothing) + smoothing / 2, 0.0
+
+    def caption(self, batch: Any, slot: int, classes: Sequence[str]) -> str:
+        tags = ", ".join(readable(classes[label]) for label in (batch.labels[slot] == 1).nonzero().flatten().tolist())
+        share = "" if batch.mix_weights is None else f"{float(batch.mix_weights[slot]):.0%} "
+        return textwrap.fill(share + (tags or "(no labels)"), 32, max_lines=2)
+
+    @property
+    def for_class_maps(self) -> Target:
+        return OneClass()
+
+    def check_labels(self, source: Source) -> Iterator[Doubt]:
+        return check_spellings(_all_tags(_tags_of_groups(source.index)), source)
 
     def with_unlabelled(self, labels: Sequence[Label], num_classes: int) -> Sequence[Label]:
         return [*labels, tuple(range(-num_classes, 0))]  # None of its tags counts.
@@ -102,60 +108,94 @@ class Tags(Target):
 
     def packed(self, classes: list[str], labels: Sequence[Label], index: Index) -> PackedLabels:
         names = [sorted(classes[tag] if tag >= 0 else UNSURE + classes[~tag] for tag in tags) for tags in labels]
-        version = 3 if any(tag < 0 for tags in labels for tag in tags) else 2
-        sets = [stored_name(tuple(of_set)) for of_set in names]
-        return PackedLabels(sets, range(len(sets)), {"format_version": version, self.pack_entry: classes})
+        version = 3 if any(map(_unsure_tags, labels)) else 2
+        groups = [stored_name(tuple(group)) for group in names]
+        return PackedLabels(groups, range(len(groups)), {"format_version": version, self.pack_entry: classes})
 
     def sidecars(self, label: Label, classes: list[str]) -> dict[str, str]:
-        unsure = {"unsure": sorted(classes[~tag] for tag in label if tag < 0)} if min(label, default=0) < 0 else {}
-        return {"json": json.dumps({"labels": sorted(classes[tag] for tag in self.classes_in(label)), **unsure})}
+        record = {"labels": sorted(classes[tag] for tag in self.classes_in(label))}
+        if unsure := _unsure_tags(label):
+            record["unsure"] = sorted(classes[tag] for tag in unsure)
+        return {"json": json.dumps(record)}
 
     def collate(self, labels: Sequence[Label], num_classes: int) -> NDArray[Any]:
-        """Booleans, unless some tag is not to count. Then they are floats, and that one is NaN."""
+        """Return booleans, unless some tag is not to count. Then they are floats, and that one is NaN."""
         has_unsure = any(min(tags, default=0) < 0 for tags in labels)
         present = np.zeros((len(labels), num_classes), np.float32 if has_unsure else bool)
         for row, tags in zip(present, labels, strict=True):
             row[list(self.classes_in(tags))] = True
             if has_unsure:
-                row[[~tag for tag in tags if tag < 0]] = np.nan
+                row[_unsure_tags(tags)] = np.nan
         return present
 
-    def targets(
-        self, labels: torch.Tensor, mix_weights: torch.Tensor | None, num_classes: int, smoothing: float
-    ) -> tuple[torch.Tensor, float]:
-        """As in timm, smoothing moves each target towards a half."""
-        targets = labels.float()
-        if mix_weights is not None:
-            targets = mixed(targets, mix_weights)
-        return targets * (1 - smoothing) + smoothing / 2, 0.0
 
-    def caption(self, batch: Any, slot: int, classes: Sequence[str]) -> str:
-        tags = ", ".join(readable(classes[label]) for label in (batch.labels[slot] == 1).nonzero().flatten().tolist())
-        share = "" if batch.mix_weights is None else f"{float(batch.mix_weights[slot]):.0%} "
-        return textwrap.fill(share + (tags or "(no labels)"), 32, max_lines=2)
+def choose_separators(cells: Collection[str], has_row_per_label: bool, file: LabelFile) -> str:
+    """Return the character between the tags in a cell, or "" for none, and record it in the schema."""
+    if file.tag_separator:
+        separator = given_separator(file)
+    else:
+        separator = _find_separator({cell for cell in cells if not is_bracketed(cell)}, has_row_per_label, file)
+    file.scan.found["tag separator"] = separator
+    return separator
 
 
-def _tag_sets(index: Index) -> list[list[str]]:
-    """Those of each group. The name of a class's folder may list several too."""
-    lists = (_split_folder_name(group) if isinstance(group, str) else group for group in index.groups)
-    return [list(filter(None, tags)) for tags in lists]
+def given_separator(file: LabelFile) -> str:
+    """Return the characters that `DATA.TABLE.TAG_SEPARATOR` stands for."""
+    return {"space": " ", "none": ""}.get(file.tag_separator.lower(), file.tag_separator)
 
 
-def _all_tags(sets: list[list[str]]) -> list[str]:
-    return sorted({tag.removeprefix(UNSURE) for tags in sets for tag in tags})
+def _find_separator(cells: set[str], has_row_per_label: bool, file: LabelFile) -> str:
+    saved = file.earlier.get("tag separator")
+    used = [separator for separator in TAG_SEPARATORS if any(separator in cell for cell in cells)]
+    if not used and any(" " in cell for cell in cells):
+        used = [" "]
+    if saved in used:
+        return str(saved)
+    # If the tags are separated otherwise, by rows or in the rest of the data, a space belongs to a tag.
+    if not used or (used == [" "] and (has_row_per_label or saved is not None)):
+        return ""
+    if used == [" "] and _words_are_tags(cells):
+        file.scan.note(f"{file.origin}: taking spaces to separate labels. See DATA.TABLE.TAG_SEPARATOR.", logging.INFO)
+        return " "
+    if len(used) == 1 and used != [" "] and not has_row_per_label:
+        return used[0]
+    options = indented(as_opts("DATA.TABLE.TAG_SEPARATOR", name.strip() or "space") for name in (*used, "none"))
+    raise DataError(f"{file.origin}: it is not clear what separates the labels in a cell. Choose one:{options}")
 
 
-def _split_folder_name(name: str) -> list[str]:
-    return [part.strip() for part in re.split(f"[{TAG_SEPARATORS}]", name)]
+def _words_are_tags(cells: set[str]) -> bool:
+    """Return whether the words are numbers, or mostly recur in other company. Those of "big cat" would not."""
+    uses = Counter(word for cell in cells for word in set(cell.split()))
+    words = {word for cell in cells if " " in cell for word in cell.split()}
+    return None not in map(parse_score, words) or sum(uses[word] > 1 for word in words) > 0.75 * len(words)
+
+
+def cleaned_tag(written: str, class_names: dict[str, str] | None) -> str:
+    """Return a tag's plain spelling or, with `class_names`, its name. An unsure tag keeps its mark."""
+    tag = clean_label(written)
+    if class_names is not None:
+        if tag not in class_names:
+            raise ValueError(f"DATA.TABLE.CLASS_NAMES has no name for the class {tag}")
+        tag = class_names[tag]
+    return UNSURE + tag if written.startswith(UNSURE) else tag
+
+
+def _tags_of_groups(index: Index) -> list[list[str]]:
+    groups = []
+    for group in index.groups:
+        # The name of a class's folder may list several tags too.
+        tags = map(str.strip, re.split(f"[{TAG_SEPARATORS}]", group)) if isinstance(group, str) else group
+        groups.append([tag for tag in tags if tag])
+    return groups
+
+
+def _all_tags(groups: list[list[str]]) -> list[str]:
+    return sorted({tag.removeprefix(UNSURE) for tags in groups for tag in tags})
 
 
 def _as_label(tags: Iterable[str], label_of: Mapping[str, int]) -> tuple[int, ...]:
-    """The indices of the tags. One that is not to count is given as `~index`."""
     return tuple(sorted({~label_of[tag[1:]] if tag.startswith(UNSURE) else label_of[tag] for tag in tags}))
 
 
-def cleaned_tag(written: str, names: dict[str, str] | None) -> str:
-    tag = clean_label(written)
-    if names is not None and tag not in names:
-        raise ValueError(f"DATA.TABLE.CLASS_NAMES has no name for the class {tag}")
-    return UNSURE * written.startswith(UNSURE) + (names[tag] if names else tag)
+def _unsure_tags(label: Label) -> list[int]:
+    return [~tag for tag in label if tag < 0]

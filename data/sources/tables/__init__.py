@@ -1,1 +1,1 @@
-"""Label tables: one reader for every shape, and the ways in which a table is found."""
+"""Label tables: finding one, splitting it into cells, choosing its columns, finding its images, and listing them."""

@@ -1,16 +1,15 @@
-"""A label table's rows as entries, if they fit its titles. Otherwise a title would name the wrong column."""
+"""From a label table to the entries of an index: the split's rows, their labels, and their images."""
 
-import itertools
 import json
 import logging
 import os
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +23,7 @@ from vitkiln.data.sources.entries import (
     Entry,
     Listed,
     Listing,
+    NoLabels,
     NoTestSplit,
     NoValidationSplit,
     Scan,
@@ -33,252 +33,293 @@ from vitkiln.data.sources.entries import (
     walk,
     words_of,
 )
-from vitkiln.data.sources.labels import LabelFile, Written, table_class_names
+from vitkiln.data.sources.labels import NO_GROUP, LabelFile, Written, group_key, table_class_names
 from vitkiln.data.sources.tables.columns import (
     NEVER_LABELS,
     PATH_WORDS,
+    Column,
     Columns,
     choose_columns,
     is_flag,
     split_in_path,
 )
-from vitkiln.data.sources.tables.formats import SPACES, Row, Rows, read_table
-from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_key
-from vitkiln.data.sources.tables.images import ImageFolders, as_path, locate
+from vitkiln.data.sources.tables.formats import SPACES, IsPath, Row, Rows, read_rows
+from vitkiln.data.sources.tables.images import ImageFolders, ImageLocator, as_path
 from vitkiln.data.sources.tables.table import FOLDER, Table
 from vitkiln.utils.errors import DataError, indented
 
-TOO_MANY_CELLS = "A label with a separator in it, or a number with a decimal comma, needs quotes."
-_NAMES_OF_IMAGES = {*PATH_WORDS, "id", "name", "photo", "picture", "sample", "scan", "frame", "ref", "slide"}
+_QUOTE_ADVICE = "A label with a separator in it, or a number with a decimal comma, needs quotes."
+_IMAGE_TITLE_WORDS = {*PATH_WORDS, "id", "name", "photo", "picture", "sample", "scan", "frame", "ref", "slide"}
 
 
 def table_listing(table: Table) -> Listing:
-    return Listing("list", table.file, partial(list_table, table), repr(table), table=table, earlier=table.earlier)
-
-
-def open_table(table: Table, scan: Scan, is_path: Callable[[Any], bool]) -> tuple[Rows, Columns | None]:
-    """An empty table has no columns."""
-    rows = read_table(
-        table.file, scan, is_path, table.target.lists_labels, table.target.allows_blanks, table.joins_lines
-    )
-    if table.is_checked:
-        rows = with_fitting_titles(rows, table.file, scan, is_path)
-    if table.join:
-        rows = _joined(rows, table.root / table.join, scan)
-    return rows, choose_columns(table, rows, is_path) if rows.head else None
+    """Return the split that a table labels. The table is only read if no index is cached."""
+    return Listing("list", table.file, partial(_list_table, table), repr(table), table=table, earlier=table.earlier)
 
 
 def columns_of(table: Table) -> Columns | None:
-    return open_table(table, Scan(), ImageFolders(table, Scan()).names_an_image)[1]
+    """Return the roles of a table's columns from its first rows, or None if it has no rows."""
+    rows = _open(table, Scan(), is_path := ImageFolders(table, Scan()).is_path)
+    return choose_columns(table, rows, is_path, Scan()) if rows.sample else None
 
 
-def labelled_rows(
-    table: Table, scan: Scan, is_path: Callable[[Any], bool], groups: dict[str, int] | None = None
-) -> Iterator[tuple[int, str, Listed]]:
-    """The line number, path and label of each image in the table's split. `groups` is filled with each path's."""
-    names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
-    file = LabelFile(table.file, scan, [], table.tag_separator, names, table.earlier)
-    rows: Iterator[tuple[int, str, Listed]] = table.target.read(
-        _written_rows(table, file, is_path, {} if groups is None else groups), file
-    )
-    return rows
+def only_one_with_labels(tables: list[Table]) -> Table | None:
+    """Return the only table that has labels. A list of class names, or metadata with only captions, is passed over."""
+    if len(tables) == 1 and tables[0].file.suffix.lower() == ".json" and "coco" in tables[0].file.name:
+        return tables[0]  # JSON is read whole, which would slow every start.
+    usable = []
+    for table in tables:
+        with suppress(NoLabels):
+            usable += [table] if columns_of(table) else []
+    usable = [table for table in usable if table.file.name == table.earlier.get("table")] or usable
+    if len(usable) > 1:
+        options = indented(as_opts(f"DATA.TABLE.{table.split.upper()}", table.file) for table in usable)
+        raise DataError(f"Several tables could label the {usable[0].split} split. Choose one:{options}")
+    return usable[0] if usable else None
 
 
-def _written_rows(
-    table: Table, file: LabelFile, is_path: Callable[[Any], bool], groups: dict[str, int]
-) -> Iterator[tuple[int, str, Written]]:
-    scan = file.scan
-    rows, columns = open_table(table, scan, is_path)
-    if columns is None:
-        return
-    names = [rows.titles[column] if column < len(rows.titles) else str(column + 1) for column in range(columns.width)]
-    file.titles, file.separator = [names[column] for column in columns.labels], rows.separator
-    file.has_titles = bool(rows.titles)
-    shown = [name or str(number) for number, name in enumerate(names, 1)]  # As the keys take them.
-    label_source = some_of([shown[column] for column in columns.labels], 20) or "their folders"
-    scan.note(f"{table.file}: images from column {shown[columns.path]}, labels from {label_source}", logging.INFO)
-    if not rows.titles and len(file.titles) > 1:
-        places = list(map(str, range(len(file.titles))))  # Classes are numbered as those of a vector are.
-        file.titles = places if table.target.has_classes else [f"column_{number}" for number in file.titles]
-    split_names = [names[columns.split]] if isinstance(columns.split, int) else []
-    scan.found |= {"path column": [names[columns.path]], "label columns": file.titles, "split column": split_names}
-
-    _note_other_columns(columns, shown, file)
-    if table.split != "train" and not table.split_values and columns.split is not None:
-        again = open_table(table, scan, is_path)[0]
-        if len({_split_of(cells, columns) for _, cells in itertools.chain(again.head, again.rest)}) > 1:
-            table = replace(table, split_values=SPLIT_NAMES[table.split])  # The table is not this split's alone.
-
-    label_column = columns.labels[0] if len(columns.labels) == 1 else None
-    # Missing cells would pass as blank ones. And between spaces, those after a missing one move up.
-    is_strict = len(columns.labels) > 1 or (rows.separator == SPACES and columns.width > 2)
-    least_cells = max(columns.labels) + 1 if len(columns.labels) > 1 and rows.separator != SPACES else columns.width
-    least_cells *= is_strict and table.is_checked
-    for line, cells in _rows_of_split(table, rows, columns, scan):
-        if len(cells) != columns.width:
-            if any(cells[columns.width :]):
-                raise file.error(
-                    line, f"it has more cells than the table has columns: {cells!s:.200}. {TOO_MANY_CELLS}"
-                )
-            if len(cells) < least_cells:
-                raise _bad_row(file, line, f"it has {len(cells)} cells, and the table {columns.width} columns", cells)
-            cells = [*cells, *[""] * columns.width][: columns.width]
-        if not (path := cells[columns.path]) or not isinstance(path, str):
-            raise _bad_row(file, line, "it names no image", cells)
-        path = as_path(path).removeprefix("./")
-        if columns.group is not None:
-            key = group_key(str(cells[columns.group]))
-            if groups.setdefault(path, key) != key and table.group_column:
-                raise _bad_row(file, line, f"an earlier row gives this image another {names[columns.group]}", cells)
-        if label_column is not None and columns.score is not None:
-            yield from ((line, path, label) for label in _if_present(table, file, line, cells, columns))
-        elif label_column is not None and columns.is_one_flag:
-            yield from ((line, path, label) for label in _one_flag(table, file, line, str(cells[label_column])))
-        elif label_column is not None:
-            yield line, path, cells[label_column]
-        elif columns.labels:
-            yield line, path, tuple(str(cells[column]) for column in columns.labels)
-        else:
-            yield line, path, [os.path.dirname(path.strip("/")).rpartition("/")[2]]
-
-
-def _note_other_columns(columns: Columns, names: list[str], file: LabelFile) -> None:
-    if len(set(file.titles)) < len(file.titles):
-        raise DataError(f"{file.origin} has two label columns with the same title. Rename one.")
-    if columns.group is not None:
-        file.scan.found["group column"] = names[columns.group]
-    if columns.may_be_groups:
-        file.scan.found[MAY_BE_GROUPS] = [names[column] for column in columns.may_be_groups]
-    if columns.score is not None:
-        file.scan.found["score column"] = names[columns.score]
-        file.scan.note(
-            f"{file.origin}: a row whose {names[columns.score]} is 0, or below DATA.TABLE.MIN_SCORE, says that its "
-            "label is absent. If it does not, set DATA.TABLE.SCORE_COLUMN to none."
-        )
-    for key, suspects, meaning in (
-        ("SCORE_COLUMN", columns.may_be_scores, "whether a row's label is present"),
-        ("SPLIT_COLUMN", () if columns.may_be_split is None else (columns.may_be_split,), "which split a row is in"),
-    ):
-        if suspects:
-            titles = [*(names[column] for column in suspects), "none"]
-            readings = indented(as_opts(f"DATA.TABLE.{key}", title) for title in titles)
-            file.scan.doubt("", f"{file.origin}: the column {titles[0]} may say {meaning}. Choose one:{readings}")
-
-
-def _if_present(table: Table, file: LabelFile, line: int, cells: list[Any], columns: Columns) -> list[Written]:
-    """An image whose labels are all absent still counts, if it may have none."""
-    assert columns.score is not None
-    label = cells[columns.labels[0]]
-    if not (score := str(cells[columns.score]) or columns.blank_score):
-        raise _bad_row(file, line, "it does not say whether its label is present", cells)
-    try:
-        present = table.target.meaning.of_row(str(label), score)
-    except ValueError as problem:
-        raise file.error(line, problem) from None
-    if present == [str(label)]:
-        return [label]
-    return [present] if table.target.lists_labels else []
-
-
-def _one_flag(table: Table, file: LabelFile, line: int, cell: str) -> list[Written]:
-    """One finding of CheXpert, say: a tag, or the classes 0 and 1. Nothing if the image is to be ignored."""
-    if table.target.lists_labels:
-        return [(cell,)]
-    try:
-        return list(table.target.meaning.as_class(cell))
-    except ValueError as problem:
-        raise file.error(line, problem) from None
-
-
-def _bad_row(file: LabelFile, line: int, problem: str, cells: list[Any]) -> DataError:
-    return file.error(line, f"{problem}: {cells!s:.200}. Correct or remove it.")
-
-
-def _rows_of_split(table: Table, rows: Rows, columns: Columns, scan: Scan) -> Iterator[Row]:
-    everything = itertools.chain(rows.head, rows.rest)
-    if columns.split is None or not table.split_values:
-        return everything
-    return _selected(everything, table, columns, scan)
-
-
-def _selected(everything: Iterator[Row], table: Table, columns: Columns, scan: Scan) -> Iterator[Row]:
-    wanted, counts = {value.lower() for value in table.split_values}, Counter[str]()
-    for line, cells in everything:
-        if not (value := _split_of(cells, columns)):
-            raise DataError(f"{table.file}, line {line}: it names no split. Correct or remove it.")
-        counts[value] += 1
-        if value in wanted:
-            yield line, cells
-    scan.found["splits"] = sorted(counts)[:10]
-    key = f"DATA.TABLE.{table.split.upper()}_VALUES"
-    if wanted.isdisjoint(counts):
-        readings = indented(
-            as_opts(key, value) for value, _ in counts.most_common(10) if value not in SPLIT_NAMES["train"]
-        )
-        if table.split == "test":
-            raise NoTestSplit(f"{table.file} has no test rows. Choose their value:{readings}")
-        raise (NoValidationSplit if table.split == "val" and counts.keys() <= SPLIT_WORDS else DataError)(
-            f"{table.file} has no {table.split} rows. Choose their value, or set DATA.VAL_HOLDOUT:{readings}"
-        )
-    known = {value.lower() for values in table.known_values.values() for value in values} | SPLIT_WORDS
-    if table.known_values and (unknown := sorted(counts.keys() - known)):
-        readings = indented(
-            as_opts(f"DATA.TABLE.{split.upper()}_VALUES", json.dumps([*values, *unknown[:20]], ensure_ascii=False))
-            for split, values in table.known_values.items()
-        )
-        scan.doubt(
-            "unknown_splits",
-            f"{table.file} has {sum(counts[value] for value in unknown)} rows that would be left out, because their "
-            f"split is {some_of(unknown)}. Correct them, or say which split they are in:{readings}",
-        )
-    shown = some_of([f"{count} {value}" for value, count in counts.most_common()], 10)
-    scan.note(f"{table.file}: of its rows ({shown}), {key} selects {', '.join(wanted & set(counts))}", logging.INFO)
-
-
-def _split_of(cells: list[Any], columns: Columns) -> str:
-    if isinstance(columns.split, int):
-        return "".join(map(str, cells[columns.split : columns.split + 1])).lower().removesuffix(".0")
-    return split_in_path(str(cells[columns.path]))
-
-
-def _joined(rows: Rows, other: Path, scan: Scan) -> Rows:
-    keys = {cells[0] for _, cells in rows.head}
-    second = read_table(other, scan, lambda cell: cell in keys)
-    by_key = {cells[0]: cells[1:] for _, cells in itertools.chain(second.head, second.rest)}
-
-    def join(row: Row) -> Row:
-        if row[1][0] not in by_key:
-            raise DataError(f"DATA.TABLE.JOIN: {other} has no row {row[1][0]}.")
-        return row[0], row[1] + by_key[row[1][0]]
-
-    titles = rows.titles and rows.titles + second.titles[1:]
-    return Rows(titles, list(map(join, rows.head)), map(join, rows.rest), second.separator)
-
-
-def list_table(table: Table, scan: Scan) -> Iterator[Entry]:
-    # Hashes, because a set of millions of names would take gigabytes.
-    files, labels = array("q"), array("q")
+def _list_table(table: Table, scan: Scan) -> Iterator[Entry]:
+    """Yield the table's entries, and then check them as a whole."""
+    files, labels = array("q"), array("q")  # Hashes, because a set of millions of names would take gigabytes.
     for entry in _entries(table, scan):
         files.append(hash((entry.container, entry.name)))
         labels.append(hash(str(entry.label)))
         yield entry
-    has_scores = not scan.found.keys().isdisjoint(("flags", "score column"))
-    if table.target.meaning.min_score is not None and table.split == "train" and len(files) and not has_scores:
+    has_scores = "flags" in scan.found or "score column" in scan.found
+    if table.target.meaning.min_score is not None and table.split == "train" and files and not has_scores:
         raise DataError(
             f"DATA.TABLE.MIN_SCORE is set, but no scores were read from {table.file}. Name their column in "
             "DATA.TABLE.SCORE_COLUMN, or leave the key out."
         )
     if table.labels_a_folder:
-        _note_unlisted_images(table, scan)
+        _check_all_are_listed(table, scan)
     order = np.argsort(files)
     clashes = (np.diff(np.asarray(files)[order]) == 0) & (np.diff(np.asarray(labels)[order]) != 0)
     if clashes.any() and table.is_checked:
         _refuse_two_labels(table, files[order[clashes.argmax()]])
 
 
-def _note_unlisted_images(table: Table, scan: Scan) -> None:
-    rows = read_table(table.file, scan, ImageFolders(table, scan).names_an_image)
-    listed, present = len(rows.head) + sum(1 for _ in rows.rest), sum(1 for _ in walk(str(table.root), scan))
+def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
+    class_names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
+    may_be_numbered = table.label_column != FOLDER  # A folder called 7 is just a name.
+    folders, groups = ImageFolders(table, scan), dict[str, int]()
+    rows = labelled_rows(table, scan, folders.is_path, groups)
+    for (line, path, label), (folder, name, hint) in ImageLocator(table, folders, scan).locate(rows):
+        group = groups.get(path, NO_GROUP)
+        if not isinstance(label, str) or label == NO_CLASS:
+            yield Entry(label, name, folder, hint=hint, split_group=group)
+            continue
+        # If the label is a number, the hint is its class's name.
+        if class_names is not None:
+            if not (hint := class_names.get(label.lstrip("0") or "0", "")):
+                raise DataError(f"{table.file}, line {line}: {table.class_names} has no name for the class {label}.")
+        elif table.name_pattern and (named := re.search(table.name_pattern, path)):
+            hint = named[1]
+        elif wnid := WNID.match(name):
+            hint = wnid[0]
+        if table.first_number and is_number(label):
+            label = str(int(label) - table.first_number)
+        yield Entry(label, name, folder, FILE, 0, 0, hint if may_be_numbered else None, None, group)
+
+
+def labelled_rows(
+    table: Table, scan: Scan, is_path: IsPath, groups: dict[str, int] | None = None
+) -> Iterator[tuple[int, str, Listed]]:
+    """Yield the line number, path and label of each image in the table's split. `groups` is filled with each path's."""
+    rows = _open(table, scan, is_path)
+    if not rows.sample:
+        return
+    columns = choose_columns(table, rows, is_path, scan)
+    file = _label_file(table, rows, columns, scan)
+    if columns.split and not table.split_values and table.split != "train":
+        values = {_split_of(cells, columns) for _, cells in _open(table, scan, is_path).all()}
+        if len(values) > 1:  # The table is not this split's alone.
+            table = replace(table, split_values=SPLIT_NAMES[table.split])
+    yield from table.target.read(_raw_rows(table, rows, columns, file, {} if groups is None else groups), file)
+
+
+def _open(table: Table, scan: Scan, is_path: IsPath) -> Rows:
+    rows = read_rows(table, scan, is_path)
+    if table.is_checked and rows.separator and rows.header:
+        rows = _fit_header(table, rows, scan, is_path)
+    return _join(table, rows, scan) if table.join else rows
+
+
+def _fit_header(table: Table, rows: Rows, scan: Scan, is_path: IsPath) -> Rows:
+    """Refuse a header that would name the wrong columns, unless it lacks only the first title, as CelebA's does."""
+    header, first = rows.header, rows.sample[0][1]
+    if all(len(cells) == len(header) + 1 for _, cells in rows.sample) and _lacks_first_title(rows, is_path):
+        if is_path(first[0]):  # The title that is missing could also be the last.
+            scan.note(
+                f"{table.file} has one title less than it has columns. It is read as if the first column had none, so "
+                f"that {header[0]} is {first[1]!r:.40} for {first[0]}. If that is wrong, give every column a title."
+            )
+        return rows._replace(header=["", *header])
+    for line, cells in rows.sample:
+        if any(cells[len(header) :]):
+            problem = f"it has more cells than the {len(header)} titles"
+            raise DataError(f"{table.file}, line {line}: {problem}. {_QUOTE_ADVICE}")
+    longest = max(len(cells) for _, cells in rows.sample)
+    if any(title.lower() not in NEVER_LABELS for title in header[longest:]) and len(first) > 1:
+        raise DataError(
+            f"{table.file} has {len(header)} titles, but its rows have {longest} cells: {', '.join(header):.200}. "
+            "Give each column one title, in quotes if it has a separator in it."
+        )
+    return rows
+
+
+def _lacks_first_title(rows: Rows, is_path: IsPath) -> bool:
+    is_for_images = [bool(words_of(title) & _IMAGE_TITLE_WORDS) for title in (*rows.header, "")]
+    path = next((index for index, cell in enumerate(rows.sample[0][1]) if is_path(cell)), 0)
+    if path:
+        return is_for_images[path - 1] and not is_for_images[path]
+    # With commas, the extra cell could also be the fraction of a number.
+    may_be_fraction = rows.separator == "," and not all(is_flag(each) for _, cells in rows.sample for each in cells[1:])
+    return not is_for_images[0] and any(cells[-1] for _, cells in rows.sample) and not may_be_fraction
+
+
+def _join(table: Table, rows: Rows, scan: Scan) -> Rows:
+    """Add the other columns of `DATA.TABLE.JOIN` to the rows that have the same first cell."""
+    other, keys = replace(table, file=table.root / table.join), {cells[0] for _, cells in rows.sample}
+    more = read_rows(other, scan, lambda cell: cell in keys)
+    by_key = {cells[0]: cells[1:] for _, cells in more.all()}
+
+    def join(row: Row) -> Row:
+        line, cells = row
+        if cells[0] not in by_key:
+            raise DataError(f"DATA.TABLE.JOIN: {other.file} has no row {cells[0]}.")
+        return line, cells + by_key[cells[0]]
+
+    header = rows.header + more.header[1:] if rows.header else []
+    return Rows(header, list(map(join, rows.sample)), map(join, rows.rest), more.separator)
+
+
+def _label_file(table: Table, rows: Rows, columns: Columns, scan: Scan) -> LabelFile:
+    """Describe the table for its target, for the log and in the schema."""
+
+    def saved_name(column: Column) -> str:
+        return column.name if column.title is None else column.title
+
+    names = list(map(saved_name, columns.labels))
+    if not rows.header and len(names) > 1:
+        places = list(map(str, range(len(names))))  # Classes are numbered as those of a vector are.
+        names = places if table.target.has_classes else [f"column_{number}" for number in names]
+    if len(set(names)) < len(names):
+        raise DataError(f"{table.file} has two label columns with the same title. Rename one.")
+    split = [saved_name(columns.split)] if isinstance(columns.split, Column) else []
+    scan.found |= {"path column": [saved_name(columns.path)], "label columns": names, "split column": split}
+    shown = some_of([column.name for column in columns.labels], 20) or "their folders"
+    scan.note(f"{table.file}: images from column {columns.path.name}, labels from {shown}", logging.INFO)
+
+    file = LabelFile(table.file, scan, names, table.tag_separator, earlier=table.earlier, separator=rows.separator)
+    file.class_names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
+    file.has_titles = bool(rows.header)
+    return file
+
+
+def _raw_rows(
+    table: Table, rows: Rows, columns: Columns, file: LabelFile, groups: dict[str, int]
+) -> Iterator[tuple[int, str, Written]]:
+    def bad_row(problem: str) -> DataError:
+        return file.error(line, f"{problem}: {cells!s:.200}. Correct or remove it.")
+
+    # Missing flags would pass as blank ones. And between spaces, the cells after a missing one move up.
+    width, fewest_cells = columns.width, 0
+    if table.is_checked and rows.separator == SPACES and width > 2:
+        fewest_cells = width
+    elif table.is_checked and len(columns.labels) > 1:
+        fewest_cells = max(column.index for column in columns.labels) + 1
+
+    for line, cells in _rows_of_split(table, rows, columns, file.scan):
+        if len(cells) != width:
+            if any(cells[width:]):
+                raise file.error(line, f"it has more cells than the table has columns: {cells!s:.200}. {_QUOTE_ADVICE}")
+            if len(cells) < fewest_cells:
+                raise bad_row(f"it has {len(cells)} cells, and the table {width} columns")
+            cells = cells + [""] * (width - len(cells))
+        if not (path := cells[columns.path.index]) or not isinstance(path, str):
+            raise bad_row("it names no image")
+        path = as_path(path).removeprefix("./")
+        if columns.group:
+            key = group_key(str(cells[columns.group.index]))
+            if groups.setdefault(path, key) != key and table.group_column:
+                raise bad_row(f"an earlier row gives this image another {columns.group.name}")
+        try:
+            label = _raw_label(table.target, columns, cells, path)
+        except ValueError as problem:
+            raise file.error(line, problem) from None
+        if label is not None:
+            yield line, path, label
+
+
+def _raw_label(target: Any, columns: Columns, cells: list[Any], path: str) -> Any:
+    """Return a row's label as it is written, or None if the row is to be left out."""
+    if not columns.labels:
+        return [os.path.basename(os.path.dirname(path.strip("/")))]
+    if len(columns.labels) > 1 or (columns.is_one_flag and target.lists_labels):
+        return tuple(str(cells[column.index]) for column in columns.labels)
+    label = cells[columns.labels[0].index]
+    if columns.is_one_flag:
+        return target.meaning.as_class(str(label))
+    if not columns.score:
+        return label
+    if not (score := str(cells[columns.score.index]) or columns.blank_score):
+        raise ValueError(f"it does not say whether its label is present: {cells!s:.200}. Correct or remove it.")
+    present = target.meaning.if_present(str(label), score)
+    if present == [str(label)]:
+        return label
+    return present if target.lists_labels else None  # An image whose labels are all absent stays, if it may have none.
+
+
+def _rows_of_split(table: Table, rows: Rows, columns: Columns, scan: Scan) -> Iterator[Row]:
+    if not (columns.split and table.split_values):
+        yield from rows.all()
+        return
+    wanted, counts = {value.lower() for value in table.split_values}, Counter[str]()
+    for line, cells in rows.all():
+        if not (value := _split_of(cells, columns)):
+            raise DataError(f"{table.file}, line {line}: it names no split. Correct or remove it.")
+        counts[value] += 1
+        if value in wanted:
+            yield line, cells
+    scan.found["splits"] = sorted(counts)[:10]
+    _check_split_values(table, wanted, counts, scan)
+
+
+def _split_of(cells: list[Any], columns: Columns) -> str:
+    if not isinstance(columns.split, Column):
+        return split_in_path(str(cells[columns.path.index]))
+    return str(cells[columns.split.index]).lower().removesuffix(".0") if columns.split.index < len(cells) else ""
+
+
+def _check_split_values(table: Table, wanted: set[str], counts: Counter[str], scan: Scan) -> None:
+    """Refuse a split without rows, and doubt rows that are in no split."""
+    key = f"DATA.TABLE.{table.split.upper()}_VALUES"
+    if wanted.isdisjoint(counts):
+        values = [value for value, _ in counts.most_common(10) if value not in SPLIT_NAMES["train"]]
+        options = indented(as_opts(key, value) for value in values)
+        if table.split == "test":
+            raise NoTestSplit(f"{table.file} has no test rows. Choose their value:{options}")
+        error = NoValidationSplit if table.split == "val" and counts.keys() <= SPLIT_WORDS else DataError
+        raise error(f"{table.file} has no {table.split} rows. Choose their value, or set DATA.VAL_HOLDOUT:{options}")
+    known = {value.lower() for values in table.known_values.values() for value in values} | SPLIT_WORDS
+    if table.known_values and (unknown := sorted(counts.keys() - known)):
+        options = indented(
+            as_opts(f"DATA.TABLE.{split.upper()}_VALUES", json.dumps([*values, *unknown[:20]], ensure_ascii=False))
+            for split, values in table.known_values.items()
+        )
+        scan.doubt(
+            "unknown_splits",
+            f"{table.file} has {sum(counts[value] for value in unknown)} rows that would be left out, because their "
+            f"split is {some_of(unknown)}. Correct them, or say which split they are in:{options}",
+        )
+    shown = some_of([f"{count} {value}" for value, count in counts.most_common()], 10)
+    scan.note(f"{table.file}: of its rows ({shown}), {key} selects {', '.join(wanted & set(counts))}", logging.INFO)
+
+
+def _check_all_are_listed(table: Table, scan: Scan) -> None:
+    listed = sum(1 for _ in read_rows(table, scan, ImageFolders(table, scan).is_path).all())
+    present = sum(1 for _ in walk(str(table.root), scan))
     problem = f"{table.file} lists {listed} of the {present} images beside it"
     if listed < present and table.overrides_folders:
         options = [
@@ -292,67 +333,10 @@ def _note_unlisted_images(table: Table, scan: Scan) -> None:
 
 def _refuse_two_labels(table: Table, file_hash: int) -> None:
     entries = [entry for entry in _entries(table, Scan()) if hash((entry.container, entry.name)) == file_hash]
-    labels = {int(text) if is_number(text) else text for text in (str(entry.label) for entry in entries)}
+    labels = {str(int(text)) if is_number(text) else text for text in (str(entry.label) for entry in entries)}
     if len(labels) > 1:
         advice = " or, if they are tags, set DATA.MULTI_LABEL" if isinstance(entries[0].label, str) else ""
         raise DataError(
             f"{table.file} gives {os.path.join(entries[0].container, entries[0].name)} the labels "
-            f"{' and '.join(sorted(map(str, labels)))}. Keep one of them{advice}."
+            f"{' and '.join(sorted(labels))}. Keep one of them{advice}."
         )
-
-
-def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
-    class_names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
-    may_be_numbered = table.label_column != FOLDER  # A folder called 7 is just a name.
-    folders, groups = ImageFolders(table, scan), dict[str, int]()
-    rows = labelled_rows(table, scan, folders.names_an_image, groups)
-    for line, cell, label, folder, name, hint in locate(table, iter(rows), folders, scan):
-        group = groups.get(cell, NO_GROUP)
-        if not isinstance(label, str) or label == NO_CLASS:
-            yield Entry(label, name, folder, hint=hint, split_group=group)
-            continue
-        if name[0] == "n" and (wnid := WNID.match(name)):
-            hint = wnid[0]
-        if class_names is not None:
-            if not (hint := class_names.get(label.lstrip("0") or "0", "")):
-                raise DataError(f"{table.file}, line {line}: {table.class_names} has no name for the class {label}.")
-        elif table.name_pattern and (named := re.search(table.name_pattern, cell)):
-            hint = named[1]
-        if table.first_number and is_number(label):
-            label = str(int(label) - table.first_number)
-        yield Entry(label, name, folder, FILE, 0, 0, hint if may_be_numbered else None, None, group)
-
-
-def with_fitting_titles(rows: Rows, file: Path, scan: Scan, is_path: Callable[[Any], bool]) -> Rows:
-    """CelebA and R give the first column no title. Any other mismatch is refused."""
-    if not rows.titles or not rows.head or not rows.separator:
-        return rows
-    titles, first = rows.titles, rows.head[0][1]
-    if all(len(cells) == len(titles) + 1 for _, cells in rows.head) and _lacks_first_title(rows, is_path):
-        if is_path(first[0]):  # The title that is missing could also be the last.
-            scan.note(
-                f"{file} has one title less than it has columns. It is read as if the first column had none, so that "
-                f"{titles[0]} is {first[1]!r:.40} for {first[0]}. If that is wrong, give every column a title."
-            )
-        return rows._replace(titles=["", *titles])
-    longest = max(len(cells) for _, cells in rows.head)
-    for line, cells in rows.head:
-        if any(cells[len(titles) :]):
-            raise DataError(f"{file}, line {line}: it has more cells than the {len(titles)} titles. {TOO_MANY_CELLS}")
-    if any(title.lower() not in NEVER_LABELS for title in titles[longest:]) and len(first) > 1:
-        raise DataError(
-            f"{file} has {len(titles)} titles, but its rows have {longest} cells: {', '.join(titles):.200}. Give each "
-            "column one title, in quotes if it has a separator in it."
-        )
-    return rows
-
-
-def _lacks_first_title(rows: Rows, is_path: Callable[[Any], bool]) -> bool:
-    first = rows.head[0][1]
-    names_images = [bool(words_of(title) & _NAMES_OF_IMAGES) for title in rows.titles] + [False]
-    path = next((column for column, cell in enumerate(first) if is_path(cell)), 0)
-    if path:
-        return names_images[path - 1] and not names_images[path]
-    # With commas, the extra cell could also be the fraction of a number.
-    are_flags = all(is_flag(cell) for _, cells in rows.head for cell in cells[1:])
-    return not names_images[0] and any(cells[-1] for _, cells in rows.head) and (are_flags or rows.separator != ",")

@@ -12,7 +12,9 @@ from helpers.configs import tiny_config, words
 from helpers.regression_data import LEVELS, REGRESSION, TITLES, png, swatch, values_of, write_table
 from helpers.runs import assert_same
 from vitkiln.data.build import build_loader
-from vitkiln.data.labels.cells import decimal_mark, parse_number
+from vitkiln.data.labels.numbers import Numbers
+from vitkiln.data.sources.entries import Scan
+from vitkiln.data.sources.labels import LabelFile
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
 
@@ -68,7 +70,8 @@ def test_validation_may_have_its_columns_in_another_order(tmp_path):
     ],
 )
 def test_the_decimal_mark_is_that_of_the_whole_file(cells, expected):
-    assert [parse_number(cell, decimal_mark(cells)) for cell in cells] == expected
+    rows = Numbers().read([(1, "image", cell) for cell in cells], LabelFile("table", Scan()))
+    assert [value for *_, (value,) in rows] == expected
 
 
 @pytest.mark.parametrize(
