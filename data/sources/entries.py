@@ -115,7 +115,7 @@ class Scan:
 
 @dataclass(frozen=True)
 class Listing:
-    """A split whose layout `Finder` has recognised. Its images are only listed, by `entries`, if no index is cached."""
+    """A split whose layout has been recognised. Its images are only listed, by `entries`, if no index is cached."""
 
     layout: str
     origin: Path

@@ -44,7 +44,7 @@ def contrasts(rgba: Image) -> list[float]:
 
 
 def choose_background(images: Sequence[Sequence[float]]) -> Colour | None:
-    """Return the first colour on which all images show, given their `contrasts`, or None if alpha hides them."""
+    """Return the first colour on which all images show, given their contrasts, or None if alpha hides them."""
     on_colours, without_alpha = np.array(images)[:, :-1], np.array(images)[:, -1]
     best = on_colours.max(axis=1)
     if np.mean((best == 0) & (without_alpha > 0)) > 0.5:
