@@ -39,7 +39,7 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.files import Part, Storage, open_archive
-from vitkiln.utils.storage.places import keep_copies, storage_of
+from vitkiln.utils.storage.places import storage_of
 
 _BY_FOLDER = ("folder", "tar", "zip")  # The layouts in which folders may be the classes.
 _FEW_CLASSES = 8  # More folders than this are classes, whatever they are called.
@@ -160,7 +160,7 @@ class Source:
             records = self.index.records
             first_of_each = np.unique(records["container"], return_index=True)[1]
             ids = np.union1d(np.flatnonzero(records["kind"] == FILE), first_of_each)
-            keep_copies(storage, (path for path, _, _ in self._parts_in(storage, ids)))  # type: ignore[arg-type]
+            storage.keep_copies(path for path, _, _ in self._parts_in(storage, ids))  # type: ignore[arg-type]
 
     def select(self, purpose: str, choose: Callable[[Index], NDArray[np.bool_]]) -> "Source":
         """Return the images that `choose` marks. It is only called if no index is cached under `purpose`."""
