@@ -1,21 +1,12 @@
+"""The manual's links. tests/guides runs its commands."""
+
 import re
 
 import pytest
 
-from helpers.configs import ROOT, tiny_config
+from helpers.configs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXAMPLES = [
-    code
-    for page in ("own_data", "own_loop", "image_text")
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / f"docs/guides/{page}.md").read_text(), re.S)
-]
-
-
-@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
-def test_examples_run(small_set, code):
-    assert "assert" in code
-    exec(code, {"config": tiny_config(small_set), "files": sorted(small_set.glob("train/*/*"))})
 
 
 def prose(page):
