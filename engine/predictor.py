@@ -30,7 +30,7 @@ from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evalua
 from vitkiln.engine.inference.input_checks import warn_of_lost_edges
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.engine.inference.scored_data import validated_on
-from vitkiln.engine.resolve import ResolvedRun, resolve
+from vitkiln.engine.resolve import ResolvedRun, resolve_for_evaluation
 from vitkiln.engine.tasks.base import Sums, Task, accuracy_interval, has_predictions
 from vitkiln.engine.tasks.build import batch_parts_of, build_knn_task, build_supervised_task, build_task, modules_of
 from vitkiln.engine.teacher.feed import validation_parts
@@ -152,7 +152,7 @@ class Predictor:
             raise DataError(f"The split is {split}, but must be one of {', '.join(SPLIT_TITLES)}.")
         trained = self.trained
         try:
-            run = resolve(config, self._precision.device, WeightsReader(), trained=trained, split=split)
+            run = resolve_for_evaluation(config, self._precision.device, WeightsReader(), trained, split)
             return self._score(run, split)
         finally:
             if trained.classes:  # An image-text model has taken on the data's classes.
