@@ -20,16 +20,27 @@ from vitkiln.main import main
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return write_folders(tmp_path_factory.mktemp("data"), train=16, val=4, suffix=".png")
+    return write_folders(tmp_path_factory.mktemp("data"), train=8, val=4, suffix=".png")
 
 
-@pytest.fixture(scope="module", params=[RESNET, NAFLEX | {"DATA.IN_CHANS": 1}], ids=["resnet", "grey naflex"])
-def result(request, data, tmp_path_factory):
-    settings = {"OUTPUT": tmp_path_factory.mktemp("out"), "DATA.MEAN_AND_STD_TYPE": "clip", "TRAIN.BASE_LR": 1}
-    return engine.train(tiny_config(data, request.param, settings))
+def trained(data, output, model):
+    settings = {"OUTPUT": output, "DATA.MEAN_AND_STD_TYPE": "clip", "TRAIN.BASE_LR": 1, "TRAIN.EPOCHS": 1}
+    return engine.train(tiny_config(data, model, settings))
 
 
-def test_paths_pil_images_and_arrays_give_the_rows_of_the_commands(result, data, tmp_path):
+@pytest.fixture(scope="module")
+def result(data, tmp_path_factory):
+    return trained(data, tmp_path_factory.mktemp("out"), RESNET)
+
+
+@pytest.fixture(scope="module")
+def grey_naflex(data, tmp_path_factory):
+    return trained(data, tmp_path_factory.mktemp("out"), NAFLEX | {"DATA.IN_CHANS": 1, "MODEL.NAFLEXVIT.DEPTH": 1})
+
+
+@pytest.mark.parametrize("run", ["result", "grey_naflex"])
+def test_paths_pil_images_and_arrays_give_the_rows_of_the_commands(run, data, tmp_path, request):
+    result = request.getfixturevalue(run)
     predictor, files = engine.load(result.folder), sorted(data.glob("val/*/*"))
     expected = predictor.predict(files)
     assert (predictor.classes, expected.shape, expected.dtype) == (["ant", "bee", "cat"], (12, 3), np.float32)
@@ -50,8 +61,11 @@ def test_paths_pil_images_and_arrays_give_the_rows_of_the_commands(result, data,
     np.testing.assert_array_equal(predictor.predict(files), expected)
 
 
-@pytest.mark.parametrize("name", ["exported", "model.onnx"])
-def test_an_export_needs_no_config(result, data, tmp_path, name):
+@pytest.mark.parametrize(
+    ("run", "name"), [("result", "exported"), ("grey_naflex", "exported"), ("grey_naflex", "model.onnx")]
+)
+def test_an_export_needs_no_config(run, name, data, tmp_path, request):
+    result = request.getfixturevalue(run)
     main(["export", "--resume", str(result.folder), "--to", str(tmp_path / name)])
     original, exported = engine.load(result.folder), engine.load(tmp_path / name)
     assert exported.classes == original.classes
@@ -83,7 +97,7 @@ def test_a_turned_photo_gives_the_same_as_a_file_and_as_a_pil_image(result, tmp_
 def test_evaluate_keeps_the_holdout_of_the_runs_own_data_and_no_other(data, tmp_path):
     result = engine.train(tiny_config(data / "train", {"OUTPUT": tmp_path, "DATA.VAL_HOLDOUT": 0.3}))
     predictor = engine.load(result.folder / "ckpt_epoch_1.pth")
-    assert predictor.evaluate(data / "train") == result.metrics and result.metrics["samples"] < 24
+    assert predictor.evaluate(data / "train") == result.metrics and result.metrics["samples"] < 12
     assert predictor.evaluate(data / "val")["samples"] == 12
     assert len(metrics(tmp_path, "val")) == 2  # It writes nothing.
 

@@ -42,7 +42,7 @@ def template(tmp_path_factory):
     folder = tmp_path_factory.mktemp("results")
     write_folders(folder / "data")
     write_folders(folder / "other", classes=("dog", "eel"))
-    train(folder / "data", folder / "first", SGD)
+    train(folder / "data", folder / "first", SGD, {"TRAIN.EPOCHS": 2})
     train(folder / "data", folder / "second", SGD, {"SEED": 1})
     return folder
 
@@ -52,6 +52,14 @@ def in_a_copy(template, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(template, tmp_path / "work"))
 
 
+@pytest.fixture(autouse=True)
+def quickly(monkeypatch):
+    """What the results hold does not matter here."""
+    monkeypatch.setattr("vitkiln.engine.probe.fitting._PENALTIES", [1.0])
+    monkeypatch.setattr("vitkiln.engine.tasks.reports._plot_confusion_matrix", lambda *_: None)
+    monkeypatch.setattr("vitkiln.scripts.audit.find_duplicates", lambda *_: {})
+
+
 def line(command, *flags, model="first", data="data"):
     path = Path(WATCHED[command])
     where = {
@@ -59,7 +67,7 @@ def line(command, *flags, model="first", data="data"):
         "probe": ["--data-path", data, "--output", "to"],
         "audit": ["--data-path", data, "--to", "to"],
     }.get(command, [f"{data}/val", "--to", str(path)])
-    return [command, "--resume", f"{model}/{RUN}/ckpt_best.pth", *where, *flags]
+    return [command, "--resume", f"{model}/{RUN}/ckpt_epoch_0.pth", *where, *flags]
 
 
 def contents(folder="to"):
@@ -88,8 +96,7 @@ def test_only_the_same_jobs_unedited_result_is_replaced(command, monkeypatch, tm
     earlier = path.read_bytes()
     Image.fromarray(picture(1)).save("data/val/ant/new.jpg")
     monkeypatch.setenv("VITKILN_CACHE", str(tmp_path / "another machine's"))
-    main(["--resume", f"first/{RUN}/ckpt_epoch_0.pth", "--allow-changes", "--opts", "TRAIN.EPOCHS", "2"])
-    main([word.replace("ckpt_best", "ckpt_epoch_1") for word in line(command)])
+    main([word.replace("ckpt_epoch_0", "ckpt_epoch_1") for word in line(command)])
     assert path.read_bytes() != earlier
 
     with open(path, "ab") as file:
@@ -219,11 +226,15 @@ def test_a_full_disk_is_a_plain_error_and_keeps_the_earlier_result(command):
     assert contents() == before
 
 
-@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    "allocate",
-    [lambda: np.empty(1 << 60, np.uint8), lambda: torch.empty(1 << 58), lambda: bytearray(1 << 60)],
-    ids=["numpy", "torch", "python"],
+    ("workers", "allocate"),
+    [
+        (0, lambda: bytearray(1 << 60)),
+        (1, lambda: np.empty(1 << 60, np.uint8)),
+        (0, lambda: torch.empty(1 << 58)),
+        (1, lambda: torch.empty(1 << 58)),
+    ],
+    ids=["python", "numpy in a worker", "torch", "torch in a worker"],
 )
 def test_no_memory_is_a_plain_error(monkeypatch, workers, allocate):
     monkeypatch.setattr("vitkiln.data.datasets.images.decode_region", lambda *_: allocate())

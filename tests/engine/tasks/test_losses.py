@@ -11,9 +11,10 @@ from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.sources.decode import Decoding
+from vitkiln.engine import load
 from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.engine.tasks.supervised import LossOptions
-from vitkiln.main import main
+from vitkiln.utils.errors import RunError
 
 LOGITS = torch.tensor([[2.0, -1, 0.5], [0.3, 0.2, -2]])
 LABELS, MULTI = torch.tensor([0, 2]), torch.tensor([[True, False, True], [False] * 3])
@@ -60,11 +61,20 @@ def test_mixed_targets_and_unreadable_images():
     assert loss_of({}, MULTI, weights=torch.tensor([1.0, 0])) == pytest.approx(-S[0].log().mean().item())
 
 
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [([0, 0, 0], "not all 0"), ([1e300, 1, 1], "ordinary numbers"), ([1, 2], "2 weights"), ("{d: 2}", "no class d")],
+)
+def test_nonsense_class_weights_are_refused(weights, message):
+    with pytest.raises(RunError, match=rf"TRAIN\.CLASS_WEIGHTS.*{message}"):
+        loss_of({"TRAIN.CLASS_WEIGHTS": weights})
+
+
 def test_weighted_focal_loss_does_not_depend_on_the_split(small_set, tmp_path):
     settings = SGD | {"TRAIN.LOSS": "focal", "TRAIN.CLASS_WEIGHTS": "{ant: 5}", "DATA.SAMPLING": "balanced"}
     train(small_set, tmp_path / "whole", settings)
-    train(small_set, tmp_path / "split", settings, {"DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 4})
+    train(small_set, tmp_path / "split", settings, {"DATA.BATCH_SIZE": 4, "TRAIN.ACCUMULATION_STEPS": 2})
     assert_same(
         *(checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("whole", "split")), rtol=1e-3, atol=1e-5
     )
-    main(["--eval", "--resume", str(next(tmp_path.glob("whole/*/*/ckpt_best.pth")))])
+    assert load(tmp_path / "whole/naflexvit/default").evaluate()["samples"] == 10  # It has no training set to count.

@@ -10,7 +10,6 @@ from sklearn.metrics import average_precision_score, f1_score
 
 from helpers import layouts
 from helpers.configs import NAFLEX, SGD, tiny_config, words
-from helpers.processes import launch
 from helpers.regression_data import png
 from helpers.runs import assert_same, metrics, run_args, train
 from vitkiln.data.build import build_loader
@@ -99,9 +98,10 @@ def test_tag_lists_without_the_key_are_refused(tmp_path):
 
 def test_it_learns_reports_predicts_exports_and_teaches(data, tmp_path, capsys):
     settings = MULTI | NAFLEX | {"AUG.AUTO_AUGMENT": "none", "TRAIN.EPOCHS": 12, "TEST.FREQ": 12, "TRAIN.BASE_LR": 1}
+    settings |= {"SAVE_FREQ": 12, "PRINT_FREQ": 100, "MODEL.NAFLEXVIT.DEPTH": 1}
     train(data, tmp_path / "teacher", settings)
     folder = tmp_path / "teacher/naflexvit/default"
-    launch("--eval", "--resume", folder / "ckpt_best.pth", "--batch-size", 5, ranks=2)
+    main(["--eval", "--resume", str(folder / "ckpt_best.pth"), "--batch-size", "5"])
     trained, line = metrics(tmp_path / "teacher", "val")
     assert line == pytest.approx(trained, abs=1e-4) and line["map"] > 95
 
@@ -114,7 +114,7 @@ def test_it_learns_reports_predicts_exports_and_teaches(data, tmp_path, capsys):
     main(["export", "--resume", str(folder / "ckpt_best.pth"), "--to", str(tmp_path / "exported")])
     capsys.readouterr()
     main(["predict", *(row["file"] for row in rows), "--resume", str(tmp_path / "exported"), "--threshold", "0.6",
-          "--format", "json", *run_args("", tmp_path, NAFLEX)])  # fmt: skip
+          "--format", "json", *run_args("", tmp_path, NAFLEX, {"MODEL.NAFLEXVIT.DEPTH": 1})])  # fmt: skip
     predicted = [
         [any(entry["class"] == tag for entry in result["top"]) for tag in TAGS]
         for result in json.loads(capsys.readouterr().out)

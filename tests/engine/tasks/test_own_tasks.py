@@ -14,6 +14,7 @@ from helpers.programs import own_code
 from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln import VitkilnError, engine
 from vitkiln.data import build_loader
+from vitkiln.engine.tasks.build import checked_train_sums
 
 LINEAR = {"MODEL.FACTORY": "helpers.programs.own_code:linear"}
 FAILING = {
@@ -78,13 +79,27 @@ def test_a_task_gets_the_teachers_logits_stored_or_online(small_set, tmp_path, c
     assert "only distils if it reads batch.teacher_logits" in capsys.readouterr().out
 
 
+LOSS = torch.ones((), requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("results", "message"),
+    [
+        (LOSS, "must return a dict"),
+        ({"cost": LOSS}, "a sum named 'loss'"),
+        ({"loss": LOSS.expand(2)}, "its sum over the batch"),
+        ({"loss": 1.0}, "without a gradient"),
+        ({"loss": LOSS, "note": "text"}, "'note' as str"),
+    ],
+)
+def test_mistakes_in_the_results_of_a_training_step(results, message):
+    with pytest.raises(VitkilnError, match=message):
+        checked_train_sums(results, "Mine.train_step", torch.device("cpu"))
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (task("Returning") | {"CUSTOM.result": "tensor"}, "must return a dict"),
-        (task("Returning") | {"CUSTOM.result": "no loss"}, "a sum named 'loss'"),
-        (task("Returning") | {"CUSTOM.result": "vector"}, "its sum over the batch"),
-        (task("Returning") | {"CUSTOM.result": "detached"}, "without a gradient"),
         (task("Returning") | {"CUSTOM.result": "reserved"}, "'lr', a name that vitkiln uses"),
         (task("UnsummedEvaluation"), r"'acc1' with shape \[8\]"),
         (task("linear"), "must return a vitkiln.engine.Task, not Linear"),

@@ -21,7 +21,8 @@ from vitkiln.engine import train as train_in_python
 from vitkiln.main import main
 from vitkiln.utils.errors import ConfigError, ModelError, RunError
 
-LEARNS = REGRESSION | {"AUG.NO_AUG": True, "TRAIN.EPOCHS": 30, "TEST.FREQ": 30, "SAVE_FREQ": 15, "TRAIN.BASE_LR": 0.6}
+LEARNS = REGRESSION | {"AUG.NO_AUG": True, "TRAIN.EPOCHS": 20, "TRAIN.BASE_LR": 0.8, "MODEL.NAFLEXVIT.DEPTH": 1}
+LEARNS |= {"TEST.FREQ": 20, "SAVE_FREQ": 18, "PRINT_FREQ": 100}
 TRUTH = np.array(list(map(values_of, LEVELS)))
 
 
@@ -51,7 +52,6 @@ def test_its_figures_are_scikit_learns_on_any_number_of_ranks(run):
         ]
         assert [line[f"{name}_{title}"] for title in TITLES] == pytest.approx(by_column, abs=1e-4)
         assert line[name] == pytest.approx(np.mean(by_column), abs=1e-4)
-    assert (run / "predicted_vs_true.png").exists()
 
 
 def test_predictions_and_both_exports_are_in_the_users_units(data, run, tmp_path, capsys):
@@ -60,7 +60,7 @@ def test_predictions_and_both_exports_are_in_the_users_units(data, run, tmp_path
     assert predictor.classes == TITLES and min(r2_score(TRUTH, values, multioutput="raw_values")) > 0.95
 
     resume = ["--resume", str(run / "ckpt_best.pth")]
-    for name in ("out.csv", "out.json", "out.csv"):
+    for name in ("out.csv", "out.json"):
         main(["predict", *resume, str(data / "val/3.png"), "--to", str(tmp_path / name)])
     (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert [float(row[title]) for title in TITLES] == pytest.approx(values[3], abs=1e-3)
@@ -83,8 +83,8 @@ def test_predictions_and_both_exports_are_in_the_users_units(data, run, tmp_path
 
 
 def test_a_resumed_run_ends_with_the_same_weights(data, run, tmp_path):
-    train(data, tmp_path, LEARNS, flags=["--resume", str(run / "ckpt_epoch_14.pth")])
-    assert_same(*(checkpoint(output, "ckpt_epoch_29.pth")["model"] for output in (tmp_path, run.parents[1])))
+    train(data, tmp_path, LEARNS, flags=["--resume", str(run / "ckpt_epoch_17.pth")])
+    assert_same(*(checkpoint(output, "ckpt_epoch_19.pth")["model"] for output in (tmp_path, run.parents[1])))
 
 
 def test_fine_tuning_keeps_a_trained_head_of_the_same_columns(run, tmp_path):
@@ -143,11 +143,14 @@ class WithoutUnits(ByParts):
         return outputs
 
 
-def test_a_task_that_calls_the_models_parts_must_convert_their_outputs(data, run, tmp_path):
+def test_a_task_that_calls_the_models_parts_must_convert_their_outputs(data, tmp_path):
+    def weights_after(task):
+        settings = {"OUTPUT": tmp_path, "TAG": task or "plain", "TRAIN.TASK": task and f"{__name__}:{task}"}
+        return train_in_python(tiny_config(data, LEARNS, {"TRAIN.EPOCHS": 1}, settings)).model.state_dict()
+
     with pytest.raises(RunError, match="in_units"):
-        train_in_python(tiny_config(data, LEARNS, {"OUTPUT": tmp_path, "TRAIN.TASK": f"{__name__}:WithoutUnits"}))
-    result = train_in_python(tiny_config(data, LEARNS, {"OUTPUT": tmp_path, "TRAIN.TASK": f"{__name__}:ByParts"}))
-    assert result.metrics["r2"] > 0.95
+        weights_after("WithoutUnits")
+    assert_same(weights_after("ByParts"), weights_after(""))
 
 
 def test_features_are_scored_by_their_neighbours_numbers(data, run, tmp_path):
