@@ -96,7 +96,7 @@ def _list_table(table: Table, scan: Scan) -> Iterator[Entry]:
     order = np.argsort(files)
     clashes = (np.diff(np.asarray(files)[order]) == 0) & (np.diff(np.asarray(labels)[order]) != 0)
     if clashes.any() and table.is_checked:
-        _refuse_two_labels(table, files[order[clashes.argmax()]])
+        _refuse_two_labels(table, {files[row] for row in order[1:][clashes]})
 
 
 def _entries(table: Table, scan: Scan) -> Iterator[Entry]:
@@ -331,12 +331,15 @@ def _check_all_are_listed(table: Table, scan: Scan) -> None:
         scan.note(f"{problem}. The others have no label, and are not used.")
 
 
-def _refuse_two_labels(table: Table, file_hash: int) -> None:
-    entries = [entry for entry in _entries(table, Scan()) if hash((entry.container, entry.name)) == file_hash]
-    labels = {str(int(text)) if is_number(text) else text for text in (str(entry.label) for entry in entries)}
-    if len(labels) > 1:
-        advice = " or, if they are tags, set DATA.MULTI_LABEL" if isinstance(entries[0].label, str) else ""
-        raise DataError(
-            f"{table.file} gives {os.path.join(entries[0].container, entries[0].name)} the labels "
-            f"{' and '.join(sorted(labels))}. Keep one of them{advice}."
-        )
+def _refuse_two_labels(table: Table, suspects: set[int]) -> None:
+    """Read the table again, and refuse the first file that has two labels. `suspects` are the hashes of such files."""
+    first_labels: dict[int, str] = {}
+    for entry in _entries(table, Scan()):
+        file, label = hash((entry.container, entry.name)), str(entry.label)
+        label = str(int(label)) if is_number(label) else label  # 007 is 7.
+        if file in suspects and first_labels.setdefault(file, label) != label:
+            advice = " or, if they are tags, set DATA.MULTI_LABEL" if isinstance(entry.label, str) else ""
+            raise DataError(
+                f"{table.file} gives {os.path.join(entry.container, entry.name)} the labels "
+                f"{' and '.join(sorted([first_labels[file], label]))}. Keep one of them{advice}."
+            )
