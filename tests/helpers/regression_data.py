@@ -1,6 +1,7 @@
 """Synthetic regression data: plain images whose red level gives a `year`, and whose green level a `tilt`."""
 
 import io
+from functools import cache
 
 import numpy as np
 from PIL import Image, PngImagePlugin
@@ -28,10 +29,15 @@ def png(level, comment=""):
     return file.getvalue()
 
 
+@cache
+def _images_of(split):
+    return {f"{split}/{number}.png": png(level, split) for number, level in enumerate(LEVELS)}
+
+
 def write_table(root, title="file,year,tilt", row="{},{},{}".format, splits=("train", "val")):
     files = {}
     for split in splits:
-        files |= {f"{split}/{number}.png": png(level, split) for number, level in enumerate(LEVELS)}
+        files |= _images_of(split)
         rows = (row(f"{number}.png", *values_of(level)) for number, level in enumerate(LEVELS))
         files[f"{split}.csv"] = "\n".join([title, *rows])
     return layouts.write(root, files)

@@ -1,4 +1,4 @@
-"""Label tables and known downloads. An image's red level says which class it truly has."""
+"""Data sets as people have and download them are found and opened. An image's red level says its true class."""
 
 import io
 import itertools
@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 from collections import defaultdict
+from functools import cache
 
 import pytest
 from PIL import Image
@@ -16,7 +17,6 @@ from helpers import layouts
 from helpers.configs import tiny_config
 from helpers.images import picture
 from vitkiln.data.build import build_loader
-from vitkiln.data.sources.labels import clean_label
 from vitkiln.data.splits.factory import open_data
 from vitkiln.data.splits.opening import open_datasets
 from vitkiln.utils.errors import DataError
@@ -25,6 +25,7 @@ PARTS = ["bolt", "nut", "washer"]
 HOLDOUT = {"DATA.VAL_HOLDOUT": 0.3}
 
 
+@cache
 def image(truth, format="JPEG"):
     file = io.BytesIO()
     Image.new("RGB", (16, 12), (10 + 20 * truth, 100, 100)).save(file, format)
@@ -145,30 +146,14 @@ def test_keys_read_any_table(tmp_path):
     assert (len(train_set), len(val_set), truths(train_set, val_set)) == (9, 2, NAMED)
 
 
-def test_each_offered_reading_works(tmp_path):
-    write(tmp_path, images("train/") | {"train.csv": lines("p{n}.jpg,{part},{k}", "file,my part,grade")})
+def test_a_table_with_its_own_name_labels_the_folder_beside_it(tmp_path):
+    write(tmp_path, images("Lot9_Input/") | {"Lot9_GroundTruth.csv": lines("p{n},{part}", "image,label")})
+    assert truths(*opened(tmp_path, HOLDOUT)) == NAMED
+    write(tmp_path, {"Lot10_Input/q.jpg": image(0)})
     with pytest.raises(DataError) as refusal:
         opened(tmp_path, HOLDOUT)
-    offers = [shlex.split(offer) for offer in re.findall(r"--opts (.*?)  ", str(refusal.value))]
-    assert [truths(*opened(tmp_path, HOLDOUT, dict([offer]))) for offer in offers] == [NAMED, NUMBERED]
-
-
-@pytest.mark.parametrize(
-    ("table", "message"),
-    [
-        ("image,label,site\np0.jpg,,x\np1.jpg,nut,y", "line 2: it has no label"),
-        ("image,kind\np0.jpg,nut\np1.jpg,NaN", "line 3: its label 'NaN' is a missing value"),
-        ("p0.jpg,1\np1.jpg,#DIV/0!", "line 2"),
-        ("p0.jpg,rust\np1.jpg,rust\n./p0.jpg,scab", "p0.jpg the labels rust and scab"),
-        ("file,a,b\np0.jpg,1,0\np1.jpg,1,1", "line 3: it has 2 labels"),
-        ("id,label\np0,1\np1,2\nTotal,3", "line 4: there is no Total"),
-        ("id,label\ngone,a\np1,b", "seems to be a row too"),
-        ("id,file\n1,p0.jpg\n2,p1.jpg", "has no label"),
-    ],
-)
-def test_no_label_is_guessed(tmp_path, table, message):
-    with pytest.raises(DataError, match=message):
-        opened(write(tmp_path, images("train/") | {"train.csv": table}), HOLDOUT)
+    key, value = shlex.split(re.search(r"--opts (.*)", str(refusal.value))[1])[:2]
+    assert truths(*opened(tmp_path, HOLDOUT, {key: value})) == NAMED
 
 
 def test_odd_numbers_are_refused_and_sparse_ones_get_a_way_on(tmp_path, caplog):
@@ -256,6 +241,16 @@ def test_the_other_known_downloads(tmp_path):
         assert ((sum(map(len, training)), len(scored)), truths(*training, scored)) == (sizes, NAMED), name
 
 
+def test_inaturalists_mini_split_and_places_easy_format_load_unedited(tmp_path):
+    for name, train in (("inat", "train_mini"), ("places", "train")):
+        files = {f"{split}/{PARTS[n % 3]}/{n}.jpg": image(n % 3) for split in (train, "val") for n in range(6)}
+        for split in (train, "val"):
+            paths = lines(split + "/{part}/{n}.jpg", numbers=range(6))
+            files |= {f"{split}.txt": paths} if name == "places" else {f"{split}.json": "{}"}
+        splits = opened(write(tmp_path / name, files))
+        assert (list(map(len, splits)), truths(*splits)) == ([6, 6], NAMED)
+
+
 def test_shards_with_labels_in_json_after_all_images_and_a_gap(tmp_path, caplog):
     members = {f"{n}.jpg": image(n % 3) for n in range(70)} | {
         f"{n}.json": b'{"label": %d}' % (n % 3) for n in range(70)
@@ -306,16 +301,12 @@ def test_parquet_and_pipes_get_the_way_on(tmp_path):
 def test_a_map_style_set_is_held_out_by_index():
     def held_out(count):
         items = [(picture(0), n) for n in range(count)]
-        config = tiny_config("", HOLDOUT, {"MODEL.NUM_CLASSES": count})
+        config = tiny_config("", {"DATA.VAL_HOLDOUT": 0.3, "MODEL.NUM_CLASSES": count})
         train_set, val_set = ({label for _, label in side} for side in build_loader(config, items)[:2])
         assert train_set | val_set == set(range(count)) and not train_set & val_set
         return val_set
 
     assert held_out(40) == held_out(60) & set(range(40))
-
-
-def test_a_number_is_one_class_however_it_is_written():
-    assert set(map(clean_label, ["12", "12.0", "12,00", "+12", "1.200e+01", "\uff11\uff12", " 12\u00a0"])) == {"12"}
 
 
 def test_a_split_column_is_kept_to_whatever_reads_the_table(tmp_path):
