@@ -104,10 +104,6 @@ class Predictor:
             config = with_values(config, {"DATA.NUM_WORKERS": 0})
         return build_eval_loader(config, given, alone=alone, max_bad_images=len(given))
 
-    def run(self, loader: EvalLoader, output: str) -> Iterator[tuple[list[int], torch.Tensor]]:
-        """This goes once the INT8 export calls `outputs`."""
-        return ((ids, outputs[output]) for ids, outputs in self.outputs(loader, [output]))
-
     def outputs(self, loader: EvalLoader, names: list[str]) -> Iterator[tuple[list[int], dict[str, torch.Tensor]]]:
         """Yield the indices of each batch's readable images, and the model's named outputs for them on the CPU.
 

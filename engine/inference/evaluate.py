@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -84,7 +84,6 @@ def evaluate(
     *,
     ema: nn.Module | None = None,
     task_modules: nn.Module | None = None,
-    among: object = None,
     name: str = "val",
     stop: StopRequests | None = None,
     prepare: Callable[[Batch], None] | None = None,
@@ -139,10 +138,6 @@ def _log_metrics(task: Task, samples: int, totals: Sums, title: str) -> dict[str
         check_result_names(metrics, where)
         log.info(f"{title}  {task.format_metrics(metrics, samples)}")
     return metrics
-
-
-def scored_classes(config: Any, val_set: Images) -> Any:
-    """Do nothing: the task knows its classes. This goes once the trainer no longer calls it."""
 
 
 class _Collector:

@@ -191,10 +191,3 @@ def _projections(
     outputs = outputs_of(model.eval(), tree_map(lambda values: values.to(device), example), teacher_widths, num_outputs)
     model.train(was_training)
     return {name: nn.Linear(width_of(outputs[name]), width) for name, width in teacher_widths.items()}
-
-
-def with_features(task: Task, config: Any, teacher_widths: Mapping[str, int]) -> Task:
-    """This goes once the trainer calls `build_training_task`."""
-    from vitkiln.engine.tasks.build import build_training_task
-
-    return build_training_task(config, task, teacher_widths)

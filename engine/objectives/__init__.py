@@ -1,1 +1,0 @@
-"""The engine's side of each target in data/labels/: its tasks, its losses, and how a model's outputs are read."""

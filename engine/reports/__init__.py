@@ -1,1 +1,0 @@
-"""The files that `--eval` writes: tables and pictures."""
