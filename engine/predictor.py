@@ -13,7 +13,7 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_from_file, with_data_path, with_values
-from vitkiln.data.build import build_eval_loader, eval_shape
+from vitkiln.data.build import Preprocessing, build_eval_loader
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.inspection import settle_decoding
@@ -129,7 +129,7 @@ class Predictor:
     @torch.no_grad()
     def _patch_grid(self) -> tuple[int, int]:
         """Return the grid of a square image. With NaFlex or aspect buckets, each image's own is resampled to it."""
-        if isinstance(shape := eval_shape(self.config), Patches):
+        if isinstance(shape := Preprocessing.from_config(self.config).shape, Patches):
             return patch_grid(1, math.isqrt(shape.seq_len) ** 2)
         samples = tree_map(lambda values: values.to(self._precision.device), example_samples(self.config, 1))
         places = outputs_of(self.model, samples, [PATCHES], self.trained.num_outputs)[PATCHES].places[0]

@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.data.build import build_eval_crop, build_eval_loader, build_input_format, eval_shapes
+from vitkiln.data.build import Preprocessing, build_eval_loader
 from vitkiln.data.datasets.images import ImageDataset, Images, Selection
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
@@ -110,7 +110,8 @@ class Backbone:
         # Another activation, say, changes no weight. So the layers, their settings and a user's code count too.
         layers = [(name, type(layer), _settings_of(layer)) for name, layer in model.named_modules() if name not in head]
         code = _source_files(config.MODEL.FACTORY, model) if config.MODEL.FACTORY else ""
-        settings = [FORMAT_VERSION, (eval_shapes(config), build_eval_crop(config)), build_input_format(config)]
+        preprocessing = Preprocessing.from_config(config)
+        settings = [FORMAT_VERSION, (preprocessing.shapes, preprocessing.crop), preprocessing.input_format]
         settings += [precision.dtype, layers, version("timm"), config.MODEL.TIMM.ARGS, config.CUSTOM, code]
         if config.MODEL.TYPE == "transformers" and not config.MODEL.FACTORY:
             settings.append(version("transformers"))

@@ -16,7 +16,7 @@ from vitkiln.data.labels.build import target_for
 from vitkiln.data.labels.numbers import Numbers
 from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.labels.tags import Tags
-from vitkiln.data.store.outputs import EMBEDDING, LOGITS, learns_classes, taught_outputs
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, DistillTargets
 from vitkiln.engine.tasks.base import PerImage, Sums, Task
 from vitkiln.engine.tasks.classification import Classification, Distillation
 from vitkiln.engine.tasks.features import EmbeddingDistillation, Knn, NearestNeighbours, PatchDistillation, WithFeatures
@@ -56,16 +56,16 @@ def build_knn_task(config: CfgNode, num_outputs: int = 0) -> NearestNeighbours:
 def build_task(config: CfgNode, train_set: Images | None, val_set: Images, device: torch.device) -> Task:
     """Return the run's task, set up for its data. `train_set` is None when only evaluating."""
     torch.manual_seed(config.SEED)  # In case the task draws something when it is made.
-    supervised, taught = build_supervised_task(config), taught_outputs(config)
+    supervised, taught = build_supervised_task(config), DistillTargets.from_config(config)
     task: Task
     if config.TRAIN.TASK:
-        task = _build_users_task(config, type(supervised))
+        task = _build_users_task(config, type(supervised), taught)
     elif config.TEXT.ENABLED:
         task = ImageText()
-    elif config.DISTILL.ENABLED and LOGITS in taught:
-        task = TASKS[type(target_for(config))][1](config)
-    elif config.DISTILL.ENABLED and not learns_classes(config):
-        task = EmbeddingDistillation(config) if EMBEDDING in taught else PatchDistillation(config)
+    elif config.DISTILL.ENABLED and LOGITS in taught.outputs:
+        task = TASKS[type(taught.label_kind)][1](config)
+    elif config.DISTILL.ENABLED and not taught.learns_classes:
+        task = EmbeddingDistillation(config) if EMBEDDING in taught.outputs else PatchDistillation(config)
     else:
         task = supervised
 
@@ -94,9 +94,9 @@ def build_task(config: CfgNode, train_set: Images | None, val_set: Images, devic
 
 def build_training_task(config: CfgNode, task: Task, teacher_widths: Mapping[str, int]) -> Task:
     """Return `task`, with a loss added for each of the teacher's features that it does not learn itself."""
-    taught, label_share = taught_outputs(config), config.DISTILL.HARD_LABEL_WEIGHT
-    features = [name for name in taught if name != LOGITS]
-    if not learns_classes(config):
+    taught, label_share = DistillTargets.from_config(config), config.DISTILL.HARD_LABEL_WEIGHT
+    features = [name for name in taught.outputs if name != LOGITS]
+    if not taught.learns_classes:
         features = features[1:]  # The task itself learns the first.
     if not features:
         return task
@@ -105,7 +105,7 @@ def build_training_task(config: CfgNode, task: Task, teacher_widths: Mapping[str
         widths={name: teacher_widths[name] for name in features},
         weights=teacher_weights(config),
         label_share=label_share,
-        scales_labels=bool(label_share) and LOGITS not in taught,
+        scales_labels=taught.uses_labels and LOGITS not in taught.outputs,
         num_outputs=config.MODEL.NUM_CLASSES,
         example=example_samples(config, 2),
     )
@@ -121,7 +121,7 @@ def _set_best_metric(task: Task, name: str, is_users: bool) -> None:
         task.best_metric = (name, "min" if task.lower_is_better(name) else "max")
 
 
-def _build_users_task(config: CfgNode, kind: type[SupervisedTask]) -> Task:
+def _build_users_task(config: CfgNode, kind: type[SupervisedTask], taught: DistillTargets) -> Task:
     """Create `TRAIN.TASK`, and check that it suits the `kind` of label, the teacher and the text tower."""
     reference = config.TRAIN.TASK
     factory = load_function("TRAIN.TASK", reference, RunError)
@@ -133,7 +133,7 @@ def _build_users_task(config: CfgNode, kind: type[SupervisedTask]) -> Task:
     if evaluates_one_class and kind is not Classification and not isinstance(task, kind):
         raise RunError(f"{reference} evaluates one label an image. Subclass vitkiln.engine.{kind.__name__} instead.")
     # If the teacher gives only features beside the labels, `build_training_task` adds their loss to any task.
-    must_distil = config.DISTILL.ENABLED and (LOGITS in taught_outputs(config) or not learns_classes(config))
+    must_distil = config.DISTILL.ENABLED and (LOGITS in taught.outputs or not taught.learns_classes)
     if must_distil and not isinstance(task, TeacherTask | EmbeddingDistillation):
         log.warning(f"{reference} replaces the distillation loss. It only distils if it reads batch.teacher_logits.")
     if config.TEXT.ENABLED and not isinstance(task, ImageText):

@@ -12,13 +12,12 @@ from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.data.build import build_eval_crop, build_eval_loader, teacher_input
+from vitkiln.data.build import Preprocessing, build_eval_loader
 from vitkiln.data.datasets.images import Images, Selection
-from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.batch import Batch, Samples
 from vitkiln.data.loading.loader import EvalLoader, Loader
-from vitkiln.data.loading.parts import BatchPart, ImageChecks, TeacherInput
-from vitkiln.data.store.outputs import taught_outputs
+from vitkiln.data.loading.parts import BatchPart, ImageChecks
+from vitkiln.data.store.outputs import DistillTargets
 from vitkiln.data.store.patches import mean_patch
 from vitkiln.data.store.records import RecordFormat, Records, record_format
 from vitkiln.data.store.validation import VALIDATION_EPOCH
@@ -52,7 +51,10 @@ class _Ensemble(nn.Module):
 
 
 class Teacher:
-    """`widths` has the width of each output that it gives, and `config` is its first member's."""
+    """Gives the outputs that a student learns, whose widths are in `widths`.
+
+    `config` is its first member's. `other_inputs` are the batch parts that render each view for the other members.
+    """
 
     def __init__(
         self,
@@ -64,10 +66,14 @@ class Teacher:
     ) -> None:
         """It answers in the data's classes, unless it is to go on with a store that has others."""
         self.config, self._members, self._precision = members[0].config, members, precision
-        self._classes, self._outputs = stored_classes or dataset.classes, taught_outputs(student)
-        self._stored_as, self._topk = target_for(student).stored_as, student.DISTILL.LOGITS_TOPK
+        taught = DistillTargets.from_config(student)
+        self._classes, self._outputs = stored_classes or dataset.classes, taught.outputs
+        self._stored_as, self._topk = taught.label_kind.stored_as, student.DISTILL.LOGITS_TOPK
         self._skips_eval: bool = student.DISTILL.SKIP_EVAL
         self._shares = _shares(student.DISTILL.ENSEMBLE_WEIGHTS or [1.0] * len(members))
+        others = [Preprocessing.from_config(member.config) for member in members[1:]]
+        self._other_crops = [other.crop for other in others]
+        self.other_inputs = [other.as_teacher_input(f"teacher_samples_{n}") for n, other in enumerate(others, 1)]
         for member in members:
             if student.COMPILE or member.config.COMPILE:
                 member.model.compile(dynamic=False)
@@ -86,12 +92,6 @@ class Teacher:
             outputs = self._run([tree_map(lambda values: values.to(precision.device), example_samples(self.config, 1))])
             self.widths = {name: width_of(outputs[name]) for name in self._outputs}
             self.token_count = outputs[PATCHES].tokens.shape[1] if PATCHES in outputs else 0
-
-    @property
-    def other_inputs(self) -> list[TeacherInput]:
-        """The parts that render each view for the members after the first."""
-        others = self._members[1:]
-        return [teacher_input(other.config, f"teacher_samples_{number}") for number, other in enumerate(others, 1)]
 
     def _inputs(self, first: Samples | None, batch: Batch) -> Any:
         return [first, *(batch.extras[part.field] for part in self.other_inputs)]
@@ -157,8 +157,7 @@ class Teacher:
         return records
 
     def _eval_loader(self, val_set: Images, *parts: BatchPart) -> EvalLoader:
-        crops = [build_eval_crop(member.config) for member in self._members[1:]]
-        return build_eval_loader(self.config, val_set, [*self.other_inputs, *parts], crops)
+        return build_eval_loader(self.config, val_set, [*self.other_inputs, *parts], self._other_crops)
 
 
 def _shares(weights: list[float]) -> list[float]:
