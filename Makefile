@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 3 --dist worksteal
 
-.PHONY: demo test lint gpu
+.PHONY: demo test quick guides lint gpu
 
 demo: $(VENV)/.requirements
 	$(BIN)/torchrun main.py --cfg configs/vit_naflex.yaml
 
 test: $(VENV)/.requirements-dev
-	$(BIN)/python -m pytest -n 3 --dist worksteal
+	$(PYTEST) --ignore tests/guides
+
+# Skips each test that trains or starts a process.
+quick: $(VENV)/.requirements-dev
+	$(PYTEST) --ignore tests/guides --quick
+
+# Runs every command and snippet of the README and the guides.
+guides: $(VENV)/.requirements-dev
+	$(PYTEST) tests/guides
 
 # The GPU tests and training speed against timm, in output/gpu_report.txt. PHOTOS may name class folders of JPEGs.
 gpu: $(VENV)/.requirements-dev

@@ -58,6 +58,25 @@ def no_stale_log_handlers():
     logging.getLogger("vitkiln").propagate = True
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip each test that trains or starts a process")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def skip_slow_work(request):
+    """A test is skipped at the moment when it would start, so that no test needs a mark."""
+
+    def skip(*_, **__):
+        pytest.skip("--quick neither trains nor starts a process")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--quick"):
+            patch.setattr("vitkiln.engine.training.trainer.prepared_run", skip)
+            patch.setattr("multiprocessing.process.BaseProcess.start", skip)
+            patch.setattr("subprocess.Popen.__init__", skip)
+        yield
+
+
 def pytest_collection_finish():
     gc.freeze()  # The imported libraries hold a million objects, which every full collection would walk.
 
