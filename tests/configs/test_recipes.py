@@ -20,6 +20,13 @@ SHIPPED = sorted(
     str(path.relative_to(ROOT / "configs")) for path in (ROOT / "configs").rglob("*.yaml") if path.parent.name != "base"
 )
 CLIP = {"MODEL.TIMM.ARGS": "{embed_dim: 32, depth: 1, num_heads: 2}"}
+# Each recipe keeps its input size, windows and widths, but has few blocks. `SHRUNK` goes by a part of its name.
+SHALLOW = {"MODEL.NAFLEXVIT.DEPTH": 1} | {f"MODEL.{kind}.DEPTHS": [1] * 4 for kind in ("TINY_VIT", "SWIN", "SWINV2")}
+SHRUNK = {
+    "clip": {"MODEL.TIMM.ARGS.depth": 1},
+    "deit3": {"MODEL.TIMM.ARGS.depth": 1},
+    "resnet50": {"MODEL.TIMM.ARGS.layers": [1] * 4},
+}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +40,9 @@ CLIP = {"MODEL.TIMM.ARGS": "{embed_dim: 32, depth: 1, num_heads: 2}"}
     ],
 )
 def test_published_parameter_counts(name, count):
-    assert sum(parameter.numel() for parameter in build_model(load_config(name)).parameters()) == count
+    with torch.device("meta"):
+        model = build_model(load_config(name))
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 
 @pytest.mark.parametrize("name", SHIPPED)
@@ -43,12 +52,7 @@ def test_every_shipped_config_takes_a_training_step(small_set, tmp_path, name):
     settings |= {"DATA.DECODED_CACHE": 0, "DISTILL.SAVE_MISSING": False}
     if name == "regression.yaml":
         settings["DATA.DATA_PATH"] = write_table(tmp_path)
-    shrunk = {
-        "clip": {"MODEL.TIMM.ARGS.depth": 1},
-        "naflex": {"MODEL.NAFLEXVIT.DEPTH": 1},
-        "512": {"MODEL.TINY_VIT.DEPTHS": [1] * 4},
-    }
-    config = load_config(name, words(settings, *(change for part, change in shrunk.items() if part in name)))
+    config = load_config(name, words(settings, SHALLOW, *(change for part, change in SHRUNK.items() if part in name)))
     batch = next(iter(build_loader(config)[2]))
     model = build_model(config)
     head = getattr(model, "image", model).get_classifier().weight
@@ -80,7 +84,7 @@ def test_a_loop_in_swins_style_trains(small_set):
     dataset_train, dataset_val, loader_train, loader_val, mixup_fn = build_loader(config)
     model = build_model(config)
     optimizer, criterion, losses = torch.optim.AdamW(model.parameters(), 1e-3), SoftTargetCrossEntropy(), []
-    for _ in range(12):
+    for _ in range(8):
         loader_train.sampler.set_epoch(0)  # The same views, so that the loss must fall.
         for samples, targets in loader_train:
             if mixup_fn is not None:

@@ -16,7 +16,9 @@ import psutil
 from helpers.configs import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["timm", "cv2", "torch.distributed.run", "tensorboard.compat.proto.event_pb2"])
+_CONTEXT.set_forkserver_preload(
+    ["vitkiln.scripts.train", "torch.distributed.run", "tensorboard.compat.proto.event_pb2"]
+)
 
 
 class Process:

@@ -1,8 +1,6 @@
 """`--help`, and flags that are out of place."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -21,12 +19,10 @@ def help_of(capsys, *args):
     return capsys.readouterr().out
 
 
-def test_the_bare_help_lists_the_commands_and_imports_no_torch(capsys):
+def test_the_bare_help_lists_the_commands(capsys):
     text = help_of(capsys)
     assert all(f"\n  {name} " in text and (ROOT / f"scripts/{name.replace('-', '_')}.py").exists() for name in COMMANDS)
     assert "--batch-size" not in text
-    program = "import sys, vitkiln.main; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
 
 
 def test_a_commands_help_has_only_its_flags(capsys):

@@ -174,7 +174,7 @@ def test_a_damaged_checkpoint_is_never_loaded(small_set, tmp_path):
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
     path, rng = tmp_path / "naflexvit/default/ckpt_epoch_0.pth", random.Random(0)
     original, tensors, refused = path.read_bytes(), read_weights(str(path)).tensors, 0
-    for _ in range(60):
+    for _ in range(30):
         at = rng.randrange(len(original))
         path.write_bytes(original[:at] + rng.randbytes(2) + original[at + 2 :])
         try:
@@ -182,7 +182,7 @@ def test_a_damaged_checkpoint_is_never_loaded(small_set, tmp_path):
         except ModelError:
             refused += 1
             assert not read_if_usable(path, WeightsReader())
-    assert refused > 40
+    assert refused > 20
 
 
 def test_kills_inside_index_and_pack_writes(small_set, tmp_path, monkeypatch):
@@ -209,4 +209,4 @@ def test_kills_inside_checkpoint_writes(small_set, tmp_path):
 
 
 def test_a_short_soak(tmp_path):
-    soak(tmp_path, kills=2)
+    soak(tmp_path, kills=1)

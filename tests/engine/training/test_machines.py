@@ -43,7 +43,8 @@ def test_machines_that_disagree_are_refused(small_set, tmp_path, other, message)
 def test_the_slurm_template_lets_the_ranks_save_before_it_stops_torchrun_and_requeues(tmp_path, whom):
     mocks = {
         "srun": f'cd {tmp_path}; echo $$ > task; shift 2; exec setsid "$@"',
-        "torchrun": "trap 'echo stopped >> calls; exit 1' TERM; rank & rank & wait; read -t 20 <> <(:)",
+        "torchrun": "trap 'echo stopped >> calls; exit 1' TERM; rank & rank & wait; "
+        "for _ in {1..200}; do sleep .1; done",
         "rank": "trap 'sleep .5; echo saved >> calls; exit' TERM; echo $$ >> pid; for _ in {1..400}; do sleep .1; done",
         "scancel": f'kill -s "${{1#--signal=}}" -- {whom}$(cat {tmp_path}/task)',
         "scontrol": f'echo node; echo "$1" >> {tmp_path}/calls',

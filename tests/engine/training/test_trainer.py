@@ -1,9 +1,7 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
-import time
 from unittest.mock import MagicMock
 
 import pytest
@@ -15,7 +13,7 @@ from torch import nn
 
 from helpers.configs import NAFLEX, PLAIN, RESNET, SGD, TINY, tiny_config
 from helpers.images import write_folders
-from helpers.processes import command, environment, launch
+from helpers.processes import launch, started, wait_until
 from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln.data import build_loader
 from vitkiln.engine.inference.evaluate import Evaluation
@@ -78,9 +76,8 @@ def test_a_killed_run_ends_with_the_same_weights(small_set, tmp_path):
     )
     train(small_set, tmp_path / "whole", *settings)
     args = run_args(small_set, tmp_path / "killed", *settings)
-    with subprocess.Popen(command(*args), env=environment(), start_new_session=True) as process:
-        while not list(tmp_path.glob("killed/*/*/ckpt_step_*")) and process.poll() is None:
-            time.sleep(0.005)
+    with started(*args) as process:
+        wait_until(lambda: list(tmp_path.glob("killed/*/*/ckpt_step_*")), process)
         os.killpg(process.pid, signal.SIGKILL)
     assert not list(tmp_path.glob("killed/*/*/ckpt_epoch_0.pth"))
     main(args)
