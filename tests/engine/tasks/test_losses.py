@@ -1,5 +1,8 @@
 """Each loss against its formula, and as a sum that does not depend on how a step is split."""
 
+import math
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -68,6 +71,21 @@ def test_mixed_targets_and_unreadable_images():
 def test_nonsense_class_weights_are_refused(weights, message):
     with pytest.raises(RunError, match=rf"TRAIN\.CLASS_WEIGHTS.*{message}"):
         loss_of({"TRAIN.CLASS_WEIGHTS": weights})
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets", "expected"),
+    [
+        ({}, LABELS, 2 * math.log(3)),
+        ({"DATA.MULTI_LABEL": True}, MULTI.float(), 2 * math.log(2)),
+        ({"DATA.REGRESSION": True}, torch.tensor([[1.0, 4, 7], [4, 4, math.nan]]), 6),
+    ],
+)
+def test_a_guess_gives_all_classes_one_logit_and_each_column_its_mean(kind, targets, expected):
+    task = build_supervised_task(tiny_config("", kind))
+    task.centre = 4
+    batch = SimpleNamespace(ids=torch.arange(2), targets=targets, weights=None, num_classes=3, label_smoothing=0.0)
+    assert task.guessing_loss(batch).item() == pytest.approx(expected)
 
 
 def test_weighted_focal_loss_does_not_depend_on_the_split(small_set, tmp_path):
