@@ -177,7 +177,8 @@ class Predictor:
         )
         if "acc1" in result.metrics and has_predictions(result.totals):
             interval = _log_top1_interval(result.totals, val_set)
-            if split != "val" or not validated_on(trained.run, val_set):  # Or the line is the one that training wrote.
+            # On the run's own validation set, the line stays the one that training wrote.
+            if split != "val" or not validated_on(trained.run, val_set):
                 result.metrics["acc1_low"], result.metrics["acc1_high"] = interval
         return Scored(run, task, result)
 
@@ -216,10 +217,11 @@ def load(
     overrides = read_flags(Namespace(resume=name, opts=["DATA.START_METHOD", "default", *given]), SCHEMA)
     with library_logging():
         reader = WeightsReader()
-        config, withheld = (
-            (config_from_file(cfg, overrides), {}) if cfg else config_from_weights(name, overrides, reader)
-        )
-        if task := withheld.get("TRAIN.TASK"):
-            log.warning(f"`evaluate` will give the usual metrics. {code_not_given(name, {'TRAIN.TASK': task})}")
+        if cfg:
+            config = config_from_file(cfg, overrides)
+        else:
+            config, withheld = config_from_weights(name, overrides, reader)
+            if task := withheld.get("TRAIN.TASK"):
+                log.warning(f"`evaluate` will give the usual metrics. {code_not_given(name, {'TRAIN.TASK': task})}")
         device = torch.device("cpu") if config.ONLY_CPU else default_device()
         return Predictor(load_trained(config, device, reader, also_ema=True), device)

@@ -24,7 +24,7 @@ from vitkiln.engine.tasks.supervised import Loss, LossOptions
 from vitkiln.utils.log import log
 from vitkiln.utils.random import KeyedRng
 
-MAX_IMAGES = 100_000
+_MOST_IMAGES = 100_000
 _LEAST_OF_A_CLASS = 5  # In a sample of the images.
 _MOST_ITERATIONS = 100
 _PENALTIES = [10 ** (power / 2) for power in range(4, -15, -1)]
@@ -44,9 +44,8 @@ class Fit(NamedTuple):
     fit_fold_heads: Callable[[], FoldHeads]
 
 
-def ids_to_fit(train_set: Images, limit: int | None = None) -> NDArray[np.int64]:
+def ids_to_fit(train_set: Images, limit: int = _MOST_IMAGES) -> NDArray[np.int64]:
     """Return all labelled images, or a sample with some of each class, chosen by name so that it stays stable."""
-    limit = limit or MAX_IMAGES
     count = len(train_set) - train_set.added_unlabelled
     if count <= limit:
         return np.arange(count)

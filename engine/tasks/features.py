@@ -49,7 +49,7 @@ class Knn:
 
 
 class NearestNeighbours(Task):
-    """Evaluates a model's features, by `knn`."""
+    """Evaluates a model's features by `knn`. Without labels, a subclass that distils gives `agreement` instead."""
 
     best_metric: BestMetric = ("knn", "max")
     metric_names: tuple[str, ...] = ("knn",)
@@ -59,6 +59,10 @@ class NearestNeighbours(Task):
     def __init__(self, num_outputs: int) -> None:
         """`num_outputs` is the width of the model's head, or 0 without one."""
         self._num_outputs = num_outputs
+
+    def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
+        if not val_set.labelled:
+            self.score_by_agreement()
 
     def eval_step(self, model: nn.Module, batch: Batch) -> EvalResults:
         return {"features": PerImage(outputs_of(model, batch.samples, [EMBEDDING], self._num_outputs)[EMBEDDING])}
@@ -75,10 +79,6 @@ class EmbeddingDistillation(NearestNeighbours):
     def __init__(self, config: CfgNode) -> None:
         super().__init__(config.MODEL.NUM_CLASSES)
         self.teacher_weight = teacher_weights(config)[EMBEDDING]
-
-    def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
-        if not val_set.labelled:
-            self.score_by_agreement()
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         assert batch.teacher_embeddings is not None
@@ -97,10 +97,6 @@ class PatchDistillation(NearestNeighbours):
     def __init__(self, config: CfgNode) -> None:
         super().__init__(config.MODEL.NUM_CLASSES)
         self._teacher_weight, self._example = teacher_weights(config)[PATCHES], example_samples(config, 2)
-
-    def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
-        if not val_set.labelled:
-            self.score_by_agreement()
 
     def own_modules(self, model: nn.Module) -> Mapping[str, nn.Module]:
         self._head = _projections(model, self._example, self._num_outputs, {PATCHES: self._num_outputs})[PATCHES]

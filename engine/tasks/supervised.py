@@ -103,7 +103,9 @@ class LossOptions:
 class SupervisedTask(Task, ABC):
     """Learns one kind of label, and says what the outputs of a model of that kind mean.
 
-    The model has an output for each name in the data set's `classes`, which the kind's `Target` chooses.
+    Besides the abstract methods, a kind usually has its own `eval_step`, with `metric_names`, `best_metric` and
+    `lower_is_better` to match, and its own `activate`, with `onnx_activation` to match. The head has an output for
+    each name in the data set's `classes`, so the kind's `Target` sets its width.
 
     A run may train with another task, such as a user's. So the methods from `build_criterion` on are called on
     `build_supervised_task(config)`, which has seen no data and no model.
