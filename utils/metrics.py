@@ -64,10 +64,15 @@ class Metrics:
     ) -> None:
         self._path = folder / "metrics.jsonl"
         self._board: EventFile | None = None
-        self._wandb = _start_wandb(folder, wandb, fresh=resume_step == 0) if wandb and rank() == 0 else None
-        if rank() == 0 and self._path.exists() and not _is_ours(self._path):
+        self._wandb: Any = None
+        if rank() != 0:
+            return
+        if wandb:
+            name, settings = f"{wandb.MODEL.NAME}/{wandb.TAG}", yaml.safe_load(wandb.dump())
+            self._wandb = _start_wandb(folder, name, settings, fresh=resume_step == 0)
+        if self._path.exists() and not _is_ours(self._path):
             keep_aside(self._path)
-        if rank() == 0 and resume_step is not None:
+        if resume_step is not None:
             self._rewind(resume_step, redo_val)
 
     def _rewind(self, step: int, redo_val: bool) -> None:
@@ -143,7 +148,7 @@ def _whole_lines(path: Path) -> Iterator[dict[str, Any]]:
             yield json.loads(line)
 
 
-def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
+def _start_wandb(folder: Path, name: str, settings: dict[str, Any], fresh: bool) -> Any:
     """Start a W&B run, or go on with the folder's. Project, entity and mode come from W&B's own variables."""
     try:
         wandb = importlib.import_module("wandb")
@@ -152,10 +157,9 @@ def _start_wandb(folder: Path, config: CfgNode, fresh: bool) -> Any:
     marker = folder / "wandb_id.txt"
     if fresh or not marker.exists():
         marker.write_text(uuid.uuid4().hex)
-    project, values = os.environ.get("WANDB_PROJECT", "vitkiln"), yaml.safe_load(config.dump())
-    name = f"{config.MODEL.NAME}/{config.TAG}"
+    project, run_id = os.environ.get("WANDB_PROJECT", "vitkiln"), marker.read_text()
     try:
-        run = wandb.init(project=project, name=name, dir=folder, id=marker.read_text(), resume="allow", config=values)
+        run = wandb.init(project=project, name=name, dir=folder, id=run_id, resume="allow", config=settings)
     except wandb.errors.Error as error:
         raise RunError(f"--use-wandb: {error}") from None
     run.define_metric("*", step_metric="step")  # W&B's own step cannot go back after a resume.
