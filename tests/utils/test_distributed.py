@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 
-from helpers.processes import launch
+from helpers.processes import started, wait_until
 from helpers.runs import run_args
 from vitkiln.utils.distributed import fresh_store
 from vitkiln.utils.failures import describe_failure
@@ -30,6 +30,6 @@ def test_a_slow_start_is_waited_for_and_a_stuck_rank_is_not(tmp_path):
         "DIST_TIMEOUT_MINUTES": 0.05,
         "MODEL.NUM_CLASSES": 2,
     }
-    log = launch(*run_args("", tmp_path, settings), ranks=2, fails=True)
-    assert "step 1 " in log
-    assert "did not answer within DIST_TIMEOUT_MINUTES" in log
+    with started(*run_args("", tmp_path, settings), ranks=2) as process:
+        wait_until(lambda: "Error: Another rank did not answer within DIST_TIMEOUT" in process.output(), process)
+        assert "step 1 " in process.output()

@@ -87,7 +87,8 @@ def test_too_little_room_is_found_before_writing(small_set, tmp_path, monkeypatc
 
 
 def test_the_cache_gives_the_batches_of_the_pack_and_the_views_of_the_originals(small_set, tmp_path):
-    cached = train_batches(small_set, CACHE, {"DATA.NUM_WORKERS": 2})
+    build_loader(tiny_config(small_set, CACHE, {"DATA.NUM_WORKERS": 2}))  # Workers write the cache.
+    cached = train_batches(small_set, CACHE)
     assert_same(cached, train_batches(pack(small_set, tmp_path / "packed", "--decoded", "--short-side", "64")))
     for (ids, samples, targets), original in zip(cached, train_batches(small_set), strict=True):
         assert_same((ids, targets), (original[0], original[2]))

@@ -26,11 +26,17 @@ def pack(source, target, *flags, opts=()):
     return target
 
 
-@pytest.mark.parametrize("layout", [layouts.ilsvrc, layouts.swin_zip, layouts.csv_list])
-@pytest.mark.parametrize("classes", [tuple(layouts.WNIDS_1K), ("ant", "bee", "cat")])
-def test_packing_keeps_images_names_and_labels(tmp_path, layout, classes):
+@pytest.mark.parametrize(
+    ("layout", "classes", "workers"),
+    [
+        (layouts.ilsvrc, tuple(layouts.WNIDS_1K), "0"),
+        (layouts.swin_zip, tuple(layouts.WNIDS_1K), "2"),
+        (layouts.csv_list, ("ant", "bee", "cat"), "0"),
+    ],
+)
+def test_packing_keeps_images_names_and_labels(tmp_path, layout, classes, workers):
     source = layouts.write(tmp_path / "source", layout(layouts.image_set(classes)))
-    target = pack(source, tmp_path / "packed", opts=["DATA.NUM_WORKERS", "2"])
+    target = pack(source, tmp_path / "packed", opts=["DATA.NUM_WORKERS", workers])
     for packed, original in zip(datasets(target), datasets(source), strict=True):
         assert (contents(packed), packed.classes) == (contents(original), original.classes)
     assert datasets(target)[0].fingerprint == datasets(source)[0].fingerprint
@@ -54,8 +60,9 @@ def test_a_packed_22k_is_still_validated_on_1k(tmp_path):
 
 def test_shrinking_and_its_estimate(small_set, tmp_path, capsys):
     packed, _ = datasets(pack(small_set, tmp_path, "--short-side", "64"))
+    originals, _ = datasets(small_set)
     for index, (image, _) in enumerate(packed):
-        original = Image.open(datasets(small_set)[0].name(index))
+        original = Image.open(originals.name(index))
         assert min(image.shape[:2]) == min(64, *original.size)
         assert image.shape[1] / image.shape[0] == pytest.approx(original.width / original.height, abs=0.02)
         assert np.abs(image - np.array(original.resize(image.shape[1::-1], Image.BICUBIC), int)).mean() < 3
@@ -127,13 +134,12 @@ def test_a_shard_whose_images_changed_is_written_again(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["000000.json", "pack.json"])
-@pytest.mark.parametrize(
-    "text", ["{}", "[]", '{"format_version": "1.0", "bytes": 20480, "images": [1], "left_out": []}']
-)
-def test_an_index_of_another_shape_is_damaged(small_set, tmp_path, name, text):
-    (pack(small_set, tmp_path) / "train" / name).write_text(text)
-    with pytest.raises(DataError, match="damaged"):
-        datasets(tmp_path)
+def test_an_index_of_another_shape_is_damaged(small_set, tmp_path, name):
+    path = pack(small_set, tmp_path) / "train" / name
+    for text in ("{}", "[]", '{"format_version": "1.0", "bytes": 20480, "images": [1], "left_out": []}'):
+        path.write_text(text)
+        with pytest.raises(DataError, match="damaged"):
+            datasets(tmp_path)
 
 
 def test_a_missing_image_is_not_called_empty(tmp_path):

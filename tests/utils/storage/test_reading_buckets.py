@@ -95,7 +95,9 @@ def test_shards_without_ids_are_not_read_whole_and_their_copies_are_found(s3, tm
     assert len(reads) == 4 + 2  # The starts of the two pairs of equal size, and then the pair that starts alike.
 
 
-def test_a_listing_of_several_pages_and_a_changed_listing(s3):
+def test_a_listing_of_several_pages_and_a_changed_listing(s3, server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server}")  # The proxy would be slow.
+
     def listed():
         places.begin_session(0)
         root = places.local_path(s3.url)

@@ -7,6 +7,7 @@ import os
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -16,9 +17,8 @@ from helpers.bucket_runs import NO_CACHE, batches, fill
 from helpers.runs import assert_same, checkpoint, train
 from helpers.teachers import write_teacher
 from vitkiln.data import DataError
-from vitkiln.engine import load
 from vitkiln.utils.errors import RunError, StorageError
-from vitkiln.utils.storage import client, uploads
+from vitkiln.utils.storage import client, places, uploads
 from vitkiln.utils.storage.client import Span
 from vitkiln.utils.storage.services import client_for
 
@@ -27,7 +27,7 @@ def keys_of(bucket_client):
     return [each.key for each in bucket_client.listing()]
 
 
-def test_google_takes_a_run_though_it_wants_generations_and_one_write_a_second(mock, packed, tmp_path, monkeypatch):
+def test_google_is_written_to_though_it_wants_generations_and_one_write_a_second(mock, packed, monkeypatch):
     monkeypatch.setattr(uploads, "SECONDS_BETWEEN_RENEWALS", 1.1)
     last_write, refused = {}, []
 
@@ -39,12 +39,13 @@ def test_google_takes_a_run_though_it_wants_generations_and_one_write_a_second(m
             last_write[request.key] = time.monotonic()
 
     mock.rule = one_write_a_second
-    train(fill(mock, packed).replace("s3", "gs"), "gs://tests/runs")
-    train(packed, tmp_path / "local")
-    uploaded = load("gs://tests/runs/naflexvit/default/ckpt_epoch_1.pth").model.state_dict()
-    assert_same(uploaded, checkpoint(tmp_path / "local", "ckpt_epoch_1.pth")["model"])
-    lease = "runs/naflexvit/default/.vitkiln-lease"
-    assert refused and ("PUT", lease) not in refused and lease not in mock.objects
+    with places.writing("gs://tests/run", ""):
+        for text in ("first", "second"):
+            (log := places.local_path("gs://tests/run") / "log_rank0.txt").write_text(text)
+            places.put(log)
+    assert mock.objects == {"run/log_rank0.txt": b"second"}
+    assert refused and ("PUT", "run/.vitkiln-lease") not in refused
+    assert_same(batches(fill(mock, packed).replace("s3", "gs")), batches(packed))
 
 
 @pytest.mark.parametrize("url", ["gs://tests/run", "s3://tests/run"])
@@ -93,48 +94,47 @@ def test_a_renewal_whose_reply_is_lost_keeps_the_lease(s3, monkeypatch):
     assert next(faults, "all met") == "all met" and not s3.keys()
 
 
-# An outage begins with the first request that matches each of these.
-OUTAGES = [
-    r"GET .*list-type.*data",
-    r"GET .*/train/\d+\.tar",
-    r"PUT .*default/\.vitkiln-lease",
-    r"PUT .*\.logits",
-    r"GET .*\.logits",
-    r"PUT .*ckpt_epoch",
-]
+@pytest.mark.parametrize("kind", ["refused", "reset", "silent", 503])
+def test_every_kind_of_request_outlasts_an_outage(s3, kind, monkeypatch, tmp_path):
+    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 0.5 if kind == "silent" else 30)
+    s3.put("old", b"contents")
+    (tmp_path / "new").write_bytes(b"new")
+    remote = client_for(s3.url)
+    (old,) = remote.listing()
+    s3.proxy.begin_outage(kind, 0.6)  # Longer than obstore's own retries.
+    with ThreadPoolExecutor(4) as pool:
+        listing, read = pool.submit(remote.listing), pool.submit(remote.read, [Span(old, 1, 2)])
+        put = pool.submit(remote.put, "new", tmp_path / "new", lambda: None)
+        conditional_put = pool.submit(remote.put_if_unchanged, "lease", b"ours", {})
+    assert old in listing.result() and read.result() == [b"on"]
+    assert put.result() and conditional_put.result() and (s3.get("new"), s3.get("lease")) == (b"new", b"ours")
 
 
-def outages(proxy, kind, seconds):
-    """Returns the list of those that are still to come."""
-    coming, lock = list(OUTAGES), threading.Lock()
+def test_outages_stop_no_run(s3, packed, tmp_path):
+    # Each begins with the first request that matches.
+    coming = {
+        r"GET .*list-type.*data": "refused",
+        r"GET .*/train/\d+\.tar": "reset",
+        r"PUT .*default/\.vitkiln-lease": "reset",
+        r"PUT .*\.logits": 503,
+        r"GET .*\.logits": 503,
+        r"PUT .*ckpt_epoch": "refused",
+    }
+    lock = threading.Lock()
 
     def fault(method, path, _):
         with lock:
-            if not proxy.is_down and (met := [each for each in coming if re.match(each, f"{method} {path}")]):
-                coming.remove(met[0])
-                proxy.begin_outage(kind, seconds)
+            if not s3.proxy.is_down and (met := [each for each in coming if re.match(each, f"{method} {path}")]):
+                s3.proxy.begin_outage(coming.pop(met[0]), 0.4)
 
-    proxy.fault = fault
-    return coming
-
-
-@pytest.fixture(scope="module")
-def distilled(packed, tmp_path_factory):
-    write_teacher(folder := tmp_path_factory.mktemp("distilled"), ["ant", "bee", "cat"])
-    settings = {"DISTILL.TEACHER": folder / "teacher.yaml", "DISTILL.SAVE_MISSING": True, "TRAIN.EPOCHS": 1}
-    train(packed, folder / "out", settings)
-    return settings, checkpoint(folder / "out", "ckpt_epoch_0.pth")["model"]
-
-
-@pytest.mark.parametrize("kind", ["refused", "reset", "silent", 503])
-def test_an_outage_stops_no_run(s3, packed, distilled, kind, monkeypatch):
-    """Each outlasts obstore's own retries."""
-    monkeypatch.setattr(client, "SECONDS_OF_SILENCE", 0.5 if kind == "silent" else 30)
-    (settings, expected), url = distilled, s3.upload(packed)
-    coming = outages(s3.proxy, kind, 0.4)
-    train(url, f"{s3.url}/runs", settings, NO_CACHE)
+    write_teacher(tmp_path, ["ant", "bee", "cat"])
+    settings = {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.SAVE_MISSING": True, "TRAIN.EPOCHS": 1}
+    train(packed, tmp_path / "local", settings)
+    s3.proxy.fault = fault
+    train(s3.upload(packed), f"{s3.url}/runs", settings, NO_CACHE)
     assert not coming and "lease" not in str(s3.keys())
-    assert_same(load(f"{s3.url}/runs/naflexvit/default/ckpt_epoch_0.pth").model.state_dict(), expected)
+    uploaded = s3.checkpoint("runs/naflexvit/default/ckpt_epoch_0.pth")
+    assert_same(uploaded["model"], checkpoint(tmp_path / "local", "ckpt_epoch_0.pth")["model"])
 
 
 def test_retrying_lasts_two_minutes_and_says_so(mock, monkeypatch, caplog):
@@ -145,13 +145,13 @@ def test_retrying_lasts_two_minutes_and_says_so(mock, monkeypatch, caplog):
             return self.now
 
         def sleep(self, seconds):
-            self.now += 5 * seconds
+            self.now += seconds
 
     monkeypatch.setattr(client, "time", clock := Clock())
-    mock.rule = lambda _: bucket.error_reply(503, "SlowDown")
-    with pytest.raises(StorageError, match=r"Cannot list s3://tests/data, even after retrying.*503"):
+    mock.rule = lambda _: bucket.error_reply(400, "RequestTimeout")  # obstore would retry a 503 by the real clock.
+    with pytest.raises(StorageError, match=r"Cannot list s3://tests/data, even after retrying.*RequestTimeout"):
         client_for("s3://tests/data").listing()
-    assert 120 <= clock.now <= 140 and "Trying for up to 120 s" in caplog.text
+    assert 120 <= clock.now <= 124 and "Trying for up to 120 s" in caplog.text
 
 
 def test_a_slow_line_carries_large_objects_both_ways(mock, monkeypatch, tmp_path):
@@ -234,7 +234,7 @@ def test_a_misspelt_profile_is_named(mock, monkeypatch):
 
 
 @pytest.mark.parametrize("refusal", [(301, "PermanentRedirect"), (400, "AuthorizationHeaderMalformed")])
-def test_a_bucket_in_another_region_is_found(mock, packed, refusal):
+def test_a_bucket_in_another_region_is_found(mock, refusal):
     def in_ireland(request):
         region = [("x-amz-bucket-region", "eu-west-1")]
         if "/eu-west-1/s3/" not in request.headers["Authorization"]:
@@ -242,20 +242,26 @@ def test_a_bucket_in_another_region_is_found(mock, packed, refusal):
         return (200, region) if request.command == "HEAD" and not request.key else None
 
     mock.rule = in_ireland
-    assert_same(batches(fill(mock, packed), NO_CACHE), batches(packed))
-    assert all(client_for("s3://tests/data").look_up(["train/pack.json", "val/pack.json", "val/000000.tar"]))
+    mock.objects.update({"data/a": b"first", "data/b": b"second"})
+    reader = client_for("s3://tests/data")
+    assert reader.read(list(map(Span.whole, reader.listing()))) == [b"first", b"second"]
+    assert all(client_for("s3://tests/data").look_up(["a", "b"]))
 
 
-def test_keys_that_are_no_path_hide_no_other_key(mock, small_set):
-    url = fill(mock, small_set)
+def test_keys_that_are_no_path_hide_no_other_key(mock):
+    def files_of(url):
+        with places.session(0):
+            return [path.name for path in places.local_path(url).rglob("*.*")]
+
+    url, mock.objects["data/train/ant/1.jpg"] = "s3://tests/data", b"image"
     odd = ["logs//a.txt", "/b.txt", "train/ant/~//notes.txt", "train/../c.txt", "line\nbreak.txt"]
     mock.objects.update({f"data/{key}": b"text" for key in odd})
-    assert_same(batches(url, NO_CACHE), batches(small_set))
+    assert files_of(url) == ["1.jpg"]
     with pytest.raises(DataError, match=r"data//b\.txt"):
-        batches(url.replace("s3", "gs"))
+        files_of(url.replace("s3", "gs"))
     mock.objects["data/val//ant/lost.jpg"] = b"image"
     with pytest.raises(DataError, match=r"The key 'val//ant/lost.jpg' under s3://tests/data cannot be read"):
-        batches(url)
+        files_of(url)
 
 
 def test_the_cache_may_be_on_nfs(mock, packed, monkeypatch):

@@ -47,7 +47,7 @@ def test_pack_writes_to_a_bucket_with_its_description_last(s3, small_set, packed
     assert_same(batches(url), batches(packed))
 
 
-def test_a_killed_distillation_run_ends_on_an_empty_machine_as_if_undisturbed(s3, packed, tmp_path):
+def test_a_killed_distillation_ends_on_an_empty_machine_as_if_undisturbed(s3, packed, tmp_path, monkeypatch, capsys):
     write_teacher(tmp_path, ["ant", "bee", "cat"])
     settings = {"DISTILL.TEACHER": tmp_path / "teacher.yaml", "DISTILL.SAVE_MISSING": True, "TRAIN.SAVE_STEPS": 2}
     settings |= {"DISTILL.TARGET": ["logits", "patches"], "TRAIN.EPOCHS": 3, "TRAIN.KEEP_CHECKPOINTS": 1}
@@ -68,7 +68,10 @@ def test_a_killed_distillation_run_ends_on_an_empty_machine_as_if_undisturbed(s3
         wait_until(is_stuck.is_set, process)
     s3.proxy.fault = lambda *_: None
     shutil.rmtree(tmp_path / "cache")
-    printed = launch(*args, "DATA.REMOTE_CACHE_GB", 0, script="tests/helpers/programs/impatient.py")
+    monkeypatch.setattr(uploads, "SECONDS_UNTIL_STALE", 0)
+    capsys.readouterr()
+    main([*args, "DATA.REMOTE_CACHE_GB", "0"])
+    printed = capsys.readouterr().out
     assert f"Resuming from {s3.url}/runs/naflexvit/default/ckpt_step_8_epoch_1.pth" in printed
     assert "The teacher:" not in printed
 
@@ -106,7 +109,11 @@ def test_a_store_in_a_bucket_grows_on_two_ranks(s3, tmp_path):
         ]
         assert_same(*taught, rtol=0, atol=0.02)
         layouts.write(data, {f"train/ant/new{number}.jpg": layouts.encoded(number) for number in range(4)})
-    assert "epoch_1.1.logits" in s3.keys("store/")
+    # A reader takes the manifest, and each segment's logits, as a sign that what belongs to it is there.
+    written = [path.partition("/store/")[2] for method, path in s3.proxy.requests if method == "PUT"]
+    assert written.index("teacher_splits.json") < written.index("manifest.json") < written.index("epoch_0.logits")
+    assert written.index("images_1.ids") < written.index("epoch_0.1.logits")
+    assert written.index("epoch_1.1.members") < written.index("epoch_1.1.logits")
 
 
 def test_a_second_writer_is_kept_out_and_a_signal_waits_for_the_upload(s3, packed, monkeypatch, tmp_path):
