@@ -6,7 +6,6 @@ python benchmarks/growing_store.py scale             # a synthetic index and sto
 
 import argparse
 import importlib
-import json
 import os
 import random
 import re
@@ -15,7 +14,7 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +27,15 @@ from benchmarks.runs import Run, execute_all, mean_and_each, seeded
 from benchmarks.small_model import BACKBONE, MOBILE, linked, with_wrong_labels
 from vitkiln.config import load_config
 from vitkiln.data import ImageDataset, build_loader
-from vitkiln.data.augment.recipe import build_recipe, config_framing
 from vitkiln.data.resolve import open_as_given
 from vitkiln.data.sources.identity import NO_MATCH, with_ids
 from vitkiln.data.sources.index import IDENTITY
-from vitkiln.data.store.manifest import IMAGE_COUNT, MANIFEST, Manifest, describe_content
-from vitkiln.data.store.probes import take_probes
+from vitkiln.data.store.manifest import IMAGE_COUNT, MANIFEST
+from vitkiln.data.store.probes import sample_rendering
 from vitkiln.data.store.segments import segment_path
-from vitkiln.data.store.store import LogitStore
+from vitkiln.data.store.store import LogitStore, StoreSettings
 from vitkiln.data.store.stored_images import StoredImages, list_path
-from vitkiln.data.store.writer import plan_segment
+from vitkiln.data.store.writer import new_manifest, plan_segment
 from vitkiln.utils.arrays import write_array
 
 RELABELLED, DELETED, SEGMENTS = 15, 5, 10
@@ -93,7 +91,7 @@ def generate_store(root: Path) -> None:
     config, folder, generator = config_of(root, True), root / "store", np.random.default_rng(0)
     dataset = open_as_given(config, trains=True).train
     assert isinstance(dataset, ImageDataset)
-    count, step, recipe = len(dataset), len(dataset) // 100, build_recipe(config)
+    count, step = len(dataset), len(dataset) // 100
     match = generator.permutation(np.append(np.arange(count), np.full(step, NO_MATCH))).astype(np.int32)
     contents = np.zeros(len(match), IDENTITY)
     contents["checksum"] = np.arange(len(match))
@@ -103,22 +101,26 @@ def generate_store(root: Path) -> None:
     for number, rows in enumerate(np.split(contents, ends[:-1])):
         write_array(list_path(folder, number), rows)
     StoredImages(folder, "").save_match(dataset, match)
-    content = describe_content(config, recipe, dataset) | {IMAGE_COUNT: int(ends[0])}
-    probes = take_probes(dataset, recipe, int(ends[0]), match)
-    manifest = Manifest({"name": "none"}, 10, content, "", asdict(config_framing(config)), dataset.classes, probes)
-    (folder / MANIFEST).write_text(json.dumps(asdict(manifest)))
+    settings = replace(StoreSettings.from_config(config), topk=10)
+    manifest = replace(
+        new_manifest(settings, dataset, {"name": "none"}, {"logits": len(dataset.classes)}, 0),
+        content=settings.describe_views(settings.recipe, dataset) | {IMAGE_COUNT: int(ends[0])},
+        fingerprint="",
+        probes=sample_rendering(dataset, settings.recipe, int(ends[0]), match),
+    )
+    (folder / MANIFEST).write_bytes(manifest.to_json())
 
-    store, gone = LogitStore(dataset, config), np.flatnonzero(match == NO_MATCH)
+    store, gone = LogitStore(dataset, settings), np.flatnonzero(match == NO_MATCH)
     for number, end in enumerate(ends):
-        is_live = (np.arange(len(match)) < end) & (match != NO_MATCH)
-        is_live[gone[gone < end][number * len(gone) // (SEGMENTS - 1) :]] = True
-        store.match = np.where(is_live, np.cumsum(is_live) - 1, NO_MATCH).astype(np.int32)
-        store.dataset = range(int(is_live.sum()))  # type: ignore[assignment]  # A plan needs only its length.
+        is_present = (np.arange(len(match)) < end) & (match != NO_MATCH)
+        is_present[gone[gone < end][number * len(gone) // (SEGMENTS - 1) :]] = True
+        store.match = np.where(is_present, np.cumsum(is_present) - 1, NO_MATCH).astype(np.int32)
+        store.dataset = range(int(is_present.sum()))  # type: ignore[assignment]  # A plan needs only its length.
         for epoch in range(config.TRAIN.EPOCHS):
             planned = plan_segment(store, epoch)
             assert planned is not None
             if number:
-                write_array(segment_path(folder, epoch, number, "members"), planned.members)
+                write_array(segment_path(folder, epoch, number, "members"), planned.images)
             with open(segment_path(folder, epoch, number), "wb") as file:
                 file.truncate(store.length_of(planned.segment) * store.formats["logits"].dtype.itemsize)
 

@@ -8,18 +8,19 @@ import torch
 from torch.utils.data import Dataset, Sampler, default_collate
 from yacs.config import CfgNode
 
-from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.data.build import Preprocessing
+from vitkiln.data.datasets.custom import as_pixels
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.labels.base import UNLABELLED
 from vitkiln.data.loading.batch import to_batch
 from vitkiln.data.loading.builder import BatchBuilder, TrainRenderer
 from vitkiln.data.loading.parts import Prompts, StoredLogits
 from vitkiln.data.loading.prefetch import Prefetcher
-from vitkiln.data.loading.stacking import stack_images
+from vitkiln.data.render.canvas import empty_uint8
 from vitkiln.data.sampling.plan import Step, epoch_content, padded_length, replayed_epoch
 from vitkiln.data.sampling.samplers import BatchRequest
-from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
-from vitkiln.data.store.store import check_epochs, open_store, reusable_epochs
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES
+from vitkiln.data.store.store import open_store
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import KeyedRng
@@ -83,20 +84,18 @@ class DistillDataset(Dataset[tuple[Any, torch.Tensor, Any]]):
     def __init__(self, dataset: Images, config: CfgNode) -> None:
         if (store := open_store(dataset, config)) is None:
             raise DataError("DistillDataset needs a store in DISTILL.TEACHER_LOGITS_PATH.")
-        self._order, self._outputs = store.order(), taught_outputs(config)
-        check_epochs(store, self._order, config)
-        self.store, self._stored = store, StoredLogits(store.reader(self._outputs))
+        self.store, self._order, self._outputs = store, store.order(), store.settings.targets.outputs
+        preprocessing, self._stored = Preprocessing.from_config(config), StoredLogits(store.reader(self._outputs))
         renderer = TrainRenderer(store.recipe)
-        self._builder = BatchBuilder(store.dataset, build_input_format(config), renderer, [self._stored])
-        self._shape, self._smoothing = eval_shape(config), config.MODEL.LABEL_SMOOTHING
-        self._reusable = reusable_epochs(store, config)
+        self._builder = BatchBuilder(store.dataset, preprocessing.input_format, renderer, [self._stored])
+        self._shape, self._smoothing = preprocessing.shape, config.MODEL.LABEL_SMOOTHING
         # These lie in shared memory, so that persistent workers see `set_epoch`.
         self._epoch = torch.zeros((), dtype=torch.int64).share_memory_()
         self._positions_and_ids = torch.zeros(2, len(self), dtype=torch.int64).share_memory_()
         self.set_epoch(config.TRAIN.START_EPOCH)
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = replayed_epoch(epoch, self._reusable)
+        epoch = replayed_epoch(epoch, self.store.reusable_epochs)
         self._epoch.fill_(epoch)
         self._positions_and_ids.numpy()[:] = self._order.views(epoch).at(np.arange(len(self)))
 
@@ -138,15 +137,36 @@ class MultiImageCollate:
         for field in fields:
             values = [sample[field] for sample in samples]
             try:
-                batch[field] = (
-                    stack_images(values) if field in self.images else _stack(values) if field in self.labels else values
-                )
+                if field in self.images:
+                    batch[field] = _stack_images(values)
+                else:
+                    batch[field] = _stack_labels(values) if field in self.labels else values
             except DataError as error:
                 raise DataError(f"Field {field!r}: {error}") from None
         return batch if keyed else tuple(batch.values())
 
 
-def _stack(labels: list[Any]) -> Any:
+def _stack_images(images: Sequence[Any]) -> torch.Tensor:
+    """Return uint8 `[B, C, H, W]`, or `[B, N, C, H, W]` for lists of N. Arrays and PIL images give channels-last."""
+    if isinstance(images[0], list | tuple):
+        if len(set(map(len, images))) > 1:
+            raise DataError("the samples hold different numbers of images")
+        flat = _stack_images([image for of_sample in images for image in of_sample])
+        return flat.view(len(images), -1, *flat.shape[1:])
+    arrays = [as_pixels(image) for image in images]
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise DataError(f"the images differ in height, width or channels: {sorted(shapes)[:3]}")
+    height, width, channels = arrays[0].shape
+    if isinstance(images[0], torch.Tensor):
+        batch = empty_uint8(len(arrays), channels, height, width)
+    else:
+        batch = empty_uint8(len(arrays), height, width, channels).permute(0, 3, 1, 2)
+    for slot, array in zip(batch.numpy().transpose(0, 2, 3, 1), arrays, strict=True):
+        np.copyto(slot, array)
+    return batch
+
+
+def _stack_labels(labels: list[Any]) -> Any:
     # default_collate would turn a batch of lists into a list of batches.
     return torch.tensor(labels) if isinstance(labels[0], list | tuple) else default_collate(labels)
 
@@ -163,7 +183,7 @@ class PromptCollate:
         # A user's DataLoader gives no position to key the draw by, so draw from the generator that it has seeded.
         draws = [KeyedRng("template", int(torch.randint(1 << 62, ())))] * len(samples)
         ids, mask = torch.from_numpy(self.prompts.for_samples(labels, captions, draws))
-        images = stack_images([sample[0] for sample in samples])
+        images = _stack_images([sample[0] for sample in samples])
         return {
             "input_images": images,
             "input_ids_text": ids,

@@ -11,7 +11,7 @@ import torch
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, set_value
-from vitkiln.data.augment.recipe import SMALL_IMAGE, Recipe, build_recipe
+from vitkiln.data.augment.views import SMALL_IMAGE, Recipe
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.inspection import DECODING_KEYS, WHITE_LEVEL
@@ -30,8 +30,7 @@ from vitkiln.data.sampling.plan import EpochOrder, ShapeSchedule, StepKind, nafl
 from vitkiln.data.sampling.samplers import EvalSampler, StepSampler, SweepSampler
 from vitkiln.data.shapes import Patches, Shape, Square
 from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, leave_out_trained
-from vitkiln.data.store.outputs import taught_outputs
-from vitkiln.data.store.store import LogitStore, check_epochs, open_store, reusable_epochs
+from vitkiln.data.store.store import LogitStore, open_store
 from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION
 from vitkiln.utils.distributed import rank_and_world
 from vitkiln.utils.errors import DataError
@@ -83,7 +82,7 @@ def build_loader(
     teacher: CfgNode | None = None,
     state: dict[str, Any] | None = None,
 ) -> tuple[Images | None, Images, TrainLoader | None, EvalLoader, None]:
-    """Returns `dataset_train, dataset_val, loader_train, loader_val, mixup_fn`, and sets `MODEL.NUM_CLASSES`.
+    """Return `dataset_train, dataset_val, loader_train, loader_val, mixup_fn`, and set `MODEL.NUM_CLASSES`.
 
     `mixup_fn` is always None, because the loader mixes. Under `EVAL_MODE` or `THROUGHPUT_MODE`, the training set and
     its loader are None too.
@@ -117,7 +116,7 @@ def build_loader(
         return train, val, build_train_loader(config, train, teacher, store=store), build_eval_loader(config, val)
 
     def take_split_of(state: dict[str, Any]) -> None:
-        """The caller already holds the data sets and loaders, so they change in place."""
+        """Switch to the split that a state was saved with. The caller holds the loaders, so they change in place."""
         earlier = split_of_state(state, followed, dataset_train is not None or bool(config.DATA.FACTORY))
         if earlier and describe_images((rebuilt := build(earlier, state))[0]) == state["plan"]["training images"]:
             for old, new in zip(built, rebuilt, strict=True):
@@ -132,9 +131,9 @@ def build_loader(
 
 
 def keep_copies(loader: TrainLoader, val_loader: EvalLoader) -> None:
-    """Starts to copy what they read from a bucket to this machine. A store comes first, since it is the smallest."""
+    """Start to copy what they read from a bucket to this machine. A store comes first, since it is the smallest."""
     if loader.store:
-        loader.store.keep_copies()
+        loader.store.storage.keep_copies(loader.store.paths())
     for dataset in (val_loader.dataset, loader.dataset):
         if isinstance(dataset, ImageDataset) and not isinstance(dataset, CachedImages):
             dataset.source.keep_copies()
@@ -147,30 +146,26 @@ def build_train_loader(
     extra_parts: Sequence[BatchPart] = (),
     store: LogitStore | None = None,
 ) -> TrainLoader:
-    """With a `store`, `dataset` is the store's."""
-    recipe, parts, reusable = build_recipe(config), list(extra_parts), []
-    order = store.order() if store else recipe.epoch_order(dataset)
+    """Return the loader of augmented batches. With a `store`, `dataset` must be the store's."""
+    parts, options = list(extra_parts), build_loader_options(config)
     if store:
-        recipe, reusable = store.recipe, reusable_epochs(store, config)
-        parts.append(StoredLogits(store.reader(taught_outputs(config))))
-        check_epochs(store, order, config)
-    elif teacher:
-        parts.append(teacher_input(teacher))
+        recipe, order, reusable = store.recipe, store.order(), store.reusable_epochs
+        parts.append(StoredLogits(store.reader(store.settings.targets.outputs)))
+    else:
+        recipe = Recipe.from_config(config)
+        order, reusable = recipe.epoch_order(dataset), []
+        if teacher:
+            parts.append(Preprocessing.from_config(teacher).as_teacher_input())
     if config.TEXT.ENABLED:
         parts.append(TextPart(build_prompts(config, dataset.classes), recipe.seed, few_shapes=config.COMPILE))
     elif not dataset.added_unlabelled:
         parts.append(RequiredLabels(dataset))
-    builder = BatchBuilder(
-        dataset, build_input_format(config), TrainRenderer(recipe), parts, config.DATA.MAX_BAD_IMAGES
-    )
     sampler = _build_step_sampler(config, dataset, order, reusable)
-    if config.TRAIN.SIZE_SCHEDULE or config.DATA.NAFLEX.TOKEN_DROP:
-        sampler.reshape_with(build_shape_schedule(config))
     if config.DATA.DECODED_CACHE:
-        builder.dataset = with_decoded_cache(dataset, config, build_loader_options(config))
-    loader = TrainLoader(builder, sampler, build_loader_options(config), config.MODEL.LABEL_SMOOTHING)
-    loader.segments = store.segments if store and store.lists_images else ()
-    return loader
+        dataset = with_decoded_cache(dataset, config, options)
+    input_format = Preprocessing.from_config(config).input_format
+    builder = BatchBuilder(dataset, input_format, TrainRenderer(recipe), parts, config.DATA.MAX_BAD_IMAGES)
+    return TrainLoader(builder, sampler, options, config.MODEL.LABEL_SMOOTHING)
 
 
 def build_eval_loader(
@@ -181,54 +176,55 @@ def build_eval_loader(
     alone: bool = False,
     max_bad_images: int = 0,
 ) -> EvalLoader:
-    """`other_crops` are for the renderings that `parts` add. If `alone`, this rank gets every image."""
+    """Return a loader that gives each image once over all ranks or, if `alone`, on this rank.
+
+    `other_crops` are for the renderings that `parts` add.
+    """
+    preprocessing, batch_size = Preprocessing.from_config(config), config.DATA.BATCH_SIZE
     parts = list(parts) if dataset.added_unlabelled else [*parts, RequiredLabels(dataset)]
-    renderer = EvalRenderer([build_eval_crop(config), *other_crops])
-    builder = BatchBuilder(dataset, build_input_format(config), renderer, parts, max_bad_images)
+    renderer = EvalRenderer([preprocessing.crop, *other_crops])
+    builder = BatchBuilder(dataset, preprocessing.input_format, renderer, parts, max_bad_images)
     sampler: EvalSampler | WholeStream
     if isinstance(dataset, StreamImages):
-        sampler = WholeStream(builder, dataset, eval_shape(config), config.DATA.BATCH_SIZE)
-    elif config.DATA.ASPECT_BUCKETS:
-        sampler = BucketEvalSampler(
-            Buckets(dataset, config.DATA.ASPECT_BUCKETS, eval_size(config)), config.DATA.BATCH_SIZE, alone
-        )
+        sampler = WholeStream(builder, dataset, preprocessing.shape, batch_size)
+    elif preprocessing.aspect_buckets:
+        buckets = Buckets(dataset, preprocessing.aspect_buckets, preprocessing.size)
+        sampler = BucketEvalSampler(buckets, batch_size, alone)
     else:
-        sampler = EvalSampler(len(dataset), eval_shape(config), config.DATA.BATCH_SIZE, alone)
+        sampler = EvalSampler(len(dataset), preprocessing.shape, batch_size, alone)
     return Loader(builder, sampler, build_loader_options(config))
 
 
 def build_sweep_loader(
     dataset: Images, recipe: Recipe, teacher: CfgNode, parts: Sequence[BatchPart]
 ) -> Loader[SweepSampler]:
-    """For saving and checking logits: a store's views, at the teacher's size and normalisation."""
-    renderer = TrainRenderer(recipe)
-    builder = BatchBuilder(dataset, build_input_format(teacher), renderer, parts, teacher.DATA.MAX_BAD_IMAGES)
-    sampler = SweepSampler(recipe.mixing is not None, eval_shape(teacher), teacher.DATA.BATCH_SIZE)
+    """Return the loader for saving and checking logits: a store's views, at the teacher's size and normalisation."""
+    preprocessing, data = Preprocessing.from_config(teacher), teacher.DATA
+    builder = BatchBuilder(dataset, preprocessing.input_format, TrainRenderer(recipe), parts, data.MAX_BAD_IMAGES)
+    sampler = SweepSampler(recipe.mixing is not None, preprocessing.shape, data.BATCH_SIZE)
     return Loader(builder, sampler, build_loader_options(teacher))
 
 
 def _build_step_sampler(config: CfgNode, dataset: Images, order: EpochOrder, reusable: list[int]) -> StepSampler:
-    if order.pair and (global_batch(config) % 2 or config.DATA.BATCH_SIZE < 2):
-        raise DataError(f"DATA.BATCH_SIZE is {config.DATA.BATCH_SIZE}, but Mixup and CutMix need pairs: make it even.")
-    kinds, accumulation = _build_step_kinds(config, order.pair), config.TRAIN.ACCUMULATION_STEPS
-    if config.DATA.ASPECT_BUCKETS:
-        buckets = Buckets(dataset, config.DATA.ASPECT_BUCKETS, config.DATA.IMG_SIZE)
-        return BucketStepSampler(buckets, order, kinds, accumulation, reusable)
-    return StepSampler(order, kinds, accumulation, reusable)
-
-
-def _build_step_kinds(config: CfgNode, pair: bool) -> tuple[StepKind, ...]:
-    naflex, batch = config.DATA.NAFLEX, global_batch(config)
-    if not naflex.ENABLED:
-        return (StepKind(Square(config.DATA.IMG_SIZE), batch),)
-    sizes = naflex.PATCH_SIZE_CHOICES or [naflex.PATCH_SIZE]
-    weights = dict.fromkeys(sizes, 0.0)  # A size may be listed twice.
-    for size, weight in zip(sizes, naflex.PATCH_SIZE_PROBS or [1.0] * len(sizes), strict=True):
-        weights[size] += weight
-    return naflex_step_kinds(batch, naflex.TRAIN_SEQ_LENS, weights, flat=not naflex.PATCH_SIZE_CHOICES, pair=pair)
+    data, naflex, batch = config.DATA, config.DATA.NAFLEX, global_batch(config)
+    if order.pair and (batch % 2 or data.BATCH_SIZE < 2):
+        raise DataError(f"DATA.BATCH_SIZE is {data.BATCH_SIZE}, but Mixup and CutMix need pairs: make it even.")
+    kinds = [StepKind(Square(data.IMG_SIZE), batch)]
+    if naflex.ENABLED:
+        sizes = naflex.PATCH_SIZE_CHOICES or [naflex.PATCH_SIZE]
+        weights = dict.fromkeys(sizes, 0.0)  # A size may be listed twice.
+        for size, weight in zip(sizes, naflex.PATCH_SIZE_PROBS or [1.0] * len(sizes), strict=True):
+            weights[size] += weight
+        flat = not naflex.PATCH_SIZE_CHOICES
+        kinds = naflex_step_kinds(batch, naflex.TRAIN_SEQ_LENS, weights, flat=flat, pair=order.pair)
+    plan = (order, kinds, build_shape_schedule(config), config.TRAIN.ACCUMULATION_STEPS, reusable)
+    if data.ASPECT_BUCKETS:
+        return BucketStepSampler(Buckets(dataset, data.ASPECT_BUCKETS, data.IMG_SIZE), *plan)
+    return StepSampler(*plan)
 
 
 def build_shape_schedule(config: CfgNode) -> ShapeSchedule:
+    """Return how the input grows during the run, in steps that the model can take."""
     # A ViT needs whole patches. Convolutional networks halve the size several times.
     in_name = re.search(r"_patch(\d+)", config.MODEL.TIMM.NAME)
     multiple = 16 if config.DATA.IMG_SIZE >= 64 else 4
@@ -248,7 +244,7 @@ def build_prompts(config: CfgNode, classes: Sequence[str]) -> Prompts:
 
 
 def global_batch(config: CfgNode) -> int:
-    """Images in one optimiser step, over all ranks; for NaFlex, at the longest sequence length."""
+    """Return the images in one optimiser step, over all ranks; for NaFlex, at the longest sequence length."""
     return int(config.DATA.BATCH_SIZE * config.TRAIN.ACCUMULATION_STEPS * rank_and_world()[1])
 
 

@@ -5,16 +5,16 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from vitkiln.data import Loader
 from vitkiln.data.build import build_sweep_loader
 from vitkiln.data.loading.batch import Batch
+from vitkiln.data.loading.loader import Loader
 from vitkiln.data.loading.parts import StoredLogits
 from vitkiln.data.sampling.samplers import SweepSampler
-from vitkiln.data.store.manifest import read_manifest, store_folder
+from vitkiln.data.store.manifest import read_manifest
 from vitkiln.data.store.outputs import EMBEDDING, PATCHES
 from vitkiln.data.store.patches import FeatureMap, PatchFormat, projection_on, sample_tokens
 from vitkiln.data.store.records import TopK, TopKFormat
-from vitkiln.data.store.store import LogitStore, check_complete, epochs_to_store
+from vitkiln.data.store.store import LogitStore, StoreSettings
 from vitkiln.engine.inference.evaluate import checked_finite
 from vitkiln.engine.resolve import resolve_for_teacher
 from vitkiln.engine.teacher.members import teacher_changes, warn_of_students_flags
@@ -24,6 +24,7 @@ from vitkiln.utils.errors import RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.meters import RunningSums
 from vitkiln.utils.random import KeyedRng
+from vitkiln.utils.storage.places import local_path
 
 # One view's KL may be this many times the tolerance. The mean alone would hide a few views that are entirely wrong.
 OUTLIER_FACTOR = 25
@@ -33,13 +34,14 @@ def run(job: Job) -> None:
     config = job.config
     if not config.DISTILL.TEACHER_LOGITS_PATH:
         raise RunError("check-logits needs a store: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
-    warn_of_students_flags(config, job.args)
-    read_manifest(store_folder(config))  # Without a store, say so before loading the teacher.
+    if config.DISTILL.TEACHER:
+        warn_of_students_flags(job.args)
+    read_manifest(local_path(config.DISTILL.TEACHER_LOGITS_PATH))  # Without a store, say so before loading the teacher.
     resolved = resolve_for_teacher(config, job.device, job.reader, scores=False)
     config, teacher, train = resolved.config, resolved.teacher, resolved.train_set
     assert teacher is not None and train is not None
-    store = LogitStore(train, config)
-    wanted = epochs_to_store(config)
+    store = LogitStore(train, StoreSettings.from_config(config))
+    wanted = store.settings.epochs_to_save()
     epochs = [epoch for epoch in store.epochs if epoch in wanted]
     if not epochs:
         raise RunError(f"{store.folder} has no complete epoch from {wanted[0]} to {wanted[-1]}. Run save-logits.")
@@ -48,9 +50,9 @@ def run(job: Job) -> None:
     if teacher.widths != store.manifest.widths:
         raise RunError(f"{store.folder} does not match this teacher, whose features have another width.")
     store.require_images()
-    problems, order = teacher_changes(store.manifest, teacher.identity()), store.order()
-    check_complete(order, epochs)
+    store.require_complete(epochs)
 
+    problems, order = teacher_changes(store.manifest, teacher.identity()), store.order()
     parts = [*teacher.other_inputs, StoredLogits(store.reader(store.manifest.outputs))]
     loader = build_sweep_loader(store.dataset, store.recipe, teacher.config, parts)
     for epoch in epochs:
@@ -65,6 +67,7 @@ def run(job: Job) -> None:
 def _check_epoch(
     store: LogitStore, epoch: int, loader: Loader[SweepSampler], teacher: Teacher, tolerance: float
 ) -> list[str]:
+    """Log how well each output agrees with the store, and return a line for each that agrees too little."""
     sums, problems = {output: RunningSums(loader.device) for output in store.formats}, []
     for batch, outputs in teacher.run_over(loader, f"epoch {epoch}"):
         for output, fresh in checked_finite(outputs, batch, loader.dataset, "teacher").items():
@@ -92,7 +95,10 @@ def _check_epoch(
 def _compare_patches(
     batch: Batch, fresh: FeatureMap, format: PatchFormat, epoch: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The cosine includes what compression loses. The error counts only what goes beyond the nearest of its levels."""
+    """Return each view's cosine and error.
+
+    The cosine includes what compression loses. The error counts only what goes beyond the nearest of its levels.
+    """
     stored, projection = batch.teacher_patches, projection_on(format.projection, fresh.tokens.device)
     assert stored is not None
     tokens = sample_tokens(fresh, format.tokens, epoch, batch.positions.cpu().numpy()).tokens
@@ -104,7 +110,7 @@ def _compare_patches(
 
 
 def _compare(batch: Batch, fresh: torch.Tensor, output: str) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each view's agreement with its stored output, and its error."""
+    """Return each view's agreement with its stored output, and its error."""
     if output != EMBEDDING and batch.teacher_top is not None:
         return fresh.argmax(1) == batch.teacher_top.classes[:, 0], _divergence(batch.teacher_top, fresh.log_softmax(1))
     stored = batch.teacher_embeddings if output == EMBEDDING else batch.teacher_logits
@@ -115,7 +121,7 @@ def _compare(batch: Batch, fresh: torch.Tensor, output: str) -> tuple[torch.Tens
 
 
 def _slots_to_check(length: int, epoch: int, samples: int) -> NDArray[np.int64]:
-    """All of an epoch's, or about `samples` of them in whole pairs from all over it."""
+    """Return all of an epoch's slots, or about `samples` of them in whole pairs from all over it."""
     if not 0 < samples < length:
         return np.arange(length)
     pairs = np.sort(KeyedRng("check", epoch).permutation(length // 2)[: (samples + 1) // 2])
@@ -123,7 +129,7 @@ def _slots_to_check(length: int, epoch: int, samples: int) -> NDArray[np.int64]:
 
 
 def _divergence(stored: TopK[torch.Tensor], fresh: torch.Tensor) -> torch.Tensor:
-    """The KL from stored to fresh. All classes outside the stored top K count as one, since the store knows no more."""
+    """Return the KL from stored to fresh. The classes outside the top K count as one, as they do in the store."""
     classes = stored.classes.long()
     fresh_rest = fresh.scatter(1, classes, -1e4).logsumexp(1, keepdim=True)
     fresh = torch.cat([fresh.gather(1, classes), fresh_rest], dim=1)

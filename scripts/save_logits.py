@@ -13,5 +13,6 @@ def run(job: Job) -> None:
     from_checkpoint = not job.args.cfg and origin_of(config, "DISTILL.TEACHER_LOGITS_PATH") == job.args.resume
     if not config.DISTILL.TEACHER_LOGITS_PATH or from_checkpoint:
         raise RunError("save-logits needs a folder: --opts DISTILL.TEACHER_LOGITS_PATH DIR")
-    warn_of_students_flags(config, job.args)
+    if config.DISTILL.TEACHER:
+        warn_of_students_flags(job.args)
     save_store(config, job.device, job.reader, job.args.dry_run)

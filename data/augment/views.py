@@ -1,24 +1,147 @@
-"""A view is every random choice for one sample: its crop, flips, operations, mixing and erasing.
+"""The augmentation settings, and the views that are drawn from them.
 
-Lengths are fractions of the frame, so one view can be rendered at any size and still show the same content.
+A view is every random choice for one sample: its crop, flips, operations, mixing and erasing. Lengths are fractions of
+the frame, so one view can be rendered at any size and still show the same content.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from yacs.config import CfgNode
 
-from vitkiln.data.augment.recipe import Mixing, Op, Recipe, draw_ops
+from vitkiln.data.augment.policy import Op, Policy, draw_policy_ops, parse_policy
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.sampling.plan import EpochOrder, expected_counts
 from vitkiln.data.shapes import Box
 from vitkiln.utils.random import KeyedRng
 
+SMALL_IMAGE = 32  # Up to this `IMG_SIZE`, as in Swin, images are shifted a little and never cropped at random.
 PADDING = 4
 ERASE_AREA = (0.02, 1 / 3)
 ERASE_RATIO = (0.3, 1 / 0.3)
 _ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Mixing:
+    mixup: float
+    cutmix: float
+    cutmix_minmax: tuple[float, float] | None
+    probability: float
+    switch_probability: float
+    mode: str
+
+
+@dataclass(frozen=True)
+class Erasing:
+    probability: float
+    mode: str
+    max_count: int
+    by_patch: bool
+
+
+class Framing(NamedTuple):
+    """What the model's input decides: the rule for small images, the blur, and the crop under `AUG.NO_AUG`.
+
+    A logit store records it, so that a student with another input still sees the views that the teacher saw.
+    """
+
+    reference_size: int  # Padding and blur are given in pixels at this size, and scale with the frame.
+    keeps_aspect: bool
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The augmentation settings in effect. Together with the data, they decide every view."""
+
+    seed: int
+    sampling: str
+    framing: Framing
+    augments: bool = False  # The defaults from here on are those of `AUG.NO_AUG`.
+    repeats: int = 1
+    scale: tuple[float, float] = (1.0, 1.0)
+    ratio: tuple[float, float] = (1.0, 1.0)
+    follow_aspect: bool = False
+    hflip: float = 0.0
+    vflip: float = 0.0
+    policy: Policy | None = None
+    jitter: float = 0.0
+    jitter_probability: float = 0.0
+    grayscale_probability: float = 0.0
+    blur_probability: float = 0.0
+    mixing: Mixing | None = None
+    erasing: Erasing | None = None
+
+    @classmethod
+    def from_config(cls, config: CfgNode) -> "Recipe":
+        aug, data = config.AUG, config.DATA
+        framing = Framing(data.IMG_SIZE, bool(data.NAFLEX.ENABLED or data.ASPECT_BUCKETS or aug.CROP_FOLLOWS_ASPECT))
+        if aug.NO_AUG:
+            return cls(data.SEED, data.SAMPLING, framing)
+        policy = parse_policy(aug.AUTO_AUGMENT)
+        # As in timm, a policy replaces colour jitter, except for DeiT III's `3a`.
+        jitters = policy is None or "3a" in aug.AUTO_AUGMENT
+        # With a store, the merge has turned `batch` into `pair`, unless a program assigned the store's path afterwards.
+        per_pair = aug.MIXUP_MODE == "pair2" or (aug.MIXUP_MODE == "batch" and config.DISTILL.TEACHER_LOGITS_PATH)
+        mixing = Mixing(
+            mixup=aug.MIXUP,
+            cutmix=1.0 if aug.CUTMIX_MINMAX else aug.CUTMIX,
+            cutmix_minmax=tuple(aug.CUTMIX_MINMAX) if aug.CUTMIX_MINMAX else None,
+            probability=aug.MIXUP_PROB,
+            switch_probability=aug.MIXUP_SWITCH_PROB,
+            mode="pair" if per_pair else aug.MIXUP_MODE,
+        )
+        return cls(
+            seed=data.SEED,
+            sampling=data.SAMPLING,
+            framing=framing,
+            augments=True,
+            repeats=aug.REPEATS,
+            scale=tuple(aug.SCALE),
+            ratio=tuple(aug.RATIO),
+            follow_aspect=aug.CROP_FOLLOWS_ASPECT,
+            hflip=aug.HFLIP,
+            vflip=aug.VFLIP,
+            policy=policy,
+            jitter=aug.COLOR_JITTER if jitters else 0.0,
+            jitter_probability=aug.COLOR_JITTER_PROB,
+            grayscale_probability=aug.GRAYSCALE_PROB,
+            blur_probability=aug.GAUSSIAN_BLUR_PROB,
+            mixing=mixing if mixing.probability > 0 and (mixing.mixup > 0 or mixing.cutmix > 0) else None,
+            erasing=Erasing(aug.REPROB, aug.REMODE, aug.RECOUNT, aug.REUNIT == "patch") if aug.REPROB > 0 else None,
+        )
+
+    @cached_property
+    def crop(self) -> Literal["centre", "whole", "shift", "random"]:
+        """How an image is cropped. `shift` pads and crops, as for CIFAR."""
+        if self.augments:
+            return "shift" if self.framing.reference_size <= SMALL_IMAGE else "random"
+        return "whole" if self.framing.keeps_aspect else "centre"
+
+    def stages(self) -> dict[str, bool]:
+        """Return whether each stage is on. A key names its stage in config.py, as its `view`.
+
+        A logit store records and compares only the keys of stages that are on. So give a new augmentation a stage of
+        its own, and the stores that were saved without it stay valid.
+        """
+        return {
+            "always": True,
+            "augmentation": self.augments,
+            "random crop": self.crop == "random",
+            "jitter": self.jitter > 0,
+            "mixing": self.mixing is not None,
+            "repeats": self.repeats > 1,
+            "erasing": self.erasing is not None,
+        }
+
+    def epoch_order(self, dataset: Images) -> EpochOrder:
+        counts = expected_counts(dataset, self.sampling)
+        return EpochOrder(len(dataset), self.seed, self.mixing is not None, self.repeats, counts)
 
 
 class Mix(NamedTuple):
@@ -50,7 +173,7 @@ class View:
 
 
 def draw_view(recipe: Recipe, epoch: int, position: int, aspect: float, step_start: int = 0) -> View:
-    """The view at a position, of an image whose width over height is `aspect`.
+    """Draw the view at a position, of an image whose width over height is `aspect`.
 
     `step_start` is the first position of its step. Only `MIXUP_MODE: batch`, which draws once per step, uses it.
     """
@@ -59,7 +182,7 @@ def draw_view(recipe: Recipe, epoch: int, position: int, aspect: float, step_sta
 
 
 def draw_uncropped_views(recipe: Recipe, epoch: int, positions: Sequence[int], step_start: int) -> list[View]:
-    """Everything but the crops, which depend on the images.
+    """Draw everything but the crops, which depend on the images.
 
     A batch's draws are faster in one go than between pixel operations, which push this code out of the CPU's caches.
     """
@@ -77,18 +200,18 @@ def _draw_view(recipe: Recipe, place: tuple[int, int, int], mix: Mix | None) -> 
     hflip, vflip, bilinear = frame.chance(recipe.hflip), frame.chance(recipe.vflip), frame.chance(0.5)
     shift = (0.0, 0.0)
     if recipe.crop == "shift":
-        across, down = ((frame.below(2 * PADDING + 1) - PADDING) / recipe.reference_size for _ in range(2))
+        across, down = ((frame.below(2 * PADDING + 1) - PADDING) / recipe.framing.reference_size for _ in range(2))
         shift = (across, down)
     return View(Box(), shift, hflip, vflip, _draw_ops(recipe, place), mix, _draw_erase(recipe, place), bilinear, place)
 
 
 def draw_crop(recipe: Recipe, epoch: int, position: int, aspect: float) -> Box:
-    """The crop of that view alone, which is all that a decoder needs to know."""
+    """Draw only the crop of that view, which is all that a decoder needs to know."""
     return _draw_crop(recipe, aspect, KeyedRng("crop", recipe.seed, epoch, position))
 
 
 def draw_kept_tokens(seed: int, epoch: int, position: int, count: int, kept: int) -> NDArray[np.int64]:
-    """Which of an image's `count` patches survive token dropping, in rising order.
+    """Draw which of an image's `count` patches survive token dropping, in rising order.
 
     The last one always does, because timm infers an image's grid from the largest coordinates that it sees.
     """
@@ -113,7 +236,7 @@ def _draw_crop(recipe: Recipe, aspect: float, draws: KeyedRng) -> Box:
 
 
 def _place(area: float, ratio: float, draws: KeyedRng) -> Box | None:
-    """A box of this area and width over height at a random place in the unit square, if it fits."""
+    """Put a box of this area and width over height at a random place in the unit square, if it fits."""
     width, height = math.sqrt(area * ratio), math.sqrt(area / ratio)
     if width > 1 or height > 1:
         return None
@@ -121,7 +244,8 @@ def _place(area: float, ratio: float, draws: KeyedRng) -> Box | None:
 
 
 def _draw_ops(recipe: Recipe, place: tuple[int, ...]) -> tuple[Op, ...]:
-    ops = draw_ops(recipe.policy, KeyedRng("policy", *place)) if recipe.policy else []
+    """Draw the pixel operations. Each kind has its own stream of numbers, so that it changes no other draw."""
+    ops = draw_policy_ops(recipe.policy, KeyedRng("policy", *place)) if recipe.policy else []
     if recipe.jitter and (draws := KeyedRng("jitter", *place)).chance(recipe.jitter_probability):
         names = ["brightness", "contrast", "color"]
         while names:
@@ -132,7 +256,7 @@ def _draw_ops(recipe: Recipe, place: tuple[int, ...]) -> tuple[Op, ...]:
     if recipe.blur_probability and (draws := KeyedRng("blur", *place)).chance(recipe.blur_probability):
         ops.append(Op("blur", draws.uniform(0.1, 2.0)))
     # A blur is drawn in pixels, and kept as a fraction of the frame.
-    return tuple(Op("blur", op.value / recipe.reference_size) if op.name == "blur" else op for op in ops)
+    return tuple(Op("blur", op.value / recipe.framing.reference_size) if op.name == "blur" else op for op in ops)
 
 
 def _draw_mix(mixing: Mixing, draws: KeyedRng) -> Mix | None:

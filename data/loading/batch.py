@@ -13,18 +13,9 @@ from vitkiln.data.sampling.plan import Step
 from vitkiln.data.store.patches import FeatureMap
 from vitkiln.data.store.records import TopK, spread
 
-# The loader fills these only in some batches, or only on the device. A batch part may not use their names.
-RESERVED_FIELDS = (
-    "targets",
-    "weights",
-    "mix_weights",
-    "bad_images",
-    "num_classes",
-    "label_smoothing",
-    "extras",
-    "labelled",
-    "has_label",
-)
+_SENT_AT_TIMES = ("weights", "mix_weights", "bad_images")
+_MADE_ON_DEVICE = ("targets", "num_classes", "label_smoothing", "extras", "labelled", "has_label")
+RESERVED_FIELDS = _SENT_AT_TIMES + _MADE_ON_DEVICE  # A batch part may not use these names.
 
 Samples = torch.Tensor | dict[str, torch.Tensor]  # `[B, C, H, W]`, or NaFlex's dict.
 Fields = dict[str, Any]  # A batch as a worker sends it, by the names of `Batch`'s attributes.
@@ -50,9 +41,7 @@ class Batch:
     positions: torch.Tensor  # In the epoch. With a store that has grown, the bits from 32 up number the segment.
     step: Step  # The optimiser step that this batch is a part of, over all ranks.
     ends_step: bool  # False while more batches of this step follow, to accumulate gradients.
-    weights: torch.Tensor | None = (
-        None  # Only if a sample must not count, as for an unreadable image: 0 for it, else 1.
-    )
+    weights: torch.Tensor | None = None  # Only if a sample must not count, as an unreadable one: 0 for it, else 1.
     teacher_logits: torch.Tensor | None = None  # `[B, classes]`. From a store, they are log-probabilities.
     teacher_top: TopK[torch.Tensor] | None = None  # The stored top classes from which `teacher_logits` are made.
     teacher_samples: Samples | None = None  # For an online teacher: the same views, at its size and normalisation.
@@ -80,7 +69,7 @@ class Batch:
 
 
 def to_batch(fields: Fields, dataset: Images, smoothing: float) -> Batch:
-    """Adds the `[B, classes]` tensors, which are cheaper to make on the device than to send there."""
+    """Return the `Batch`, with the `[B, classes]` tensors that are cheaper to make on the device than to send."""
     num_classes = len(dataset.classes)
     attributes = {attribute.name for attribute in dataclasses.fields(Batch)}
     batch = Batch(

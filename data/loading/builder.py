@@ -11,8 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
-from vitkiln.data.augment.recipe import Recipe
-from vitkiln.data.augment.views import draw_crop, draw_uncropped_views
+from vitkiln.data.augment.views import Recipe, draw_crop, draw_uncropped_views
 from vitkiln.data.datasets.images import Images, Sample
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.labels.base import Label
@@ -43,7 +42,7 @@ class TrainRenderer:
         return self.recipe.repeats == 1
 
     def load(self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None) -> Iterator[Sample]:
-        """Each sample's image is its crop, fine enough for all of `shapes`. Without `shapes` it is the whole image."""
+        """Decode each sample's crop, finely enough for all of `shapes`. Without `shapes`, decode the whole image."""
         ids = request.ids.tolist()
         if shapes is None:
             # The views of an image are neighbours, with at most its partner's in between, so two cached images suffice.
@@ -51,20 +50,20 @@ class TrainRenderer:
 
         def wanted(position: int, aspect: float) -> Region:
             box = draw_crop(self.recipe, request.epoch, position, aspect)
-            height, width = map(
-                max, zip(*(frame_size(shape, aspect * box.width / box.height) for shape in shapes), strict=True)
+            heights, widths = zip(
+                *[frame_size(shape, aspect * box.width / box.height) for shape in shapes], strict=True
             )
             stretch = 1.0
             if self.recipe.mixing and any(isinstance(shape, Patches) for shape in shapes):
                 stretch = math.inf if self.recipe.follow_aspect else _PAIR_STRETCH
-            return Region(box, stretch * height, stretch * width)
+            return Region(box, stretch * max(heights), stretch * max(widths))
 
         return map(dataset.sample, ids, (partial(wanted, position) for position in request.positions.tolist()))
 
     def render(
         self, request: BatchRequest, samples: Iterator[Sample], canvases: Sequence[Canvas], whole: bool
     ) -> Fields:
-        """Draws each view once, and paints it on every canvas. `whole` says that the images are not yet cropped."""
+        """Draw each view once, and paint it on every canvas. `whole` says that the images are not yet cropped."""
         group_size = 2 if self.recipe.mixing else 1
         mix_weights: list[float] = []
         views = draw_uncropped_views(self.recipe, request.epoch, request.positions.tolist(), request.step.start)
@@ -91,7 +90,7 @@ class EvalRenderer:
     decodes_regions: ClassVar[bool] = True
 
     def load(self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None) -> Iterator[Sample]:
-        """Each sample's image is whole, and fine enough for all of `shapes`. Without `shapes` it has its full size."""
+        """Decode each whole image, finely enough for all of `shapes`. Without `shapes`, decode it at its full size."""
 
         def wanted(aspect: float) -> Region:
             regions = [eval_region(shape, self._crop(number), aspect) for number, shape in enumerate(shapes or ())]
@@ -142,7 +141,7 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
         return renderings
 
     def build(self, request: BatchRequest, samples: Iterator[Sample]) -> Fields | VitkilnError:
-        """A `DataError` is returned and not raised, because torch would bury its message in the worker's traceback."""
+        """Return the batch's fields, or a `DataError`. If it were raised, torch would bury it in a traceback."""
         try:
             return self._build(request, samples)
         except DataError as error:
@@ -154,7 +153,7 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
         kept: list[list[Any]] = [[] for _ in self.parts]
 
         def noted_samples() -> Iterator[Sample]:
-            """Hands them on one at a time, so that a batch of large photos is never in memory all at once."""
+            """Yield them one at a time, so that a batch of large photos is never in memory all at once."""
             for index, sample in zip(request.ids.tolist(), samples, strict=True):
                 if sample.error and not self.max_bad_images:
                     raise DataError(f"{sample.error} {self.renderer.bad_image_hint}")
@@ -176,9 +175,7 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
         fields |= {"ids": request.ids, "positions": request.positions}
         fields |= {"step": request.step, "ends_step": request.ends_step}
         if any(errors):
-            fields["bad_images"] = {
-                index: error for index, error in zip(request.ids.tolist(), errors, strict=True) if error
-            }
+            fields["bad_images"] = {int(request.ids[slot]): error for slot, error in enumerate(errors) if error}
         if any(errors) or request.is_filler:
             fields["weights"] = np.array([not (error or request.is_filler) for error in errors], np.float32)
             is_taught = any(isinstance(part, StoredLogits) for part in self.parts)

@@ -13,11 +13,10 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch.utils.data import Sampler
 
-from vitkiln.data.augment.recipe import Recipe
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch, to_batch
-from vitkiln.data.loading.builder import BatchBuilder, WholeStream
+from vitkiln.data.loading.builder import BatchBuilder, TrainRenderer, WholeStream
 from vitkiln.data.loading.parts import StoredLogits
 from vitkiln.data.loading.prefetch import Prefetcher
 from vitkiln.data.loading.workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
@@ -25,7 +24,7 @@ from vitkiln.data.sampling.buckets import BucketStepSampler
 from vitkiln.data.sampling.plan import replayed_epoch
 from vitkiln.data.sampling.samplers import BatchRequest, EvalSampler, StepSampler
 from vitkiln.data.shapes import Patches, Shape, frame_size
-from vitkiln.data.store.reader import StoreReader
+from vitkiln.data.store.records import StoreReader
 from vitkiln.data.store.segments import Segment
 from vitkiln.utils.errors import DataError, RunError, differences, disk_size, too_many_bad_images
 from vitkiln.utils.log import log
@@ -46,19 +45,20 @@ class Loader(Prefetcher, Generic[SamplerT]):
     """Yields a `Batch` for each request of its sampler."""
 
     def __init__(
-        self, batches: BatchBuilder, order: SamplerT, transport: LoaderOptions, smoothing: float = 0.0
+        self, batches: BatchBuilder, sampler: SamplerT, options: LoaderOptions, smoothing: float = 0.0
     ) -> None:
+        jobs, requests = (sampler, None) if isinstance(sampler, WholeStream) else (batches, sampler)
         self._new_loader = partial(
             run_in_workers,
-            order if isinstance(order, WholeStream) else batches,
-            None if isinstance(order, WholeStream) else order,
-            transport,
-            pin_memory=transport.pin_memory and transport.device.type not in ("cpu", "mps"),
+            jobs,
+            requests,
+            options,
+            pin_memory=options.pin_memory and options.device.type not in ("cpu", "mps"),
             generator=torch.Generator(),  # Without its own, starting an epoch would advance the model's generator.
         )
-        super().__init__(self._new_loader(persistent_workers=transport.workers > 0), transport.device, transport.dtype)
+        super().__init__(self._new_loader(persistent_workers=options.workers > 0), options.device, options.dtype)
         self._workers_are_taken = False
-        self.batches, self._sampler, self._smoothing = batches, order, smoothing
+        self.batches, self._sampler, self._smoothing = batches, sampler, smoothing
         self.seconds_waited = 0.0  # By the caller, for all batches so far.
         self.bad_images: dict[int, str] = {}  # What is wrong with each unreadable image that this rank has met.
 
@@ -92,17 +92,17 @@ class Loader(Prefetcher, Generic[SamplerT]):
             asked = time.perf_counter()
 
     def _raw_batches(self) -> Iterator[Any]:
-        """A pass that begins during another gets workers of its own. torch would restart those of the first."""
+        """Yield one pass. One that begins during another gets its own workers: torch would restart the first's."""
         if self._workers_are_taken:
             yield from self._new_loader()
             return
         self._workers_are_taken = True
         try:
-            yield from self._from_lasting_workers()
+            yield from self._from_persistent_workers()
         finally:
             self._workers_are_taken = False
 
-    def _from_lasting_workers(self) -> Iterator[Any]:
+    def _from_persistent_workers(self) -> Iterator[Any]:
         yield from self.loader
 
     def _note_bad_images(self, errors: dict[int, str]) -> None:
@@ -115,7 +115,7 @@ class Loader(Prefetcher, Generic[SamplerT]):
 
     @contextmanager
     def outliving_signals(self) -> Iterator[None]:
-        """Makes the workers ignore stop signals, for a caller that handles those itself.
+        """Make the workers ignore stop signals, for a caller that handles those itself.
 
         A cluster's scheduler signals every process, and the workers must live until the current step is done.
         """
@@ -127,7 +127,7 @@ class Loader(Prefetcher, Generic[SamplerT]):
             self.loader.worker_init_fn = start_worker
 
     def state_dict(self) -> dict[str, Any]:
-        """Empty: only a training loader can resume, and the others always start from the beginning."""
+        """Return an empty state. Only a training loader can resume, and the others start from the beginning."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -141,15 +141,19 @@ EvalLoader = Loader[EvalSampler | WholeStream]
 class TrainLoader(Loader[StepSampler]):
     """A loader that can resume in the middle of an epoch."""
 
-    segments: Sequence[Segment] = ()  # Those that it reads of a logit store.
     on_other_images: Callable[[dict[str, Any]], None] | None = None  # May give the loader the images of a state.
     _consumed = 0  # The position after the last whole step that the caller was given. The workers are further ahead.
     _batches_given = 0  # Over all epochs.
     # The workers' iterator, if it has run on into the next epoch, with that epoch and the sampler's count of passes.
     _read_ahead: tuple[Iterator[Any], int, int] | None = None
 
-    def _from_lasting_workers(self) -> Iterator[Any]:
-        """The workers run on into the next epoch, so that its first batches are ready when it begins."""
+    @property
+    def segments(self) -> list[Segment]:
+        """Those that it reads of a logit store."""
+        return self.store.segments if self.store else []
+
+    def _from_persistent_workers(self) -> Iterator[Any]:
+        """Yield one epoch. The workers read on into the next, so that its first batches are ready when it begins."""
         sampler, ahead = self.sampler, self._read_ahead
         # A user's data set may change between epochs, so it is not read early.
         if not self.loader.num_workers or not isinstance(self.dataset, ImageDataset):
@@ -159,9 +163,9 @@ class TrainLoader(Loader[StepSampler]):
         if ahead and ahead[1:] == (epoch, sampler.passes) and not sampler.position:
             batches, sampler.started = ahead[0], True
         else:
-            sampler.runs_on = True
+            sampler.reads_ahead = True
             batches = iter(self.loader)
-            sampler.runs_on = False
+            sampler.reads_ahead = False
         passes = sampler.passes
         yield from itertools.islice(batches, count)
         self._read_ahead = (batches, epoch + 1, passes) if count else None
@@ -191,21 +195,22 @@ class TrainLoader(Loader[StepSampler]):
             yield batch
 
     def describe_plan(self) -> dict[str, Any]:
-        """Everything that a position inside an epoch depends on. Checkpoints store these names, so keep them."""
-        sampler = self.sampler
+        """Return everything that a position inside an epoch depends on. Checkpoints store these names."""
+        sampler, renderer = self.sampler, self.batches.renderer
+        assert isinstance(renderer, TrainRenderer)
         return {
             "training images": describe_images(self.dataset),
             "DATA.SEED": sampler.seed,
             "mixing": sampler.pair,
             "AUG.REPEATS": sampler.order.repeats,
-            "DATA.SAMPLING": getattr(self.batches.renderer, "recipe", Recipe()).sampling,
+            "DATA.SAMPLING": renderer.recipe.sampling,
             "reusable epochs": sampler.reusable,
             "global batch (size, weight)": [[kind.size, kind.weight] for kind in sampler.kinds],
             "DATA.ASPECT_BUCKETS": sampler.buckets.aspects if isinstance(sampler, BucketStepSampler) else [],
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last whole step that the caller was given. It is the same on all ranks."""
+        """Return the place after the last whole step that the caller was given. It is the same on all ranks."""
         sampler = self.sampler
         position = self._consumed if sampler.started else sampler.position
         return {
@@ -217,22 +222,19 @@ class TrainLoader(Loader[StepSampler]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next pass gives what was left of the state's epoch, which becomes `sampler.epoch`."""
+        """Make the next pass give what was left of the state's epoch, which becomes `sampler.epoch`."""
         if not state:
             return
         if self.on_other_images and state["plan"]["training images"] != describe_images(self.dataset):
             self.on_other_images(state)
         if changes := differences(state["plan"], self.describe_plan(), "in the state"):
+            advice = f" {_PASS_STATE}" if self.store else ""
             raise DataError(
-                f"That loader state is of an epoch laid out differently ({'; '.join(changes.values())})."
-                + f" {_PASS_STATE}" * bool(self.segments)
+                f"That loader state is of an epoch laid out differently ({'; '.join(changes.values())}).{advice}"
             )
         played = replayed_epoch(state["epoch"], self.sampler.reusable)
-        then, now = (
-            [list(segment) for segment in side if segment[0] == played and segment[1]]
-            for side in (state.get(SEGMENTS, ()), self.segments)
-        )
-        if then != now:
+        changed = {Segment(*row) for row in state.get(SEGMENTS, ())} ^ set(self.segments)
+        if any(segment.epoch == played and segment.number for segment in changed):
             raise DataError(f"The logit store has grown since that state was saved. {_PASS_STATE}")
         self.sampler.set_epoch(state["epoch"], state["position"])
 
@@ -242,7 +244,7 @@ def describe_images(dataset: Images) -> str:
 
 
 def bytes_in_flight(loader: Loader[Any], batch_size: int, shape: Shape) -> int:
-    """For one rank, whose batches have at most as many pixels as `batch_size` images of that shape."""
+    """Return the shared memory that one rank needs, if no batch has more pixels than `batch_size` of that shape."""
     shapes = [shape, *(other for part in loader.batches.parts for other, _ in part.renderings().values())]
     sampler, workers = loader.sampler, loader.loader.num_workers
     batches = _BATCHES_A_WORKER * workers
@@ -257,7 +259,7 @@ def _pixels(shape: Shape) -> int:
 
 
 def check_shared_memory(of_each_loader: Sequence[int]) -> int:
-    """Returns what all ranks of this machine need together."""
+    """Return the bytes that all ranks of this machine need together, and stop if that much is not free."""
     needed = sum(of_each_loader) * ranks_on_machine()
     if SHARED_MEMORY.is_dir() and needed > (free := shutil.disk_usage(SHARED_MEMORY).free):
         raise RunError(

@@ -16,14 +16,10 @@ from vitkiln.data.loading.batch import DistinctTexts, Fields
 from vitkiln.data.render.canvas import InputFormat
 from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.data.shapes import Shape
-from vitkiln.data.store.patches import PatchFormat
-from vitkiln.data.store.reader import StoreReader
-from vitkiln.data.store.records import image_check
+from vitkiln.data.store.records import StoreReader, image_check
 from vitkiln.data.store.validation import ValidationOutputs
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import KeyedRng
-
-TOKENIZER, TEMPLATE, LENGTH = "openai/clip-vit-base-patch16", "this is a photo of <>.", 77
 
 
 class BatchPart:
@@ -37,19 +33,19 @@ class BatchPart:
     needs_whole_image = True
 
     def keep(self, sample: Sample) -> Any:
-        """What `fields` needs of one sample. This is called while the sample's image is still in memory."""
+        """Return what `fields` needs of one sample. This is called while the sample's image is still in memory."""
         return None
 
     def fields(self, request: BatchRequest, kept: Sequence[Any]) -> Fields:
-        """`request.ids` are the images' indices in the data set, and `kept` has the result of `keep` for each."""
+        """Return the new fields. `kept` has the result of `keep` for each of the images `request.ids`."""
         return {}
 
     def renderings(self) -> dict[str, tuple[Shape, InputFormat]]:
-        """Fields that hold the same views once more, at another shape or in another format, from the same decode."""
+        """Name the fields that get the same views from the same decode, at another shape or in another format."""
         return {}
 
     def decode_on_device(self, fields: Fields) -> None:
-        """May change the batch's fields once they are on the device, for what is cheaper to make there than to send."""
+        """Change the batch's fields once they are on the device, for what is cheaper to make there than to send."""
 
 
 @dataclass(frozen=True)
@@ -110,8 +106,8 @@ class StoredLogits(BatchPart):
         return self.store.read(request.epoch, request.positions, request.ids, kept)
 
     def decode_on_device(self, fields: Fields) -> None:
-        for format in self.store.formats.values() if isinstance(self.store, StoreReader) else ():
-            if isinstance(format, PatchFormat):
+        if isinstance(self.store, StoreReader):
+            for format in self.store.formats.values():
                 fields[format.field] = format.expand(fields[format.field])
 
 
@@ -121,9 +117,9 @@ class Prompts:
     def __init__(
         self,
         classes: Sequence[str],
-        tokenizer: str = TOKENIZER,
-        templates: Sequence[str] = (TEMPLATE,),
-        length: int = LENGTH,
+        tokenizer: str = "openai/clip-vit-base-patch16",
+        templates: Sequence[str] = ("this is a photo of <>.",),
+        length: int = 77,
     ) -> None:
         if not templates or isinstance(templates, str) or any("<>" not in template for template in templates):
             raise DataError(f"Give a list of templates that each hold <>, not {templates!r}.")
@@ -141,7 +137,7 @@ class Prompts:
         return np.stack([tokens["input_ids"], mask]).astype(np.int32)
 
     def for_samples(self, labels: Sequence[int], captions: Sequence[str | None], draws: Sequence[KeyedRng]) -> Any:
-        """Ids and masks, `[2, B, length]`: the caption where there is one, else a drawn template."""
+        """Return ids and masks, `[2, B, length]`: the caption where there is one, else a drawn template."""
         tokens = self.table[:, labels, [draw.below(self.table.shape[2]) for draw in draws]]
         if captioned := [slot for slot, caption in enumerate(captions) if caption]:
             tokens[:, captioned] = self.tokenise([str(captions[slot]) for slot in captioned])
@@ -181,9 +177,8 @@ class TextPart(BatchPart):
         _, first_uses, rows = np.unique(ids, return_index=True, return_inverse=True, axis=0)
         longest = int(mask.sum(1).max())
         if self.few_shapes:
-            first_uses = np.resize(
-                first_uses, 1 << (len(first_uses) - 1).bit_length()
-            )  # No sample uses the extra rows.
+            # No sample uses the extra rows.
+            first_uses = np.resize(first_uses, 1 << (len(first_uses) - 1).bit_length())
             longest = max(16, 1 << (longest - 1).bit_length())
         # A caption's group is a negative hash of its tokens. It has 23 bits, because the ranks exchange it as float32.
         groups = [

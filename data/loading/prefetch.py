@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ _VALUES_IN_CPU_CACHE = 200_000
 
 
 def default_device() -> torch.device:
-    """This process's accelerator, or the CPU."""
+    """Return this process's accelerator, or the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         return torch.device("cpu")
@@ -88,10 +88,7 @@ class Prefetcher:
     def _stage(self, raw: Any) -> Any:
         if isinstance(raw, VitkilnError):
             raise raw
-        side: AbstractContextManager[Any] = (
-            nullcontext() if self._stream is None else self._backend.stream(self._stream)
-        )
-        with side:
+        with nullcontext() if self._stream is None else self._backend.stream(self._stream):
             if self._image_fields:
                 return self._prepare_fields(raw)
             return tree_map(self._prepare, raw, is_leaf=lambda node: isinstance(node, Pixels))
@@ -101,12 +98,7 @@ class Prefetcher:
         ready = {name: self._prepare(value) for name, value in fields.items() if name not in self._image_fields}
         for name, normalisation in self._image_fields.items():
             images = fields.get(name)
-            if not (
-                isinstance(images, torch.Tensor)
-                and images.dtype == torch.uint8
-                and images.ndim > 3
-                and images.shape[-3] in (1, 3)
-            ):
+            if not _is_image_batch(images):
                 raise DataError(
                     f"The batch's field {name!r} is not a uint8 [B, 1 or 3, H, W] tensor. It has {list(fields)}."
                 )
@@ -170,6 +162,11 @@ class Prefetcher:
             rows = part.copy_(source).view(-1, row)
             torch.addcmul(offset, rows, scale, out=rows)
         return out
+
+
+def _is_image_batch(values: Any) -> TypeGuard[torch.Tensor]:
+    is_uint8 = isinstance(values, torch.Tensor) and values.dtype == torch.uint8
+    return is_uint8 and values.ndim > 3 and values.shape[-3] in (1, 3)
 
 
 @lru_cache(maxsize=256)

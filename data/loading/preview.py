@@ -15,7 +15,7 @@ CELL, CAPTION, GAP, COLUMNS = 200, 30, 6, 8
 
 
 def draw_sheet(batches: Sequence[Batch], loader: TrainLoader) -> Image.Image:
-    """A row for each batch, or two if there is only one: its first images with their labels and NaFlex grids."""
+    """Draw each batch's first images in a row, with their labels and NaFlex grids. A single batch gets two rows."""
     shown = COLUMNS * (2 if len(batches) == 1 else 1)
     rows = [(batch, first) for batch in batches for first in range(0, min(shown, len(batch.ids)), COLUMNS)]
     row_height = CAPTION // 2 + CELL + CAPTION + GAP
@@ -26,23 +26,15 @@ def draw_sheet(batches: Sequence[Batch], loader: TrainLoader) -> Image.Image:
         if not first:
             pen.text((GAP, top - 2), _title(batch), "navy", font)
         for slot in range(first, min(first + COLUMNS, len(batch.ids))):
-            left, tile = (
-                GAP + (slot - first) * (CELL + GAP),
-                _tile(batch, slot, loader.batches.input_format.normalisation),
-            )
-            sheet.paste(tile, (left, top + CAPTION // 2 + CELL - tile.height))
-            pen.text(
-                (left, top + CAPTION // 2 + CELL),
-                _caption(batch, slot, loader.dataset),
-                "black",
-                font,
-                spacing=1,
-            )
+            left, bottom = GAP + (slot - first) * (CELL + GAP), top + CAPTION // 2 + CELL
+            tile = _tile(batch, slot, loader.batches.input_format.normalisation)
+            sheet.paste(tile, (left, bottom - tile.height))
+            pen.text((left, bottom), _caption(batch, slot, loader.dataset), "black", font, spacing=1)
     return sheet
 
 
 def frame_of(batch: Batch, slot: int) -> torch.Tensor:
-    """One sample as `[H, W, C]`, still normalised."""
+    """Return one sample as `[H, W, C]`, still normalised."""
     if isinstance(batch.samples, torch.Tensor):
         return batch.samples[slot].permute(1, 2, 0).float().cpu()
     assert isinstance(batch.step.shape, Patches)

@@ -31,7 +31,7 @@ class LoaderOptions:
 
 
 def start_method_for(asked: str) -> str | None:
-    """From `DATA.START_METHOD`. A bucket's client does not survive a fork, so its workers come from a fork server."""
+    """Return how workers start. A bucket's client does not survive a fork, so its workers come from a fork server."""
     if not is_remote() or asked == "spawn":
         return None if asked == "default" else asked
     # Start the server now, so that it imports torch, once for all workers, while the run is still starting up.
@@ -43,7 +43,7 @@ def start_method_for(asked: str) -> str | None:
 def run_in_workers(
     jobs: Dataset[Any], indices: Iterable[Any] | None, options: LoaderOptions, **loader_arguments: Any
 ) -> DataLoader[Any]:
-    """Yields `jobs[i]` for each of `indices`, in order, computed in parallel. Without indices, `jobs` is a stream."""
+    """Yield `jobs[i]` for each of `indices`, in order, computed in parallel. Without indices, `jobs` is a stream."""
     return DataLoader(
         jobs,
         batch_size=None,
@@ -69,7 +69,7 @@ def start_worker_ignoring_signals(worker_id: int) -> None:
 
 
 def _exit_with_parent() -> None:
-    """Ends this worker when its rank dies.
+    """End this worker when its rank dies.
 
     torch's own check does not run while a batch is stuck in the pipe. The orphan would keep the rank's sockets open,
     and the other ranks would wait for it.
@@ -80,7 +80,7 @@ def _exit_with_parent() -> None:
 
 
 def _ready_to_send(result: Any) -> Any:
-    """The default `collate_fn` would turn NumPy arrays into tensors, each with a shared-memory segment of its own."""
+    """Lend the pixels' buffers. The default `collate_fn` would give each NumPy array a shared-memory segment."""
     if not isinstance(result, dict):
         return result
     lend = pool_of(os.getpid()).lend

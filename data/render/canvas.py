@@ -35,7 +35,7 @@ class Normalisation:
 
     @classmethod
     def for_channels(cls, mean: Sequence[float], std: Sequence[float], channels: int) -> "Normalisation":
-        """A single value serves every channel, and three are averaged for a grey image."""
+        """Fit the values to the channels: a single one serves them all, and three are averaged for a grey image."""
 
         def fit(values: Sequence[float]) -> tuple[float, ...]:
             return tuple(values) if len(values) == channels else (sum(values) / len(values),) * channels
@@ -81,10 +81,7 @@ class Pixels(NamedTuple):
 
 
 def empty_uint8(*shape: int, allocate: Callable[[int], torch.Tensor] = shared_bytes) -> torch.Tensor:
-    """An uninitialised batch.
-
-    In a worker it lies in shared memory, so sending it to the main process copies nothing.
-    """
+    """Return an uninitialised batch. In a worker it lies in shared memory, so that sending it copies nothing."""
     if get_worker_info() is None:
         return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which saves page faults.
     try:
@@ -120,11 +117,11 @@ class Canvas:
         self._fills: list[Image] = []
 
     def frame_buffer(self, slot: int) -> Image | None:
-        """The slot's own memory, if it has a frame's layout. `put` then has nothing to copy."""
+        """Return the slot's own memory, if it has a frame's layout. `put` then has nothing to copy."""
         return self._out[slot] if self._out.shape[3:] == (3,) else None
 
     def put(self, slot: int, frame: Image, kept: NDArray[np.int64] | None = None) -> None:
-        """With token dropping, `kept` has the patches to keep, counted row by row."""
+        """Copy a frame into its slot. With token dropping, `kept` has the patches to keep, counted row by row."""
         self._sizes[slot] = frame.shape[:2]
         if self._out.shape[-1] == 1:
             frame = to_grey(frame)[..., None]
@@ -139,7 +136,7 @@ class Canvas:
             self._out[slot], self._kept[slot] = patches[rows, :, columns], kept
 
     def erase(self, slot: int, offsets: Image, fills: Image) -> None:
-        """`offsets` count the pixels of the whole frame, including those of dropped patches."""
+        """Note pixels for the prefetcher to erase. `offsets` count those of the whole frame, dropped patches too."""
         if (kept := self._kept.get(slot)) is not None:
             per_patch = math.prod(self._out.shape[2:-1])
             new_index = np.full(kept[-1] + 1, -1)

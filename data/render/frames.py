@@ -17,7 +17,7 @@ from vitkiln.data.shapes import FILL, Box, Image, Region, Shape, Square, frame_s
 
 
 def resize(image: Image, height: int, width: int, interpolation: str) -> Image:
-    """An antialiased resize. torch's uint8 kernel is the fastest that antialiases, which `cv2.resize` does not."""
+    """Resize with antialiasing. torch's uint8 kernel is the fastest that has it, which `cv2.resize` does not."""
     if image.shape[:2] == (height, width):
         return image
     if interpolation in ("lanczos", "hamming"):
@@ -32,7 +32,7 @@ def cut(image: Image, box: Box) -> Image:
 
 
 def render_view(crop: Image, view: View, height: int, width: int, interpolation: str) -> Image:
-    """The frame for the pixels of a view's `crop`, before mixing and erasing."""
+    """Return the frame for the pixels of a view's `crop`, before mixing and erasing."""
     if interpolation == "random":
         interpolation = "bilinear" if view.prefers_bilinear else "bicubic"
     frame = resize(crop, height, width, interpolation)
@@ -46,7 +46,7 @@ def render_view(crop: Image, view: View, height: int, width: int, interpolation:
 
 
 def mix_frames(frame: Image, partner: Image, mix: Mix, out: Image | None = None) -> tuple[Image, float]:
-    """The mixed frame, and the share of it that comes from `frame`. For CutMix, that is counted in whole pixels."""
+    """Return the mixed frame, and the share of it that comes from `frame`. CutMix counts that in whole pixels."""
     if mix.box is None:
         return cv2.addWeighted(frame, mix.weight, partner, 1 - mix.weight, 0, out), mix.weight
     region = mix.box.pixels(frame.shape[0], frame.shape[1])
@@ -67,7 +67,7 @@ class EvalCrop:
 
 
 def eval_region(shape: Shape, crop: EvalCrop, aspect: float) -> Region:
-    """The whole image, and the size that it will be resized to."""
+    """Return the whole image's box, and the size that it will be resized to."""
     if crop.border:  # That counts original pixels, so they must all be there.
         return Region(Box(), math.inf, math.inf)
     height, width = (side / min(crop.pct, 1) for side in frame_size(shape, aspect))
@@ -77,15 +77,14 @@ def eval_region(shape: Shape, crop: EvalCrop, aspect: float) -> Region:
 
 
 def paint_for_evaluation(canvas: Canvas, slot: int, image: Image, size: tuple[int, int], crop: EvalCrop) -> None:
-    """`size` is the original's height and width. The image may be smaller, and its own aspect is then rounded."""
+    """Crop and resize an image into its slot. `size` is the original's, since a smaller decode rounds the aspect."""
     interpolation = canvas.interpolation.replace("random", "bilinear")
     if border := min(round(crop.border * len(image) / size[0]), (min(image.shape[:2]) - 1) // 2):
         image = image[border:-border, border:-border]
         size = image.shape[0], image.shape[1]
     if isinstance(canvas.shape, Square):
-        mean_colour = [round(255 * value) for value in canvas.normalisation.mean] * (
-            3 // len(canvas.normalisation.mean)
-        )
+        mean = canvas.normalisation.mean
+        mean_colour = [round(255 * value) for value in mean] * (3 // len(mean))
         canvas.put(slot, render_square(image, canvas.shape.size, interpolation, crop, mean_colour, size))
         return
     # Other shapes follow the image's aspect, so every mode is the same: keep the central share of each side.
@@ -102,7 +101,7 @@ def render_square(
     fill: Sequence[int] = FILL,
     original: Sequence[int] | None = None,
 ) -> Image:
-    """`fill` pads the `border` mode. The other modes only need padding if `pct` is above 1, and get black."""
+    """Return the evaluation crop. `fill` pads the `border` mode. The others get black, if `pct` is above 1."""
     scaled, original = math.floor(size / crop.pct), original or image.shape[:2]
     if crop.mode == "squash":
         height, width = scaled, scaled
@@ -121,9 +120,8 @@ def render_square(
     if height < size or width < size:
         rows, columns = max(0, size - height), max(0, size - width)
         margins = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
-        frame = cv2.copyMakeBorder(
-            frame, *margins, cv2.BORDER_CONSTANT, value=fill if crop.mode == "border" else (0, 0, 0)
-        )
+        colour = fill if crop.mode == "border" else (0, 0, 0)
+        frame = cv2.copyMakeBorder(frame, *margins, cv2.BORDER_CONSTANT, value=colour)
     rounded = math.floor if crop.rounds_down else round
     top, left = (int(rounded((side - size) / 2)) for side in frame.shape[:2])
     return frame[top : top + size, left : left + size]

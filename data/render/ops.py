@@ -20,7 +20,7 @@ def to_grey(image: Image) -> Image:
 
 
 def _look_up(image: Image, table: Image) -> Image:
-    """Maps levels through a table of `[256]`, or of `[256, 3]` for one table per channel."""
+    """Map levels through a table of `[256]`, or of `[256, 3]` for one table per channel."""
     return cv2.LUT(image, np.ascontiguousarray(table.clip(0, 255), np.uint8).reshape(256, 1, -1))
 
 
@@ -65,7 +65,7 @@ def _blur(image: Image, sigma: float) -> Image:
 
 
 def translate(image: Image, across: float, down: float, fill: tuple[int, int, int] = FILL) -> Image:
-    """Shifts the content left and up by fractions of the frame. It moves by whole pixels, so nothing is resampled."""
+    """Shift the content left and up by fractions of the frame. It moves by whole pixels, so nothing is resampled."""
     height, width = image.shape[:2]
     x = min(max(round(across * width), -width), width)
     y = min(max(round(down * height), -height), height)
@@ -76,7 +76,7 @@ def translate(image: Image, across: float, down: float, fill: tuple[int, int, in
 
 
 def _inverse_affine(op: str, value: float) -> tuple[float, ...]:
-    """The affine map of the unit square that says where each output point comes from."""
+    """Return the affine map of the unit square that says where each output point comes from."""
     if op == "rotate":
         cos, sin = math.cos(math.radians(value)), math.sin(math.radians(value))
         return cos, -sin, (1 - cos + sin) / 2, sin, cos, (1 - cos - sin) / 2
@@ -116,5 +116,5 @@ OPS: dict[str, Callable[[Image, float], Image]] = {
 
 
 def apply_op(image: Image, name: str, value: float, cubic: bool = True) -> Image:
-    """Returns a new image; no operation writes to its input."""
+    """Return a new image. No operation writes to its input."""
     return _warp(image, name, value, cubic) if name in WARPS else OPS[name](image, value)

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vitkiln.data.augment.recipe import Recipe
-from vitkiln.data.augment.views import Erase, View, draw_kept_tokens
+from vitkiln.data.augment.views import Erase, Recipe, View, draw_kept_tokens
 from vitkiln.data.render.canvas import Canvas
 from vitkiln.data.render.frames import mix_frames, render_view
 from vitkiln.data.shapes import Image, Patches, Shape, frame_size
@@ -24,14 +23,14 @@ NOISE_ROWS = 1 << 15  # A power of two, so that a mask can stand in for the much
 
 @cache
 def fill_table(channels: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-    """`NOISE_ROWS` standard normal colours, then a row of zeros (index -1), which is the mean colour."""
+    """Return `NOISE_ROWS` standard normal colours, then a row of zeros (index -1), which is the mean colour."""
     uniform = ((KeyedRng("noise").words(NOISE_ROWS * 3) >> np.uint64(12)) + 0.5) * 2.0**-52
     noise = torch.special.ndtri(torch.from_numpy(uniform)).view(NOISE_ROWS, 3)
     return torch.cat([noise, torch.zeros(1, 3)])[:, :channels].to(device, dtype).contiguous()
 
 
 def erased_pixels(erase: Erase, mode: str, height: int, width: int, shape: Shape) -> tuple[Image, Image]:
-    """The offset of each erased pixel within its sample, and the row of `fill_table` to write there."""
+    """Return the offset of each erased pixel within its sample, and the row of `fill_table` to write there."""
     draws = KeyedRng("fill", erase.key)
     # A NaFlex sample is stored patch by patch. A plain image is the same with patches of one pixel.
     side = shape.patch_size if isinstance(shape, Patches) else 1
@@ -50,9 +49,10 @@ def erased_pixels(erase: Erase, mode: str, height: int, width: int, shape: Shape
     fills = []
     for part in parts:
         first = -1 if mode == "const" else draws.below(NOISE_ROWS)
-        fills.append(
-            np.arange(first, first + len(part)) & (NOISE_ROWS - 1) if mode == "pixel" else np.full(len(part), first)
-        )
+        if mode == "pixel":
+            fills.append(np.arange(first, first + len(part)) & (NOISE_ROWS - 1))
+        else:
+            fills.append(np.full(len(part), first))
     if len(parts) == 1:
         return parts[0], fills[0]
     # Boxes may overlap. List each pixel once, because a scatter with repeated targets is not deterministic on a GPU.
@@ -70,9 +70,9 @@ class Crop(NamedTuple):
 
 
 def paint(canvas: Canvas, slot: int, crops: Sequence[Crop], recipe: Recipe) -> list[float]:
-    """Renders one image, or a pair, into the canvas from `slot` on.
+    """Render one image, or a pair, into the canvas from `slot` on.
 
-    Returns for each frame the share that is its own image and not its partner's, which the targets need.
+    Return for each frame the share that is its own image and not its partner's, which the targets need.
     """
     views = [crop.view for crop in crops]
     aspects = [crop.image_aspect * crop.view.crop.width / crop.view.crop.height for crop in crops]

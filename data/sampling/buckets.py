@@ -4,20 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.sampling.plan import Step
 from vitkiln.data.sampling.samplers import BatchRequest, EvalSampler, StepSampler
 from vitkiln.data.shapes import Rectangle
-from vitkiln.utils.arrays import read_array, write_array
-from vitkiln.utils.cache import cache_folder, writing_to_cache
-from vitkiln.utils.errors import DataError
+from vitkiln.utils.cache import cached_array
+from vitkiln.utils.log import progress
 
 T = TypeVar("T")
 
@@ -25,7 +22,7 @@ _IMAGES_PER_CHUNK = 256
 
 
 def nearest_bucket(aspects: Any, buckets: Sequence[float]) -> NDArray[np.intp]:
-    """The index of the bucket nearest to each aspect, on a logarithmic scale. `buckets` are sorted aspects."""
+    """Return the index of the bucket nearest to each aspect, on a logarithmic scale. `buckets` are sorted aspects."""
     logs = np.log(buckets)
     return np.asarray(np.searchsorted((logs[1:] + logs[:-1]) / 2, np.log(aspects)))
 
@@ -33,7 +30,7 @@ def nearest_bucket(aspects: Any, buckets: Sequence[float]) -> NDArray[np.intp]:
 def group_by_aspect(
     items: Iterable[T], aspect_of: Callable[[T], float], batch_size: int, buckets: Sequence[float] = (3 / 4, 1, 4 / 3)
 ) -> Iterator[list[T]]:
-    """Batches whose items have the same nearest bucket (width over height). The last ones may be short."""
+    """Yield batches whose items have the same nearest bucket (width over height). The last ones may be short."""
     waiting: dict[int, list[T]] = defaultdict(list)
     for item in items:
         bucket = int(nearest_bucket(aspect_of(item), sorted(buckets)))
@@ -52,6 +49,7 @@ class Buckets:
 
 
 def bucket_shapes(aspects: Sequence[float], size: int) -> list[Rectangle]:
+    """Return a rectangle of about `size` squared pixels for each aspect, from the tallest to the widest."""
     stride = 32 if size >= 128 else 8  # Sides are multiples of what networks downsample by.
 
     def side(stretch: float) -> int:
@@ -63,12 +61,8 @@ def bucket_shapes(aspects: Sequence[float], size: int) -> list[Rectangle]:
 def _cached_aspects(dataset: Images) -> NDArray[np.float32]:
     if not isinstance(dataset, ImageDataset):
         return _read_aspects(dataset, threads=1)  # A user's data set has no cache key, and may not be thread-safe.
-    path = cache_folder() / f"aspects-{dataset.source.cache_key}-{dataset.decoding.exif}-2"
-    with writing_to_cache(path):
-        with suppress(FileNotFoundError, DataError):
-            return np.array(read_array(path, np.float32))
-        write_array(path, aspects := _read_aspects(dataset, threads=8))
-    return aspects
+    name = f"aspects-{dataset.source.cache_key}-{dataset.decoding.exif}-2"
+    return np.array(cached_array(name, np.float32, lambda: _read_aspects(dataset, threads=8)))
 
 
 def _read_aspects(dataset: Images, threads: int) -> NDArray[np.float32]:
@@ -78,15 +72,15 @@ def _read_aspects(dataset: Images, threads: int) -> NDArray[np.float32]:
 
     firsts = range(0, len(dataset), _IMAGES_PER_CHUNK)
     with ThreadPoolExecutor(threads) as pool:
-        return np.concatenate(list(tqdm(pool.map(read_chunk, firsts), "aspects", len(firsts), False, disable=None)))
+        return np.concatenate(list(progress(pool.map(read_chunk, firsts), "aspects", len(firsts))))
 
 
 class BucketStepSampler(StepSampler):
     """Regroups an epoch so that the images (or pairs) of each step come from one bucket. No image is dropped."""
 
-    def __init__(self, buckets: Buckets, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, buckets: Buckets, *args: Any) -> None:
         self.buckets = buckets
-        super().__init__(*args, **kwargs)
+        super().__init__(*args)
 
     def count_batch_shapes(self) -> int:
         return super().count_batch_shapes() * len(self.buckets.shapes)
@@ -112,13 +106,13 @@ class BucketStepSampler(StepSampler):
         return steps, units[np.concatenate(groups)].ravel()
 
     def _group_units(self, bucket_of: NDArray[np.intp], size: int) -> list[NDArray[np.intp]]:
-        """Full groups from one bucket each, in the order in which they fill up. Then what is left of all buckets."""
+        """Return full groups from one bucket each, in the order in which they fill up, and then what is left."""
         groups, leftovers = [], []
         for bucket in range(len(self.buckets.shapes)):
-            members = np.flatnonzero(bucket_of == bucket)
-            in_full_groups = len(members) - len(members) % size
-            groups += list(members[:in_full_groups].reshape(-1, size))
-            leftovers.append(members[in_full_groups:])
+            units = np.flatnonzero(bucket_of == bucket)
+            in_full_groups = len(units) - len(units) % size
+            groups += list(units[:in_full_groups].reshape(-1, size))
+            leftovers.append(units[in_full_groups:])
         groups.sort(key=lambda group: group[-1])
         rest = np.concatenate(leftovers)  # Sorted by bucket, so each shares its step with its neighbours in aspect.
         return groups + [rest[first : first + size] for first in range(0, len(rest), size)]

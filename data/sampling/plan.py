@@ -19,14 +19,19 @@ from vitkiln.utils.random import KeyedRng
 POWERS = {"balanced": 1.0, "sqrt": 0.5}
 
 
-def expected_showings(dataset: Images, sampling: str) -> NDArray[np.float64] | None:
-    """They add up to the number of images. A multi-label image counts as its rarest class."""
+def expected_counts(dataset: Images, sampling: str) -> NDArray[np.float64] | None:
+    """Return how often an epoch shows each image on average, or None for once.
+
+    They add up to the number of images. A multi-label image counts as its rarest class.
+    """
     if sampling == "uniform":
         return None
     sets, of_image = dataset.label_sets()
-    counts, sizes = dataset.class_counts().tolist(), np.bincount(of_image, minlength=len(sets))
+    class_sizes, sizes = dataset.class_counts().tolist(), np.bincount(of_image, minlength=len(sets))
     without_labels = sum(size for labels, size in zip(sets, sizes.tolist(), strict=True) if not labels)
-    rarest = np.array([max(1, min((counts[label] for label in labels), default=without_labels)) for labels in sets])
+    rarest = np.array(
+        [max(1, min((class_sizes[label] for label in labels), default=without_labels)) for labels in sets]
+    )
     weights = 1 / (rarest if sampling == "balanced" else np.sqrt(rarest))
     return np.asarray(weights[of_image] * (len(of_image) / math.fsum(weights * sizes)))
 
@@ -48,12 +53,12 @@ class Step(NamedTuple):
 
 
 def padded_length(count: int, pair: bool) -> int:
-    """Mixing works on pairs, so it needs an even count."""
+    """Round `count` up to whole pairs, if `pair`."""
     return count + count % 2 if pair else count
 
 
 def epoch_content(count: int, seed: int, epoch: int, *, shuffle: bool = True, pair: bool = False) -> NDArray[np.int64]:
-    """The image at each position. Positions 2k and 2k + 1 are a pair; an odd count repeats the first image."""
+    """Return the image at each position. Positions 2k and 2k + 1 are a pair; an odd count repeats the first image."""
     order = KeyedRng("order", seed, epoch).permutation(count) if shuffle else np.arange(count)
     return np.append(order, order[0]) if padded_length(count, pair) > count else order
 
@@ -66,7 +71,7 @@ class EpochViews(NamedTuple):
     unit: int = 1
 
     def at(self, slots: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The positions, which key the random draws, and the images."""
+        """Return the positions, which key the random draws, and the images."""
         positions = slots if self.unit_starts is None else self.unit_starts[slots // self.unit] + slots % self.unit
         return positions, self.ids[slots].astype(np.int64)
 
@@ -79,60 +84,57 @@ class EpochOrder:
     seed: int
     pair: bool = False
     repeats: int = 1
-    showings: NDArray[np.float64] | None = field(default=None, compare=False)  # Of each image. None: once.
+    counts: NDArray[np.float64] | None = field(default=None, compare=False)  # From `expected_counts`.
 
     @property
     def length(self) -> int:
         return padded_length(self.count, self.pair)
 
     def views(self, epoch: int) -> EpochViews:
-        """As in DeiT, repeats do not lengthen an epoch: it shows fewer images, and each image or pair several times."""
+        """Return what the epoch shows. As in DeiT, repeats do not lengthen it: it shows fewer images, several times."""
         ids = epoch_content(self.count, self.seed, epoch, pair=self.pair)
-        if self.showings is not None:
-            ids = _drawn_images(self.showings, self.seed, epoch)[ids]
+        if self.counts is not None:
+            ids = _drawn_images(self.counts, self.seed, epoch)[ids]
         if self.repeats == 1:
             return EpochViews(ids)
         units = ids.reshape(-1, 2 if self.pair else 1)
         return EpochViews(units[np.arange(len(units)) // self.repeats].ravel())
 
 
-def _drawn_images(showings: NDArray[np.float64], seed: int, epoch: int) -> NDArray[np.int64]:
-    """Systematic sampling: each image comes its expected number of times, rounded up or down."""
+def _drawn_images(counts: NDArray[np.float64], seed: int, epoch: int) -> NDArray[np.int64]:
+    """Draw images by systematic sampling: each comes its expected number of times, rounded up or down."""
     draws = KeyedRng("balance", seed, epoch)
-    order = draws.permutation(len(showings))
-    ticks = np.arange(len(showings)) + draws.uniform()
-    return np.take(order, np.searchsorted(np.cumsum(showings[order]), ticks), mode="clip")
+    order = draws.permutation(len(counts))
+    ticks = np.arange(len(counts)) + draws.uniform()
+    return np.take(order, np.searchsorted(np.cumsum(counts[order]), ticks), mode="clip")
 
 
 def replayed_epoch(epoch: int, reusable: Sequence[int]) -> int:
-    """The epoch whose views are shown.
-
-    That is `epoch` itself, unless a logit store lacks it and has `reusable` ones.
-    """
+    """Return the epoch whose views are shown: `epoch`, unless a logit store lacks it and has `reusable` ones."""
     return reusable[epoch % len(reusable)] if reusable and epoch not in reusable else epoch
 
 
 def reshuffled_positions(length: int, seed: int, epoch: int, *, pair: bool) -> NDArray[np.int64]:
-    """A new order in which to visit the positions of a replayed epoch. Pairs stay together."""
+    """Return a new order in which to visit the positions of a replayed epoch. Pairs stay together."""
     unit = 2 if pair else 1
     return (unit * KeyedRng("reuse", seed, epoch).permutation(length // unit)[:, None] + np.arange(unit)).ravel()
 
 
 def naflex_step_kinds(
     global_batch: int, seq_lens: Sequence[int], patch_weights: dict[int, float], *, flat: bool, pair: bool
-) -> tuple[StepKind, ...]:
-    """Every length with every patch size. Each step has at most the tokens of `global_batch` at the longest length."""
+) -> list[StepKind]:
+    """Pair every length with every patch size. A step has at most the tokens of `global_batch` at the longest."""
     tokens, unit = global_batch * max(seq_lens), 2 if pair else 1
-    return tuple(
+    return [
         StepKind(Patches(length, patch_size, flat), tokens // length // unit * unit, weight)
         for length in seq_lens
         for patch_size, weight in patch_weights.items()
         if weight > 0
-    )
+    ]
 
 
 def epoch_schedule(length: int, kinds: Sequence[StepKind], seed: int, epoch: int) -> list[Step]:
-    """Cuts `length` positions into whole steps.
+    """Cut `length` positions into whole steps.
 
     Near the end only the kinds that still fit are drawn. So less than the smallest step is left over, and no new
     batch shape appears.
@@ -148,10 +150,7 @@ def epoch_schedule(length: int, kinds: Sequence[StepKind], seed: int, epoch: int
 
 
 def split_positions(start: int, size: int, part: int, parts: int, *, pair: bool = False) -> range:
-    """Part number `part` of `size` positions that are cut into nearly equal parts, in whole pairs if `pair`.
-
-    The first parts get what is left over.
-    """
+    """Cut `size` positions into nearly equal `parts`, and return one. The first ones get what is left over."""
     unit = 2 if pair else 1
     units, extra = divmod(size // unit, parts)
     first = start + (part * units + min(part, extra)) * unit

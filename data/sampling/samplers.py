@@ -40,10 +40,15 @@ class StepSampler(Sampler[BatchRequest]):
     """For training: this rank's batches, `accumulation` of them for each step of the schedule."""
 
     def __init__(
-        self, order: EpochOrder, kinds: Sequence[StepKind], accumulation: int = 1, reusable: Sequence[int] = ()
+        self,
+        order: EpochOrder,
+        kinds: Sequence[StepKind],
+        shape_schedule: ShapeSchedule,
+        accumulation: int,
+        reusable: Sequence[int],
     ) -> None:
         """`reusable` are the stored epochs to replay in place of those that a logit store lacks."""
-        self.order, self.kinds = order, tuple(kinds)
+        self.order, self.kinds, self.shape_schedule = order, kinds, shape_schedule
         self._smallest_size = min(kind.size for kind in kinds)
         self.seed, self.pair, self.epoch_length = order.seed, order.pair, order.length
         self.accumulation, self.reusable = accumulation, list(reusable)
@@ -51,17 +56,14 @@ class StepSampler(Sampler[BatchRequest]):
         self.epoch, self.position = 0, 0
         self.started = False  # Whether iteration has begun since `set_epoch`.
         self.skipped_workers = 0  # This many empty requests come first, so that the epoch starts at a later worker.
-        self.shape_schedule: ShapeSchedule | None = None
-        self.runs_on = False  # Whether the next pass continues into the following epochs, for workers to read ahead.
+        self.reads_ahead = (
+            False  # Whether the next pass continues into the following epochs, for workers to read ahead.
+        )
         self.passes = 0  # How often iteration has begun.
         self.set_epoch(0)
 
-    def reshape_with(self, schedule: ShapeSchedule) -> None:
-        self.shape_schedule = schedule
-        self.set_epoch(self.epoch, self.position)
-
     def set_epoch(self, epoch: int, position: int | None = None) -> None:
-        """Selects the epoch, and leaves out its steps that start before `position`.
+        """Select the epoch, and leave out its steps that start before `position`.
 
         Training loops call `set_epoch(epoch)` right after resuming. So without a `position`, one that was set for this
         epoch and not yet used is kept.
@@ -70,53 +72,52 @@ class StepSampler(Sampler[BatchRequest]):
             position = self.position if epoch == self.epoch and not self.started else 0
         self.epoch, self.position, self.started = epoch, position, False
         steps, self._visiting_order = self.plan(epoch)
-        self.steps = [step for step in steps if step.start >= position]
-        if schedule := self.shape_schedule:
-            self.steps = [
-                step._replace(shape=schedule.at(step.shape, epoch + step.start / self.epoch_length))
-                for step in self.steps
-            ]
+        self.steps = [
+            Step(start, size, self.shape_schedule.at(shape, epoch + start / self.epoch_length))
+            for start, size, shape in steps
+            if start >= position
+        ]
 
     def views(self, epoch: int) -> EpochViews:
         return self.order.views(replayed_epoch(epoch, self.reusable))
 
     def ids(self, epoch: int) -> NDArray[np.int64]:
-        """The image at each position of the epoch."""
+        """Return the image at each position of the epoch."""
         return self.views(epoch).ids
 
     def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64] | None]:
-        """The epoch's steps, and the order in which they visit its slots. None stands for 0, 1, 2 and so on."""
+        """Return the epoch's steps, and the order in which they visit its slots. None stands for 0, 1, 2 and so on."""
         steps = epoch_schedule(self.epoch_length, self.kinds, self.seed, epoch)
         if replayed_epoch(epoch, self.reusable) == epoch:
             return steps, None
         return steps, reshuffled_positions(self.epoch_length, self.seed, epoch, pair=self.pair)
 
     def count_batch_shapes(self) -> int:
-        """An upper bound for this rank. A step that does not divide evenly among the ranks has two batch sizes."""
-        return 2 * len(self.kinds) * (len(set(self.shape_schedule.scales)) if self.shape_schedule else 1)
+        """Return an upper bound for this rank. A step that does not divide evenly among the ranks has two sizes."""
+        return 2 * len(self.kinds) * len(set(self.shape_schedule.scales))
 
     def __len__(self) -> int:
-        return sum(map(self._turns, self.steps))
+        return sum(map(self._batch_count, self.steps))
 
-    def _turns(self, step: Step) -> int:
-        """The batches that each rank takes for a step. A short step gets fewer, since batch norm needs two images."""
+    def _batch_count(self, step: Step) -> int:
+        """Count each rank's batches for a step. A short step gets fewer, since batch norm needs two images."""
         if not self._is_short(step):
             return self.accumulation
         return max(1, min(self.accumulation, step.size // (2 * self.world)))
 
     def _is_short(self, step: Step) -> bool:
-        """Only aspect buckets make such a step, at the end of an epoch."""
+        """Return whether the step is smaller than any kind. Only aspect buckets make one, at the end of an epoch."""
         return step.size < self._smallest_size
 
     def __iter__(self) -> Iterator[BatchRequest]:
         self.started = True
         self.passes += 1
         # Iterate over a copy: the workers are ahead of the caller, who may already select the next epoch.
-        return copy.copy(self)._requests(self.runs_on)
+        return copy.copy(self)._requests(self.reads_ahead)
 
-    def _requests(self, runs_on: bool) -> Iterator[BatchRequest]:
+    def _requests(self, reads_ahead: bool) -> Iterator[BatchRequest]:
         yield from self._requests_of_epoch()
-        while runs_on and self.steps:
+        while reads_ahead and self.steps:
             self.set_epoch(self.epoch + 1, 0)
             yield from self._requests_of_epoch()
 
@@ -125,16 +126,16 @@ class StepSampler(Sampler[BatchRequest]):
         for _ in range(self.skipped_workers):
             yield BatchRequest(epoch, Step(0, 0, self.kinds[0].shape), np.arange(0), np.arange(0))
         for step in self.steps:
-            turns = self._turns(step)
-            for turn in range(turns):
-                part, parts = turn * self.world + self.rank, turns * self.world
+            batches = self._batch_count(step)
+            for batch in range(batches):
+                part, parts = batch * self.world + self.rank, batches * self.world
                 if self._is_short(step) and step.size < 2 * self.world:
                     parts = max(1, step.size // 2)  # Too few for two on each rank, so the last ranks get none.
                 is_filler = part >= parts
                 slots = np.array(split_positions(step.start, step.size, part % parts, parts, pair=self.pair))
                 if self._visiting_order is not None:
                     slots = self._visiting_order[slots]
-                yield BatchRequest(epoch, step, *views.at(slots), turn == turns - 1, is_filler)
+                yield BatchRequest(epoch, step, *views.at(slots), batch == batches - 1, is_filler)
 
 
 class EvalSampler(Sampler[BatchRequest]):
@@ -170,7 +171,7 @@ class SweepSampler(Sampler[BatchRequest]):
         self.step_count = math.ceil(len(positions) / self._step_size)
 
     def _batches(self) -> Iterator[tuple[Step, range]]:
-        """Each step, with this rank's indices into `_positions`. In the last step it may get none."""
+        """Yield each step, with this rank's indices into `_positions`. In the last step it may get none."""
         for start in range(0, len(self._positions), self._step_size):
             size = min(self._step_size, len(self._positions) - start)
             if batch := split_positions(start, size, self._rank, self._world, pair=self._pair):

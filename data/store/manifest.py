@@ -1,23 +1,23 @@
-"""A store's record of how it was made, and the comparison of two such records."""
+"""A store's record of how it was made."""
 
 import json
+import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_values
-from vitkiln.data.augment.recipe import Recipe
-from vitkiln.data.datasets.images import Images
-from vitkiln.data.labels.build import target_for
+from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.migrations.files import upgrade_manifest
+from vitkiln.data.sources.identity import with_ids
 from vitkiln.data.splits.record import SplitRecord
-from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES, taught_outputs
-from vitkiln.data.store.patches import PatchFormat, read_projection
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES, DistillTargets
+from vitkiln.data.store.patches import PatchFormat, patch_record_type, read_projection
 from vitkiln.data.store.records import RecordFormat, record_format
+from vitkiln.data.store.stored_images import list_path
+from vitkiln.utils.config.schema import Values
 from vitkiln.utils.errors import DataError, format_too_new
-from vitkiln.utils.random import DRAWS_VERSION
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.storage.urls import UNFOLLOWED
 
@@ -25,24 +25,31 @@ FORMAT_VERSION = 5
 MANIFEST = "manifest.json"
 TEACHER_SPLITS = "teacher_splits.json"
 IMAGE_COUNT = "training images"
+TOPK, TOKENS, COMPONENTS = "DISTILL.LOGITS_TOPK", "DISTILL.PATCH_TOKENS", "DISTILL.PATCH_COMPONENTS"
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A store's folder, and the entries of its manifest.json."""
+
+    folder: Path
     teacher: dict[str, Any]
     topk: int
-    content: dict[str, Any]  # From `describe_content`: what a student must share with the store.
+    content: dict[str, Any]  # The settings that decide the views, which a student must share, and `IMAGE_COUNT`.
     fingerprint: str
     framing: dict[str, Any]  # A `Framing`, which a student takes from the store instead of its own config.
     classes: list[str]
-    probes: dict[str, Any]
+    probes: dict[str, Any]  # From `sample_rendering`.
     teacher_accuracy: dict[str, Any] = field(default_factory=dict)  # A `val` line. Its `of` says of which images.
     format_version: int = FORMAT_VERSION
-    target: str = "logits"  # The first output. Logits have the `stored_as` of their kind of label.
+    target: str = LOGITS  # The first output. Logits have the `stored_as` of their kind of label.
     width: int = 0  # Of an embedding.
     unlabelled: bool = False
     further_outputs: list[str] = field(default_factory=list)
     patches: dict[str, Any] = field(default_factory=dict)  # `tokens`, `components`, `width` and the projection's hash.
+
+    def to_json(self) -> bytes:
+        return json.dumps({name: value for name, value in vars(self).items() if name != "folder"}, indent=1).encode()
 
     @property
     def outputs(self) -> list[str]:
@@ -58,20 +65,60 @@ class Manifest:
         """The number of images that the store began with."""
         return int(self.content[IMAGE_COUNT])
 
+    @property
+    def lists_images(self) -> bool:
+        return list_path(self.folder, 0).exists()
+
+    @property
+    def record_sizes(self) -> Values:
+        """The keys that decided the size of its records, with the values that were in effect."""
+        sizes = {TOPK: self.topk} if self.target == LOGITS else {}
+        if self.patches:
+            sizes |= {TOKENS: self.patches["tokens"], COMPONENTS: self.patches["components"]}
+        return sizes
+
+    @property
+    def bytes_per_view(self) -> int:
+        types = [self.pooled_format(output).dtype for output in self.outputs if output != PATCHES]
+        if self.patches:
+            types.append(patch_record_type(self.patches["tokens"], self.patches["components"]))
+        return sum(each.itemsize for each in types)
+
     def suffix(self, output: str) -> str:
+        """Return how the names of that output's files end."""
         return "logits" if output == self.outputs[0] else output
 
     def pooled_format(self, output: str) -> RecordFormat:
-        """That of validation images, whose patches are kept as their mean."""
+        """Return the format for validation images, whose patches are kept as their mean."""
         return record_format(self.target if output == LOGITS else output, self.topk, self.widths[output])
 
-    def view_format(self, output: str, folder: Path) -> RecordFormat | PatchFormat:
+    def view_format(self, output: str) -> RecordFormat:
+        """Return the format for training views."""
         if output == PATCHES:
-            return PatchFormat(self.patches["tokens"], read_projection(folder, self.patches["projection"]))
+            return PatchFormat(self.patches["tokens"], read_projection(self.folder, self.patches["projection"]))
         return self.pooled_format(output)
 
-    def serves(self, config: CfgNode) -> bool:
-        return set(targets_of(config)) <= {self.target, *self.further_outputs}
+    def missing_targets(self, targets: DistillTargets) -> list[str]:
+        """Return a line that says so if the store lacks one of these outputs, and otherwise no line."""
+        held = [self.target, *self.further_outputs]
+        if set(targets.stored_as) <= set(held):
+            return []
+        return [f"DISTILL.TARGET: {', '.join(held)} in the store, {', '.join(targets.stored_as)} in this run"]
+
+    def accuracy_on(self, val_set: Images) -> dict[str, Any]:
+        """Return the teacher's `val` line if it was scored on these images, and otherwise an empty one."""
+        accuracy = self.teacher_accuracy
+        return accuracy if accuracy and validation_identity(val_set).startswith(accuracy["of"]) else {}
+
+    def teacher_history(self) -> list[SplitRecord]:
+        """Return what the teacher was trained on, as far as that is recorded."""
+        path = self.folder / TEACHER_SPLITS
+        try:
+            return list(map(SplitRecord.read, json.loads(path.read_bytes())))
+        except FileNotFoundError:
+            return []
+        except ValueError:
+            raise DataError(f"{path} is damaged. Restore it, or save the logits again.") from None
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -82,20 +129,21 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         fields = json.loads(path.read_bytes())
         if (version := fields["format_version"]) <= FORMAT_VERSION:
-            return Manifest(**upgrade_manifest(fields))
+            return Manifest(folder, **upgrade_manifest(fields))
     except (ValueError, TypeError, KeyError) as error:
         raise DataError(f"{path} is damaged ({error}). Restore it, or save the logits again.") from None
     raise format_too_new(path, version, FORMAT_VERSION)
 
 
-def teacher_history(folder: Path) -> list[SplitRecord]:
-    """What the store's teacher was trained on, as far as that is recorded."""
-    try:
-        return list(map(SplitRecord.read, json.loads((folder / TEACHER_SPLITS).read_bytes())))
-    except FileNotFoundError:
-        return []
-    except ValueError:
-        raise DataError(f"{folder / TEACHER_SPLITS} is damaged. Restore it, or save the logits again.") from None
+def find_manifest(location: str) -> Manifest | None:
+    """Return the manifest of the store at a path or URL, if there is one.
+
+    Evaluating a checkpoint needs no store, so one at a URL that only the checkpoint names counts as none.
+    """
+    if not location or location.startswith(UNFOLLOWED):
+        return None
+    folder = local_path(location)
+    return read_manifest(folder) if (folder / MANIFEST).is_file() else None
 
 
 def refuse_tinyvit(folder: Path) -> None:
@@ -106,34 +154,15 @@ def refuse_tinyvit(folder: Path) -> None:
         )
 
 
-def describe_content(config: CfgNode, recipe: Recipe, dataset: Images) -> dict[str, Any]:
-    """Everything that decides what each position of an epoch shows.
-
-    The keys of a stage that is switched off are left out, so a student may differ in them.
-    """
-    stage_is_on = {
-        "always": True,
-        "augmentation": not config.AUG.NO_AUG,
-        "random crop": recipe.crop == "random",
-        "jitter": recipe.jitter > 0,
-        "mixing": recipe.mixing is not None,
-        "repeats": recipe.repeats > 1,
-        "erasing": recipe.erasing is not None,
-    }
-    values = config_values(config)
-    content = {"version of the draws": DRAWS_VERSION, IMAGE_COUNT: len(dataset)}
-    for name, key in SCHEMA.keys.items():
-        if key.view and stage_is_on[key.view]:
-            content[name] = values[name]
-    # For these two, what is in effect may differ from the config.
-    in_effect: dict[str, Any] = {"DATA.APPLY_EXIF": dataset.decoding.exif}
-    if recipe.mixing:
-        in_effect["AUG.MIXUP_MODE"] = recipe.mixing.mode
-    return dict(json.loads(json.dumps(content | in_effect)))  # Through JSON, to compare equal to a stored one.
+def validation_identity(dataset: Images) -> str:
+    """Return what a teacher's score belongs to: the images' names, labels and ids."""
+    if not isinstance(dataset, ImageDataset):
+        return dataset.identity
+    return f"{dataset.identity}, ids {zlib.crc32(with_ids(dataset.source, reads=False).identities['id'].tobytes()):08x}"
 
 
-def store_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
-    """A line for each setting that differs. One that a side lacks belongs to a stage that is off there."""
+def store_differences(stored: Values, wanted: Values) -> list[str]:
+    """Return a line for each setting that differs. One that a side lacks belongs to a stage that is off there."""
 
     def comparable(value: Any) -> Any:
         return sorted(value.split("-")) if isinstance(value, str) else value  # A policy's options have no order.
@@ -145,22 +174,14 @@ def store_differences(stored: dict[str, Any], wanted: dict[str, Any]) -> list[st
     ]
 
 
+# Stand-ins, until their callers use the above.
 def store_folder(config: CfgNode) -> Path:
     return local_path(config.DISTILL.TEACHER_LOGITS_PATH)
 
 
 def existing_manifest(config: CfgNode) -> Manifest | None:
-    """Evaluating a checkpoint needs no store, so one at a URL that only the checkpoint names counts as none."""
-    if not config.DISTILL.TEACHER_LOGITS_PATH or config.DISTILL.TEACHER_LOGITS_PATH.startswith(UNFOLLOWED):
-        return None
-    return read_manifest(folder) if ((folder := store_folder(config)) / MANIFEST).is_file() else None
+    return find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)
 
 
-def targets_of(config: CfgNode) -> list[str]:
-    """What a store for this config holds, in the manifest's words."""
-    return [target_for(config).stored_as if output == LOGITS else output for output in taught_outputs(config)]
-
-
-def other_targets(stored: Manifest, config: CfgNode) -> str:
-    held, wanted = (", ".join(side) for side in ([stored.target, *stored.further_outputs], targets_of(config)))
-    return f"DISTILL.TARGET: {held} in the store, {wanted} in this run"
+def teacher_history(folder: Path) -> list[SplitRecord]:
+    return read_manifest(folder).teacher_history()

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from vitkiln.data.store.records import Records, record_checks
+from vitkiln.data.store.records import RecordFormat, Records, record_type
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import KeyedRng
 
@@ -29,16 +29,12 @@ class FeatureMap(NamedTuple):
     cell: torch.Tensor | None = None  # `[B, 2]`: a token's height and width, likewise. Stored tokens have none.
 
 
-class PatchCodes(NamedTuple):
-    """What a worker sends."""
-
-    codes: Any  # `[B, K, components / 2]` bytes.
-    places: Any  # `[B, K, 2]` bytes.
-
-
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Tokens are scaled to length 1 first: the loss is a cosine, and a ViT has a few very long ones."""
+    """A PCA of a teacher's tokens, with a quantiser for each component.
+
+    Tokens are scaled to length 1 first: the loss is a cosine, and a ViT has a few very long ones.
+    """
 
     mean: torch.Tensor  # `[D]`
     axes: torch.Tensor  # `[components, D]`
@@ -46,7 +42,7 @@ class Projection:
 
     @classmethod
     def fit(cls, tokens: torch.Tensor, components: int) -> "Projection":
-        """From `[N, D]` tokens."""
+        """Fit it to `[N, D]` tokens."""
         unit = F.normalize(tokens.float(), dim=1)
         centred = unit - unit.mean(0)
         axes = torch.linalg.eigh((centred.T @ centred).double()).eigenvectors.T.flip(0)[:components].float()
@@ -60,7 +56,7 @@ class Projection:
         return (F.normalize(tokens.float(), dim=-1) - self.mean) @ self.axes.T
 
     def quantise(self, tokens: torch.Tensor) -> torch.Tensor:
-        """From `[..., D]` to `[..., components]` numbers below 16."""
+        """Turn `[..., D]` tokens into `[..., components]` codes below 16."""
         values = self.components(tokens)
         return _nearest(self.levels, values.flatten(0, -2).T.contiguous()).T.reshape(values.shape)
 
@@ -71,7 +67,7 @@ class Projection:
         return self.values(codes) @ self.axes + self.mean
 
     def measure(self, tokens: torch.Tensor) -> dict[str, float]:
-        """How much of these tokens survives."""
+        """Return how much of these tokens survives."""
         unit, restored = F.normalize(tokens.float(), dim=1), self.restore(self.quantise(tokens))
         variance = (unit - unit.mean(0)).square().sum().clamp(min=1e-12)
         return {
@@ -106,7 +102,7 @@ def read_projection(folder: Path, expected_hash: str) -> Projection:
 
 
 def sample_tokens(features: FeatureMap, count: int, epoch: int, positions: NDArray[np.int64]) -> FeatureMap:
-    """A keyed sample of each view's tokens. A NaFlex view that has too few gives some twice."""
+    """Return a keyed sample of each view's tokens. A NaFlex view that has too few gives some twice."""
     batch, most, _ = features.tokens.shape
     sizes = [most] * batch if features.valid is None else features.valid.sum(1).tolist()
     drawn = [
@@ -118,43 +114,39 @@ def sample_tokens(features: FeatureMap, count: int, epoch: int, positions: NDArr
 
 
 def patch_record_type(tokens: int, components: int) -> np.dtype[Any]:
-    fields = [("codes", "u1", (tokens, (components + 1) // 2)), ("places", "u1", (tokens, 2))]
-    return np.dtype([*fields, ("image_check", "<u2"), ("check", "<u2")])
+    return record_type(("codes", "u1", (tokens, (components + 1) // 2)), ("places", "u1", (tokens, 2)))
 
 
-@dataclass(frozen=True)
-class PatchFormat:
-    tokens: int
-    projection: Projection
-    field = "teacher_patches"  # Of the batch.
+class PatchFormat(RecordFormat):
+    """A sample of each view's tokens, with two components in a byte."""
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return patch_record_type(self.tokens, len(self.projection.axes))
+    field = "teacher_patches"
+
+    def __init__(self, tokens: int, projection: Projection) -> None:
+        self.tokens, self.projection = tokens, projection
+        self.dtype = patch_record_type(tokens, len(projection.axes))
 
     def encode(self, outputs: FeatureMap, epoch: int, positions: NDArray[np.int64], image_checks: Any) -> Records:
-        sample = sample_tokens(outputs, self.tokens, epoch, positions)
-        codes = projection_on(self.projection, sample.tokens.device).quantise(sample.tokens)
+        return super().encode(sample_tokens(outputs, self.tokens, epoch, positions), epoch, positions, image_checks)
+
+    def _fill(self, records: Records, outputs: FeatureMap) -> None:
+        codes = projection_on(self.projection, outputs.tokens.device).quantise(outputs.tokens)
         codes = F.pad(codes, (0, codes.shape[-1] % 2))
-        records = np.zeros(len(codes), self.dtype)
         records["codes"] = (codes[..., ::2] + _LEVELS * codes[..., 1::2]).cpu().numpy()
-        records["places"] = (_PLACE_STEPS * sample.places).clamp(0, _PLACE_STEPS - 1).long().cpu().numpy()
-        records["image_check"] = image_checks
-        records["check"] = record_checks(records, epoch, positions)
-        return records
+        records["places"] = (_PLACE_STEPS * outputs.places).clamp(0, _PLACE_STEPS - 1).long().cpu().numpy()
 
-    def decode(self, records: Records) -> PatchCodes:
-        return PatchCodes(np.array(records["codes"]), np.array(records["places"]))
+    def decode(self, records: Records) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+        return np.array(records["codes"]), np.array(records["places"])
 
-    def expand(self, sent: PatchCodes) -> FeatureMap:
-        """On the device, where the codes now are."""
-        projection = projection_on(self.projection, sent.codes.device)
-        codes = torch.stack([sent.codes % _LEVELS, sent.codes // _LEVELS], -1).flatten(2)[..., : len(projection.axes)]
-        return FeatureMap(projection.restore(codes.long()), (sent.places + 0.5) / _PLACE_STEPS)
+    def expand(self, sent: tuple[torch.Tensor, torch.Tensor]) -> FeatureMap:
+        packed, places = sent
+        projection = projection_on(self.projection, packed.device)
+        codes = torch.stack([packed % _LEVELS, packed // _LEVELS], -1).flatten(2)[..., : len(projection.axes)]
+        return FeatureMap(projection.restore(codes.long()), (places + 0.5) / _PLACE_STEPS)
 
 
 def mean_patch(features: FeatureMap) -> torch.Tensor:
-    """`[B, D]`, of the tokens at length 1."""
+    """Return the `[B, D]` mean of the tokens, each scaled to length 1."""
     unit = F.normalize(features.tokens.float(), dim=2)
     if features.valid is None:
         return unit.mean(1)

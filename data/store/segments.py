@@ -1,10 +1,10 @@
-"""An epoch of a store is a list of segments, and its order is that of their live units.
+"""An epoch of a store is a list of segments, from which a run takes the views that fit its data.
 
 Each segment has its own images, pairs and records, and never changes. Segment 0 shows all images that the store began
 with. Each later one shows those that the earlier ones lacked, for the data as it was then.
 
-A unit is one view or, with mixing, a pair of them. It is live if all of its images are in this run's data, and none is
-in a live unit of an earlier segment. So a later segment never changes what the earlier ones give.
+A unit is one view or, with mixing, a pair of them. A run uses it if all of its images are in the run's data, and none
+is in a unit that the run uses of an earlier segment. So a later segment never changes what the earlier ones give.
 """
 
 import re
@@ -23,142 +23,148 @@ from vitkiln.utils.log import log
 from vitkiln.utils.random import KeyedRng
 
 POSITION_BITS = 32  # A position has its segment's number above these bits, so each segment has draws of its own.
-MEMBER = np.dtype("<u4")
-TOP_UP = "Run save-logits with this config, or set DISTILL.SAVE_MISSING: the teacher then runs only on those."
-TAKE_IN = "To train on them too, run save-logits with this config, and then pass --allow-changes."
+IMAGE_NUMBER = np.dtype("<u4")
+RESUME_ADVICE = "To train on them too, run save-logits with this config, and then pass --allow-changes."
+
+# The segments that a run reads, as its checkpoints record them. An empty list means segment 0 of each epoch.
+Pin = Sequence[Sequence[int]]
 
 
 class Segment(NamedTuple):
     epoch: int
     number: int
-    size: int  # Its images.
+    size: int  # Its number of images.
 
-    def members(self, folder: Path, checked: bool = True) -> NDArray[np.uint32]:
-        """Their numbers in the store, in rising order."""
+    def path(self, folder: Path, suffix: str = "logits") -> Path:
+        return segment_path(folder, self.epoch, self.number, suffix)
+
+    def images(self, folder: Path, checked: bool = True) -> NDArray[np.uint32]:
+        """Return the store's numbers of its images, in rising order."""
         if not self.number:
-            return np.arange(self.size, dtype=MEMBER)
-        return read_array(segment_path(folder, self.epoch, self.number, "members"), MEMBER, checked)
-
-
-# What a checkpoint records of the segments that its run reads. One from before stores could grow has an empty list.
-Pin = Sequence[Sequence[int]]
+            return np.arange(self.size, dtype=IMAGE_NUMBER)
+        return read_array(self.path(folder, "members"), IMAGE_NUMBER, checked)
 
 
 def segment_path(folder: Path, epoch: int, number: int, suffix: str = "logits") -> Path:
-    """The file that ends in .logits gets its name last, and so shows that the segment is complete."""
-    return folder / f"epoch_{epoch}{f'.{number}' if number else ''}.{suffix}"
+    """Return one of a segment's files. The .logits file gets its name last, and so shows that all are complete."""
+    stem = f"epoch_{epoch}.{number}" if number else f"epoch_{epoch}"
+    return folder / f"{stem}.{suffix}"
 
 
 def list_segments(folder: Path, first_size: int, epoch: int | None = None) -> list[Segment]:
-    """The complete ones, in order. `first_size` is the number of images that the store began with."""
+    """Return the complete segments in order. `first_size` is the number of images that the store began with."""
     segments = []
-    for path in folder.glob(f"epoch_{'*' if epoch is None else f'{epoch}.*'}logits"):
+    for path in folder.glob("epoch_*logits" if epoch is None else f"epoch_{epoch}.*logits"):
         if name := re.fullmatch(r"epoch_(\d+)(?:\.([1-9]\d*))?\.logits", path.name):
-            if name[2] and not path.with_suffix(".members").exists():
-                raise DataError(f"{path.with_suffix('.members')} is missing. Restore it, or delete {path.name} too.")
-            size = array_length(path.with_suffix(".members"), MEMBER) if name[2] else first_size
-            segments.append(Segment(int(name[1]), int(name[2] or 0), size))
+            number, images = int(name[2] or 0), path.with_suffix(".members")
+            if number and not images.exists():
+                raise DataError(f"{images} is missing. Restore it, or delete {path.name} too.")
+            segments.append(Segment(int(name[1]), number, array_length(images, IMAGE_NUMBER) if number else first_size))
     return sorted(segments)
 
 
-def pinned_segments(present: list[Segment], pin: Pin, new_epochs: Container[int], folder: Path) -> list[Segment]:
-    """Those of the pin, and those of any `new_epochs` that it lacks.
+def segments_to_resume(
+    present: list[Segment], recorded: Pin, new_epochs: Container[int], folder: Path
+) -> list[Segment]:
+    """Return the segments that a run has `recorded`, and those of any `new_epochs` of which it has recorded none.
 
     An epoch may be gone as a whole, since a run does not need those that it has finished.
     """
-    pinned = [Segment(*row) for row in pin] or [segment for segment in present if not segment.number]
-    epochs, pinned_epochs = ({segment.epoch for segment in side} for side in (present, pinned))
-    pinned = [segment for segment in pinned if segment.epoch in epochs]
-    for segment in sorted(set(pinned) - set(present)):
+    begun = [Segment(*row) for row in recorded] or [segment for segment in present if not segment.number]
+    present_epochs = {segment.epoch for segment in present}
+    begun = [segment for segment in begun if segment.epoch in present_epochs]
+    if lost := sorted(set(begun) - set(present)):
         raise DataError(
-            f"This run began with a segment of {segment.size} images in {segment_path(folder, *segment[:2])}, which "
-            "the store no longer has. Restore it, or pass --allow-changes to go on with the store as it is."
+            f"This run began with a segment of {lost[0].size} images in {lost[0].path(folder)}, which the store no "
+            "longer has. Restore it, or pass --allow-changes to go on with the store as it is."
         )
-    return sorted(pinned + [each for each in present if each.epoch not in pinned_epochs and each.epoch in new_epochs])
+    begun_epochs = {segment.epoch for segment in begun}
+    return sorted(begun + [each for each in present if each.epoch not in begun_epochs and each.epoch in new_epochs])
 
 
-def images_shown(segments: Sequence[Segment], folder: Path) -> int:
-    """The store's images from this number on are in none of these segments."""
-    lasts = (int(each.members(folder, checked=False)[-1]) if each.number else each.size - 1 for each in segments)
-    return max(lasts, default=-1) + 1
+def last_image(segments: Sequence[Segment], folder: Path) -> int:
+    """Return the store's number of the last image that any of these segments shows, or -1."""
+    lasts = (int(each.images(folder, checked=False)[-1]) if each.number else each.size - 1 for each in segments)
+    return max(lasts, default=-1)
 
 
 class _Units(NamedTuple):
-    """Of one segment."""
+    """The units of one segment."""
 
     number: int
     ids: NDArray[np.int32]  # `[units, 1 or 2]`, as the segment would show them without repeats.
-    is_live: NDArray[np.bool_]
+    is_used: NDArray[np.bool_]
 
 
-class LiveOrder(EpochOrder):
+class SegmentOrder(EpochOrder):
+    """The order of a run whose data has changed since its store began: a shuffle of the units that it uses."""
+
     def __init__(self, plain: EpochOrder, folder: Path, segments: Sequence[Segment], match: Match) -> None:
         """`plain` is the order that this run's data would have without a store."""
         super().__init__(plain.count, plain.seed, plain.pair, plain.repeats)
         self._folder, self._segments, self._match = folder, segments, match
-        self._last: dict[int, EpochViews] = {}
+        self._cached: dict[int, EpochViews] = {}
         self._most_reported = 0
 
     def views(self, epoch: int) -> EpochViews:
         if not any(segment.epoch == epoch for segment in self._segments):
             return super().views(epoch)  # Workers read ahead, past the run's last epoch.
-        if epoch not in self._last:
-            self._last = {}
-            self._last[epoch] = self._arrange(epoch)
-        return self._last[epoch]
+        if epoch not in self._cached:
+            self._cached = {}  # Free the last epoch's memory first.
+            self._cached[epoch] = self._arrange(epoch)
+        return self._cached[epoch]
 
-    def unpaired(self, epoch: int) -> NDArray[np.int64]:
-        """The images for the epoch's next segment. It needs none if it shows every image."""
-        segments, is_shown = self._live_units(epoch)
-        ids = np.flatnonzero(~is_shown)
-        return ids[:0] if self._pad(segments, is_shown) and len(ids) == 1 else ids
+    def images_to_save(self, epoch: int) -> NDArray[np.int64]:
+        """Return the images for the epoch's next segment, or none if the epoch shows every image.
 
-    def lacking(self, epoch: int) -> int:
-        """The number of images that the epoch does not show."""
-        segments, is_shown = self._live_units(epoch)
-        self._pad(segments, is_shown)
-        return self.count - int(is_shown.sum())
+        They include the odd one out of an odd count, which the new segment gives a partner.
+        """
+        _, unshown, odd = self._used_units(epoch)
+        return np.union1d(unshown, odd) if len(unshown) else unshown
 
-    def describe_lack(self, epoch: int, lacking: int) -> str:
+    def count_missing(self, epoch: int) -> int:
+        """Return the number of images that the epoch does not show."""
+        return len(self._used_units(epoch)[1])
+
+    def describe_missing(self, epoch: int, missing: int) -> str:
         cause = "their mixing partners are gone, or saving was stopped" if self.pair else "saving was stopped"
-        return f"Epoch {epoch} of {self._folder} lacks {lacking} of the {self.count} training images: {cause}."
+        return f"Epoch {epoch} of {self._folder} lacks {missing} of the {self.count} training images: {cause}."
 
-    def _live_units(self, epoch: int) -> tuple[list[_Units], NDArray[np.bool_]]:
-        """Also returns which images they show."""
+    def _used_units(self, epoch: int) -> tuple[list[_Units], NDArray[np.int64], NDArray[np.int64]]:
+        """Return each segment's units, the images that none of them shows, and the odd one out if one shows it."""
         is_taken = np.zeros(self.count + 1, bool)
-        is_taken[-1] = True  # An image that is not live has the index -1.
+        is_taken[-1] = True  # An image that the data lacks has the index -1.
         segments = []
         for segment in (each for each in self._segments if each.epoch == epoch):
-            members = self._match[segment.members(self._folder)] if segment.number else self._match
-            ids = members[epoch_content(segment.size, self.seed, epoch, pair=self.pair)].reshape(-1, 1 + self.pair)
-            is_live = ~(is_taken[ids[:, 0]] | is_taken[ids[:, -1]])
-            if ids.size > segment.size:  # Its last pair repeats an image. Leave that to `_pad`.
-                is_live[-1] = False
-            is_taken[ids[is_live]] = True
-            segments.append(_Units(segment.number, ids, is_live))
-        return segments, is_taken[:-1]
+            images = self._match[segment.images(self._folder)] if segment.number else self._match
+            ids = images[epoch_content(segment.size, self.seed, epoch, pair=self.pair)].reshape(-1, 1 + self.pair)
+            is_used = ~(is_taken[ids[:, 0]] | is_taken[ids[:, -1]])
+            if ids.size > segment.size:  # Its last pair repeats an image.
+                is_used[-1] = False
+            is_taken[ids[is_used]] = True
+            segments.append(_Units(segment.number, ids, is_used))
 
-    def _pad(self, segments: list[_Units], is_shown: NDArray[np.bool_]) -> bool:
-        """An odd number of images needs one pair that repeats an image. Makes the first that fits live."""
-        for segment in segments if self.pair and self.count % 2 else ():
-            odd, partner = segment.ids[-1]
-            if min(odd, partner) >= 0 and partner == segment.ids[0, 0] and not is_shown[odd]:
-                segment.is_live[-1] = is_shown[odd] = True
-                return True
-        return False
+        odd_one_out = []
+        if self.pair and self.count % 2:  # That needs one pair which repeats an image. Use the first that fits.
+            for units in segments:
+                odd, partner = units.ids[-1]
+                if min(odd, partner) >= 0 and partner == units.ids[0, 0] and not is_taken[odd]:
+                    units.is_used[-1] = is_taken[odd] = True
+                    odd_one_out.append(odd)
+                    break
+        return segments, np.flatnonzero(~is_taken), np.array(odd_one_out, np.int64)
 
     def _arrange(self, epoch: int) -> EpochViews:
-        segments, is_shown = self._live_units(epoch)
-        self._pad(segments, is_shown)
+        segments, unshown, _ = self._used_units(epoch)
         unit, starts, ids = 1 + self.pair, [], []
         for segment in segments:
-            stored = np.flatnonzero(np.repeat(segment.is_live, self.repeats)[: len(segment.ids)])
+            stored = np.flatnonzero(np.repeat(segment.is_used, self.repeats)[: len(segment.ids)])
             starts.append((segment.number << POSITION_BITS) + unit * stored)
             ids.append(segment.ids[stored // self.repeats if self.repeats > 1 else stored])
         all_starts, all_ids = np.concatenate(starts), np.concatenate(ids)
         is_one_whole_segment = all_ids.size == self.length == segments[0].ids.size == ids[0].size
         del segments, starts, ids
-        self._report(epoch, self.count - int(is_shown.sum()) if len(all_ids) else self.count)
+        self._report(epoch, len(unshown) if len(all_ids) else self.count)
         if is_one_whole_segment:
             return EpochViews(all_ids.ravel(), all_starts, unit)
         # With too few units, some come twice. An epoch's length must not change, since the schedule depends on it.
@@ -166,7 +172,7 @@ class LiveOrder(EpochOrder):
         return EpochViews(all_ids[order].ravel(), all_starts[order], unit)
 
     def _shuffled(self, starts: NDArray[np.int64], epoch: int) -> NDArray[np.int64]:
-        """The repeats of an image stay neighbours."""
+        """Return a permutation of the units, in which the repeats of an image stay neighbours."""
         draws = KeyedRng("segments", self.seed, epoch)
         if self.repeats == 1:
             return draws.permutation(len(starts))
@@ -174,10 +180,12 @@ class LiveOrder(EpochOrder):
         groups, group_of = np.unique(starts - within % (self.repeats * (1 + self.pair)), return_inverse=True)
         return np.argsort(draws.permutation(len(groups))[group_of], kind="stable")
 
-    def _report(self, epoch: int, lacking: int) -> None:
-        """Only a resumed run gets here with an epoch that lacks images."""
-        if 2 * lacking > self.count:
-            raise DataError(f"{self.describe_lack(epoch, lacking)} {TAKE_IN}")
-        if lacking > 2 * self._most_reported:  # Most epochs lack about as many, and need no line each.
-            self._most_reported = lacking
-            log.warning(f"{self.describe_lack(epoch, lacking)} Others are shown twice in their place. {TAKE_IN}")
+    def _report(self, epoch: int, missing: int) -> None:
+        """Warn of an epoch that lacks images, or stop if it lacks most. Only a resumed run meets one."""
+        if 2 * missing > self.count:
+            raise DataError(f"{self.describe_missing(epoch, missing)} {RESUME_ADVICE}")
+        if missing > 2 * self._most_reported:  # Most epochs lack about as many, and need no line each.
+            self._most_reported = missing
+            log.warning(
+                f"{self.describe_missing(epoch, missing)} Others are shown twice in their place. {RESUME_ADVICE}"
+            )

@@ -4,21 +4,20 @@ A file has the records of a whole validation set, or of the images that a later 
 """
 
 import hashlib
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.migrations.files import upgraded_list
-from vitkiln.data.sources.identity import NO_MATCH, match_images, with_ids
+from vitkiln.data.sources.identity import NO_MATCH, Identities, match_images
 from vitkiln.data.sources.index import IDENTITY
-from vitkiln.data.store.manifest import Manifest, read_manifest
+from vitkiln.data.store.manifest import Manifest
 from vitkiln.data.store.records import RecordFormat, Records, check_records, record_checks
 from vitkiln.data.store.stored_images import read_ids
 from vitkiln.utils.arrays import read_array, write_array
@@ -35,100 +34,86 @@ class ValidationOutputs:
     dataset: Images
     format: RecordFormat
     records: Records
-    origin: Path
+    path: Path  # For messages.
 
     def read(
         self, epoch: int, positions: NDArray[np.int64], ids: NDArray[np.int64], checks: Sequence[int | None]
     ) -> dict[str, Any]:
         records = self.records[ids]
-        check_records(records, self.origin, VALIDATION_EPOCH, ids, checks, self.dataset, ids)
+        check_records(records, self.path, VALIDATION_EPOCH, ids, checks, self.dataset, ids)
         return {self.format.field: self.format.decode(records)}
 
 
-def validation_identity(dataset: Images) -> str:
-    """What a teacher's score belongs to: the images' names, labels and ids."""
-    if not isinstance(dataset, ImageDataset):
-        return dataset.identity
-    return f"{dataset.identity}, ids {zlib.crc32(with_ids(dataset.source, reads=False).identities['id'].tobytes()):08x}"
+class StoredValidation:
+    """The `records` that a store has of a validation set, from any earlier one, and the images that are `missing`."""
+
+    def __init__(self, manifest: Manifest, dataset: Images) -> None:
+        self._manifest, self._dataset = manifest, dataset
+        self._path = manifest.folder / f"validation_{dataset.fingerprint}.logits"
+        self._images = read_ids(dataset) if type(dataset) is ImageDataset else None
+        self.formats = {output: manifest.pooled_format(output) for output in manifest.outputs}
+        self.records = {output: np.zeros(len(dataset), format.dtype) for output, format in self.formats.items()}
+        self.missing = np.arange(len(dataset))
+        if self._path.exists():
+            self._take(self._path, np.arange(len(dataset)))
+        if self._images is not None:
+            for path, listed in self._listed_files().items():
+                if len(self.missing) and path.exists() and len(listed):
+                    # Among copies, another file may have served the first, so match only what is missing.
+                    found = match_images(listed, self._images[self.missing])
+                    self._take(path, np.append(self.missing, NO_MATCH)[found])
+
+    def _listed_files(self) -> dict[Path, Identities]:
+        """Return the images of each file whose images are known."""
+        folder, lists = self._manifest.folder, {}
+        for path in sorted(folder.glob("validation_*.logits")):
+            with suppress(FileNotFoundError, DataError):
+                lists[path] = read_array(upgraded_list(path.with_suffix(".ids")), IDENTITY)
+        if whole := cast(ImageDataset, self._dataset).source.parent:  # Before images were left out of validation.
+            lists.setdefault(folder / f"validation_{whole.fingerprint}.logits", whole.identities)
+        return lists
+
+    def _take(self, path: Path, ids: NDArray[Any]) -> None:
+        """Take the good records of a file. `ids` has the data set's index for each of them."""
+        saved, is_good = {}, ids != NO_MATCH
+        for output, format in self.formats.items():
+            file = path.with_suffix(f".{self._manifest.suffix(output)}")
+            if not file.exists() or file.stat().st_size != len(ids) * format.dtype.itemsize:
+                raise DataError(f"{file} is cut short. Delete {path.name} and run save-logits again.")
+            saved[output] = records = np.fromfile(file, format.dtype)
+            is_good &= record_checks(records, VALIDATION_EPOCH, np.arange(len(ids))) == records["check"]
+            if self._images is not None:
+                is_good &= records["image_check"] == self._images["checksum"][ids] & 0xFFFF
+        for output, records in saved.items():
+            self.records[output][ids[is_good]] = records[is_good]
+        self.missing = np.setdiff1d(self.missing, ids[is_good])
+
+    def reader(self, output: str) -> ValidationOutputs:
+        return ValidationOutputs(self._dataset, self.formats[output], _renumbered(self.records[output]), self._path)
+
+    def add(self, new: dict[str, Records]) -> None:
+        """Save the records of the `missing` images, given in that order."""
+        path, images = self._path, self._images
+        with file_lock(self._manifest.folder / ".lock"):
+            if images is not None and path.exists() and not upgraded_list(path.with_suffix(".ids")).exists():
+                write_array(path.with_suffix(".ids"), images)  # So that later sets can use its records.
+            if not len(self.missing):
+                return
+            if images is None:  # Without a list, a file must hold the whole set.
+                for output, records in self.records.items():
+                    records[self.missing] = new[output]
+                new = self.records
+            else:
+                images = images[self.missing]
+                if path.exists() or len(images) < len(self._dataset):
+                    path = path.with_stem(f"validation_added_{hashlib.sha256(images.tobytes()).hexdigest()[:16]}")
+                write_array(path.with_suffix(".ids"), images)
+            for output in reversed(self.formats):  # The first one's file shows that all are there.
+                with atomic_write(path.with_suffix(f".{self._manifest.suffix(output)}")) as file:
+                    file.write(_renumbered(new[output]).tobytes())
 
 
-def validation_path(folder: Path, dataset: Images) -> Path:
-    return folder / f"validation_{dataset.fingerprint}.logits"
-
-
-def read_validation(folder: Path, dataset: Images, output: str, holdout: float = 0) -> ValidationOutputs:
-    by_output, missing = gather_validation(folder, dataset)
-    if len(missing):
-        raise DataError(
-            f"{folder} has no outputs for {len(missing)} of these validation images. Run save-logits with this "
-            f"config{f', and DATA.VAL_HOLDOUT {holdout:g}' if holdout else ''}."
-        )
-    format = read_manifest(folder).pooled_format(output)
-    return ValidationOutputs(dataset, format, sealed(by_output[output]), validation_path(folder, dataset))
-
-
-def _read(path: Path, manifest: Manifest, output: str, count: int) -> Records:
-    own, record = path.with_suffix(f".{manifest.suffix(output)}"), manifest.pooled_format(output).dtype
-    if not own.exists() or own.stat().st_size != count * record.itemsize:
-        raise DataError(f"{own} is cut short. Delete {path.name} and run save-logits again.")
-    return np.fromfile(own, record)
-
-
-def gather_validation(folder: Path, dataset: Images) -> tuple[dict[str, Records], NDArray[np.int64]]:
-    """The records that the store has of these images, from any earlier validation set, and the images that it lacks."""
-    manifest, own = read_manifest(folder), validation_path(folder, dataset)
-    records = {output: np.zeros(len(dataset), manifest.pooled_format(output).dtype) for output in manifest.outputs}
-    is_missing = np.ones(len(dataset), bool)
-
-    def take(path: Path, count: int, ids: NDArray[Any], checksums: NDArray[Any] | None) -> None:
-        """`ids` has the data set's index for each record of that file."""
-        saved = {output: _read(path, manifest, output, count) for output in records}
-        is_good = ids != NO_MATCH
-        for each in saved.values():
-            is_good &= record_checks(each, VALIDATION_EPOCH, np.arange(count)) == each["check"]
-            is_good &= checksums is None or each["image_check"] == checksums[ids] & 0xFFFF
-        for output, each in saved.items():
-            records[output][ids[is_good]] = each[is_good]
-        is_missing[ids[is_good]] = False
-
-    lists = {}
-    for path in sorted(folder.glob("validation_*.logits")):
-        with suppress(FileNotFoundError, DataError):
-            lists[path] = read_array(upgraded_list(path.with_suffix(".ids")), IDENTITY)
-    contents = None
-    if type(dataset) is ImageDataset:
-        contents = read_ids(dataset)
-        if given := dataset.source.parent:  # Some of its images may have been left out of validation.
-            lists.setdefault(folder / f"validation_{given.fingerprint}.logits", given.identities)
-    if own.exists():
-        take(own, len(dataset), np.arange(len(dataset)), None if contents is None else contents["checksum"])
-    for path, listed in lists.items():
-        if contents is not None and is_missing.any() and path.exists() and len(listed):
-            missing = np.flatnonzero(is_missing)  # Among copies, another file may have served the first.
-            ids = np.append(missing, NO_MATCH)[match_images(listed, contents[missing])]
-            take(path, len(listed), ids, contents["checksum"])
-    return records, np.flatnonzero(is_missing)
-
-
-def sealed(records: Records) -> Records:
-    """With the checksums for their places in this validation set."""
+def _renumbered(records: Records) -> Records:
+    """Give the records the checksums for their new places."""
     records["check"] = record_checks(records, VALIDATION_EPOCH, np.arange(len(records)))
     return records
-
-
-def write_validation(folder: Path, dataset: Images, records: dict[str, Records], new: NDArray[np.int64]) -> None:
-    """Of the data set's `records`, the store lacks those of the images `new`."""
-    manifest, path = read_manifest(folder), validation_path(folder, dataset)
-    with file_lock(folder / ".lock"):
-        if type(dataset) is ImageDataset:
-            images = read_ids(dataset)
-            if path.exists() and not upgraded_list(path.with_suffix(".ids")).exists():
-                write_array(path.with_suffix(".ids"), images)
-            if path.exists() or len(new) < len(dataset):
-                images, records = images[new], {output: each[new] for output, each in records.items()}
-                path = path.with_stem(f"validation_added_{hashlib.sha256(images.tobytes()).hexdigest()[:16]}")
-            if len(new):
-                write_array(path.with_suffix(".ids"), images)
-        for output in reversed(manifest.outputs) if len(new) else ():  # The first one's file shows that all are there.
-            with atomic_write(path.with_suffix(f".{manifest.suffix(output)}")) as file:
-                file.write(sealed(records[output]).tobytes())

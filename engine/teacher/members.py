@@ -6,9 +6,9 @@ They are loaded before the data, which may take its classes from them.
 import math
 import re
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,12 @@ from huggingface_hub import try_to_load_from_cache
 from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_from_file, config_values, origin_of, with_values
-from vitkiln.data.build import build_input_format, eval_shape
+from vitkiln.data.build import Preprocessing
 from vitkiln.data.labels.build import target_for
 from vitkiln.data.migrations.files import earlier_teachers
 from vitkiln.data.store.manifest import Manifest, store_differences
-from vitkiln.data.store.outputs import LOGITS, taught_outputs
-from vitkiln.engine.checkpoint.preprocessing import Recorded, recorded_by_teacher, warn_of_other_decoding
+from vitkiln.data.store.outputs import LOGITS, DistillTargets
+from vitkiln.engine.checkpoint.preprocessing import recorded_by_teacher, warn_of_other_decoding
 from vitkiln.engine.checkpoint.stored_config import config_from_weights
 from vitkiln.engine.device import use_channels_last
 from vitkiln.engine.inference.load import TrainedModel, load_trained
@@ -34,7 +34,7 @@ from vitkiln.models.units import MEAN, STD
 from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, is_for_training, starting_weights, weights_of
 from vitkiln.models.weights.read import WeightsReader, hash_of
 from vitkiln.utils.config.files import output_root
-from vitkiln.utils.config.schema import Fact, Layer
+from vitkiln.utils.config.schema import Fact, Layer, Setting
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list
 from vitkiln.utils.distributed import alone, from_first_rank, rank
 from vitkiln.utils.errors import RunError, VitkilnError, differences, indented
@@ -49,23 +49,25 @@ _TOLERANCE = 2e-4  # Of those, relative to the largest. Rounding in float32 is a
 
 
 def teacher_configs(config: CfgNode) -> list[CfgNode]:
-    """Those of `DISTILL.TEACHER` or, as in TinyViT when there is none, a copy of the student's."""
-    teachers = [_load(name, config) for name in as_list(config.DISTILL.TEACHER)] or [config]
+    """Return the configs of `DISTILL.TEACHER` or, as in TinyViT when there is none, the student's own."""
+    student = config_values(config)
+    shared = {name: student[name] for name in SCHEMA.having(Fact.TEACHER_INHERITS)}
+    inherited = SCHEMA.parse_values(shared, "the student's config", Layer.OPTS)
+    root = output_root(config.OUTPUT, config.MODEL.NAME, config.TAG)
+    teachers = [_read_config(name, inherited, root, config.OUTPUT) for name in as_list(config.DISTILL.TEACHER)]
+    if not teachers:
+        # With `--cfg timm:NAME`, the keys for training only say which views to save.
+        is_named = MODEL_BY_NAME.fullmatch(origin_of(config, "MODEL.TYPE"))
+        teachers = [_ignoring_its_run(config) if is_named else config]
     if config.DISTILL.TEACHER_WEIGHTS:
         teachers[0] = with_values(teachers[0], {"MODEL.RESUME": config.DISTILL.TEACHER_WEIGHTS})
-    elif not config.DISTILL.TEACHER and MODEL_BY_NAME.fullmatch(origin_of(config, "MODEL.TYPE")):
-        # With `--cfg timm:NAME`, the keys for training only say which views to save.
-        teachers[0] = _without_run(config)
     return teachers
 
 
-def _load(name: str, config: CfgNode) -> CfgNode:
-    student = config_values(config)
-    values = {key: student[key] for key in SCHEMA.having(Fact.TEACHER_INHERITS)}
-    inherited = SCHEMA.parse_values(values, "the student's config", Layer.OPTS)
+def _read_config(name: str, inherited: list[Setting], students_root: str, students_folder: str) -> CfgNode:
+    """Return the config that one entry of `DISTILL.TEACHER` names, or that its weights describe."""
     is_path = Path(name).is_dir() or Path(name).suffix.lower() in WEIGHTS_SUFFIXES
-    is_weights = is_path or is_url(name) or MODEL_BY_NAME.fullmatch(name)
-    if is_weights:
+    if is_path or is_url(name) or MODEL_BY_NAME.fullmatch(name):
         teacher, withheld = config_from_weights(name, inherited, WeightsReader())
         if "MODEL.FACTORY" in withheld:
             raise RunError(
@@ -74,101 +76,115 @@ def _load(name: str, config: CfgNode) -> CfgNode:
             )
         return teacher
     teacher = config_from_file(name, inherited)
-    if _output_root(teacher) == SCHEMA.keys["OUTPUT"].default:
+    if output_root(teacher.OUTPUT, teacher.MODEL.NAME, teacher.TAG) == SCHEMA.keys["OUTPUT"].default:
         # Its config names no output folder, so look for its run under the student's `--output`.
-        teacher = with_values(
-            teacher, {"OUTPUT": without_secrets(str(Path(_output_root(config), teacher.MODEL.NAME, teacher.TAG)))}
-        )
-    if Path(teacher.OUTPUT).resolve() == Path(config.OUTPUT).resolve() and not is_for_training(teacher):
-        return _without_run(teacher)  # The checkpoints there are the student's.
+        folder = Path(students_root, teacher.MODEL.NAME, teacher.TAG)
+        teacher = with_values(teacher, {"OUTPUT": without_secrets(str(folder))})
+    if Path(teacher.OUTPUT).resolve() == Path(students_folder).resolve() and not is_for_training(teacher):
+        return _ignoring_its_run(teacher)  # The checkpoints there are the student's.
     return teacher
 
 
-def _without_run(config: CfgNode) -> CfgNode:
+def _ignoring_its_run(config: CfgNode) -> CfgNode:
     return with_values(config, {"MODEL.RESUME": config.MODEL.RESUME or starting_weights(config)})
 
 
-def _output_root(config: CfgNode) -> str:
-    return output_root(config.OUTPUT, config.MODEL.NAME, config.TAG)
-
-
-def warn_of_students_flags(config: CfgNode, args: Namespace) -> None:
-    """For the commands that run only the teacher."""
-    if config.DISTILL.TEACHER and args.ema:
+def warn_of_students_flags(args: Namespace) -> None:
+    """Refuse or warn of flags that do not reach `DISTILL.TEACHER`, in a command that runs only the teacher."""
+    if args.ema:
         raise RunError("--ema is the student's. For the teacher's EMA weights, set TEST.USE_EMA in its config.")
     for flag in ("resume", "pretrained"):
-        if config.DISTILL.TEACHER and getattr(args, flag):
+        if getattr(args, flag):
             log.warning(
                 f"--{flag} is the student's, and does nothing for the teacher. For that, set DISTILL.TEACHER_WEIGHTS."
             )
 
 
-def identity_of(member: TrainedModel) -> dict[str, str]:
-    """What makes its outputs differ from another model's. Stores and checkpoints record it in these words."""
-    config = member.config
-    normalisation = build_input_format(config).normalisation
-    return {
-        "name": config.MODEL.NAME,
-        "weights": hash_of(member.model.state_dict()),
-        "input": f"{eval_shape(config)}, {config.DATA.IN_CHANS} channels, {config.DATA.INTERPOLATION}",
-        "normalisation": normalisation.name or str(normalisation),
-        **({"layers": member.layers} if member.layers else {}),
-    }
-
-
 def load_members(
-    student: CfgNode, device: torch.device, reader: WeightsReader, begun_with: dict[str, Any]
+    student: CfgNode, device: torch.device, reader: WeightsReader, recorded: dict[str, Any]
 ) -> list[TrainedModel]:
-    """`begun_with` is the teacher's identity in the store or run that is being continued. Its input stays the same."""
-    members = []
+    """Load the teacher's models. `recorded` is its identity in the store or run that is being continued, if any."""
+    members, targets = [], DistillTargets.from_config(student)
     for number, config in enumerate(teacher_configs(student)):
-        identity = {name: "".join(str(value).split(JOINER)[number : number + 1]) for name, value in begun_with.items()}
-        load = partial(_load_member, student, device, reader, recorded_by_teacher(identity))
-        trained = _as_begun(config, identity, load) or load(config)
+        identity = {name: _entry_of_member(str(value), number) for name, value in recorded.items()}
+        member = _load_member(config, targets, identity, device, reader)
+        subject = "The teacher sees the images that the student decodes, but"
+        warn_of_other_decoding(student, config_values(member.config), subject)
         if not identity or "layers" in identity:
             # Of outputs that differ only by rounding, every rank and every later job records the same ones.
-            own, stored = _test_outputs(trained, device), identity.get("layers", "")
-            known = from_first_rank(stored if _are_close(stored, own) else own)
-            trained.layers = known if _are_close(known, own) else own
-        members.append(trained)
+            own, stored = _test_outputs(member, device), identity.get("layers", "")
+            agreed = from_first_rank(stored if _are_close(stored, own) else own)
+            member.layers = agreed if _are_close(agreed, own) else own
+        members.append(member)
     return members
 
 
+def _entry_of_member(joined: str, number: int) -> str:
+    entries = joined.split(JOINER)
+    return entries[number] if number < len(entries) else ""
+
+
 def _load_member(
-    student: CfgNode, device: torch.device, reader: WeightsReader, begun_with: Recorded, config: CfgNode
+    config: CfgNode, targets: DistillTargets, identity: dict[str, str], device: torch.device, reader: WeightsReader
 ) -> TrainedModel:
-    trained = load_trained(config, device, reader, "The teacher", overriding=begun_with)
-    subject = "The teacher sees the images that the student decodes, but"
-    warn_of_other_decoding(student, config_values(trained.config), subject)
-    if LOGITS not in taught_outputs(student):
-        trained.drop_head()
-    else:
-        trained.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
-    taught, learned = target_for(trained.config), target_for(student)
-    if trained.classifies and taught != learned:
-        raise RunError(
-            f"The teacher, {trained.origin}, predicts {taught.name} and the student {learned.name}, which cannot "
-            f"teach each other. Check DATA.{taught.key or learned.key}."
-        )
-    use_channels_last(trained.model)
-    return trained
+    """Load one model. If it has a recorded `identity`, its input stays as it was."""
 
+    def load(weights: str) -> TrainedModel:
+        chosen = config if weights == config.MODEL.RESUME else with_values(config, {"MODEL.RESUME": weights})
+        member = load_trained(chosen, device, reader, "The teacher", overriding=recorded_by_teacher(identity))
+        _prepare_to_teach(member, targets)
+        return member
 
-def _as_begun(
-    config: CfgNode, identity: dict[str, str], load: Callable[[CfgNode], TrainedModel]
-) -> TrainedModel | None:
-    """The weights that have the identity's hash, if the teacher's name may have meant others when it was recorded."""
-    for name in earlier_teachers(identity, config.MODEL.RESUME, config.OUTPUT, starting_weights(config)):
+    # Its name may have meant other weights when the identity was recorded. Take those that have the recorded hash.
+    for weights in earlier_teachers(identity, config.MODEL.RESUME, config.OUTPUT, starting_weights(config)):
         with suppress(VitkilnError):
-            trained = load(with_values(config, {"MODEL.RESUME": name}))
-            if hash_of(trained.model.state_dict()) == identity["weights"]:
-                return trained
-    return None
+            member = load(weights)
+            if hash_of(member.model.state_dict()) == identity["weights"]:
+                return member
+    return load(config.MODEL.RESUME)
+
+
+def _prepare_to_teach(member: TrainedModel, targets: DistillTargets) -> None:
+    """Drop a head that the student does not learn from, or check that it predicts the student's kind of label."""
+    if LOGITS in targets.outputs:
+        member.require_classifier("To distil its features, set DISTILL.TARGET to embedding.")
+        taught, learned = target_for(member.config), targets.label_kind
+        if taught != learned:
+            raise RunError(
+                f"The teacher, {member.origin}, predicts {taught.name} and the student {learned.name}, which cannot "
+                f"teach each other. Check DATA.{taught.key or learned.key}."
+            )
+    else:
+        member.drop_head()
+    use_channels_last(member.model)
+
+
+def classes_of(members: Sequence[TrainedModel]) -> list[str] | None:
+    """Return the classes that unlabelled images get: those of the first member, if it has any."""
+    return (members[0].output_names or None) if members else None
+
+
+def identity_of(*members: TrainedModel) -> dict[str, str]:
+    """Return what makes these models' outputs differ from others'. Stores and checkpoints record it in these words."""
+    entries = defaultdict(list)
+    for member in members:
+        preprocessing = Preprocessing.from_config(member.config)
+        normalisation, interpolation = (
+            preprocessing.input_format.normalisation,
+            preprocessing.input_format.interpolation,
+        )
+        entries["name"].append(member.config.MODEL.NAME)
+        entries["weights"].append(hash_of(member.model.state_dict()))
+        entries["input"].append(f"{preprocessing.shape}, {len(normalisation.mean)} channels, {interpolation}")
+        entries["normalisation"].append(normalisation.name or str(normalisation))
+        if member.layers:
+            entries["layers"].append(member.layers)
+    return {name: JOINER.join(values) for name, values in entries.items()}
 
 
 @torch.no_grad()
 def _test_outputs(member: TrainedModel, device: torch.device) -> str:
-    """A few of its outputs for a fixed pattern, in float32.
+    """Return a few of its outputs for a fixed pattern, in float32.
 
     They show what the layers compute. A list of the layers would miss a number of heads, and would change whenever a
     library renames a class.
@@ -198,69 +214,59 @@ def _are_close(first: str, second: str) -> bool:
 
 
 def with_stored_outputs(config: CfgNode, stored: Manifest | None) -> CfgNode:
-    """A store's teacher gives all of the store's outputs, even if this student learns only some."""
-    if not (stored and stored.serves(config)):
+    """Return the config for a store's teacher, which gives all of its outputs even if this student learns only some."""
+    if stored is None or stored.missing_targets(DistillTargets.from_config(config)):
         return config
     outputs = stored.outputs if stored.further_outputs else stored.outputs[0]
     return with_values(config, {"DISTILL.TARGET": outputs, "DISTILL.LOSS_WEIGHTS": []})
 
 
-def classes_of(members: Sequence[TrainedModel]) -> list[str] | None:
-    """What unlabelled images are classified into: the classes of the first member, if it has any."""
-    return (members[0].output_names or None) if members else None
-
-
-def teacher_changes(stored: Manifest, teacher: dict[str, Any]) -> list[str]:
-    """How `teacher` differs from the store's. Its name alone may differ."""
-    return [
-        f"the teacher's {change}"
-        for change in store_differences(stored.teacher, teacher | {"name": stored.teacher["name"]})
-    ]
+def teacher_changes(stored: Manifest, identity: dict[str, Any]) -> list[str]:
+    """Return how a teacher differs from the store's. Its name alone may differ."""
+    changes = store_differences(stored.teacher, identity | {"name": stored.teacher["name"]})
+    return [f"the teacher's {change}" for change in changes]
 
 
 def check_stores_teacher(config: CfgNode, stored: Manifest) -> list[dict[str, Any]]:
-    """Returns what the teachers' weights record of their runs, if they are at hand.
+    """Refuse a store from another teacher than the config names. Return what its weights record of their runs.
 
     A store is meant to make the teacher unnecessary, so this needs no weights, and downloads none from a hub.
     """
+    is_named = config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS
     # If the store holds other outputs, opening it names that cause.
-    if not (config.DISTILL.TEACHER or config.DISTILL.TEACHER_WEIGHTS) or not stored.serves(config):
+    if not is_named or stored.missing_targets(DistillTargets.from_config(config)):
         return []
-    teacher, runs = from_first_rank(_identify(config, stored) if rank() == 0 else ({}, []))
-    compared = ["weights" if "weights" in teacher else "name"]  # With the same weights, its name may differ.
-    if teacher.get("input") == stored.teacher["input"]:
+    identity, runs = from_first_rank(_identify_offline(config, stored) if rank() == 0 else ({}, []))
+    compared = ["weights" if "weights" in identity else "name"]  # With the same weights, its name may differ.
+    if identity.get("input") == stored.teacher["input"]:
         compared.append("layers")
-    if changes := differences(
-        stored.teacher, {name: teacher[name] for name in compared if name in teacher}, "in the store"
-    ):
+    known = {name: identity[name] for name in compared if name in identity}
+    if changes := differences(stored.teacher, known, "in the store"):
         raise RunError(
             f"{config.DISTILL.TEACHER_LOGITS_PATH} was saved from other weights or layers ({stored.teacher['name']}) "
-            f"than those of DISTILL.TEACHER ({teacher['name']}):{indented(changes.values())}\nSave a store in another "
+            f"than those of DISTILL.TEACHER ({identity['name']}):{indented(changes.values())}\nSave a store in another "
             "folder or, to train from this one, add --opts DISTILL.TEACHER none"
         )
     return runs
 
 
-def _identify(config: CfgNode, stored: Manifest) -> tuple[dict[str, str], list[dict[str, Any]]]:
-    """As much of the teacher's identity as is known without a download, and its members' runs."""
-    teacher: dict[str, str] = {}
+def _identify_offline(config: CfgNode, stored: Manifest) -> tuple[dict[str, str], list[dict[str, Any]]]:
+    """Return as much of the teacher's identity as is known without a download, and its members' runs."""
+    identity: dict[str, str] = {}
+    if any(name.startswith(UNFOLLOWED) for name in as_list(config.DISTILL.TEACHER)):
+        return identity, []
     with suppress(VitkilnError), alone(), muted(), torch.random.fork_rng(devices=[]):
-        if any(name.startswith(UNFOLLOWED) for name in as_list(config.DISTILL.TEACHER)):
-            return {}, []
         configs = teacher_configs(config)
-        teacher["name"] = JOINER.join(each.MODEL.NAME for each in configs)
-        if all(map(_is_at_hand, configs)):
-            members = load_members(
-                with_stored_outputs(config, stored), torch.device("cpu"), WeightsReader(), stored.teacher
-            )
-            identities = list(map(identity_of, members))
-            teacher = {name: JOINER.join(each[name] for each in identities) for name in identities[0]}
-            return teacher, [member.run for member in members]
-    return teacher, []
+        identity["name"] = JOINER.join(each.MODEL.NAME for each in configs)
+        if all(_needs_no_hub(weights_of(each)) for each in configs):
+            student = with_stored_outputs(config, stored)
+            members = load_members(student, torch.device("cpu"), WeightsReader(), stored.teacher)
+            return identity_of(*members), [member.run for member in members]
+    return identity, []
 
 
-def _is_at_hand(teacher: CfgNode) -> bool:
-    name = re.sub("^(timm|transformers):", "", weights_of(teacher))
+def _needs_no_hub(weights: str) -> bool:
+    name = re.sub("^(timm|transformers):", "", weights)
     # Unlike a published model, the user's own file at a URL may have been replaced.
     if is_url(name) or Path(name.removeprefix("local-dir:")).exists():
         return True

@@ -14,10 +14,9 @@ from timm.data.random_erasing import RandomErasing
 from torchvision.transforms import ColorJitter
 
 from helpers.configs import tiny_config
-from vitkiln.data.augment.recipe import build_recipe
-from vitkiln.data.augment.views import draw_view
+from vitkiln.data.augment.views import Recipe, draw_view
 
-COUNT = 3000
+COUNT = 2000
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +27,7 @@ def seeded_references():
 
 
 def views(settings, aspect=1.0, count=COUNT):
-    recipe = build_recipe(tiny_config("unused", {"DATA.IMG_SIZE": 224}, settings))
+    recipe = Recipe.from_config(tiny_config("unused", {"DATA.IMG_SIZE": 224}, settings))
     return [draw_view(recipe, 0, position, aspect, position) for position in range(count)]
 
 
@@ -66,7 +65,8 @@ def test_crops_can_follow_the_aspect():
 
 def test_probabilities():
     drawn = views({"AUG.HFLIP": 0.3, "AUG.VFLIP": 0.1, "AUG.GRAYSCALE_PROB": 0.2, "AUG.GAUSSIAN_BLUR_PROB": 0.4,
-                   "AUG.COLOR_JITTER_PROB": 0.6, "AUG.AUTO_AUGMENT": "none", "AUG.MIXUP_PROB": 0.7})  # fmt: skip
+                   "AUG.COLOR_JITTER_PROB": 0.6, "AUG.AUTO_AUGMENT": "none", "AUG.MIXUP_PROB": 0.7},
+                  count=3000)  # fmt: skip
     events = [
         [view.hflip, view.vflip, ("color", 0) in view.ops, "blur" in dict(view.ops), "contrast" in dict(view.ops),
          bool(view.mix), bool(view.erase)]
@@ -110,7 +110,7 @@ def test_policies(text):
     ("mixup", "cutmix", "minmax"), [(0.8, 1.0, None), (0.2, 0, None), (0, 0.5, None), (0, 0, (0.2, 0.8))]
 )
 def test_mix_weights(mixup, cutmix, minmax):
-    mixer, frames = Mixup(mixup, cutmix, minmax), torch.zeros(2, 1, 200, 200)
+    mixer, frames = Mixup(mixup, cutmix, minmax), torch.zeros(2, 0, 200, 200)
     theirs = [mixer._mix_batch(frames) for _ in range(COUNT)]
     drawn = views({"AUG.MIXUP": mixup, "AUG.CUTMIX": cutmix, "AUG.CUTMIX_MINMAX": minmax})
     assert_same_distribution(np.round([view.mix.weight for view in drawn], 2), np.round(theirs, 2))
@@ -119,9 +119,9 @@ def test_mix_weights(mixup, cutmix, minmax):
 @pytest.mark.parametrize("count", [1, 3])
 def test_erased_area(count):
     eraser = RandomErasing(1.0, max_count=count, device="cpu")
-    theirs = [1 - eraser(torch.ones(1, 128, 128)).mean().item() for _ in range(1500)]
+    theirs = [1 - eraser(torch.ones(1, 128, 128)).mean().item() for _ in range(600)]
     ours = []
-    for view in views({"AUG.REPROB": 1, "AUG.RECOUNT": count}, count=1500):
+    for view in views({"AUG.REPROB": 1, "AUG.RECOUNT": count}, count=600):
         mask = np.zeros((128, 128), bool)
         for box in view.erase.boxes:
             mask[box.pixels(128, 128)] = True

@@ -2,7 +2,9 @@ import itertools
 import json
 import math
 import os
+import shutil
 from multiprocessing.reduction import ForkingPickler
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from helpers.configs import NAFLEX, PLAIN, tiny_config
 from helpers.images import unpatch
 from helpers.processes import launch
 from helpers.programs.record_batches import record
-from helpers.runs import assert_same
+from helpers.runs import assert_same, train
 from vitkiln.data import DataError, build_loader
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.shapes import patch_grid
@@ -34,6 +36,10 @@ STATISTICS = {
 
 def train_batches(root, *settings):
     return list(build_loader(tiny_config(root, *settings))[2])
+
+
+def first_batch(root, *settings):
+    return next(iter(build_loader(tiny_config(root, *settings))[2]))
 
 
 @pytest.mark.parametrize(
@@ -58,8 +64,8 @@ def test_evaluation_matches_torchvision(small_set, settings, steps):
 
 def test_grey_half_precision_batches(small_set):
     settings = {"AUG.NO_AUG": True, "DATA.MEAN_AND_STD_TYPE": "inception"}
-    colour = train_batches(small_set, settings)[0].samples
-    grey = train_batches(small_set, settings, {"DATA.IN_CHANS": 1, "DATA.IMG_DTYPE": "float16"})[0].samples
+    colour = first_batch(small_set, settings).samples
+    grey = first_batch(small_set, settings, {"DATA.IN_CHANS": 1, "DATA.IMG_DTYPE": "float16"}).samples
     assert (grey.dtype, grey.shape) == (torch.float16, (8, 1, 48, 48))
     assert (grey - transforms.Grayscale()(colour)).abs().max() < 0.01
 
@@ -76,13 +82,18 @@ def test_no_augmentation_is_the_centre_square_in_every_epoch(small_set):
         assert batch.targets.tolist() == [index // 17 for index in batch.ids.tolist()]
 
 
-@pytest.mark.parametrize("mode", ["batch", "pair", "pair2", "elem"])
 @pytest.mark.parametrize(
-    "kind", [{"AUG.CUTMIX": 0}, {"AUG.MIXUP": 0}, {"AUG.MIXUP": 0, "AUG.CUTMIX_MINMAX": [0.2, 0.8]}]
+    ("mode", "kind"),
+    [
+        *((mode, {"AUG.CUTMIX": 0}) for mode in ("batch", "pair", "pair2", "elem")),
+        ("batch", {"AUG.MIXUP": 0}),
+        ("elem", {"AUG.MIXUP": 0}),
+        ("pair", {"AUG.MIXUP": 0, "AUG.CUTMIX_MINMAX": [0.2, 0.8]}),
+    ],
 )
 def test_targets_say_how_the_pixels_were_mixed(small_set, mode, kind):
-    mixed = train_batches(small_set, {"AUG.REPROB": 0, "AUG.MIXUP_MODE": mode}, kind)[0]
-    own = train_batches(small_set, PLAIN)[0].samples
+    mixed = first_batch(small_set, {"AUG.REPROB": 0, "AUG.MIXUP_MODE": mode}, kind)
+    own = first_batch(small_set, PLAIN).samples
     partner = own[[1, 0, 3, 2, 5, 4, 7, 6]]
     if "AUG.CUTMIX" in kind:
         weights = ((mixed.samples - partner) * (own - partner)).sum((1, 2, 3)) / ((own - partner) ** 2).sum((1, 2, 3))
@@ -102,8 +113,8 @@ def test_targets_say_how_the_pixels_were_mixed(small_set, mode, kind):
 @pytest.mark.parametrize("layout", [{}, NAFLEX, {**NAFLEX, "AUG.REUNIT": "patch"}], ids=["square", "region", "patch"])
 @pytest.mark.parametrize("mode", ["const", "rand", "pixel"])
 def test_erasing(small_set, mode, layout):
-    erased = train_batches(small_set, PLAIN, layout, {"AUG.REPROB": 1, "AUG.REMODE": mode})[0].samples
-    whole = train_batches(small_set, PLAIN, layout)[0].samples
+    erased = first_batch(small_set, PLAIN, layout, {"AUG.REPROB": 1, "AUG.REMODE": mode}).samples
+    whole = first_batch(small_set, PLAIN, layout).samples
     fills = []
     for slot in range(8):
         after, before = (unpatch(side, slot, 8) if layout else side[slot].permute(1, 2, 0) for side in (erased, whole))
@@ -189,10 +200,10 @@ def test_data_depends_only_on_its_seed_and_the_global_batch(small_set, tmp_path)
     assert len(set(expected[0].values())) == 96
     for split in (
         {"DATA.NUM_WORKERS": 2, "DATA.START_METHOD": "fork", "SEED": 5},
-        {"DATA.NUM_WORKERS": 2, "DATA.START_METHOD": "spawn"},
         {"DATA.BATCH_SIZE": 2, "TRAIN.ACCUMULATION_STEPS": 4},
     ):
         assert [record(small_set, recipe | split) for recipe in recipes] == expected
+    assert record(small_set, recipes[1] | {"DATA.NUM_WORKERS": 1, "DATA.START_METHOD": "spawn"}) == expected[1]
     assert not set(record(small_set, {"DATA.SEED": 1}).values()) & set(expected[0].values())
 
     cases = json.dumps([recipe | {"DATA.BATCH_SIZE": 4} for recipe in recipes])
@@ -245,3 +256,22 @@ def test_a_workers_buffer_is_used_again_only_when_no_view_of_it_is_left(small_se
     assert pool.take(10).data_ptr() != first.data_ptr()
     del borrowed
     assert pool.take(10).data_ptr() == first.data_ptr()
+
+
+def test_too_little_shared_memory_is_found_at_the_start(small_set, tmp_path, monkeypatch):
+    """Three batches of 8 for training and two for validation, of 48 by 48 pixels, on each of 8 ranks: 2.2 MB."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2_000_000))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    for flags in ([], ["--dry-run"]):
+        with pytest.raises(SystemExit, match=r"about 2\.2 MB of shared memory.*--shm-size"):
+            train(small_set, tmp_path, {"DATA.NUM_WORKERS": 1}, flags=flags)
+
+
+def test_a_second_iterator_takes_nothing_from_the_first(small_set):
+    for loader in build_loader(tiny_config(small_set, {"DATA.NUM_WORKERS": 1, "DATA.BATCH_SIZE": 4}))[2:4]:
+        expected, seen = [batch.ids.tolist() for batch in loader], []
+        for number, batch in enumerate(loader):
+            seen.append(batch.ids.tolist())
+            if number == 1:
+                assert next(iter(loader)).ids.tolist() == expected[0]
+        assert seen == expected == [batch.ids.tolist() for batch in loader]

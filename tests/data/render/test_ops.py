@@ -11,7 +11,7 @@ from torchvision.transforms import functional as reference
 from helpers.configs import tiny_config
 from helpers.images import picture
 from vitkiln.data import build_loader
-from vitkiln.data.augment.recipe import op_at_level
+from vitkiln.data.augment.policy import op_at_level
 from vitkiln.data.augment.views import View
 from vitkiln.data.render.frames import EvalCrop, cut, render_square, render_view, resize
 from vitkiln.data.render.ops import apply_op

@@ -63,21 +63,32 @@ def test_every_aspect_has_enough_patches_to_keep():
         (DROP, [4, 9, 18]),
     ],
 )
-def test_sizes_grow_and_a_run_resumes_exactly(small_set, tmp_path, monkeypatch, settings, sizes):
-    seen, train_step = [], Classification.train_step
+def test_sizes_grow_in_steps_that_the_model_takes(small_set, settings, sizes):
+    config, seen = tiny_config(small_set, settings, GROWING, {"DATA.BATCH_SIZE": 16}), []
+    loader = build_loader(config)[2]
+    model = build_model(config)
+    for epoch in (0, 1):
+        loader.sampler.set_epoch(epoch)
+        for samples, _ in loader:
+            seen.append(samples["patches"].shape[1] if isinstance(samples, dict) else samples.shape[-1])
+            assert model(samples).shape == (16, 3)
+    small, middle, full = sizes  # Steps start at 0, 16 and 32 of an epoch's 52 views.
+    assert seen == [small, small, small, middle, middle, full]
 
-    def noting(self, model, batch):
-        seen.append(batch.samples["patches"].shape[1] if isinstance(batch.samples, dict) else batch.samples.shape[-1])
-        if len(seen) == 12 + 6:
+
+def test_a_run_with_growing_sizes_and_dropped_tokens_resumes_exactly(small_set, tmp_path, monkeypatch):
+    steps, train_step = itertools.count(1), Classification.train_step
+
+    def interrupted(self, model, batch):
+        if next(steps) == 12 + 6:
             raise KeyboardInterrupt
         return train_step(self, model, batch)
 
-    monkeypatch.setattr(Classification, "train_step", noting)
-    train(small_set, tmp_path / "whole", settings, GROWING)
-    assert [size for size, _ in itertools.groupby(seen)] == sizes
+    monkeypatch.setattr(Classification, "train_step", interrupted)
+    train(small_set, tmp_path / "whole", DROP, GROWING)
     with pytest.raises(SystemExit):
-        train(small_set, tmp_path / "parts", settings, GROWING, {"TRAIN.SAVE_STEPS": 1})
-    train(small_set, tmp_path / "parts", settings, GROWING)
+        train(small_set, tmp_path / "parts", DROP, GROWING, {"TRAIN.SAVE_STEPS": 5})
+    train(small_set, tmp_path / "parts", DROP, GROWING)
     assert_same(*(checkpoint(tmp_path / run, "ckpt_epoch_1.pth")["model"] for run in ("whole", "parts")))
     main(["--eval", "--resume", str(next(tmp_path.glob("whole/*/*/ckpt_epoch_1.pth")))])
     assert metrics(tmp_path / "whole", "val")[-1] == pytest.approx(metrics(tmp_path / "whole", "val")[-2], abs=1e-4)

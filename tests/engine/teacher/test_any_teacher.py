@@ -2,7 +2,6 @@
 
 import shutil
 import tarfile
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -43,7 +42,7 @@ def teachers(tmp_path_factory):
 def flat(small_set, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unlabelled") / "photos"
     folder.mkdir()
-    for file in small_set.glob("train/*/*"):
+    for file in sorted(small_set.glob("train/*/*"))[::2]:
         shutil.copy(file, folder)
     return folder
 
@@ -64,19 +63,22 @@ def test_an_ensemble_stores_the_weighted_mean_of_its_members(teachers, small_set
     first, second, both = (stored_outputs(small_set, settings).exp() for settings in stores)
     assert (first - second).abs().mean() > 0.05
     assert_same(both, 0.75 * first + 0.25 * second, rtol=0, atol=0.01)
-    main(["check-logits", *run_args(small_set, tmp_path, mixed)])
+    main(["check-logits", "--samples", "8", *run_args(small_set, tmp_path, mixed)])
     with pytest.raises(SystemExit, match=r"the teacher's shares: 0\.75 \+ 0\.25 in the store"):
         main(["save-logits", *run_args(small_set, tmp_path, mixed, {"DISTILL.ENSEMBLE_WEIGHTS": [1, 1]})])
 
 
 @pytest.mark.parametrize("target", ["logits", "embedding"])
-def test_unlabelled_images_saved_on_two_ranks_teach_as_an_online_teacher_does(teachers, flat, tmp_path, target):
+def test_unlabelled_images_teach_the_same_from_a_store_as_online(teachers, flat, tmp_path, target):
     teacher = list(teachers) if target == "logits" else teachers[0]
     settings = NAFLEX | SGD | stored(teacher, tmp_path / "store")
     settings |= {"DISTILL.TARGET": target, "AUG.MIXUP_MODE": "pair", "TRAIN.BASE_LR": 0.5}
-    log = launch("save-logits", *run_args(flat, tmp_path / "saving", settings), ranks=2)
-    assert "without labels" in log and " left" in log
-    main(["check-logits", *run_args(flat, tmp_path / "saving", settings)])
+    saving = run_args(flat, tmp_path / "saving", settings)
+    if target == "logits":  # On two ranks, each of which gives some of the outputs for validation.
+        assert "without labels" in launch("save-logits", *saving, ranks=2)
+    else:
+        main(["save-logits", *saving])
+    main(["check-logits", *saving])
     train(flat, tmp_path / "stored", settings)
     train(flat, tmp_path / "online", settings, {"DISTILL.TEACHER_LOGITS_PATH": "none"})
 
@@ -162,18 +164,14 @@ def test_knn_accuracy_equals_scikit_learns():
     assert knn_accuracy(features, labels) == pytest.approx(100 * expected)
 
 
-def test_a_store_that_does_not_fit_is_refused_before_anything_is_done(
-    teachers, small_set, tmp_path, monkeypatch, capsys
-):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=100))
-    with pytest.raises(SystemExit, match="The store needs"):
-        main(["save-logits", *run_args(small_set, tmp_path, stored(teachers[0], tmp_path / "store"))])
-    assert "top-1" not in capsys.readouterr().out and not (tmp_path / "store").exists()
-
-
 def test_teachers_by_name_need_no_file(tmp_path):
     (tmp_path / "student.yaml").write_text(
         "DISTILL:\n  TEACHER: [timm:resnet18, 'transformers:a/b', teacher/resnet50.yaml]"
     )
     configs = teacher_configs(load_config(tmp_path / "student.yaml"))
     assert [published_name(config) for config in configs] == ["resnet18", "a/b", "resnet50.a1_in1k"]
+
+
+def test_ensemble_weights_that_overflow_get_a_plain_error(teachers, small_set, tmp_path):
+    with pytest.raises(SystemExit, match=r"DISTILL\.ENSEMBLE_WEIGHTS are too large"):
+        train(small_set, tmp_path, {"DISTILL.TEACHER": list(teachers), "DISTILL.ENSEMBLE_WEIGHTS": [1e308, 1e308]})

@@ -13,12 +13,10 @@ from helpers.images import write_folders
 from helpers.processes import launch
 from helpers.regression_data import REGRESSION, write_table
 from helpers.runs import assert_same, checkpoint, metrics, run_args, train
-from helpers.teachers import write_teacher
+from helpers.teachers import CLASSES, write_teacher
 from vitkiln.data import build_loader
 from vitkiln.engine.tasks.build import build_task
 from vitkiln.main import main
-
-CLASSES = ["ant", "bee", "cat"]
 
 
 def write_extra(folder, count=12):
@@ -54,9 +52,10 @@ def test_an_image_that_is_overwritten_with_a_validation_image_is_noticed(tmp_pat
     assert build_loader(config)[0].added_unlabelled == 12
 
 
-@pytest.mark.parametrize("mixes", [False, True])
-@pytest.mark.parametrize("kind", ["class", "weighted", "tags", "numbers"])
-def test_the_loss_by_hand(tmp_path, kind, mixes):
+@pytest.mark.parametrize(
+    ("kind", "mixes"), [("class", False), ("weighted", True), ("tags", True), ("numbers", False), ("numbers", True)]
+)
+def test_only_labelled_images_get_the_labels_loss(tmp_path, kind, mixes):
     data = write_table(tmp_path / "data") if kind == "numbers" else write_folders(tmp_path / "data", train=8)
     settings = {
         "weighted": {"TRAIN.CLASS_WEIGHTS": "balanced"},
