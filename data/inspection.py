@@ -1,9 +1,9 @@
-"""Sets the keys that depend on what a data set's images look like, from a keyed sample of them."""
+"""Choosing the background, white level, crop and flips of a run, from a sample of its images."""
 
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,10 +14,12 @@ import PIL.Image
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, layer_of, provenance_of, with_values
+from vitkiln.config import config_values, layer_of, provenance_of, with_values
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.labels.base import Unlabelled
+from vitkiln.data.labels.build import target_for
 from vitkiln.data.labels.class_names import all_in_imagenet
 from vitkiln.data.shapes import Box, Image, Region
 from vitkiln.data.sources.copies import is_pixels
@@ -55,9 +57,23 @@ _IMAGENET_FILE = re.compile(r"(^|/)(n\d{8}|ILSVRC2012_)[^/]*$")
 SAMPLE = 256
 _RARE = 0.1  # Up to this share of the sample, transparent or deep images do not decide for the whole set.
 _FEWEST, _MOST_BYTES = 32, 64 << 20  # A sample of large files ends early.
-WIDE = 1.6  # Between 3:2 and 16:9.
+_WIDE = 1.6  # Between 3:2 and 16:9.
 _SIDE = 64  # Of the thumbnails that are tested for mirrored classes.
 _CHANCE = 0.005  # At most this share of the data sets without mirrored classes lose their flips.
+
+
+class _Item(NamedTuple):
+    """An image of the sample, not yet decoded."""
+
+    number: int
+    image: Any
+    label: str  # Empty if it has none.
+
+
+class Thumbnail(NamedTuple):
+    pixels: Image
+    aspect: float
+    label: str
 
 
 def configure_from_images(
@@ -68,89 +84,76 @@ def configure_from_images(
     stored: Values | None = None,
     resumed: Values | None = None,
 ) -> CfgNode:
-    """Sets those of the keys `names` that the user has not, and gives the data sets their decoding.
+    """Set those of the keys `names` that the user has left open, and give the data sets their decoding.
 
-    It keeps to the choices of the run that is `resumed`, and then to those that are `stored` with a store or pack.
+    The choices of the run that is `resumed` come first, then those that are `stored` with a store, then a pack's.
+    Only what is left is chosen from the images.
     """
-    is_imagenets = is_imagenet(val, config.DATA.DATASET)
+    is_imagenet = _is_imagenet(val, config.DATA.DATASET)
     recorded = _as_packed(train or val) | (stored or {})
-    if is_imagenets and not recorded.get(EXIF):
+    if is_imagenet and not recorded.get(EXIF):
         recorded[EXIF] = AUTO  # It is off for these images, but the model must turn its users' photos.
     recorded |= resumed or {}
-    unset = _unset_keys(config, names)
-    chosen = {name: recorded[name] for name in unset if name in recorded}
-    undecided = {name for name in unset if name not in chosen}
-    chosen |= {name: True if name == EXIF else AUTO for name in DECODING_KEYS if name in undecided}
-    if _asks_for_a_crop(config) or chosen.get(FOLLOWS_ASPECT) is False:
-        undecided -= {FOLLOWS_ASPECT, EVAL_CROP}
-    if config.AUG.NO_AUG or not (config.AUG.HFLIP and (train or val).labelled) or _recipe_sets_flips(config):
+
+    open_keys, ruled_out = _open_keys(config, names)
+    defaults = {EXIF: True, BACKGROUND: AUTO, WHITE_LEVEL: AUTO}
+    chosen = {name: value for name, value in (defaults | recorded).items() if name in open_keys}
+    undecided = (open_keys & {BACKGROUND, WHITE_LEVEL, FLIP, *_WHOLE_IMAGE}) - recorded.keys() - ruled_out
+    if chosen.get(FOLLOWS_ASPECT) is False:
+        undecided -= _WHOLE_IMAGE.keys()
+    if not (train or val).labelled:
         undecided.discard(FLIP)
-    if config.DATA.REGRESSION:
+    if target_for(config).needs_whole_image:
         chosen |= {name: value for name, value in _WHOLE_IMAGE.items() if name in undecided}
         undecided -= _WHOLE_IMAGE.keys()
-    undecided = set() if is_imagenets else undecided & {BACKGROUND, WHITE_LEVEL, FLIP, *_WHOLE_IMAGE}
+    if undecided and not is_imagenet:
+        # Reading a training stream may use up its items, so validation stands in for it.
+        images = val if train is None or isinstance(train, StreamImages) else train
+        chosen |= _inspect(images, undecided, Decoding.from_config(with_values(config, chosen)))
 
-    images = _inspected(train, val) if undecided else val
-    if undecided & {BACKGROUND, WHITE_LEVEL}:
-        chosen |= _same_on_all_ranks(choose_decoding(images, undecided), images)
-    decoding = Decoding.from_config(config := with_values(config, chosen))
-    if is_imagenets and config.DATA.APPLY_EXIF == AUTO:
+    given = {name: config.DATA[name.removeprefix("DATA.")] for name in DECODING_KEYS if name not in open_keys}
+    config = with_values(config, chosen)
+    decoding = Decoding.from_config(config)
+    if is_imagenet and config.DATA.APPLY_EXIF == AUTO:
         decoding = replace(decoding, exif=False)
-    _decode_with(decoding, train, val, images)
-    return with_values(config, _same_on_all_ranks(_choose_framing(images, undecided), images))
+    for dataset in (val,) if train is None else (train, val):
+        dataset.decoding = decoding
+        _warn_if_shrunk_otherwise(dataset, given)
+    return config
 
 
-def _unset_keys(config: CfgNode, names: Sequence[str]) -> list[str]:
-    """Those of `names` that are left to us. On other data, so are the ones that a saved run's images chose."""
-    current, is_new_run = SCHEMA.flatten(config), EVAL_CROP in names
-    names = [*names, *REGRESSION_AUGMENTATION] if config.DATA.REGRESSION and FLIP in names else names
-
-    def is_unset(name: str) -> bool:
-        if name not in DECODING_KEYS:
-            return not _is_users(config, name)
-        may_be_chosen = current[name] in _CHOICES[name] and is_new_run
-        return bool(current[name] == AUTO or (may_be_chosen and _is_for_other_data(config, name)))
-
-    return list(filter(is_unset, names))
-
-
-def _is_for_other_data(config: CfgNode, name: str) -> bool:
-    """Whether the value is from the config that a run saved, and the user has since named another data path."""
-    provenance = provenance_of(config)
-    if name not in provenance.given or provenance.given[name].layer != Layer.SAVED:
-        return False
+def _open_keys(config: CfgNode, names: Sequence[str]) -> tuple[set[str], set[str]]:
+    """Return those of `names` that the user has left open, and the keys whose choice other settings rule out."""
+    values, provenance = config_values(config), provenance_of(config)
+    # What a run saved was chosen for its own images. On another data path it is no setting of the user's.
     saved = {setting.key: setting.value for setting in provenance.settings if setting.layer == Layer.SAVED}
-    return bool(config.DATA.DATA_PATH) and saved.get("DATA.DATA_PATH") != config.DATA.DATA_PATH
+    is_other_data = config.DATA.DATA_PATH not in ("", saved.get("DATA.DATA_PATH"))
+    stale = {name for name, setting in provenance.given.items() if setting.layer == Layer.SAVED and is_other_data}
+
+    def is_users(name: str) -> bool:
+        return name not in stale and layer_of(config, name) in Layer.USER
+
+    if FLIP in names and target_for(config).needs_whole_image:
+        names = [*names, *REGRESSION_AUGMENTATION]
+    open_keys = {name for name in names if name not in DECODING_KEYS and not is_users(name)}
+    is_new_run = EVAL_CROP in names  # Trained weights need their own decoding, whatever they are run on.
+    for name in set(names) & set(DECODING_KEYS):
+        if values[name] == AUTO or (is_new_run and name in stale and values[name] in _CHOICES[name]):
+            open_keys.add(name)
+
+    ruled_out: set[str] = set()
+    asks_for_eval_crop = config.TEST.CROP and any(map(is_users, (EVAL_CROP, "TEST.CROP_PCT", "TEST.CROP_MODE")))
+    asks_for_train_crop = not config.AUG.CROP_FOLLOWS_ASPECT and any(map(is_users, (FOLLOWS_ASPECT, "AUG.RATIO")))
+    if asks_for_eval_crop or asks_for_train_crop:
+        ruled_out.update(_WHOLE_IMAGE)
+    # A shipped recipe that sets the flips knows its data set.
+    if config.AUG.NO_AUG or not config.AUG.HFLIP or layer_of(config, FLIP) == Layer.RECIPE:
+        ruled_out.add(FLIP)
+    return open_keys, ruled_out
 
 
-def _is_users(config: CfgNode, name: str) -> bool:
-    return layer_of(config, name) in Layer.USER and not _is_for_other_data(config, name)
-
-
-def _recipe_sets_flips(config: CfgNode) -> bool:
-    """Whether a shipped recipe sets `AUG.HFLIP`. It then knows its data set, and no test is needed."""
-    return layer_of(config, FLIP) == Layer.RECIPE
-
-
-class _StartOfStream(CustomImages):
-    """The first items of a stream, which may differ between ranks."""
-
-
-def _inspected(train: Images | None, val: Images) -> Images:
-    """Reading a training stream may use up its items, so validation stands in for it."""
-    images = val if train is None or isinstance(train, StreamImages) else train
-    if not isinstance(images, StreamImages):
-        return images
-    first = list(itertools.islice(images.one_pass(), SAMPLE))
-    return _StartOfStream(first, images.classes, images.decoding, images.target)
-
-
-def _same_on_all_ranks(chosen: Values, images: Images) -> Values:
-    return from_first_rank(chosen) if isinstance(images, _StartOfStream) else chosen
-
-
-def is_imagenet(val: Images, dataset: str) -> bool:
-    """Whether the images are ImageNet's own: all of its classes, or some of them under its file names."""
+def _is_imagenet(val: Images, dataset: str) -> bool:
+    """Return whether the images are ImageNet's own: all of its classes, or some of them under its file names."""
     if dataset == "imagenet22k" or not isinstance(val, ImageDataset):
         return dataset == "imagenet22k"
     classes = val.source.classes
@@ -160,14 +163,28 @@ def is_imagenet(val: Images, dataset: str) -> bool:
     return all(_IMAGENET_FILE.search(name) for name in names) and all_in_imagenet(classes)
 
 
+def packed_decoding(description: dict[str, Any]) -> Values:
+    """Return the values of `DECODING_KEYS` in the contents of a pack.json."""
+    return {name: description.get(name.removeprefix("DATA.").lower()) for name in DECODING_KEYS}
+
+
 def _as_packed(images: Images) -> Values:
-    """The small files of a shrunk pack must be decoded as its large ones were."""
+    """Return the decoding that a shrunk pack was made with. Its small files must be decoded as its large ones were."""
     packed = images.source.packed if isinstance(images, ImageDataset) else None
     return packed_decoding(packed) if packed and packed["short_side"] else {}
 
 
+def _warn_if_shrunk_otherwise(images: Images, given: Values) -> None:
+    for name, value in _as_packed(images).items():
+        if isinstance(images, ImageDataset) and given.get(name, AUTO) not in (AUTO, value):
+            log.warning(
+                f"{images.source.origin} was shrunk with {name} {value}, which cannot be undone. For {given[name]} to "
+                "take effect, pack the originals again."
+            )
+
+
 def check_pack_decoding(scored: Images) -> None:
-    """A model must not be scored on pixels that were made with another background or white level than its own."""
+    """Refuse to score a model on pixels that were made with another background or white level than its own."""
     packed, wanted = _as_packed(scored), packed_decoding(scored.decoding.describe())
     for name in (BACKGROUND, WHITE_LEVEL):
         if packed.get(name) not in (None, AUTO, wanted[name]) and wanted[name] != AUTO:
@@ -177,57 +194,75 @@ def check_pack_decoding(scored: Images) -> None:
             )
 
 
-def packed_decoding(description: dict[str, Any]) -> Values:
-    """From the contents of a pack.json."""
-    return {name: description.get(name.removeprefix("DATA.").lower()) for name in DECODING_KEYS}
+def settle_decoding(images: Images) -> None:
+    """Choose what the weights have left `auto`, once for all of the images to predict on."""
+    undecided = {name for name, value in packed_decoding(images.decoding.describe()).items() if value == AUTO}
+    if undecided and len(images) > 1:
+        images.decoding = _with_choices(images.decoding, _choose_decoding(_read_sample(images), undecided))
 
 
-def _decode_with(decoding: Decoding, *datasets: Any) -> None:
-    for dataset in datasets:
-        while dataset is not None:
-            dataset.decoding, dataset = decoding, getattr(dataset, "whole", None)
+def _inspect(images: Images, undecided: set[str], decoding: Decoding) -> Values:
+    """Return the values that a sample of the images calls for, of the keys that are `undecided`."""
+    if isinstance(images, StreamImages):
+        start = CustomImages(list(itertools.islice(images.one_pass(), SAMPLE)), images.classes, decoding, images.target)
+        return from_first_rank(_inspect(start, undecided, decoding))  # Each rank has read other items.
+    sample = _read_sample(images)
+    chosen = _choose_decoding(sample, undecided) if undecided & {BACKGROUND, WHITE_LEVEL} else {}
+    if undecided - {BACKGROUND, WHITE_LEVEL}:
+        chosen |= _choose_framing(_thumbnails(sample, _with_choices(decoding, chosen)), images.classes, undecided)
+    return chosen
 
 
-def _sample(images: Images) -> Iterator[int]:
-    ids = KeyedRng("inspection").permutation(len(images))[:SAMPLE].tolist()
-    return images.fetched(ids, _FEWEST)
-
-
-def choose_decoding(images: Images, unset: Collection[str]) -> Values:
-    """A key is left out unless many of the images need it. The few others then choose for themselves."""
-    transparent, depths, size, count = [], [], 0, 0
-    for count, index in enumerate(_sample(images), 1):
+def _read_sample(images: Images) -> list[_Item]:
+    sample, size = [], 0
+    indices = KeyedRng("inspection").permutation(len(images))[:SAMPLE].tolist()
+    for index in images.fetched(indices, _FEWEST):
         with suppress(DataError, OSError):  # Training reports an unreadable image.
-            rgba, values = _alpha_and_depth(image := images.undecoded(index))
-            transparent += [contrasts(rgba)] if rgba is not None and is_transparent(rgba) else []
+            image, label = images.undecoded(index)
+            is_labelled = index < len(images) - images.added_unlabelled
+            sample.append(_Item(index, image, str(label) if is_labelled else ""))
+            size += _bytes_in(image)
+        if len(sample) >= _FEWEST and size > _MOST_BYTES:
+            break
+    return sample
+
+
+def _bytes_in(image: Any) -> int:
+    if isinstance(image, PIL.Image.Image):
+        return 3 * image.width * image.height
+    return len(image) if isinstance(image, bytes) else getattr(image, "nbytes", 0)
+
+
+def _choose_decoding(sample: list[_Item], undecided: set[str]) -> Values:
+    """Return a background and a white level, each only if many images need it. A few choose for themselves."""
+    transparent, depths = [], []
+    for item in sample:
+        with suppress(DataError, OSError):
+            rgba, values = _alpha_and_depth(item.image)
+            if rgba is not None and is_transparent(rgba):
+                transparent.append(contrasts(rgba))
             if values is not None and values.dtype.kind != "f":
                 depths.append(bits_used(values) if values.min() >= 0 else 0)
-            size += len(image) if isinstance(image, bytes) else 0
-        if count >= _FEWEST and size > _MOST_BYTES:
-            break
     chosen: Values = {}
-    if len(transparent) > _RARE * count and BACKGROUND in unset:
+    if BACKGROUND in undecided and len(transparent) > _RARE * len(sample):
         colour = choose_background(transparent)
         chosen[BACKGROUND] = colour and list(colour)
         log.info(f"The transparent images show best with DATA.BACKGROUND {chosen[BACKGROUND]}.")
     # A white level would clip negative samples. Without one, decoding refuses them.
-    if len(depths) > _RARE * count and all(depths) and WHITE_LEVEL in unset:
+    if WHITE_LEVEL in undecided and len(depths) > _RARE * len(sample) and all(depths):
         chosen[WHITE_LEVEL] = 2.0 ** max(depths) - 1
         log.info(f"The images use {max(depths)} bits, so white is {chosen[WHITE_LEVEL]:g}.")
     return chosen
 
 
-def settle_decoding(images: Images) -> None:
-    """For images to predict on. What the weights have left `auto` is chosen once for all of them."""
-    fields = {BACKGROUND: "background", WHITE_LEVEL: "white_level"}
-    unset = [name for name, field in fields.items() if getattr(images.decoding, field) == AUTO]
-    chosen = choose_decoding(images, unset) if unset and len(images) > 1 else {}
-    changes: Values = {fields[name]: tuple(each) if isinstance(each, list) else each for name, each in chosen.items()}
-    images.decoding = replace(images.decoding, **changes)
+def _with_choices(decoding: Decoding, chosen: Values) -> Decoding:
+    if BACKGROUND in chosen:
+        decoding = replace(decoding, background=chosen[BACKGROUND] and tuple(chosen[BACKGROUND]))
+    return replace(decoding, white_level=chosen.get(WHITE_LEVEL, decoding.white_level))
 
 
 def _alpha_and_depth(image: Any) -> tuple[Image | None, NDArray[Any] | None]:
-    """Its RGBA pixels if it has an alpha channel, and its samples if they need a white level."""
+    """Return its RGBA pixels if it has an alpha channel, and its samples if they need a white level."""
     if isinstance(image, PIL.Image.Image):
         rgba = as_rgba(image) if image.has_transparency_data else None
         return rgba, np.array(image) if image.mode.startswith("I") else None
@@ -238,57 +273,38 @@ def _alpha_and_depth(image: Any) -> tuple[Image | None, NDArray[Any] | None]:
     return rgba, read_samples(image, header) if needs_white_level(image, header) else None
 
 
-class Thumbnail(NamedTuple):
-    pixels: Image
-    aspect: float
-    label: str
+def _thumbnails(sample: list[_Item], decoding: Decoding) -> list[Thumbnail]:
+    decoder, thumbnails = CustomImages([], [], decoding, Unlabelled()), []
+    for index, image, label in sample:
+        with suppress(DataError, OSError):
+            decoded = decoder.to_sample(index, (image, None), lambda _: Region(Box(), _SIDE, _SIDE))
+            if not decoded.error:
+                pixels = cv2.resize(decoded.image, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+                thumbnails.append(Thumbnail(pixels, decoded.aspect, label))
+    return thumbnails
 
 
-def _choose_framing(images: Images, unset: set[str]) -> Values:
-    thumbnails = list(_thumbnails_of(images)) if unset & {FLIP, FOLLOWS_ASPECT, EVAL_CROP} else []
+def _choose_framing(thumbnails: list[Thumbnail], classes: Sequence[str], undecided: set[str]) -> Values:
+    """Return the keys that turn off the crops of wide or tall images, and the flips of mirrored classes."""
     chosen: Values = {}
     stretch = np.median([max(each.aspect, 1 / each.aspect) for each in thumbnails] or [1])
-    if stretch > WIDE and unset & {FOLLOWS_ASPECT, EVAL_CROP}:
+    if stretch > _WIDE and undecided & _WHOLE_IMAGE.keys():
         log.info(f"The typical image's sides are {stretch:.1f} to 1, so training and scoring use all of it.")
-        chosen |= _WHOLE_IMAGE
-    if FLIP in unset and (_has_left_and_right(images.classes) or mirror_confuses(thumbnails)):
+        chosen |= {name: value for name, value in _WHOLE_IMAGE.items() if name in undecided}
+    if FLIP in undecided and (_has_left_and_right(classes) or mirror_confuses(thumbnails)):
         log.info("A mirror may change the class of these images, so they are not flipped.")
         chosen[FLIP] = 0.0
-    return {name: value for name, value in chosen.items() if name in unset}
-
-
-def _thumbnails_of(images: Images) -> Iterator[Thumbnail]:
-    size = 0
-    for count, index in enumerate(_sample(images), 1):
-        sample = images.sample(index, lambda _: Region(Box(), _SIDE, _SIDE))
-        if not sample.error:
-            thumbnail = cv2.resize(sample.image, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
-            is_labelled = index < len(images) - images.added_unlabelled
-            yield Thumbnail(thumbnail, sample.aspect, str(sample.label) if is_labelled else "")
-        size += memoryview(sample.raw).nbytes
-        if count >= _FEWEST and size > _MOST_BYTES:
-            break
-
-
-def _asks_for_a_crop(config: CfgNode) -> bool:
-    asks = {
-        EVAL_CROP: config.TEST.CROP,
-        "TEST.CROP_PCT": config.TEST.CROP,
-        "TEST.CROP_MODE": config.TEST.CROP,
-        FOLLOWS_ASPECT: not config.AUG.CROP_FOLLOWS_ASPECT,
-        "AUG.RATIO": not config.AUG.CROP_FOLLOWS_ASPECT,
-    }
-    return any(crops and _is_users(config, name) for name, crops in asks.items())
+    return chosen
 
 
 def _has_left_and_right(classes: Sequence[str]) -> bool:
-    """Whether two classes differ only in left and right. A sample of many classes may hold too few of their images."""
+    """Return whether two classes differ only in left and right. The sample may hold too few of their images."""
     names = {name.lower() for name in classes}
     return any(name.replace("left", "right") in names for name in names if "left" in name)
 
 
 def mirror_confuses(thumbnails: Sequence[Thumbnail]) -> bool:
-    """Whether an image's nearest neighbour has its label less often after a flip, by McNemar's exact test."""
+    """Return whether an image's nearest neighbour has its label less often after a flip, by McNemar's exact test."""
     thumbnails = [each for each in thumbnails if each.label]
     if len(thumbnails) < 2:
         return False
@@ -303,11 +319,12 @@ def mirror_confuses(thumbnails: Sequence[Thumbnail]) -> bool:
 
     before, after = hits(plain), hits(flipped)
     lost, changed = int((before & ~after).sum()), int((before != after).sum())
-    return bool(sum(math.comb(changed, count) for count in range(lost, changed + 1)) / 2**changed < _CHANCE)
+    p_value = sum(math.comb(changed, count) for count in range(lost, changed + 1)) / 2**changed
+    return bool(p_value < _CHANCE)
 
 
 def _describe(thumbnail: Image) -> NDArray[np.float64]:
-    """Which way its edges face in each quarter, and a coarse map of its colours."""
+    """Return features: which way its edges face in each quarter, and a coarse map of its colours."""
     down, across = np.gradient(thumbnail.mean(2))
     angles = np.arange(8) * np.pi / 4
     facing = np.maximum(across[..., None] * np.cos(angles) + down[..., None] * np.sin(angles), 0)

@@ -1,4 +1,4 @@
-"""Opening a config's data, and the keys that only the data and its logit store can settle."""
+"""Opening a config's data, and setting `MODEL.NUM_CLASSES` and the other keys that depend on the data."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,16 +9,15 @@ from yacs.config import CfgNode
 from vitkiln.config import with_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.inspection import BACKGROUND, CHOSEN_KEYS, FOLLOWS_ASPECT, WHITE_LEVEL, configure_from_images
-from vitkiln.data.migrations.readings import READINGS
-from vitkiln.data.migrations.splits import split_of_store, with_recorded_split
+from vitkiln.data.migrations.splits import legacy_run, split_of_store, with_recorded_split
 from vitkiln.data.sources.entries import NoLabels, is_number
-from vitkiln.data.splits.factory import open_data
-from vitkiln.data.splits.holdout import holds_out
+from vitkiln.data.splits.opening import SPLIT_TITLES, Purpose, add_unlabelled, open_data_path
 from vitkiln.data.splits.record import SplitRecord
-from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, SchemaBySplit
-from vitkiln.data.splits.unlabelled import add_unlabelled
-from vitkiln.data.store.manifest import Manifest, existing_manifest, store_folder, teacher_history
-from vitkiln.data.store.outputs import projection_width
+from vitkiln.data.splits.separation import drop_trained_images
+from vitkiln.data.splits.spec import NEW_RUN, DataSpec, PreviousRun, SchemaBySplit
+from vitkiln.data.splits.user_data import call_factory, open_user_data
+from vitkiln.data.store.manifest import existing_manifest, store_folder, teacher_history
+from vitkiln.data.store.outputs import DistillTargets
 from vitkiln.data.store.stored_images import list_path
 from vitkiln.utils.config.schema import Values
 from vitkiln.utils.errors import DataError
@@ -29,125 +28,152 @@ SETTLED_BY_DATA = ("MODEL.NUM_CLASSES", "DATA.UNLABELLED", "DATA.VAL_HOLDOUT", *
 
 
 class OpenedData(NamedTuple):
-    config: CfgNode  # With the keys in `SETTLED_BY_DATA`.
+    config: CfgNode  # With the keys that the data has set.
     train: Images | None
-    val: Images
-    earlier: Earlier  # With what a logit store adds. `val` may still hold images of its history.
+    val: Images  # It may still hold images that were trained on: see `without_trained`.
+    previous: PreviousRun  # With what a logit store adds.
+
+    @property  # Old name.
+    def found(self) -> SchemaBySplit:  # Old name.
+        return self.schemas  # Old name.
+
+    @property  # Old name.
+    def earlier(self) -> PreviousRun:  # Old name.
+        return self.previous  # Old name.
 
     @property
-    def found(self) -> SchemaBySplit:
+    def schemas(self) -> SchemaBySplit:
+        """What had to be detected to read each split."""
         splits = {"train": self.train, "val": self.val}
         return {name: split.source.found for name, split in splits.items() if isinstance(split, ImageDataset)}
 
     def inspected(self, names: Sequence[str] = CHOSEN_KEYS, recorded: Values | None = None) -> "OpenedData":
-        """With the keys that depend on what the images look like. What a run has `recorded` wins over its store."""
-        stored = _choices_of(existing_manifest(self.config)) if self.train else {}
+        """Set the keys that depend on what the images look like. What a run has `recorded` wins over its store."""
+        stored: Values = {}
+        if self.train and (manifest := existing_manifest(self.config)):
+            # A store leaves out the keys that its release lacked, and those of a stage that is off.
+            stored = {BACKGROUND: None, WHITE_LEVEL: None} | manifest.content
+            if not manifest.framing["keeps_aspect"]:
+                stored.setdefault(FOLLOWS_ASPECT, False)
         return self._replace(config=configure_from_images(self.config, self.train, self.val, names, stored, recorded))
 
-
-def _choices_of(store: Manifest | None) -> Values:
-    if store is None:
-        return {}
-    # A store leaves out the keys that its release lacked, and those of a stage that is off.
-    unlisted = {BACKGROUND: None, WHITE_LEVEL: None} | (
-        {} if store.framing["keeps_aspect"] else {FOLLOWS_ASPECT: False}
-    )
-    return unlisted | store.content
+    def without_trained(self, history: Sequence[SplitRecord] | None = None, split: str = "val") -> Images:
+        """Return the images of `val` that no run in `history` was trained on. By default that is the previous run's."""
+        history = self.previous.history if history is None else history
+        spec = DataSpec.from_config(self.config, self.previous)
+        return drop_trained_images(self.val, history, spec, SPLIT_TITLES[split])
 
 
-def earlier_run(contents: dict[str, Any], config: CfgNode) -> Earlier:
-    """What the contents of a checkpoint or an export record of their data. Other weights record nothing."""
+def read_previous_run(contents: dict[str, Any], config: CfgNode) -> PreviousRun:
+    """Return what the contents of a checkpoint or an export record of their data. Other weights record nothing."""
     contents = with_recorded_split(contents, config)
-    entry = contents.get("vitkiln")
-    is_ours = isinstance(entry, dict) or isinstance(contents.get("format_version"), int)
-    records = {**(entry if isinstance(entry, dict) else {}), **contents} if is_ours else {}
-    history, reading = list(map(SplitRecord.read, records.get("splits", ()))), records.get("reading", "")
-    found = dict(records.get("resolved", {}).get("data", {}))
-    return Earlier(found, history[0] if history else None, history, reading=reading, adjust=READINGS.get(reading))
+    if isinstance(contents.get("vitkiln"), dict):  # An export.
+        contents = contents["vitkiln"] | contents
+    elif not isinstance(contents.get("format_version"), int):
+        return NEW_RUN
+    history = list(map(SplitRecord.read, contents.get("splits", ())))
+    previous = legacy_run(contents.get("reading", ""), history[0] if history else None)
+    return replace(previous, schemas=dict(contents.get("resolved", {}).get("data", {})), history=history)
 
 
-def open_as_given(
+def open_data(
     config: CfgNode,
     classes: Sequence[str] | None = None,
     train: Any = None,
     val: Any = None,
     *,
     trains: bool,
-    earlier: Earlier = NOTHING_EARLIER,
+    previous: PreviousRun = NEW_RUN,
     split: str = "val",
 ) -> OpenedData:
-    """`open_data`, with the keys that follow from its result."""
-    if (stored := existing_manifest(config)) and trains:
+    """Open the data sets given, else those that `DATA.FACTORY` returns, else those at the data path.
+
+    Unless the caller `trains`, there is no training set, and `split` may take the place of validation. `classes` fixes
+    the class list. Where the data could be read or split in several ways, that is done as the `previous` run did.
+    """
+    spec, manifest = DataSpec.from_config(config, previous, classes), existing_manifest(config)
+    if manifest and trains:
+        history = [*previous.history, *teacher_history(store_folder(config))]
         has_own_data = bool(config.DATA.FACTORY) or train is not None
-        kept = earlier if earlier.split else split_of_store(stored, config, has_own_data) or earlier
-        history = [*earlier.history, *teacher_history(store_folder(config))]
-        if kept is not earlier and kept.split:  # A store's own split may have copies on both sides.
-            history.append(kept.split)
-        earlier = replace(kept, found=earlier.found, history=history)
-    train_set, val_set = open_data(config, classes, train, val, trains=trains, earlier=earlier, split=split)
-    if config.DATA.UNLABELLED_PATH and train_set:
-        if not (isinstance(train_set, ImageDataset) and isinstance(val_set, ImageDataset)):
+        if not previous.split and (of_store := split_of_store(manifest, spec, has_own_data)) and of_store.split:
+            previous = replace(of_store, schemas=previous.schemas)
+            history.append(of_store.split)  # A store's own split may have copies on both sides.
+        spec = replace(spec, previous=replace(previous, history=history))
+
+    if train is not None or val is not None:
+        train, val = open_user_data(config, spec, train, val, trains)
+    elif not config.DATA.FACTORY:
+        train, val = open_data_path(spec, Purpose.TRAIN if trains else Purpose.SCORE, split)
+    elif split == "val":
+        train, val = open_user_data(config, spec, *call_factory(config), trains)
+    else:
+        raise DataError(f"--split {split} needs a data path: DATA.FACTORY gives only a set to validate on.")
+    if config.DATA.UNLABELLED_PATH and train:
+        if not (isinstance(train, ImageDataset) and isinstance(val, ImageDataset)):
             raise DataError("DATA.UNLABELLED_PATH can only be added to a data path, and not to your own data set.")
-        train_set = add_unlabelled(train_set, val_set, config, earlier)
-    opened = OpenedData(config, train_set, val_set, earlier)
-    projected = projection_width(config, stored.widths) if stored else 0
-    outputs = projected or len((train_set or val_set).classes if trains else classes or val_set.classes)
-    holdout = opened.found.get("val", {}).get("holdout", config.DATA.VAL_HOLDOUT)
-    settled = {"MODEL.NUM_CLASSES": outputs or config.MODEL.NUM_CLASSES, "DATA.VAL_HOLDOUT": holdout}
-    return opened._replace(config=with_values(config, settled))
+        train = add_unlabelled(train, val, config.DATA.UNLABELLED_PATH, spec)
+
+    width = DistillTargets.from_config(config).projection_width(manifest.widths) if manifest else 0
+    head_classes = (train or val).classes if trains else classes or val.classes
+    values = {"MODEL.NUM_CLASSES": width or len(head_classes) or config.MODEL.NUM_CLASSES}
+    if isinstance(val, ImageDataset) and "holdout" in val.source.found:
+        values["DATA.VAL_HOLDOUT"] = val.source.found["holdout"]
+    return OpenedData(with_values(config, values), train, val, spec.previous)
 
 
 def open_for_training(
     config: CfgNode,
     teacher_classes: Sequence[str] | None = None,
-    earlier: Earlier = NOTHING_EARLIER,
+    previous: PreviousRun = NEW_RUN,
     recorded: Values | None = None,
+    earlier: PreviousRun | None = None,  # Old name.
 ) -> OpenedData:
-    """If the loss uses no labels and the data has none, it is read as unlabelled, in the `teacher_classes`.
+    """Open and inspect the data. If it has no labels and the loss needs none, it is read as unlabelled.
 
-    `recorded` is as in `OpenedData.inspected`.
+    Unlabelled images get the `teacher_classes`. `recorded` is as in `OpenedData.inspected`.
     """
+    previous = earlier or previous  # Old name.
     config, stored_classes = follow_store(config)
     teacher_classes = stored_classes or teacher_classes
-    if config.DATA.UNLABELLED is None and _needs_no_labels(config):
+    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK or config.DATA.UNLABELLED_PATH
+    is_decided = config.DATA.UNLABELLED is not None or config.DATA.FACTORY or existing_manifest(config)
+    if config.DISTILL.ENABLED and not (uses_labels or is_decided):
         try:
-            return _open_if_labelled(config, teacher_classes, earlier).inspected(recorded=recorded)
+            opened = open_data(config, trains=True, previous=previous)
+            if opened.train and (config.DATA.VAL_HOLDOUT or config.DATA.FOLDS):
+                _check_folders_are_labels(opened.train, teacher_classes or ())
+            return opened.inspected(recorded=recorded)
         except NoLabels as cause:
             log.warning(f"Distilling without labels, as if DATA.UNLABELLED were set. To train with them: {cause}")
             config = with_values(config, {"DATA.UNLABELLED": True})
     classes = teacher_classes if config.DATA.UNLABELLED else None
-    return open_as_given(config, classes, trains=True, earlier=earlier).inspected(recorded=recorded)
+    return open_data(config, classes, trains=True, previous=previous).inspected(recorded=recorded)
+
+
+def _check_folders_are_labels(train: Images, teacher_classes: Sequence[str]) -> None:
+    """Raise `NoLabels` for folders that may be no classes. Under a holdout, no validation split confirms them."""
+    are_unknown = not all(map(is_number, teacher_classes)) and set(train.classes).isdisjoint(teacher_classes)
+    if train.target.may_lack_classes and (len(train.classes) == 1 or are_unknown):
+        raise NoLabels(f"name the folders for the teacher's classes, and not {', '.join(train.classes[:3])}.")
 
 
 def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
-    """Unless the config says otherwise, the data is read as it was for its logit store.
+    """Set `DATA.UNLABELLED` as it was for the logit store, unless the config sets it.
 
-    For unlabelled images, the second result is the store's classes.
+    For unlabelled images, also return the store's classes.
     """
     if (manifest := existing_manifest(config)) is None:
         return config, None
     # A store that lists its images serves them with labels too, for a loss that needs those.
     takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and list_path(store_folder(config), 0).exists()
-    unlabelled = (
-        ((manifest.unlabelled and not takes_labels) or None)
-        if config.DATA.UNLABELLED is None
-        else config.DATA.UNLABELLED
-    )
-    config = with_values(config, {"DATA.UNLABELLED": unlabelled})
-    return config, manifest.classes if unlabelled else None
+    if config.DATA.UNLABELLED is None and manifest.unlabelled and not takes_labels:
+        config = with_values(config, {"DATA.UNLABELLED": True})
+    return config, manifest.classes if config.DATA.UNLABELLED else None
 
 
-def _needs_no_labels(config: CfgNode) -> bool:
-    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK or config.DATA.UNLABELLED_PATH
-    return config.DISTILL.ENABLED and not (uses_labels or config.DATA.FACTORY or existing_manifest(config))
+# ---- Old names, until their callers have moved ----
+earlier_run = read_previous_run
 
 
-def _open_if_labelled(config: CfgNode, teacher_classes: Sequence[str] | None, earlier: Earlier) -> OpenedData:
-    """Any folder with subfolders reads as classes. Without a validation split that has them too, they may be none."""
-    opened = open_as_given(config, trains=True, earlier=earlier)
-    assert opened.train is not None
-    classes, names_its_classes = opened.train.classes, teacher_classes and not all(map(is_number, teacher_classes))
-    are_unknown = names_its_classes and set(classes).isdisjoint(teacher_classes or ())
-    if holds_out(config) and opened.train.target.may_lack_classes and (len(classes) == 1 or are_unknown):
-        raise NoLabels(f"name the folders for the teacher's classes, and not {', '.join(classes[:3])}.")
-    return opened
+def open_as_given(*args: Any, earlier: PreviousRun = NEW_RUN, **keywords: Any) -> OpenedData:
+    return open_data(*args, previous=earlier, **keywords)

@@ -1,4 +1,4 @@
-"""Data sets as the loader sees them: images with labels, in a class list."""
+"""Data sets as the loader sees them: `Images`, and `ImageDataset` for a split on disk."""
 
 import copy
 import zlib
@@ -21,7 +21,8 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.storage.files import ArchiveChanged
 
-SOME_ITEMS, SOME_LISTED_LABELS = 2000, 1_000_000  # An item's label can only be had with its image.
+# How many labels `some_labels` gives: of items, whose images must be read for them, and from an index.
+SOME_ITEMS, SOME_LISTED_LABELS = 2000, 1_000_000
 
 
 class Sample(NamedTuple):
@@ -49,23 +50,23 @@ class Images(Dataset[tuple[Image, int]]):
 
     @property
     def labelled(self) -> bool:
-        """If not, every label is -1, and `classes` are those of a teacher."""
+        """Whether the images have labels. If not, every label is -1, and `classes` are those of a teacher."""
         return self.target.has_labels
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def sample(self, index: int, needed: Wanted | None = None) -> Sample:
-        """With `needed`, the sample's image is only that region, and perhaps at a reduced scale."""
+        """Decode an image. With `needed`, decode only that region, and perhaps at a reduced scale."""
         raise NotImplementedError
 
     def name(self, index: int) -> str:
-        """Where the image lies, for people to read."""
+        """Return where the image lies, for people to read."""
         return f"item {index}"
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the list of images does, as far as that can be told without reading them."""
+        """A hash that changes when the list of images does, as far as that can be told without reading them."""
         return "unknown"
 
     @property
@@ -75,46 +76,47 @@ class Images(Dataset[tuple[Image, int]]):
         return f"{len(self)} {self.fingerprint} {zlib.crc32(str(labels).encode()):08x}"
 
     def present_classes(self) -> list[str]:
-        """The classes that have images. All of them, if that cannot be told without reading the images."""
+        """Return the classes that have images, or all of them if that cannot be told without reading the images."""
         return self.classes if self.labelled else []
 
     def label_sets(self) -> tuple[list[tuple[int, ...]], NDArray[np.int64]]:
-        """The distinct sets of labels, and which of them each image has."""
+        """Return the distinct sets of labels, and which of them each image has."""
         raise DataError("Balanced sampling and class weights from the counts need the labels of all images in advance.")
 
     def class_counts(self) -> NDArray[np.int64]:
         return count_classes(*self.label_sets(), len(self.classes))
 
     def some_labels(self) -> NDArray[Any]:
-        """As a batch has them, of all images or of enough for statistics."""
+        """Return the labels of all images, or of enough for statistics, as a batch has them."""
         return self.target.collate([self.sample(index).label for index in self.some_ids(SOME_ITEMS)], len(self.classes))
 
     def some_ids(self, count: int) -> list[int]:
-        return list(np.sort(KeyedRng("some labels").permutation(len(self))[:count]).tolist())
+        """Return up to `count` indices, in order. They are a random choice, but the same in every run."""
+        return sorted(KeyedRng("some labels").permutation(len(self))[:count].tolist())
 
     def aspect(self, index: int) -> float:
         return self.sample(index).aspect
 
     def raw(self, index: int) -> Any:
-        """The sample's `raw` bytes. A subclass that can read them without decoding does so."""
+        """Return the sample's `raw` bytes. A subclass that can read them without decoding does so."""
         return self.sample(index).raw
 
-    def undecoded(self, index: int) -> Any:
-        """The bytes of its file or, from a user's data set, perhaps a PIL image or an array."""
-        return self.raw(index)
+    def undecoded(self, index: int) -> tuple[Any, Label]:
+        """Return the bytes of an image's file, or a user's PIL image or array, and its label."""
+        raise NotImplementedError
 
     def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
-        """Says which images are read inside this block. Those in a bucket are then asked for all at once."""
+        """Say which images are read inside this block. Those in a bucket are then asked for all at once."""
         return nullcontext()
 
     def in_chunks(self, ids: Sequence[int], size: int = 256) -> Iterator[Sequence[int]]:
-        """A chunk's remote images stay in memory until the next chunk is taken."""
+        """Yield the ids in chunks. A chunk's remote images stay in memory until the next chunk is taken."""
         for first in range(0, len(ids), size):
             with self.fetching(chunk := ids[first : first + size]):
                 yield chunk
 
     def fetched(self, ids: Sequence[int], at_once: int = 256) -> Iterator[int]:
-        """The same ids. Read each image before you take the next, and a bucket is asked for many at once."""
+        """Yield the same ids. Read each image before you take the next, and a bucket is asked for many at once."""
         for chunk in self.in_chunks(ids, at_once):
             yield from chunk
 
@@ -125,7 +127,7 @@ class Images(Dataset[tuple[Image, int]]):
         return sample.image, sample.label
 
     def decoded(self, index: int, label: Label, read: Callable[[], Encoded], needed: Wanted | None = None) -> Sample:
-        """The sample for the bytes that `read` returns or, if that fails, a blank one with the error."""
+        """Return the sample for the bytes that `read` returns or, if that fails, a blank one with the error."""
         encoded: Encoded = b""
         try:
             encoded = with_retries(read)
@@ -134,16 +136,14 @@ class Images(Dataset[tuple[Image, int]]):
         except ArchiveChanged:
             raise
         except (DataError, OSError) as error:
-            return Sample(
-                np.full((8, 8, 3), FILL, np.uint8), label, (8, 8), encoded, error=self._cannot_read(index, error)
-            )
+            blank = np.full((8, 8, 3), FILL, np.uint8)
+            return Sample(blank, label, (8, 8), encoded, error=self._cannot_read(index, error))
 
     def _cannot_read(self, index: int, error: Exception) -> str:
         cause = getattr(error, "strerror", None) or error
-        retried = (
-            f", on {len(RETRY_SECONDS) + 1} attempts. Check the disk or the network" if is_transient(error) else ""
-        )
-        return f"Cannot read {self.name(index)}: {cause}{retried}."
+        if is_transient(error):
+            cause = f"{cause}, on {len(RETRY_SECONDS) + 1} attempts. Check the disk or the network"
+        return f"Cannot read {self.name(index)}: {cause}."
 
 
 class ImageDataset(Images):
@@ -166,7 +166,7 @@ class ImageDataset(Images):
         return sample._replace(caption=with_retries(lambda: self.source.caption(index)))
 
     def with_source(self, source: Source) -> "ImageDataset":
-        """A copy with a source that is derived from this one's."""
+        """Return a copy with a source that is derived from this one's."""
         changed = copy.copy(self)
         changed.source = source
         if self.added_unlabelled:
@@ -209,7 +209,7 @@ class ImageDataset(Images):
         return width / height
 
     def raw(self, index: int) -> bytes:
-        """Raises a `DataError` with the real cause if the bytes cannot be read."""
+        """Return the bytes of the image's file, or raise a `DataError` with the real cause."""
         try:
             return with_retries(lambda: bytes(self.source.read(index)))
         except ArchiveChanged:
@@ -217,11 +217,14 @@ class ImageDataset(Images):
         except (DataError, OSError) as error:
             raise DataError(self._cannot_read(index, error)) from error
 
+    def undecoded(self, index: int) -> tuple[Any, Label]:
+        return self.raw(index), self.label(index)
+
     def some_labels(self) -> NDArray[Any]:
         return self.labels_of(np.array(self.some_ids(SOME_LISTED_LABELS)))
 
     def labels_of(self, ids: NDArray[np.int64]) -> NDArray[Any]:
-        """As a batch has them."""
+        """Return the labels of these images, as a batch has them."""
         return self.target.collate(list(map(self.label, ids)), len(self.classes))
 
     def label_sets(self) -> tuple[list[tuple[int, ...]], NDArray[np.int64]]:
@@ -229,7 +232,7 @@ class ImageDataset(Images):
 
 
 class Selection(Images):
-    """Its item `i` is item `ids[i]` of the whole. The `ids` are in ascending order."""
+    """Some images of a data set: item `i` is item `ids[i]` of the whole. The `ids` are in ascending order."""
 
     def __init__(self, whole: Images, ids: NDArray[np.int64]) -> None:
         self.whole, self.ids = whole, ids
@@ -253,6 +256,3 @@ class Selection(Images):
 
     def raw(self, index: int) -> Any:
         return self.whole.raw(int(self.ids[index]))
-
-    def undecoded(self, index: int) -> Any:
-        return self.whole.undecoded(int(self.ids[index]))

@@ -87,14 +87,13 @@ class StreamImages(CustomImages):
         return self.target.collate(labels, len(self.classes))
 
     def one_pass(self, number: int = 0) -> Iterator[Any]:
-        """The items of this worker's shard, shuffled. `number` counts the passes."""
+        """Return the items of this worker's shard, shuffled. `number` counts the passes."""
         worker = get_worker_info()
         worker_id, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         seed = KeyedRng("stream", self.settings.seed, *self.start, number).below(1 << 31)
         shard = Shard(self._rank * workers + worker_id, self._world * workers, seed)
-        return _shuffled(
-            self._read(shard, number), self.settings.shuffle_buffer, KeyedRng("buffer", seed, shard.number)
-        )
+        rng = KeyedRng("buffer", seed, shard.number)
+        return _shuffled(self._read(shard, number), self.settings.shuffle_buffer, rng)
 
     def _read(self, shard: Shard, pass_number: int) -> Iterator[Any]:
         count = 0
@@ -123,7 +122,7 @@ class StreamImages(CustomImages):
 
 
 def _unwrap_maps(stream: Any) -> tuple[Any, list[MappedStream]]:
-    """The stream inside any `map_dataset` calls, and those maps, innermost first.
+    """Return the stream inside any `map_dataset` calls, and those maps, innermost first.
 
     The maps are applied after sharding, so that no worker spends time on another's items.
     """
@@ -141,12 +140,12 @@ def _requires_an_argument(function: Callable[..., Any]) -> bool:
     )
 
 
-def _shuffled(items: Iterable[Any], buffer_size: int, draws: KeyedRng) -> Iterator[Any]:
-    """Shuffles through a buffer, which is emptied at the end so that two passes never mix."""
+def _shuffled(items: Iterable[Any], buffer_size: int, rng: KeyedRng) -> Iterator[Any]:
+    """Shuffle through a buffer, which is emptied at the end so that two passes never mix."""
     buffer: list[Any] = []
 
     def take() -> Any:
-        slot = draws.below(len(buffer))
+        slot = rng.below(len(buffer))
         buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
         return buffer.pop()
 

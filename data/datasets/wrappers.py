@@ -28,16 +28,17 @@ class Portable:
 
 
 def is_stream(dataset: Any) -> bool:
+    """Return whether the data set can only be read from its start."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
 def map_dataset(dataset: Any, function: Callable[[Any], Any], retries: int = 10) -> "MappedDataset | MappedStream":
-    """`function` of each item. Where it returns None, a stream skips the item and a map-style set substitutes."""
+    """Apply `function` to each item. Where it returns None, a stream skips the item and a map-style set substitutes."""
     return MappedStream(dataset, function) if is_stream(dataset) else MappedDataset(dataset, function, retries)
 
 
 class MappedDataset(Dataset[Any]):
-    """The substitutes for a rejected item depend on its index alone, not on the worker or on what was read before."""
+    """A mapped data set. A rejected item's substitutes depend on its index alone, not on what was read before."""
 
     def __init__(self, dataset: Any, function: Callable[[Any], Any], retries: int) -> None:
         self.dataset, self.function, self.retries = dataset, Portable(function), retries
@@ -47,11 +48,11 @@ class MappedDataset(Dataset[Any]):
 
     def __getitem__(self, index: int) -> Any:
         tried = index = range(len(self))[index]
-        draws = KeyedRng("substitute", index)
+        rng = KeyedRng("substitute", index)
         for _ in range(self.retries + 1):
             if (item := self.function(self.dataset[tried])) is not None:
                 return item
-            tried = (index + 1 + draws.below(len(self) - 1)) % len(self)
+            tried = (index + 1 + rng.below(len(self) - 1)) % len(self)
         others = f", and so were {self.retries} substitutes" if self.retries else ", and no substitute is allowed here"
         raise DataError(f"Item {index} was rejected by the mapping function{others}. Filter the data set first.")
 

@@ -1,10 +1,10 @@
-"""Gives checkpoints, exports, manifests and lists of earlier formats the entries that today's have."""
+"""Giving the checkpoints, manifests and lists of earlier formats the entries that today's have."""
 
 import hashlib
 import json
 import re
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from vitkiln.config import saved_values
 from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import read_array, write_array
 from vitkiln.utils.cache import cache_folder, writing_to_cache
-from vitkiln.utils.config.schema import nest
+from vitkiln.utils.config.schema import Values, nest
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
 from vitkiln.utils.storage.places import local_path
@@ -25,10 +25,10 @@ _LISTED = np.dtype([("stamp", "<u8"), ("name", "<u4"), ("checksum", "<u4"), ("si
 
 
 def upgrade_config(saved: str) -> str:
-    """For the YAML of a saved config. Text that is no config stays as it is."""
+    """Fill in the keys that the YAML of a saved config lacks. Text that is no config stays as it is."""
     if not (values := saved_values(saved)):
         return saved
-    values = yaml.safe_load(Path(__file__).with_name("unsaved_keys.yaml").read_bytes()) | values
+    values = _unsaved_keys() | values
     if values["DATA.UNLABELLED"] and values.get("DISTILL.TEACHER_LOGITS_PATH"):
         values["DISTILL.HARD_LABEL_WEIGHT"] = 0.0  # It was ignored then, and is refused now.
     if values.get("DISTILL.TEACHER_LOGITS_PATH") and values.get("AUG.MIXUP_MODE") == "batch":
@@ -36,8 +36,13 @@ def upgrade_config(saved: str) -> str:
     return yaml.safe_dump(nest(values))
 
 
+@cache
+def _unsaved_keys() -> Values:
+    return dict(yaml.safe_load(Path(__file__).with_name("unsaved_keys.yaml").read_bytes()))
+
+
 def upgrade_checkpoint(contents: dict[str, Any], path: Path) -> dict[str, Any]:
-    """Its split needs the data, so `splits.with_recorded_split` adds that later."""
+    """Return the contents with today's entries. The split needs the data, so `with_recorded_split` adds it later."""
     if contents.get("format_version") != 1:
         return contents
     best = contents.get("best") or {"metric": "acc1", "mode": "max", "value": contents.get("best_acc1")}
@@ -55,7 +60,7 @@ def upgrade_checkpoint(contents: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def earlier_teachers(identity: dict[str, Any], resume: str, output: str, start: str) -> list[str]:
-    """The weights that a teacher's name may have meant, if its recorded identity has no `layers`.
+    """Return the weights that a teacher's name may have meant, if its recorded identity has no `layers`.
 
     A run's folder then meant the plain weights of its best checkpoint. A config meant its `resume`, else the newest
     checkpoint in its `output`, else its `start`.
@@ -67,7 +72,7 @@ def earlier_teachers(identity: dict[str, Any], resume: str, output: str, start: 
         return [f"{resume}/ckpt_best.pth" if is_folder else resume]
     checkpoints = list(map(str, local_path(output).glob("ckpt_*epoch_*.pth")))
     checkpoints.sort(key=lambda name: list(map(int, re.findall(r"epoch_(\d+)", name))), reverse=True)
-    return [*checkpoints, *filter(None, [start])]
+    return [*checkpoints, start] if start else checkpoints
 
 
 def _logged_line(folder: Path, step: int | None) -> dict[str, float]:
@@ -79,14 +84,14 @@ def _logged_line(folder: Path, step: int | None) -> dict[str, float]:
 
 
 def group_parameters_as_before(checkpoint: dict[str, Any], model: Any) -> None:
-    """A checkpoint that does not name its optimiser's parameters grouped those of a transformers model otherwise."""
+    """Group a transformers model's parameters as they were, if the checkpoint does not name its optimiser's."""
 
     def depths(module: Any, coarse: bool = False) -> Any:
-        blocks, found = set[str](), {}
+        blocks, depth_of = set[str](), {}
         for name, _ in module.named_parameters():
             blocks.update(re.findall(r"^.*?\.(?:layers?|blocks?)\.\d+", name))
-            found[name] = len(blocks) + name.startswith(tuple(module.classifier_names))
-        return found.__getitem__
+            depth_of[name] = len(blocks) + name.startswith(tuple(module.classifier_names))
+        return depth_of.__getitem__
 
     for module in model.modules() if "parameter_names" not in checkpoint else ():
         if type(module).__name__ == "HuggingFaceModel":
@@ -95,6 +100,7 @@ def group_parameters_as_before(checkpoint: dict[str, Any], model: Any) -> None:
 
 
 def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
+    """Bring the contents of a store's manifest.json up to date, in place, and return them."""
     if fields["format_version"] < 5:
         fields["content"] = {"DATA.SAMPLING": "uniform"} | fields["content"]
         if accuracy := fields.get("teacher_accuracy"):
@@ -109,15 +115,15 @@ def upgrade_manifest(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_list(path: Path) -> Path:
-    """The path to read a store's list of images from. One with checksums and no ids is converted in the cache."""
-    if path.exists() or not (earlier := path.with_suffix(".list")).exists():
+    """Return where to read a store's list of images. One with checksums and no ids is converted in the cache."""
+    if path.exists() or not (old := path.with_suffix(".list")).exists():
         return path
-    path = cache_folder() / f"list-1-{hashlib.sha256(ascii((earlier, stamp_of(earlier))).encode()).hexdigest()[:24]}"
+    path = cache_folder() / f"list-1-{hashlib.sha256(ascii((old, stamp_of(old))).encode()).hexdigest()[:24]}"
     with writing_to_cache(path):
         try:
             read_array(path, IDENTITY)
         except (FileNotFoundError, DataError):
-            rows = np.zeros(len(listed := read_array(earlier, _LISTED)), IDENTITY)
+            rows = np.zeros(len(listed := read_array(old, _LISTED)), IDENTITY)
             rows["checksum"] = listed["checksum"]
             write_array(path, rows)
     return path

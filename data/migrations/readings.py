@@ -1,4 +1,4 @@
-"""How earlier releases read labels. A run of theirs keeps one of these, and its data is then not doubted."""
+"""How earlier releases read labels. A run of theirs keeps one of these, and checks on its data then only warn."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -105,7 +105,7 @@ def _unchecked(finder: Finder, one_class: OneClass, *unused_columns: str) -> Fin
 
 
 LATEST = "labels of version 3"
-READINGS: dict[str, Callable[[Finder], Finder]] = {
+LABEL_RULES: dict[str, Callable[[Finder], Finder]] = {
     LATEST: _guessing,
     "labels of version 1": lambda finder: _unchecked(finder, _AsWritten(), "SCORE_COLUMN", "SPLIT_COLUMN"),
     "folders of version 1": lambda finder: replace(finder, layout="folder"),

@@ -1,4 +1,4 @@
-"""Works out the split of a run, a store or a loader state that recorded none, by the rules of its release.
+"""Working out the split of a run, a store or a loader state that recorded none, by the rules of its release.
 
 Those rules had a version. Version 1 held out by position and skipped AVIF files; 2 and 3 held out by name.
 """
@@ -15,205 +15,226 @@ import numpy as np
 from numpy.typing import NDArray
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_from_settings, config_values, saved_values, with_values
-from vitkiln.data.migrations.readings import LATEST, READINGS
+from vitkiln.config import SCHEMA, config_from_settings, config_values, saved_values
+from vitkiln.data.migrations.readings import LABEL_RULES, LATEST
 from vitkiln.data.sources.entries import FILE, NO_CLASS, canonical
-from vitkiln.data.sources.identity import MOST_READ, NO_MATCH, is_among, match_images, with_ids
+from vitkiln.data.sources.identity import MOST_READ, NO_MATCH, Identities, is_among, match_images, with_ids
 from vitkiln.data.sources.index import IDENTITY, Index
+from vitkiln.data.sources.labels import NO_GROUP
 from vitkiln.data.sources.source import Source
-from vitkiln.data.sources.tables.groups import NO_GROUP
-from vitkiln.data.splits.factory import open_data_path
-from vitkiln.data.splits.grouping import has_groups
-from vitkiln.data.splits.holdout import NO_HOLDOUT, TRAIN, VAL, Holdout, group_draw, holds_out
-from vitkiln.data.splits.opening import for_debugging
-from vitkiln.data.splits.record import SplitRecord, as_rows
-from vitkiln.data.splits.separation import MOST_RECORDED, Earlier, allows_overlap, selections
+from vitkiln.data.splits.holdout import TRAIN, VAL, Holdout, Sides, group_draw
+from vitkiln.data.splits.opening import Purpose, for_debugging, open_data_path
+from vitkiln.data.splits.record import MOST_RECORDED, SplitRecord, as_rows
+from vitkiln.data.splits.separation import allows_overlap, cached_sides
+from vitkiln.data.splits.spec import NEW_RUN, DataSpec, PreviousRun, SchemaBySplit
 from vitkiln.utils.config.schema import Fact, Layer
 from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.random import KeyedRng
 
-_READINGS_OF_VERSION = {1: [*READINGS], 2: [LATEST, "labels of version 2"]}
+_RULES_OF_VERSION = {1: [*LABEL_RULES], 2: [LATEST, "labels of version 2"]}
 _OTHER_DATA_KEYS = ("DATA.HOLDOUT_SEED", "DATA.MULTI_LABEL", "DATA.REGRESSION", "DATA.FNAME_FORMAT", "TEXT.ENABLED")
 
 
-class _Split:
+def legacy_run(rules: str, split: SplitRecord | None) -> PreviousRun:
+    """Return a run with this split, which reads its labels by the named rules. Today's have no name."""
+    return PreviousRun(split=split, legacy_rules=rules, apply_legacy_rules=LABEL_RULES.get(rules))
+
+
+class _Candidate:
     """The data as one version would read and split it today."""
 
-    def __init__(self, reading: str, wholes: list[Source], holdout: Holdout | None, version: int, config: CfgNode):
-        """`wholes` are the training split and, if there is no `holdout`, the validation split."""
-        self.reading, self.wholes, self.holdout, self._version, self._config = reading, wholes, holdout, version, config
-        self.train, self.val = self._divide(wholes)
+    def __init__(self, spec: DataSpec, rules: str, version: int, sources: list[Source], holdout: Holdout | None):
+        """`sources` are the training split and, if there is no `holdout`, the validation split."""
+        self.spec, self.rules, self.version, self.sources, self.holdout = spec, rules, version, sources, holdout
+        self.train, self.val = self._divide(sources)
 
-    def _divide(self, wholes: list[Source]) -> tuple[Source, Source]:
-        holdout, by_group = self.holdout, has_groups(self._config)
-        train, val = (_without_avif(whole) if self._version == 1 else whole for whole in (wholes[0], wholes[-1]))
-        if holdout:
-            pool, by_position = train, self._version == 1 and not (holdout.folds or by_group)
+    def _divide(self, sources: list[Source]) -> tuple[Source, Source]:
+        if self.version == 1:
+            sources = list(map(_without_avif, sources))
+        train, val = sources[0], sources[-1]
+        if holdout := self.holdout:
+            pool, by_group = train, self.spec.grouping.is_named
+            by_position = self.version == 1 and not (holdout.folds or by_group)
 
-            def divide() -> NDArray[np.uint8]:
+            def divide() -> Sides:
                 is_held = _by_position(pool.index, holdout) if by_position else _by_name(pool, holdout, by_group)
                 return np.where(is_held, VAL, TRAIN)
 
-            train, val = map(selections(pool, f"version {self._version} {holdout!r}", divide), (TRAIN, VAL))
+            select = cached_sides(pool, f"version {self.version} {holdout!r}", divide)
+            train, val = select(TRAIN), select(VAL)
             val.holdout = holdout
-        return (for_debugging(train), for_debugging(val)) if self._config.DATA.DEBUG else (train, val)
+        return (for_debugging(train), for_debugging(val)) if self.spec.debug else (train, val)
 
     def record(self) -> SplitRecord:
-        """Only now are the images read for their ids."""
-        size = sum(map(len, self.wholes))
-        if size > MOST_READ and not self.holdout and allows_overlap(self._config, self.val):
+        """Record the split. Only now are the images read for their ids."""
+        size = sum(map(len, self.sources))
+        if size > MOST_READ and not self.holdout and allows_overlap(self.val, self.spec):
             return SplitRecord.of(self.train, self.val)
         reads = size <= (MOST_RECORDED if self.holdout else MOST_READ) and not self.train.makes_requests
         with muted():
-            return SplitRecord.of(*self._divide([with_ids(whole, reads) for whole in self.wholes]))
-
-    def as_earlier(self) -> Earlier:
-        return Earlier(split=self.record(), reading=self.reading, adjust=READINGS.get(self.reading))
+            return SplitRecord.of(*self._divide([with_ids(source, reads) for source in self.sources]))
 
     def fits(self, classes: Sequence[str]) -> bool:
         return bool(self.train.index.numbers) or self.train.index.present_labels() <= {*classes, NO_CLASS}
 
 
+def _candidates(spec: DataSpec, versions: list[int], schemas: SchemaBySplit | None = None) -> Iterator[_Candidate]:
+    """Yield each way in which the `versions` could have read the data. The latest comes first."""
+    spec = replace(spec, previous=NEW_RUN, classes=None)
+    column = spec.grouping.column if spec.grouping.is_named else "none"  # No version used groups unasked.
+    undivided = replace(
+        spec,
+        holdout_keys=replace(spec.holdout_keys, share=0.0, folds=0, fold=0, group_column=column),
+        table_keys={**spec.table_keys, "GROUP_COLUMN": column},
+        allow_overlap=True,
+        debug=False,
+    )
+
+    def open_split(name: str, rules: str, record: SplitRecord | None) -> Source:
+        previous = replace(legacy_run(rules, record), schemas=schemas or {})
+        return open_data_path(replace(undivided, previous=previous), Purpose.SCORE, name)[1].source
+
+    for version in versions:
+        for rules in _RULES_OF_VERSION.get(version, [LATEST]):
+            candidate = None
+            with suppress(VitkilnError, ValueError), muted():
+                sources, holdout = [open_split("train", rules, SplitRecord())], spec.holdout
+                if not holdout:
+                    val = open_split("val", rules, None)
+                    holdout = val.holdout  # Unlabelled data has one by default.
+                    sources += [] if holdout else [val]
+                candidate = _Candidate(spec, rules, 3 if spec.unlabelled else version, sources, holdout)
+            if candidate and len(candidate.train) and len(candidate.val):
+                yield candidate
+
+
 def with_recorded_split(contents: dict[str, Any], config: CfgNode) -> dict[str, Any]:
-    """For a checkpoint's or an export's contents. The data is sought at the config's path, and at the run's own."""
-    if isinstance(entry := contents.get("vitkiln"), dict) and "splits" not in entry and holds_out(config):
+    """Return the contents of a checkpoint or an export, with the record of its split if it lacks that."""
+    export = contents.get("vitkiln")
+    if isinstance(export, dict) and "splits" not in export and (spec := DataSpec.from_config(config)).holdout:
         # An export records nothing of its data. With the same classes and a holdout, this may well be that data.
-        splits = _candidates(config, {}, [entry.get("read_version", 1)])
-        found = next((each for each in splits if each.fits(contents.get("classes") or ())), None)
-        return contents | ({"splits": [found.record().describe()], "reading": found.reading} if found else {})
-    if contents.get("format_version") != 1 or "splits" in contents or "training images" not in contents.get("plan", {}):
+        candidates = _candidates(spec, [export.get("read_version", 1)])
+        candidate = next((each for each in candidates if each.fits(contents.get("classes") or ())), None)
+        return _with_records(contents, [candidate.record()], candidate.rules) if candidate else contents
+    is_run = contents.get("format_version") == 1 and "training images" in contents.get("plan", {})
+    if not is_run or "splits" in contents or "DATA.DATA_PATH" not in (saved := saved_values(contents.get("config"))):
         return contents
-    stored, version = saved_values(contents.get("config")), contents.get("read_version", 1)
-    if "DATA.DATA_PATH" not in stored:
-        return contents
-    own = _data_config(stored, stored["DATA.DATA_PATH"], config)
-    if stored["DATA.FACTORY"]:
-        return contents | {"splits": [_of_own_data(own, version).describe()], "reading": LATEST}
 
-    count = int(contents["plan"]["training images"].split()[0])
-    sample = np.zeros(len(contents.get("image_checksums", ())), IDENTITY)
-    sample["checksum"] = np.asarray(contents.get("image_checksums", ()))
-    here = _data_config(stored, config.DATA.DATA_PATH, config)
-    is_same_path = Path(own.DATA.DATA_PATH).resolve() == Path(here.DATA.DATA_PATH).resolve()
-    found = _find_run(contents, here, version, sample, is_same_path)
-    if not (found or is_same_path) and count <= MOST_READ and Path(own.DATA.DATA_PATH).exists():
-        found = _find_run(contents, own, version, sample, False)
-    if not found:
-        if version == 1 and holds_out(own) and not (config.DATA.ALLOW_OVERLAP or config.DATA.VAL_PATH):
-            _check_is_other_data(here, contents, count, is_own=is_same_path or config.TRAIN.ALLOW_CHANGES)
-        holdout = Holdout.of(own) if holds_out(own) else None
-        record = SplitRecord(as_rows(sample, TRAIN), holdout=holdout, is_complete=len(sample) == count)
-        return contents | {"splits": [record.describe()], "reading": LATEST}
+    # Only the keys for reading data are taken. A checkpoint never chooses a URL to follow.
+    current = config_values(config)
+    names = {"DATA.DATA_PATH", *SCHEMA.having(Fact.SAFE_FOR_SAME_DATA), *_OTHER_DATA_KEYS} - {"DATA.UNLABELLED_PATH"}
+    values = {name: current[name] if "://" in str(saved[name]) else saved[name] for name in saved if name in names}
+    if values.get("DATA.VAL_PATH") and config.DATA.VAL_PATH:
+        values["DATA.VAL_PATH"] = config.DATA.VAL_PATH
+    settings = SCHEMA.parse_values(values, "the checkpoint", Layer.FILE)
+    own = DataSpec.from_config(config_from_settings("the checkpoint", settings, check_model=False))
+    version = contents.get("read_version", 1)
+    if saved["DATA.FACTORY"]:
+        return _with_records(contents, [_record_of_user_data(own, version)], LATEST)
 
-    records = _with_checksums(found, sample, count)
-    return contents | {"splits": [record.describe() for record in records], "reading": found.reading}
+    # The run's data is sought at the config's path, and then at its own.
+    here = replace(own, path=config.DATA.DATA_PATH)
+    is_in_place = Path(own.path).resolve() == Path(here.path).resolve()
+    count, sample = int(contents["plan"]["training images"].split()[0]), _checksum_sample(contents)
+    candidate = _find_run(contents, here, is_in_place)
+    if not (candidate or is_in_place) and count <= MOST_READ and Path(own.path).exists():
+        candidate = _find_run(contents, own, False)
+    if candidate:
+        return _with_records(contents, _corrected_by_checksums(candidate, sample, count), candidate.rules)
+    if version == 1 and own.holdout and not (config.DATA.ALLOW_OVERLAP or config.DATA.VAL_PATH):
+        _check_is_other_data(here, contents, count, is_own=is_in_place or config.TRAIN.ALLOW_CHANGES)
+    record = SplitRecord(as_rows(sample, TRAIN), holdout=own.holdout, is_complete=len(sample) == count)
+    return _with_records(contents, [record], LATEST)
 
 
-def _with_checksums(split: _Split, sample: Any, count: int) -> list[SplitRecord]:
-    """Corrects the split by the checksums that the run took of some, or of all, of its `count` training images."""
-    record = split.record()
-    rows, match = record.rows, match_images(sample, record.rows)
-    if len(sample) == count and (match != NO_MATCH).all():
+def _with_records(contents: dict[str, Any], records: list[SplitRecord], rules: str) -> dict[str, Any]:
+    return contents | {"splits": [record.describe() for record in records], "reading": rules}
+
+
+def _checksum_sample(checkpoint: dict[str, Any]) -> Identities:
+    """Return the checksums that the run took of some, or of all, of its training images."""
+    sample = np.zeros(len(checkpoint.get("image_checksums", ())), IDENTITY)
+    sample["checksum"] = np.asarray(checkpoint.get("image_checksums", ()))
+    return sample
+
+
+def _find_run(checkpoint: dict[str, Any], spec: DataSpec, is_own: bool) -> _Candidate | None:
+    """Find the run by its fingerprint or, if the data has changed and was held out by name, by path or checksums."""
+    version, fitting = checkpoint.get("read_version", 1), None
+    for candidate in _candidates(spec, [version], checkpoint.get("resolved", {}).get("data")):
+        if checkpoint["plan"]["training images"].endswith(candidate.train.fingerprint):
+            return candidate
+        if candidate.fits(checkpoint.get("classes", ())):
+            fitting = candidate
+    if not fitting or (version == 1 and fitting.holdout):
+        return None
+    if is_own or (fitting.holdout and fitting.val.fingerprint == checkpoint.get("val_fingerprint")):
+        return fitting
+    if len(sample := _checksum_sample(checkpoint)) and fitting.holdout and len(fitting.train) <= MOST_RECORDED:
+        return fitting if is_among(sample, with_ids(fitting.sources[0], reads=True).identities).mean() > 0.5 else None
+    return None
+
+
+def _corrected_by_checksums(candidate: _Candidate, sample: Identities, count: int) -> list[SplitRecord]:
+    """Return the run's record and, if some images of its `sample` are not in that, a record of those."""
+    record = candidate.record()
+    rows, matches = record.rows, match_images(sample, record.rows)
+    if len(sample) == count and (matches != NO_MATCH).all():  # These are exactly its `count` training images.
         is_new = rows["side"] == TRAIN
-        rows["is_forced"][match] ^= rows["side"][match] == VAL
-        rows["side"][match], is_new[match] = TRAIN, False
+        is_new[matches] = False
+        rows["is_forced"][matches] ^= rows["side"][matches] == VAL
+        rows["side"][matches] = TRAIN
         return [replace(record, rows=rows[~is_new])]
     is_missed = ~is_among(sample, record.on(TRAIN))
-    if len(split.train) == count and record.is_complete and not (split.train.packed or {}).get("short_side"):
+    if len(candidate.train) == count and record.is_complete and not (candidate.train.packed or {}).get("short_side"):
         sampled = KeyedRng("checksums").permutation(count)[: len(sample)]
         changed = is_missed & (rows["checksum"][sampled] != 0)  # The resume check must see these as they were.
         rows["id"][sampled[changed]], rows["checksum"][sampled[changed]] = 0, sample["checksum"][changed]
     return [record, SplitRecord(as_rows(sample[is_missed], TRAIN))] if is_missed.any() else [record]
 
 
-def _check_is_other_data(config: CfgNode, checkpoint: dict[str, Any], count: int, is_own: bool) -> None:
-    """Refuses data with the run's classes and about as many images, which may be the run's own after a change."""
-    for split in _candidates(config, {}, [1]):
-        if is_own or (split.fits(checkpoint.get("classes", ())) and 0.8 < len(split.train) / count < 1.25):
+def _check_is_other_data(spec: DataSpec, checkpoint: dict[str, Any], count: int, is_own: bool) -> None:
+    """Refuse data with the run's classes and about as many images, which may be the run's own after a change."""
+    for candidate in _candidates(spec, [1]):
+        if is_own or (candidate.fits(checkpoint.get("classes", ())) and 0.8 < len(candidate.train) / count < 1.25):
             raise DataError(
-                f"This run held out its images by their position, and {config.DATA.DATA_PATH} is not its data as it "
-                "was. So it is not known which images it was trained on. Restore the data or, if these are other "
-                "images, add --opts DATA.ALLOW_OVERLAP true"
+                f"This run held out its images by their position, and {spec.path} is not its data as it was. So it is "
+                "not known which images it was trained on. Restore the data or, if these are other images, add --opts "
+                "DATA.ALLOW_OVERLAP true"
             )
     log.warning("This run has no record of its images, and its data is gone. Make sure that these are other images.")
 
 
-def _find_run(checkpoint: dict[str, Any], config: CfgNode, version: int, sample: Any, is_own: bool) -> _Split | None:
-    """By a fingerprint or, if the data has changed and was held out by name, by its path or its checksums."""
-    found, fitting = checkpoint.get("resolved", {}).get("data", {}), []
-    for split in _candidates(config, found, [version]):
-        if checkpoint["plan"]["training images"].endswith(split.train.fingerprint):
-            return split
-        fitting += [split] * split.fits(checkpoint.get("classes", ()))
-    if not fitting or (version == 1 and fitting[-1].holdout):
-        return None
-    split = fitting[-1]
-    if is_own or (split.holdout and split.val.fingerprint == checkpoint.get("val_fingerprint")):
-        return split
-    if len(sample) and split.holdout and len(split.train) <= MOST_RECORDED:
-        return split if is_among(sample, with_ids(split.wholes[0], reads=True).identities).mean() > 0.5 else None
-    return None
-
-
-def split_of_store(manifest: Any, config: CfgNode, has_own_data: bool) -> Earlier | None:
-    """A new student splits the data as the store's release would, so that the store has its training images."""
+def split_of_store(manifest: Any, spec: DataSpec, has_own_data: bool) -> PreviousRun | None:
+    """Return the split that the store's release would make, so that the store has a new student's training images."""
     if manifest.format_version > 4:
         return None
     version = manifest.probes.get("read_version", 1)
     if has_own_data:
-        return Earlier(split=_of_own_data(config, version), reading=LATEST, adjust=READINGS[LATEST])
-    splits = list(_candidates(config, {}, [version]))
-    splits.sort(key=lambda split: split.train.fingerprint != manifest.fingerprint)  # A store may have grown since.
-    return splits[0].as_earlier() if splits else None
+        return legacy_run(LATEST, _record_of_user_data(spec, version))
+    # If no fingerprint matches, the store has grown since, and the first candidate is taken.
+    best = max(
+        _candidates(spec, [version]), key=lambda each: each.train.fingerprint == manifest.fingerprint, default=None
+    )
+    return legacy_run(best.rules, best.record()) if best else None
 
 
-def split_of_state(state: dict[str, Any], config: CfgNode, has_own_data: bool) -> Earlier | None:
-    """For a loader's state that does not fit today's split."""
+def split_of_loader_state(state: dict[str, Any], spec: DataSpec, has_own_data: bool) -> PreviousRun | None:
+    """Return the split of a loader's state that does not fit today's."""
     if has_own_data:
-        return Earlier(split=_of_own_data(config, 2), reading=LATEST, adjust=READINGS[LATEST])
-    images, splits = state["plan"]["training images"], _candidates(config, {}, [2, 1])
-    return next((split.as_earlier() for split in splits if images.endswith(split.train.fingerprint)), None)
+        return legacy_run(LATEST, _record_of_user_data(spec, 2))
+    for candidate in _candidates(spec, [2, 1]):
+        if state["plan"]["training images"].endswith(candidate.train.fingerprint):
+            return legacy_run(candidate.rules, candidate.record())
+    return None
 
 
-def _of_own_data(config: CfgNode, version: int) -> SplitRecord:
-    """Version 1 held nothing out of a user's data set, and no version used its groups unasked."""
-    holdout = Holdout.of(config) if has_groups(config) else replace(Holdout.of(config), group_column="none")
-    return SplitRecord(holdout=holdout if holds_out(config) and version > 1 else None)
-
-
-def _data_config(stored: dict[str, Any], path: str, given: CfgNode) -> CfgNode:
-    """The stored keys for reading the data at `path`. A checkpoint never chooses a URL to follow."""
-    current = config_values(given)
-    names = [name for name in (*SCHEMA.having(Fact.SAFE_FOR_SAME_DATA), *_OTHER_DATA_KEYS) if name in stored]
-    values = {name: stored[name] for name in names if name != "DATA.UNLABELLED_PATH"} | {"DATA.DATA_PATH": path}
-    values |= {name: current[name] for name, value in values.items() if "://" in str(value) and value != current[name]}
-    if values.get("DATA.VAL_PATH") and current["DATA.VAL_PATH"]:
-        values["DATA.VAL_PATH"] = current["DATA.VAL_PATH"]
-    settings = SCHEMA.parse_values(values, "the checkpoint", Layer.FILE)
-    return config_from_settings("the checkpoint", settings, check_model=False)
-
-
-def _candidates(config: CfgNode, found: dict[str, Any], versions: list[int]) -> Iterator[_Split]:
-    """Each way in which the `versions` could have read the data. The latest comes first."""
-    as_given = with_values(config, NO_HOLDOUT | {"DATA.DEBUG": False, "DATA.ALLOW_OVERLAP": True})
-    if not has_groups(config):
-        as_given = with_values(as_given, {"DATA.TABLE.GROUP_COLUMN": "none"})
-
-    def open_split(earlier: Earlier, name: str) -> Source:
-        return open_data_path(as_given, trains=False, earlier=earlier, split=name)[1].source
-
-    for version in versions:
-        for reading in _READINGS_OF_VERSION.get(version, [LATEST]):
-            earlier, split = Earlier(found, SplitRecord(), reading=reading, adjust=READINGS[reading]), None
-            with suppress(VitkilnError, ValueError), muted():
-                wholes, holdout = [open_split(earlier, "train")], Holdout.of(config) if holds_out(config) else None
-                if not holdout:
-                    val = open_split(replace(earlier, split=None), "val")
-                    wholes, holdout = wholes if val.holdout else [*wholes, val], val.holdout  # Unlabelled data has one.
-                split = _Split(reading, wholes, holdout, 3 if config.DATA.UNLABELLED else version, config)
-            if split and len(split.train) and len(split.val):
-                yield split
+def _record_of_user_data(spec: DataSpec, version: int) -> SplitRecord:
+    """Return a record with only a holdout. Version 1 held nothing out here, and no version used groups unasked."""
+    if version == 1 or not spec.holdout:
+        return SplitRecord()
+    return SplitRecord(holdout=spec.holdout if spec.grouping.is_named else replace(spec.holdout, group_column="none"))
 
 
 def _without_avif(source: Source) -> Source:
@@ -224,6 +245,7 @@ def _without_avif(source: Source) -> Source:
 
 
 def _by_position(index: Index, holdout: Holdout) -> NDArray[np.bool_]:
+    """Hold out each class's share, by a permutation of its images' positions."""
     counts = np.bincount(index.group_rows)
     ends, mask = np.cumsum(counts), np.zeros(len(index.group_rows), bool)
     quotas = np.minimum(np.diff(np.round(ends * holdout.share), prepend=0).astype(int), counts - 1)
@@ -233,7 +255,7 @@ def _by_position(index: Index, holdout: Holdout) -> NDArray[np.bool_]:
 
 
 def _by_name(source: Source, holdout: Holdout, by_group: bool) -> NDArray[np.bool_]:
-    """Each image draws from its group, or else from its name and that of its folder."""
+    """Hold out by a draw from each image's group, or else from its name and that of its folder."""
     index, draws, homes = source.index, np.zeros(len(source)), (source.origin.parent, source.origin)
     folders = ["" if Path(path) in homes else os.path.basename(path) for path in index.containers]
     for number, (container, kind, _, _) in enumerate(map(np.void.item, index.records)):
@@ -244,3 +266,8 @@ def _by_name(source: Source, holdout: Holdout, by_group: bool) -> NDArray[np.boo
         path = canonical(f"{folder}/{index.name(number)}").encode("utf-8", "surrogateescape")
         draws[number] = KeyedRng(f"holdout {path.hex()}", holdout.seed).uniform()
     return holdout.takes(draws)
+
+
+# ---- Old names, until their callers have moved ----
+def split_of_state(state: dict[str, Any], config: Any, has_own_data: bool) -> PreviousRun | None:
+    return split_of_loader_state(state, DataSpec.from_config(config), has_own_data)

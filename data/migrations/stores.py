@@ -1,4 +1,4 @@
-"""Gives a store that has no list of its images one, so that it can grow. Its other files stay as they are."""
+"""Upgrading a logit store that has no list of its images."""
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from vitkiln.utils.storage.places import storage_of
 
 
 def list_images(store: LogitStore) -> None:
+    """Write the list of images that a store lacks, so that it can grow. Its other files stay as they are."""
     if store.lists_images or not can_be_listed(dataset := store.dataset, store.recipe):
         return
     store.use_match(None)
@@ -25,10 +26,11 @@ def list_images(store: LogitStore) -> None:
         checks = np.concatenate(
             [storage_of(path).read_rows(path, record, rows)["image_check"].copy() for rows in chunks]
         )
-        for image in ids[checks != images["checksum"][ids] & 0xFFFF][:1].tolist():
+        changed = ids[checks != images["checksum"][ids] & 0xFFFF]
+        if len(changed):
             raise DataError(
-                f"{store.folder} has no list of its images, and cannot be given one: {dataset.name(image)} is not the "
-                "image that the teacher saw. Restore it, or save another store."
+                f"{store.folder} has no list of its images, and cannot be given one: {dataset.name(changed[0])} is "
+                "not the image that the teacher saw. Restore it, or save another store."
             )
     with file_lock(store.folder / ".lock"):
         write_array(list_path(store.folder, 0), images)

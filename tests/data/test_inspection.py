@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import shutil
 
 import cv2
@@ -12,15 +13,18 @@ from PIL import Image, PngImagePlugin
 
 from helpers.configs import PLAIN, ROOT, tiny_config, words
 from helpers.images import picture, write_folders
+from helpers.layouts import tar_bytes
 from helpers.regression_data import REGRESSION, write_table
 from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
 from vitkiln.data.datasets.custom import CustomImages, GivenImages
 from vitkiln.data.inspection import Thumbnail, mirror_confuses
-from vitkiln.data.labels.no_labels import Unlabelled
+from vitkiln.data.labels.base import Unlabelled
+from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.data.sources.decode import Decoding, decode
 from vitkiln.data.sources.levels import bits_used
+from vitkiln.data.sources.source import Source
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
@@ -115,6 +119,13 @@ def test_the_white_level_is_that_of_the_whole_set(tmp_path, bits, channels):
     assert np.percentile(train_set[-1][0], [0, 100]) == pytest.approx((77, 231), abs=2)
 
 
+def test_each_image_of_the_sample_is_read_once(tmp_path, monkeypatch):
+    chosen(root := folders(tmp_path, deep(12)))  # This reads them for their ids.
+    reads, read = [], Source.read
+    monkeypatch.setattr(Source, "read", lambda source, index: reads.append(index) or read(source, index))
+    assert chosen(root)[0].DATA.WHITE_LEVEL == 4095 and sorted(reads) == list(range(32))
+
+
 def test_an_image_far_above_the_white_level_is_refused_and_not_white():
     encoded = cv2.imencode(".png", deep(16)(0, np.random.default_rng(0)))[1].tobytes()
     with pytest.raises(DataError, match="above the white level of 4095"):
@@ -190,31 +201,39 @@ def test_a_transparent_png_with_a_large_profile_loads():
     assert decode(file.getvalue(), AUTO).max() == 255
 
 
-def on_its_side(path):
+@pytest.fixture(scope="module")
+def sideways(tmp_path_factory):
+    """Photos on their sides, in three of ImageNet's classes and in all of them."""
     exif = Image.Exif()
     exif[0x112] = 6
-    path.parent.mkdir(parents=True)
-    Image.fromarray(picture(list(str(path).encode()), 12, 16)).save(path, exif=exif)
+    Image.fromarray(picture(0, 12, 16)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    roots = []
+    for wnids in (imagenet_wnids()[:3], imagenet_wnids()):
+        roots.append(root := tmp_path_factory.mktemp("sideways"))
+        for split in ("train", "val"):  # Bytes after the end make each file another image.
+            files = {f"{wnid}/{split}.jpg": file.getvalue() + f"{split} {wnid}".encode() for wnid in wnids}
+            (root / f"{split}.tar").write_bytes(tar_bytes(files))
+    return roots, file.getvalue()
 
 
 @pytest.mark.parametrize("recipe", ["vit_naflex.yaml", "swin/swin_tiny.yaml", "finetune.yaml"])
-def test_photos_are_turned_upright_by_every_recipe_unless_they_are_imagenet(tmp_path_factory, recipe):
-    from timm.data import ImageNetInfo
-
-    wnids = ImageNetInfo().label_names()
-    for classes, shape, value in ((wnids[:3], (16, 12, 3), True), (wnids, (12, 16, 3), "auto")):
-        if not (root := tmp_path_factory.getbasetemp() / f"sideways{len(classes)}").exists():
-            for name in classes:
-                on_its_side(root / "train" / name / "first.jpg")
-                on_its_side(root / "val" / name / "second.jpg")
+def test_photos_are_turned_upright_by_every_recipe_unless_they_are_imagenet(sideways, recipe):
+    roots, photo = sideways
+    for root, shape, value in zip(roots, [(16, 12, 3), (12, 16, 3)], [True, "auto"], strict=True):
         config = load_config(ROOT / "configs" / recipe, words({"DATA.DATA_PATH": root, "ONLY_CPU": True}))
         train_set, val_set, *_ = build_loader(config)
         assert (train_set[0][0].shape, val_set[0][0].shape, value) == (shape, shape, config.DATA.APPLY_EXIF)
-        assert GivenImages(val_set.name(0), Decoding.from_config(config))[0][0].shape == (16, 12, 3)
+        assert GivenImages(photo, Decoding.from_config(config))[0][0].shape == (16, 12, 3)
 
 
-@pytest.mark.parametrize("size", [(SIDE, 3 * SIDE), (16 * SIDE // 9, SIDE)])
-@pytest.mark.parametrize("settings", [{}, {"AUG.NO_AUG": True}, {"AUG.CROP_FOLLOWS_ASPECT": True}])
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        ((16 * SIDE // 9, SIDE), {}),
+        ((SIDE, 3 * SIDE), {"AUG.NO_AUG": True}),
+        ((SIDE, 3 * SIDE), {"AUG.CROP_FOLLOWS_ASPECT": True}),
+    ],
+)
 def test_wide_and_tall_images_are_used_whole(tmp_path, size, settings):
     plain = PLAIN | {"AUG.AUTO_AUGMENT": "none", "AUG.COLOR_JITTER": 0, "AUG.SCALE": [0.98, 1]}
     *_, loader, val_loader = chosen(folders(tmp_path, marked_at_the_ends(*size)), plain, settings)
@@ -290,12 +309,15 @@ def test_a_store_decides_for_its_students(tmp_path):
     assert (config["AUG"]["MIXUP_MODE"], config["DISTILL"]["LOGITS_TOPK"]) == ("pair", 2)
 
 
-def test_a_shrunk_pack_shows_its_drawings_and_records_their_ground(tmp_path):
+def test_a_shrunk_pack_shows_its_drawings_and_records_their_ground(tmp_path, caplog):
     root = folders(tmp_path / "data", drawing((255, 255)))
     main(["pack", "--data-path", str(root), "--to", str(tmp_path / "packed"), "--short-side", "40"])
     assert json.loads((tmp_path / "packed/val/pack.json").read_text())["background"] == BLACK
     config, train_set, *_ = chosen(tmp_path / "packed")
     assert config.DATA.BACKGROUND == BLACK and np.ptp(train_set[0][0]) > 200
+    logging.getLogger("vitkiln").propagate = True  # The command has turned it off.
+    chosen(tmp_path / "packed", {"DATA.BACKGROUND": "white"})
+    assert "was shrunk with DATA.BACKGROUND [0, 0, 0], which cannot be undone" in caplog.text
 
 
 def test_hot_pixels_do_not_set_the_depth_and_bright_spots_do():

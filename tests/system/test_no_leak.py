@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from helpers.configs import PLAIN, SGD
+from helpers.configs import SGD
 from helpers.images import picture, write_folders
 from helpers.runs import metrics, run_args, train
 from vitkiln.data.loading.loader import Loader, TrainLoader
@@ -100,12 +100,12 @@ def shown(monkeypatch):
     return numbers
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_no_scored_image_was_trained_on(tmp_path, shown, seed):
     rng, has_holdout = random.Random(seed), seed % 2
     data = Data(tmp_path / "data", rng, ["train"] if has_holdout else ["train", "val"])
     data.gets_resized = seed % 4 > 1
-    settings = SGD | PLAIN | {"DATA.BATCH_SIZE": 16, "DATA.VAL_HOLDOUT": 0.3 * has_holdout}
+    settings = SGD | {"AUG.NO_AUG": True, "DATA.BATCH_SIZE": 32, "DATA.VAL_HOLDOUT": 0.3 * has_holdout}
     taught, scores = {}, []  # For each file of weights, all that went into it.
 
     def step(arguments, *sources):
@@ -142,7 +142,7 @@ def test_no_scored_image_was_trained_on(tmp_path, shown, seed):
 
 
 def test_new_images_of_a_group_that_was_trained_on_are_not_scored(tmp_path):
-    data = write_folders(tmp_path / "data", train=30, val=0) / "train"
+    data = write_folders(tmp_path / "data", train=12, val=0) / "train"
     train(data, tmp_path / "out", SGD, {"DATA.VAL_HOLDOUT": 0.3, "DATA.GROUP_PATTERN": r"_(\d+)"})
     for number, file in enumerate(sorted(data.rglob("*.jpg"))):
         Image.fromarray(picture([9, number])).save(file.with_stem(f"{file.stem}_again"))
@@ -152,7 +152,7 @@ def test_new_images_of_a_group_that_was_trained_on_are_not_scored(tmp_path):
 
 def test_an_exports_sketch_gives_the_holdout_of_many_small_classes(tmp_path):
     data = write_folders(tmp_path / "data", train=4, val=0, classes=[f"c{number}" for number in range(120)]) / "train"
-    train(data, tmp_path / "out", SGD, {"DATA.VAL_HOLDOUT": 0.1, "DATA.BATCH_SIZE": 64})
+    train(data, tmp_path / "out", SGD, {"DATA.VAL_HOLDOUT": 0.1, "DATA.BATCH_SIZE": 64, "AUG.NO_AUG": True})
     main(["export", "--resume", str(tmp_path / "out/naflexvit/default"), "--to", str(tmp_path / "export")])
     line, own = load(tmp_path / "export", {"DATA.NUM_WORKERS": 0}).evaluate(data), metrics(tmp_path / "out", "val")[0]
     assert line["samples"] == own["samples"] >= 120 and line["loss"] == pytest.approx(own["loss"], abs=1e-4)

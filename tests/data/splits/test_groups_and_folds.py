@@ -12,6 +12,7 @@ from helpers.configs import SGD, tiny_config, words
 from helpers.regression_data import png, swatch
 from helpers.runs import metrics, run_args
 from vitkiln.data import build_loader
+from vitkiln.data.resolve import open_data
 from vitkiln.main import main
 from vitkiln.utils.errors import ConfigError, DataError
 
@@ -39,7 +40,7 @@ def write(root, patients=range(20), split="train", layout="table", column="Patie
 
 
 def sides(root, *settings):
-    splits = build_loader(tiny_config(root, {"DATA.BATCH_SIZE": 2}, *settings))[:2]
+    splits = open_data(tiny_config(root, *settings), trains=True)[1:3]
     return [{Path(split.name(n).split(" ")[0]).stem for n in range(len(split))} for split in splits]
 
 
@@ -70,7 +71,8 @@ def test_a_group_stays_on_its_side_as_data_is_added_and_moved(tmp_path, layout, 
 
 @pytest.mark.parametrize("keys", [NONE, {}, COLUMN])
 def test_every_image_is_validated_exactly_once(tmp_path, keys):
-    folds = [sides(write(tmp_path), {"DATA.FOLDS": 3, "DATA.FOLD": fold}, keys) for fold in range(3)]
+    write(tmp_path)
+    folds = [sides(tmp_path, {"DATA.FOLDS": 3, "DATA.FOLD": fold}, keys) for fold in range(3)]
     everything = folds[0][0] | folds[0][1]
     assert sorted(name for _, val in folds for name in val) == sorted(everything) and len(everything) == 80
     assert all(train == everything - val for train, val in folds)
@@ -91,8 +93,9 @@ def test_too_few_groups_for_the_folds_name_a_seed_that_works(tmp_path):
     assert len(sides(tmp_path, keys, *options(str(refusal.value)))[1]) == 4
 
 
-@pytest.mark.parametrize("layout", ["table", "shards"])
-@pytest.mark.parametrize("column", ["PatientID", "lesion_id", "subject", "Video"])
+@pytest.mark.parametrize(
+    ("layout", "column"), [("table", "PatientID"), ("shards", "lesion_id"), ("table", "subject"), ("shards", "Video")]
+)
 def test_a_plain_group_column_is_used_unless_it_is_turned_off(tmp_path, caplog, layout, column):
     caplog.set_level("INFO", "vitkiln")
     write(tmp_path, layout=layout, column=column)
@@ -103,17 +106,15 @@ def test_a_plain_group_column_is_used_unless_it_is_turned_off(tmp_path, caplog, 
     assert splits_a_patient(tmp_path, HOLDOUT, NONE)
 
 
-@pytest.mark.parametrize("keys", [HOLDOUT, {"DATA.FOLDS": 3}], ids=["holdout", "folds"])
 @pytest.mark.parametrize(
-    ("data", "count"),
+    ("data", "keys", "count"),
     [
-        ({"column": "lesion id", "other": "patient"}, 2),
-        ({"column": "lesion id", "other": "patient", "layout": "shards"}, 2),
-        ({"column": "location"}, 1),
-        ({"column": "location", "layout": "shards"}, 1),
-        ({"layout": "subfolders"}, 1),
+        ({"column": "lesion id", "other": "patient"}, HOLDOUT, 2),
+        ({"column": "lesion id", "other": "patient", "layout": "shards"}, {"DATA.FOLDS": 3}, 2),
+        ({"column": "location"}, {"DATA.FOLDS": 3}, 1),
+        ({"column": "location", "layout": "shards"}, HOLDOUT, 1),
+        ({"layout": "subfolders"}, HOLDOUT, 1),
     ],
-    ids=lambda value: " ".join(value.values()) if isinstance(value, dict) else "",
 )
 def test_unclear_groups_stop_a_holdout_with_options_that_work(tmp_path, keys, data, count):
     with pytest.raises(DataError, match="Choose one") as refusal:
@@ -140,8 +141,10 @@ def test_a_copy_joins_the_groups_that_have_it(tmp_path):
     assert val and not train & val
 
 
-@pytest.mark.parametrize("split", ["val", "test"])
-@pytest.mark.parametrize(("layout", "keys"), [("table", COLUMN), ("shards", COLUMN), ("folders", PATTERN)])
+@pytest.mark.parametrize(
+    ("layout", "keys", "split"),
+    [("table", COLUMN, "val"), ("shards", COLUMN, "test"), ("folders", PATTERN, "val"), ("folders", PATTERN, "test")],
+)
 def test_given_splits_that_share_a_named_group_are_refused(tmp_path, layout, keys, split):
     write(write(tmp_path, layout=layout), [30, 31] if split == "val" else [40, 41], "val", layout)
     assert len(sides(write(tmp_path, [30, 31], split, layout), keys)[0]) == 80

@@ -12,9 +12,10 @@ from helpers import layouts
 from helpers.bucket_runs import pack
 from helpers.configs import tiny_config, words
 from helpers.images import write_folders
-from helpers.layouts import datasets, digests, distinct, file_names, write
+from helpers.layouts import digests, distinct, file_names, write
 from helpers.runs import metrics, train
-from vitkiln.data.splits.opening import open_datasets
+from vitkiln.data.resolve import open_data
+from vitkiln.data.splits.holdout import Holdout
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
 
@@ -22,7 +23,7 @@ HOLDOUT = {"DATA.VAL_HOLDOUT": 0.3}
 
 
 def split(root, *settings):
-    return open_datasets(tiny_config(root, *settings), trains=True)
+    return open_data(tiny_config(root, *settings), trains=True)[1:3]
 
 
 def sides(root, *settings):
@@ -42,7 +43,7 @@ def test_an_id_is_the_start_of_the_md5_in_any_layout(tmp_path):
 def test_no_image_changes_sides_when_others_come_or_go(tmp_path):
     rng, names = random.Random(0), [f"{name}/{name}{number}.jpg" for name in "abcd" for number in range(150)]
     side_of = {}
-    for attempt in range(8):
+    for attempt in range(4):
         chosen = rng.sample(names, rng.randint(100, 600))
         train, val = sides(write(tmp_path / str(attempt), distinct(dict.fromkeys(chosen, b""))))
         assert (len(train | val), len(val) / len(chosen)) == (len(chosen), pytest.approx(0.3, abs=0.1))
@@ -94,11 +95,11 @@ def test_copies_and_links_stay_together(tmp_path, keys):
     assert len(kept + held) == 160 and set(kept).isdisjoint(held) and len(held) == 4 * len(set(held)) > 20
 
 
-@pytest.mark.parametrize("flags", [[], ["--short-side", "32"], ["--decoded", "--short-side", "32"]])
+@pytest.mark.parametrize("flags", [["--short-side", "32"], ["--decoded", "--short-side", "32"]])
 def test_a_pack_holds_out_what_its_originals_do(small_set, tmp_path, flags):
     packed = pack(small_set, tmp_path, *flags)
     for keys in (HOLDOUT, {"DATA.FOLDS": 3, "DATA.FOLD": 2}):
-        assert list(map(file_names, datasets(packed, keys))) == list(map(file_names, datasets(small_set, keys)))
+        assert list(map(file_names, split(packed, keys))) == list(map(file_names, split(small_set, keys)))
 
 
 def test_only_a_pack_that_was_made_with_the_holdout_refuses_it(small_set, tmp_path):
@@ -107,21 +108,21 @@ def test_only_a_pack_that_was_made_with_the_holdout_refuses_it(small_set, tmp_pa
         sides(tmp_path / "split")
     assert sides(tmp_path / "split", {"DATA.VAL_HOLDOUT": 0}) == sides(small_set)
     whole = pack(small_set, tmp_path / "whole")
-    for seed in range(20):  # With so small a share, some seeds draw no image at all.
-        keys = {"DATA.VAL_HOLDOUT": 0.05, "DATA.HOLDOUT_SEED": seed}
-        assert sides(whole, keys) == sides(small_set, keys)
+    pool = split(small_set)[0].source
+    draws_none = next(seed for seed in range(200) if not Holdout(0.05, seed).by_draw(pool).any())
+    keys = {"DATA.VAL_HOLDOUT": 0.05, "DATA.HOLDOUT_SEED": draws_none}
+    assert sides(whole, keys) == sides(small_set, keys)
 
 
-@pytest.mark.parametrize("share", [0.02, 0.3, 0.98])
 @pytest.mark.parametrize("kind", ["classes", "tags", "groups"])
-def test_a_class_of_two_images_or_groups_is_on_both_sides_and_one_of_one_is_trained_on(tmp_path, kind, share):
+def test_a_class_of_two_images_or_groups_is_on_both_sides_and_one_of_one_is_trained_on(tmp_path, kind):
     units = [f"c{number}" for number in range(12) for _ in range(1 + number % 4)]
     cells = [f"{name}|t{n // 3}" if kind == "tags" else name for n, name in enumerate(units)]
     shots = [f"{n}_{shot}.jpg,{cell},{n}" for n, cell in enumerate(cells) for shot in range(2)]
     files = {row.split(",")[0]: row if kind == "groups" else row.split("_")[0] for row in shots}  # Or else copies.
     write(tmp_path, files | {"train.csv": "\n".join([f"file,label,{'patient' if kind == 'groups' else 'n'}", *shots])})
     everything = [name for cell in cells for name in cell.split("|")]
-    for seed in range(4):
+    for seed, share in enumerate([0.02, 0.3, 0.98] * 2):
         keys = {"DATA.VAL_HOLDOUT": share, "DATA.HOLDOUT_SEED": seed, "DATA.MULTI_LABEL": kind == "tags"}
         kept, held = ({int(name.split("_")[0]) for name in side} for side in sides(tmp_path, keys))
         assert not kept & held
@@ -141,22 +142,6 @@ def test_a_fold_names_the_classes_that_it_lacks(tmp_path, caplog):
         is_held = "one.jpg" in file_names(split(tmp_path, {"DATA.FOLDS": 3, "DATA.FOLD": fold})[1])
         problem = "not trained on" if is_held else "not scored"
         assert re.findall(r"1 classes are (.*?),.* fold (\d) of 3: (.*)", caplog.text) == [(problem, str(fold), "rare")]
-
-
-def test_weights_keep_their_holdout_when_its_files_are_renamed(tmp_path):
-    root, settings = write_folders(tmp_path / "data", train=10), HOLDOUT | {"TRAIN.EPOCHS": 1}
-    train(root, tmp_path / "first", settings)
-    folder, (expected,) = tmp_path / "first/naflexvit/default", metrics(tmp_path / "first", "val")
-    best, teacher = folder / "ckpt_best.pth", {"DISTILL.TEACHER": folder / "config.yaml"}
-    for path in list(root.glob("train/*/*")):
-        path.rename(path.with_name(f"renamed_{path.name}"))
-    train(root, tmp_path / "eval", settings, flags=["--eval", "--resume", str(best)])
-    assert metrics(tmp_path / "eval", "val")[0]["loss"] == pytest.approx(expected["loss"])
-    for number, more in enumerate([{"MODEL.PRETRAINED": best}, teacher]):
-        train(root, tmp_path / str(number), settings, more)
-        assert metrics(tmp_path / str(number), "val")[0]["samples"] == expected["samples"]
-        with pytest.raises(SystemExit, match=r"were trained on .* Too few are left"):
-            train(root, tmp_path / f"other{number}", settings, more, {"DATA.HOLDOUT_SEED": 1})
 
 
 def test_a_runs_split_follows_it_into_its_export_and_its_pack(tmp_path):

@@ -9,11 +9,11 @@ from helpers import layouts
 from helpers.configs import tiny_config
 from helpers.layouts import digests, file_names, write
 from vitkiln.data.labels.class_names import imagenet_wnids
-from vitkiln.data.resolve import open_as_given
+from vitkiln.data.resolve import open_data
 from vitkiln.data.sources import identity
 from vitkiln.data.sources.source import Source
 from vitkiln.data.splits import opening, separation
-from vitkiln.data.splits.factory import open_data
+from vitkiln.data.splits.spec import DataSpec
 from vitkiln.utils.errors import DataError
 
 HOLDOUT, UNLABELLED = {"DATA.VAL_HOLDOUT": 0.3}, {"DATA.UNLABELLED": True}
@@ -34,7 +34,7 @@ def names(numbers):
 
 
 def opened(root, *settings):
-    return open_data(tiny_config(root, *settings), trains=True)
+    return open_data(tiny_config(root, *settings), trains=True)[1:3]
 
 
 def sides(root, *settings):
@@ -42,7 +42,7 @@ def sides(root, *settings):
 
 
 def names_for_testing(root):
-    return file_names(open_data(tiny_config(root), trains=False, split="test")[1])
+    return file_names(open_data(tiny_config(root), trains=False, split="test").val)
 
 
 FILES = folder("train", range(20)) | folder("val", range(20, 26)) | folder("test", range(30, 34))
@@ -132,10 +132,23 @@ def test_added_unlabelled_images_are_no_labelled_ones_and_of_no_scored_group(tmp
     root = write(tmp_path / "data", FILES)
 
     def added(*settings):
-        return file_names(open_as_given(tiny_config(root, keys, *settings), trains=True).train) - names(range(20))
+        return file_names(open_data(tiny_config(root, keys, *settings), trains=True).train) - names(range(20))
 
     assert added() == {"new.jpg", "2_later.jpg", "21_later.jpg", "31_later.jpg"}
     assert added({"DATA.GROUP_PATTERN": r"(\d+)(?:_later)?\.jpg"}) == {"new.jpg", "2_later.jpg"}
+
+
+def test_a_table_that_is_the_data_path_gives_all_of_its_splits(tmp_path):
+    parts = {"train": range(8), "val": range(8, 12), "test": range(12, 14)}
+    rows = [f"{n}.jpg,{'ab'[n % 2]},{name}" for name, numbers in parts.items() for n in numbers]
+    files = {f"{n}.jpg": f"image {n}" for n in range(14)} | {"labels.csv": "\n".join(["file,label,split", *rows])}
+    table = write(tmp_path / "data", files) / "labels.csv"
+    for_pack = opening.open_data_path(DataSpec.from_config(tiny_config(table)), opening.Purpose.INSPECT)
+    assert list(map(file_names, for_pack)) == [names(parts["train"]), names(parts["val"])]
+
+    more = write(tmp_path / "more", {"new.jpg": "new", "of test.jpg": "image 12"})
+    train, _ = sides(table, {"DATA.UNLABELLED_PATH": more, "DISTILL.TEACHER": "unused.pth"})
+    assert train == names(parts["train"]) | {"new.jpg"}
 
 
 @pytest.fixture
@@ -198,8 +211,9 @@ def test_a_large_holdout_reads_its_images_once_and_is_that_of_a_small_set(tmp_pa
     expected = sides(write(tmp_path / "small", LARGE), HOLDOUT)
     beyond("MOST_READ", "MOST_SIZED")
     reads.clear()
+    write(tmp_path / "large", LARGE)
     for _ in ("cold", "warm"):
-        assert sides(write(tmp_path / "large", LARGE) if _ == "cold" else tmp_path / "large", HOLDOUT) == expected
+        assert sides(tmp_path / "large", HOLDOUT) == expected
         assert len(reads) == len(set(reads)) == 200
 
 

@@ -13,7 +13,7 @@ from helpers.configs import SGD
 from helpers.images import picture, write_folders
 from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.engine import load
-from vitkiln.engine.tasks.scores import accuracy_interval
+from vitkiln.engine.tasks.base import accuracy_interval
 from vitkiln.main import main
 
 HOLDOUT = SGD | {"DATA.VAL_HOLDOUT": 0.25}
@@ -26,11 +26,25 @@ def redraw(folder):
     return folder
 
 
+@pytest.fixture(scope="module")
+def finished_runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("runs")
+    train(write_folders(root / "holdout", train=16, val=0), root / "holdout_out", HOLDOUT)
+    train(write_folders(root / "given"), root / "given_out", SGD)
+    return root
+
+
 @pytest.fixture
-def run(tmp_path):
-    data = write_folders(tmp_path / "data", train=16, val=0)
-    train(data, tmp_path / "out", HOLDOUT)
-    return data, tmp_path / "out", metrics(tmp_path / "out", "val")[0]["samples"]
+def run(finished_runs, tmp_path):
+    """A run with a holdout: its data, which must stay as it is, a copy of its output, and how many it held out."""
+    output = shutil.copytree(finished_runs / "holdout_out", tmp_path / "out")
+    return finished_runs / "holdout", output, metrics(output, "val")[0]["samples"]
+
+
+@pytest.fixture
+def given_run(finished_runs, tmp_path):
+    """Copies of the data and the output of a run with given splits."""
+    return [shutil.copytree(finished_runs / name, tmp_path / name) for name in ("given", "given_out")]
 
 
 def score(data, output, with_config, *flags):
@@ -49,13 +63,19 @@ def test_a_holdout_applies_to_the_runs_images_wherever_they_are_and_to_no_others
     assert score(tmp_path / "pack", output, with_config)["samples"] == held_out
 
     other = redraw(shutil.copytree(data, tmp_path / "other"))
-    for path in (other, other / "train", redraw(data)):
+    for path in (other, other / "train"):
         line = score(path, output, with_config)
         interval = binomtest(round(line["acc1"] * 0.48), 48).proportion_ci(method="wilson")
         assert line["samples"] == 48 and "scored" in line
         assert [line["acc1_low"], line["acc1_high"]] == pytest.approx([100 * interval.low, 100 * interval.high])
     assert "were trained on" not in capsys.readouterr().out
     assert load(output / "naflexvit/default").evaluate(other)["samples"] == 48
+
+
+def test_other_images_at_the_runs_path_are_all_scored(tmp_path):
+    data = write_folders(tmp_path / "data", train=8, val=0)
+    train(data, tmp_path / "out", HOLDOUT)
+    assert [score(redraw(data), tmp_path / "out", with_config)["samples"] for with_config in (True, False)] == [24, 24]
 
 
 def test_images_that_are_right_or_wrong_together_count_as_one():
@@ -84,9 +104,7 @@ def test_a_test_split_is_packed_and_scored_and_chooses_nothing(tmp_path, layout)
         if layout == "table":
             names = ("train", "val", "test")
             tables = {f"{name}.csv": [row.rpartition(",")[0] for row in rows if row.endswith(name)] for name in names}
-        texts = {
-            name: "\n".join(lines).replace("\n", "\nimages/").replace(".csv", "") for name, lines in tables.items()
-        }
+        texts = {name: "\n".join(lines).replace("\n", "\nimages/") for name, lines in tables.items()}
         texts = {name: text if layout == "column" else f"images/{text}" for name, text in texts.items()}
         data = layouts.write(tmp_path / "listed", texts)
         shutil.move(tmp_path / "data", data / "images")
@@ -96,24 +114,23 @@ def test_a_test_split_is_packed_and_scored_and_chooses_nothing(tmp_path, layout)
     first, second = (score(path, output, False, "--split", "test") for path in (data, tmp_path / "pack"))
     assert (first["samples"], first["split"]) == (9, "test") and first["loss"] == pytest.approx(second["loss"])
     assert (output / "naflexvit/default/eval_test/predictions.csv").exists()
-    train(data, output, SGD)
+    if layout == "folder":
+        train(data, output, SGD)  # A resume reads the metrics again.
     assert checkpoint(output, "ckpt_best.pth")["best"] == before and len(metrics(output, "test")) == 2
 
 
-def test_a_test_split_that_is_missing_or_was_validated_on_is_said_to_be(tmp_path, capsys):
-    data = write_folders(tmp_path / "data")
-    train(data, tmp_path / "a", SGD)
+def test_a_test_split_that_is_missing_or_was_validated_on_is_said_to_be(given_run, tmp_path, capsys):
+    data, output = given_run
     with pytest.raises(SystemExit, match="has no test split"):
-        score(data, tmp_path / "a", False, "--split", "test")
+        score(data, output, False, "--split", "test")
     train(data, tmp_path / "b", SGD, {"DATA.VAL_PATH": (data / "val").rename(data / "test")})
     score(data, tmp_path / "b", False, "--split", "test")
     assert "validated on 6 of these test images" in capsys.readouterr().out
 
 
-def test_a_best_score_and_a_teachers_belong_to_one_validation_set(tmp_path, capsys):
-    data, output = write_folders(tmp_path / "data"), tmp_path / "out"
-    train(data, tmp_path / "teacher", SGD)
-    teacher = {"DISTILL.TEACHER": next(tmp_path.glob("teacher/*/*/ckpt_best.pth")).with_name("config.yaml")}
+def test_a_best_score_and_a_teachers_belong_to_one_validation_set(given_run, tmp_path, capsys):
+    data, output = given_run[0], tmp_path / "out"
+    teacher = {"DISTILL.TEACHER": next(given_run[1].glob("*/*/ckpt_best.pth"))}
     student = SGD | teacher | {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store", "DISTILL.STORED_EPOCHS": 1}
     main(["save-logits", *run_args(data, output, student)])
     train(data, output, student)
@@ -143,12 +160,11 @@ def test_a_copy_of_the_runs_table_gives_the_runs_labels(tmp_path, capsys):
     assert not [row for row in rows if row.split(",")[1] == "ant|bee"]
 
 
-def test_a_test_split_is_compared_with_validation_and_training(tmp_path, capsys):
-    data = write_folders(tmp_path / "data")
-    train(data, tmp_path / "out", SGD)
+def test_a_test_split_is_compared_with_validation_and_training(given_run, capsys):
+    data, output = given_run
     shutil.copytree(data / "val", data / "test", ignore=shutil.ignore_patterns("ant_100*"))
     shutil.copy(data / "train/ant/ant_000.jpg", data / "test/bee/renamed.jpg")
-    assert score(data, tmp_path / "out", False, "--split", "test")["samples"] == 5
+    assert score(data, output, False, "--split", "test")["samples"] == 5
     said = capsys.readouterr().out
     assert "were trained on 1 of the 6 test images" in said and "validated on 5 of these test images" in said
 

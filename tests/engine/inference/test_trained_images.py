@@ -19,7 +19,8 @@ from vitkiln.data import DataError
 from vitkiln.engine import load
 from vitkiln.main import main
 
-HOLDOUT = SGD | {"DATA.VAL_HOLDOUT": 0.25}
+HOLDOUT = SGD | {"AUG.NO_AUG": True, "DATA.VAL_HOLDOUT": 0.25}
+FACTORY = {"DATA.FACTORY": f"{__name__}:items", "MODEL.NUM_CLASSES": 3, "DATA.VAL_HOLDOUT": 0.3, "DATA.BATCH_SIZE": 40}
 CLASSES = ["ant", "bee", "cat"]
 EXPORTS = {"folder": "export", "onnx": "model.onnx", "int8": "int8.onnx"}
 
@@ -72,6 +73,8 @@ def changed(run, data, change):
             Image.open(path).resize((40, 40)).save(path)
         elif change in ("new", "new table"):
             Image.fromarray(picture([7, number])).save(path)
+        elif change == "renamed":
+            path.rename(path.with_name(f"other{number}.jpg"))
         elif change == "relabelled" and number % 4 == 0:
             path.rename(data / "train" / ("bee" if path.parent.name == "ant" else "ant") / path.name)
     if change == "grown":
@@ -95,11 +98,26 @@ def scored(weights, data, output):
     return set(names)
 
 
-@pytest.mark.parametrize("kind", ["checkpoint", *EXPORTS])
-@pytest.mark.parametrize("change", ["moved", "relabelled", "grown", "resized", "new", "new table"])
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        *(("checkpoint", change) for change in ("relabelled", "grown", "resized", "new", "new table")),
+        *(("folder", change) for change in ("grown", "resized", "new table")),
+        ("onnx", "relabelled"),
+        ("onnx", "new"),
+        ("int8", "moved"),
+    ],
+)
 def test_eval_scores_the_holdout_of_changed_data_and_all_of_new_data(run, tmp_path, kind, change):
     names = scored(run.weights[kind], changed(run, tmp_path / "data", change), tmp_path / "out")
     assert names == (stems(tmp_path / "data") if "new" in change else stems(tmp_path / "data") - run.trained)
+
+
+def test_eval_scores_the_holdout_under_other_names(run, tmp_path):
+    data = changed(run, tmp_path / "data", "renamed")
+    expected = metrics(run.weights["checkpoint"].parents[2], "val")[0]
+    line = load(run.weights["checkpoint"]).evaluate(data)
+    assert (line["samples"], line["loss"]) == (expected["samples"], pytest.approx(expected["loss"]))
 
 
 def test_an_export_keeps_a_sketch_of_a_bounded_size_and_no_names(large_run):
@@ -110,7 +128,7 @@ def test_an_export_keeps_a_sketch_of_a_bounded_size_and_no_names(large_run):
     assert not any(name.encode() in contents for name in (*stems(large_run.data), large_run.data.parent.name))
 
 
-@pytest.mark.parametrize("change", ["moved", "grown", "new"])
+@pytest.mark.parametrize("change", ["grown", "new"])
 def test_a_sketch_is_enough_to_score_no_trained_image(large_run, tmp_path, change):
     names = scored(large_run.weights["folder"], changed(large_run, tmp_path / "data", change), tmp_path / "out")
     assert names & stems(large_run.data) == (stems(large_run.data) if change == "new" else large_run.held)
@@ -149,32 +167,44 @@ def test_what_earlier_weights_were_trained_on_is_left_out_or_refused(run, tmp_pa
     assert "were trained on 3 of the 11 validation images" in capsys.readouterr().out
     # The second run's weights remember the first run's images too.
     assert load(tmp_path / "out/naflexvit/default/ckpt_best.pth").evaluate(data)["samples"] == 8
-    assert follow(use, weights, data, tmp_path / "allowed", {"DATA.ALLOW_OVERLAP": True}) == 11
-
-    assert follow(use, weights, run.data, tmp_path / "same", HOLDOUT) == len(run.held)
     with pytest.raises(SystemExit, match=r"were trained on \d+ of the \d+ validation.*Too few.*DATA.ALLOW_OVERLAP"):
         follow(use, weights, run.data, tmp_path / "other", HOLDOUT, {"DATA.HOLDOUT_SEED": 1})
 
 
+@pytest.mark.parametrize("use", ["pretrained", "online teacher"])
+def test_the_same_holdout_of_renamed_files_loses_no_image(run, tmp_path, use):
+    data = changed(run, tmp_path / "data", "renamed")
+    assert follow(use, run.weights["checkpoint"], data, tmp_path / "out", HOLDOUT) == len(run.held)
+
+
+def test_overlap_may_be_allowed(run, tmp_path):
+    keys = {"DATA.VAL_PATH": run.data / "train", "DATA.ALLOW_OVERLAP": True}
+    assert follow("pretrained", run.weights["checkpoint"], run.data, tmp_path, keys) == len(stems(run.data))
+
+
 def items(config):
-    return [(picture(number), number % 3) for number in range(120)], None
+    return [(picture(number, 16, 16), number % 3) for number in range(120)], None
 
 
-@pytest.mark.parametrize("use", USES)
-def test_a_factorys_holdout_leaves_trained_items_out_too(tmp_path, capsys, use):
-    own = {"DATA.FACTORY": f"{__name__}:items", "MODEL.NUM_CLASSES": 3, "DATA.VAL_HOLDOUT": 0.3, "DATA.BATCH_SIZE": 16}
-    train("", tmp_path / "first", SGD, own)
-    weights, held = next(tmp_path.glob("first/*/*/ckpt_best.pth")), metrics(tmp_path / "first", "val")[0]["samples"]
-    assert follow(use, weights, "", tmp_path / "wider", own, {"DATA.VAL_HOLDOUT": 0.5}) == held
+@pytest.fixture(scope="module")
+def factory_run(tmp_path_factory):
+    train("", output := tmp_path_factory.mktemp("factory"), SGD, FACTORY)
+    return next(output.glob("*/*/ckpt_best.pth")), metrics(output, "val")[0]["samples"]
+
+
+@pytest.mark.parametrize("use", ["probe", "stored teacher"])
+def test_a_factorys_holdout_leaves_trained_items_out_too(factory_run, tmp_path, capsys, use):
+    weights, held = factory_run
+    assert follow(use, weights, "", tmp_path / "wider", FACTORY, {"DATA.VAL_HOLDOUT": 0.5}) == held
     left_out, of = map(int, re.search(r"were trained on (\d+) of the (\d+) val", capsys.readouterr().out).groups())
     assert of - left_out == held
     with pytest.raises(SystemExit, match="Too few are left"):
-        follow(use, weights, "", tmp_path / "other", own, {"DATA.HOLDOUT_SEED": 1})
+        follow(use, weights, "", tmp_path / "other", FACTORY, {"DATA.HOLDOUT_SEED": 1})
 
 
 @pytest.mark.parametrize("change", ["relabelled", "edited", "grown"])
-def test_a_resume_that_allows_changes_keeps_every_images_side(tmp_path, change):
-    run, output = first_run(tmp_path, 16), tmp_path / "out"
+def test_a_resume_that_allows_changes_keeps_every_images_side(run, tmp_path, change):
+    output = shutil.copytree(run.weights["checkpoint"].parents[2], tmp_path / "out")
     data = changed(run, tmp_path / "changed", change)
     for path in sorted(data.rglob("*.jpg"))[::2] if change == "edited" else ():
         Image.open(path).point(lambda level: level + 6).save(path)

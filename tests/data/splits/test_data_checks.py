@@ -11,15 +11,15 @@ from helpers import layouts
 from helpers.configs import SGD, tiny_config
 from helpers.runs import metrics, train
 from vitkiln.data.labels.class_names import imagenet_wnids
-from vitkiln.data.migrations.readings import LATEST, READINGS
-from vitkiln.data.splits.factory import open_data
-from vitkiln.data.splits.separation import Earlier
+from vitkiln.data.migrations.readings import LATEST
+from vitkiln.data.migrations.splits import legacy_run
+from vitkiln.data.resolve import open_data
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
 
 HOLDOUT = {"DATA.VAL_HOLDOUT": 0.3}
 TAGS, NUMBERS = HOLDOUT | {"DATA.MULTI_LABEL": True}, HOLDOUT | {"DATA.REGRESSION": True}
-RELEASED = Earlier(reading=LATEST, adjust=READINGS[LATEST])
+RELEASED = legacy_run(LATEST, None)
 COLOURS = ["blue", "red"] * 12
 
 
@@ -34,14 +34,15 @@ def table(root, titles, cells, name="labels.csv"):
 
 
 def opened(root, *settings, **keywords):
-    return open_data(tiny_config(root, *settings), trains=True, **keywords)
+    return open_data(tiny_config(root, *settings), trains=True, **keywords)[1:3]
 
 
 def offers(root, message, *settings):
     """The keys of each option in the refusal, which must also come from the cached index."""
+    config = tiny_config(root, *settings)
     for _ in ("cold", "warm"):
         with pytest.raises(DataError, match=message) as refusal:
-            opened(root, *settings)
+            open_data(config, trains=True)
     options = [shlex.split(option) for option in re.findall(r"--opts (.*?)(?:    |$)", str(refusal.value), re.M)]
     return [dict(zip(words[::2], words[1::2], strict=True)) for words in options]
 
@@ -73,7 +74,7 @@ def test_odd_labels_are_no_classes_unless_allowed(tmp_path, odd, message):
     cells = [*COLOURS, odd, odd]
     table(tmp_path, "label", cells)
     assert names(opened(tmp_path, HOLDOUT, offers(tmp_path, message, HOLDOUT)[-1])) == cells
-    assert names(opened(tmp_path, HOLDOUT, earlier=RELEASED)) == cells
+    assert names(opened(tmp_path, HOLDOUT, previous=RELEASED)) == cells
 
 
 @pytest.mark.parametrize("pair", [["HER2+", "HER2-"], ["C", "C#"], ["कल", "काल"], ["ขาว", "ข้าว"]])
@@ -82,7 +83,7 @@ def test_signs_and_vowel_marks_tell_labels_apart(tmp_path, pair):
     assert names(opened(tmp_path, HOLDOUT)) == pair * 12
 
 
-def test_allowing_one_doubt_leaves_the_others(tmp_path):
+def test_allowing_one_check_leaves_the_others(tmp_path):
     table(tmp_path, "label", [*COLOURS, "Red", "NA"])
     (first,) = offers(tmp_path, "letter case", TAGS)
     (second,) = offers(tmp_path, "include NA", TAGS, first)
@@ -108,7 +109,7 @@ def test_a_missing_flag_counts_as_the_user_says(tmp_path, missing):
     table(tmp_path, "bent,worn", [f"1,{missing}", f"0,{missing}"] * 3 + ["0,1", "1,0"] * 9)
     options = offers(tmp_path, f"line 2: '{missing}' for worn", TAGS)
     assert [labels(opened(tmp_path, TAGS, keys))[0] for keys in options] == [(~1, 0), (0,), (0, 1)]
-    assert labels(opened(tmp_path, TAGS, earlier=RELEASED))[0] == (0,)
+    assert labels(opened(tmp_path, TAGS, previous=RELEASED))[0] == (0,)
     table(tmp_path, "bent,worn", [f"-1,{missing}"] + ["0,1", "1,0"] * 9)
     offers(tmp_path, f"both -1 and {missing}", TAGS, options[0])
 
@@ -123,7 +124,7 @@ def test_tied_votes_go_to_no_class(tmp_path):
     leave_out, predict = offers(table(tmp_path, "blue,red", ["3,3", *["5,1", "2,4"] * 12]), "line 2: .* tied", keys)
     assert names(opened(tmp_path, keys, leave_out)) == COLOURS
     assert labels(opened(tmp_path, keys, predict))[0].tolist() == [3, 3]
-    assert names(opened(tmp_path, keys, earlier=RELEASED)) == ["blue", *COLOURS]
+    assert names(opened(tmp_path, keys, previous=RELEASED)) == ["blue", *COLOURS]
 
 
 def test_a_column_that_may_tell_presence_is_not_passed_over(tmp_path):
@@ -148,8 +149,10 @@ def test_a_misspelt_split_folder_is_no_class(tmp_path):
     offers(tmp_path, "do not look like classes", HOLDOUT)
 
 
-@pytest.mark.parametrize("name", ["survey.csv", "labels.csv", "train/metadata.csv", "annotations/all.tsv"])
-@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize(
+    ("name", "is_split"),
+    [("survey.csv", False), ("labels.csv", True), ("train/metadata.csv", True), ("annotations/all.tsv", False)],
+)
 def test_a_table_beside_class_folders_must_agree_with_them(tmp_path, name, is_split):
     keys = {} if is_split else HOLDOUT
     paths = [f"{'val' if is_split and n % 12 > 7 else 'train'}/day{n // 12}/{n}.jpg" for n in range(24)]
@@ -237,7 +240,7 @@ def write_shards(root, paths):
 def test_a_missing_shard_is_refused(tmp_path, shards):
     write_shards(tmp_path, ["train-0000.tar", *(f"{name}.tar" for name in shards)])
     assert len(opened(tmp_path, *offers(tmp_path, "2 val shards"))[1]) == 16
-    assert len(opened(tmp_path, earlier=RELEASED)[1]) == 16
+    assert len(opened(tmp_path, previous=RELEASED)[1]) == 16
     assert len(opened(tmp_path, {"DATA.VAL_PATH": tmp_path / f"{shards[1]}.tar"})[1]) == 8
 
 
@@ -280,4 +283,4 @@ def test_columns_without_titles_are_called_by_their_numbers(tmp_path, caplog):
     table(tmp_path, "", [",".join(str(n + column) for column in range(7)) for n in range(24)])
     assert opened(tmp_path, NUMBERS)[0].classes == [f"column_{number}" for number in range(2, 9)]
     assert "labels from 2, 3, 4, 5, 6, 7, 8" in caplog.text
-    assert opened(tmp_path, NUMBERS, earlier=RELEASED)[0].classes == list("0123456")
+    assert opened(tmp_path, NUMBERS, previous=RELEASED)[0].classes == list("0123456")
