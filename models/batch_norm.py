@@ -19,14 +19,14 @@ def has_batch_norm(model: nn.Module) -> bool:
 
 
 def freeze_batch_norm(model: nn.Module) -> None:
-    """Stops the running statistics from changing until the next `train()`. Scale and shift are still learned."""
+    """Stop the running statistics from changing until the next `train()`. Scale and shift are still learned."""
     for module in model.modules():
         if isinstance(module, BatchNorm):
             module.eval()
 
 
 def synchronise_batch_norm(model: nn.Module, device: torch.device) -> nn.Module:
-    """Makes batch norm use the statistics of all ranks' batches."""
+    """Make batch norm use the statistics of all ranks' batches."""
     if world_size() == 1:
         return model
     if device.type != "cpu":

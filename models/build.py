@@ -1,123 +1,104 @@
-"""`build_model`: chooses the backend that makes the model, and loads its pretrained weights."""
+"""`build_model`: makes a model with timm, transformers or the user's factory, and loads its pretrained weights."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import timm
+import torch
 from timm.layers import DropPath
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import is_set, layer_of, with_values
+from vitkiln.config import is_set, layer_of
 from vitkiln.data import Normalisation
-from vitkiln.data.build import build_input_format
 from vitkiln.models.classes import imagenet_classes
-from vitkiln.models.factory import adapt_custom_model, create_from_factory
-from vitkiln.models.huggingface import HuggingFaceModel, create_huggingface, describe_processor
+from vitkiln.models.huggingface import create_huggingface
 from vitkiln.models.image_text import ImageTextModel
-from vitkiln.models.naflex import accept_dropped_tokens
-from vitkiln.models.timm_models import create_by_name, create_by_type, describe_pretrained
-from vitkiln.models.weights.load import (
-    has_known_order,
-    load_for_fine_tuning,
-    load_head,
-    load_whole,
-    named_or_listed,
-    start_new_head,
-    unknown_order,
-    with_class_list,
-)
-from vitkiln.models.weights.names import published_name
-from vitkiln.models.weights.read import Weights, WeightsReader, read_weights, timm_classes
+from vitkiln.models.published import describe_published
+from vitkiln.models.spec import ModelSpec
+from vitkiln.models.timm_models import accept_dropped_tokens, create_by_name, create_by_type, is_timms
+from vitkiln.models.weights.load import load_head, load_pretrained, load_whole, match_timms_head, start_new_head
+from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
+from vitkiln.utils.user_code import load_function, user_code
 
-_TIMM_LOADING_ARGUMENTS = ("checkpoint_path", "cache_dir", "pretrained_cfg", "pretrained_cfg_overlay")
+_NORMALISATION_KEYS = ("DATA.MEAN_AND_STD_TYPE", "DATA.MEAN", "DATA.STD")
 
 
 def build_model(
     config: CfgNode, classes: Sequence[str] | None = None, *, reader: WeightsReader | None = None
 ) -> nn.Module:
-    """The model on the CPU, with its pretrained weights. Call `build_loader` first: it sets `MODEL.NUM_CLASSES`.
+    """Return the model on the CPU, with its pretrained weights. Call `build_loader` first, for `MODEL.NUM_CLASSES`.
 
     `classes` are the data's. Without them, a pretrained head can only be matched to ImageNet's standard lists.
     """
-    reader = reader or WeightsReader()
-    if not config.MODEL.PRETRAINED and (name := published_name(config)):
-        _check_normalisation(name, config)
-    if config.TEXT.ENABLED:
-        return _build_image_text(config, classes, reader)
-    model = _create_classifier(config, pretrained=config.MODEL.TIMM.PRETRAINED and not config.MODEL.PRETRAINED)
-    if classes is None and config.DATA.DATASET.startswith("imagenet"):
-        classes = imagenet_classes(config.MODEL.NUM_CLASSES, "imagenet-22k")
-    if config.MODEL.PRETRAINED:
-        load_for_fine_tuning(model, with_class_list(reader.read(config.MODEL.PRETRAINED), config), config, classes)
-    elif isinstance(model, HuggingFaceModel) and not config.MODEL.FACTORY:
-        _match_huggingface_head(model, config, classes)
-    elif config.MODEL.TIMM.PRETRAINED and not config.MODEL.FACTORY:
-        _match_timms_head(model, config, classes)
-    elif not config.MODEL.FACTORY:  # A factory may have loaded a trained head.
-        start_new_head(model, config, classes)
-    if config.TRAIN.USE_CHECKPOINT:
-        _checkpoint_activations(model)
-    return model
+    spec = ModelSpec.from_config(config)
+    # The commands take the normalisation from the weights. In a user's own loop, `build_loader` has not.
+    is_settled = any(is_set(config, key) or layer_of(config, key) == Layer.WEIGHTS for key in _NORMALISATION_KEYS)
+    if spec.is_published and not spec.weights and not is_settled:
+        _check_normalisation(spec)
+    if classes is None and not spec.text and config.DATA.DATASET.startswith("imagenet"):
+        classes = imagenet_classes(spec.num_outputs, "imagenet-22k")
+    return create_model(spec, classes, reader)
 
 
-def _check_normalisation(name: str, config: CfgNode) -> None:
-    """The commands take it from the weights. In a user's own loop, `build_loader` has taken it from the config."""
-    described = (describe_processor if config.MODEL.TYPE == "transformers" else describe_pretrained)(name)
-    keys = ("DATA.MEAN_AND_STD_TYPE", "DATA.MEAN", "DATA.STD")
-    if "mean" not in described or any(is_set(config, key) or layer_of(config, key) == Layer.WEIGHTS for key in keys):
+def _check_normalisation(spec: ModelSpec) -> None:
+    described = describe_published(spec)
+    if "mean" not in described:
         return
-    needed = Normalisation.for_channels(described["mean"], described["std"], config.DATA.IN_CHANS)
-    if str(needed) != str(used := build_input_format(config).normalisation):
+    needed = Normalisation.for_channels(described["mean"], described["std"], spec.channels)
+    used = spec.preprocessing.input_format.normalisation
+    if str(needed) != str(used):
         raise ModelError(
-            f"{name} was trained with {needed}, but this config's loaders give {used}. Set DATA.MEAN to "
+            f"{spec.name} was trained with {needed}, but this config's loaders give {used}. Set DATA.MEAN to "
             f"{list(described['mean'])} and DATA.STD to {list(described['std'])} or, to keep those, "
             "DATA.MEAN_AND_STD_TYPE to default."
         )
 
 
-def build_untrained(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Module:
-    """For a caller that brings all the weights itself. The pretrained ones are not needed, and may be gone."""
-    return build_model(_without_pretrained(config), classes)
+def create_model(spec: ModelSpec, classes: Sequence[str] | None, reader: WeightsReader | None = None) -> nn.Module:
+    """Return the model with the weights that `spec` names. With `classes` empty, its head is a projection."""
+    reader = reader or WeightsReader()
+    if spec.text:
+        return _create_image_text(spec, classes, reader)
+    from_library = spec.is_published and not spec.weights
 
-
-def _without_pretrained(config: CfgNode) -> CfgNode:
-    # Those arguments tell timm where to read and cache weights. They may also come from someone else's checkpoint.
-    arguments = {name: value for name, value in config.MODEL.TIMM.ARGS.items() if name not in _TIMM_LOADING_ARGUMENTS}
-    sources = {"MODEL.PRETRAINED": "", "MODEL.TIMM.PRETRAINED": False, "MODEL.TRANSFORMERS.PRETRAINED": False}
-    return with_values(config, sources | {"MODEL.TIMM.ARGS": arguments})
-
-
-def _create_classifier(config: CfgNode, pretrained: bool) -> nn.Module:
-    if config.MODEL.FACTORY:
-        model = create_from_factory(config)
-    elif config.MODEL.TYPE == "timm":
-        model = create_by_name(config, config.MODEL.TIMM.NAME, config.MODEL.NUM_CLASSES, pretrained)
-    elif config.MODEL.TYPE == "transformers":
-        model = create_huggingface(config, config.MODEL.TRANSFORMERS.PRETRAINED and not config.MODEL.PRETRAINED)
-        if config.MODEL.PRETRAINED:
-            model.reset_classifier(config.MODEL.NUM_CLASSES)
+    model: nn.Module
+    if spec.type == "factory":
+        model = _create_with_factory(spec)
+    elif spec.type == "transformers":
+        model = create_huggingface(spec, from_library)
+        published = Weights(spec.name, model.state_dict(), model.label_names)
+        model.reset_classifier(spec.num_outputs)
+    elif spec.type == "timm":
+        model = create_by_name(spec, spec.num_outputs, from_library)
     else:
-        model = create_by_type(config)
-    adapt_custom_model(model, config)
-    if config.MODEL.DROP_PATH_UNIFORM:
-        _use_one_drop_path_rate(model, config.MODEL.DROP_PATH_RATE)
-    if config.DATA.NAFLEX.TOKEN_DROP:
-        accept_dropped_tokens(model)
+        model = create_by_type(spec)
+    _adapt(model, spec)
+
+    if spec.weights:
+        load_pretrained(model, reader.read(spec.weights), spec, classes)
+    elif from_library and spec.type == "transformers":
+        load_head(model, published.with_class_list(spec.class_list), spec, classes)
+    elif from_library:
+        match_timms_head(model, spec, classes)
+    elif spec.type != "factory":  # A factory may have loaded a trained head.
+        start_new_head(model, spec, classes)
     return model
 
 
-def _build_image_text(config: CfgNode, classes: Sequence[str] | None, reader: WeightsReader) -> nn.Module:
-    """`MODEL.PRETRAINED` is for the image tower, unless it holds both towers."""
-    weights = reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None
+def _create_image_text(spec: ModelSpec, classes: Sequence[str] | None, reader: WeightsReader) -> nn.Module:
+    """Return both towers. The pretrained weights are the image tower's, unless they hold both."""
+    assert spec.text
+    weights = reader.read(spec.weights) if spec.weights else None
     has_both_towers = weights is not None and "log_scale" in weights.tensors
-    as_classifier = {"TEXT.ENABLED": False, "MODEL.NUM_CLASSES": config.TEXT.EMBED_DIM}
-    tower_config = with_values(_without_pretrained(config) if has_both_towers else config, as_classifier)
-    model = ImageTextModel(build_model(tower_config, classes=[], reader=reader), config)
+    tower = replace(spec.without_weights() if has_both_towers else spec, text=None, num_outputs=spec.text.embed_dim)
+    model = ImageTextModel(create_model(tower, [], reader), spec.text)
     if weights and has_both_towers:
         load_whole(model, weights)
     if classes:
@@ -125,48 +106,67 @@ def _build_image_text(config: CfgNode, classes: Sequence[str] | None, reader: We
     return model
 
 
-def _match_timms_head(model: Any, config: CfgNode, classes: Sequence[str] | None) -> None:
-    """timm keeps a pretrained head of the right width and drops any other, whatever their classes. Match by name."""
-    described, name = getattr(model, "pretrained_cfg", {}), config.MODEL.TIMM.NAME
-    outputs = described.get("num_classes", 0)
-    named = named_or_listed(timm_classes(described), name, config) if classes else None
-    known = named or imagenet_classes(outputs, config.MODEL.CLASS_ORDER_22K)
-    if known and classes and not set(known).isdisjoint(classes):
-        if list(known) != list(classes):
-            load_head(model, replace(read_weights(name), classes=named), config, classes)
-    elif outputs != config.MODEL.NUM_CLASSES:
-        start_new_head(model, config, classes)
-    elif classes and (known or not has_known_order(classes, config)):
-        if not known:
-            log.warning(f"The head starts afresh. To keep it: {unknown_order(name, classes)}")
-        model.reset_classifier(outputs)
-        start_new_head(model, config, classes)
+def _create_with_factory(spec: ModelSpec) -> nn.Module:
+    factory = load_function("MODEL.FACTORY", spec.name, ModelError)
+    name = getattr(factory, "__name__", "")
+    if timm.is_model(name) and timm.model_entrypoint(name) is factory:
+        # A function under timm's `@register_model` takes timm's arguments, and not a config.
+        return create_by_name(replace(spec, name=name), spec.num_outputs, spec.timm_pretrained)
+    if spec.timm_pretrained:
+        log.warning(f"MODEL.TIMM.PRETRAINED loads no weights unless {spec.name} itself reads that key.")
+    config = spec.config_for_factory()
+    with user_code(f"MODEL.FACTORY {spec.name}"):
+        model = factory(config)
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"MODEL.FACTORY: {spec.name} must return an nn.Module, not {type(model).__name__}.")
+    return model
 
 
-def _match_huggingface_head(model: HuggingFaceModel, config: CfgNode, classes: Sequence[str] | None) -> None:
-    name = config.MODEL.TRANSFORMERS.NAME
-    published = Weights(name, model.state_dict(), model.label_names)
-    model.reset_classifier(config.MODEL.NUM_CLASSES)
-    if config.MODEL.TRANSFORMERS.PRETRAINED:
-        load_head(model, with_class_list(published, config), config, classes)
-    else:
-        start_new_head(model, config, classes)
+def _adapt(model: Any, spec: ModelSpec) -> None:
+    """Make a new model take our batches, and apply the settings that hold for every kind of model."""
+    if not is_timms(model):
+        # Batches lie in channels-last memory, on which the common `x.view(len(x), -1)` fails.
+        model.register_forward_pre_hook(_contiguous_input)
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        # Lazy layers get their shapes from the first input. The optimiser and DDP need them before that.
+        with evaluating(model), user_code("the model, on an example batch that sets the shapes of its lazy layers"):
+            model(spec.example(2))
+    if spec.uniform_drop_path:
+        # timm raises the rate linearly, which halves its mean, and gives the first block no such layer at all.
+        names = [name for name, _ in model.named_modules() if re.search(r"(^|\.)drop_path\d?$", name)]
+        if not names:
+            raise ModelError(f"MODEL.DROP_PATH_UNIFORM: {type(model).__name__} has no layers called drop_path.")
+        for name in names:
+            model.set_submodule(name, DropPath(spec.drop_path_rate))
+    if spec.drops_tokens:
+        accept_dropped_tokens(model)
+    if spec.grad_checkpointing:
+        try:
+            model.set_grad_checkpointing(True)
+        except (AttributeError, AssertionError, NotImplementedError):
+            raise ModelError(
+                f"TRAIN.USE_CHECKPOINT: {type(model).__name__} cannot checkpoint activations. That takes a method "
+                "set_grad_checkpointing(enable), as most of timm's models have."
+            ) from None
 
 
-def _use_one_drop_path_rate(model: nn.Module, rate: float) -> None:
-    """timm raises the rate linearly, which halves its mean, and gives the first block no such layer at all."""
-    names = [name for name, _ in model.named_modules() if re.search(r"(^|\.)drop_path\d?$", name)]
-    if not names:
-        raise ModelError(f"MODEL.DROP_PATH_UNIFORM: {type(model).__name__} has no layers called drop_path.")
-    for name in names:
-        model.set_submodule(name, DropPath(rate))
+def _contiguous_input(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(value.contiguous() if isinstance(value, torch.Tensor) else value for value in inputs)
 
 
-def _checkpoint_activations(model: Any) -> None:
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run the block in eval mode and without gradients, and then give each module its mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
     try:
-        model.set_grad_checkpointing(True)
-    except (AttributeError, AssertionError, NotImplementedError):
-        raise ModelError(
-            f"TRAIN.USE_CHECKPOINT: {type(model).__name__} cannot checkpoint activations. That takes a method "
-            "set_grad_checkpointing(enable), as most of timm's models have."
-        ) from None
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+# STAND-INS
+def build_untrained(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Module:
+    return create_model(ModelSpec.from_config(config).without_weights(), classes)

@@ -24,7 +24,7 @@ class OpenVocabularyModel(nn.Module):
 
 
 def as_logits(output: Any, num_classes: int | None) -> torch.Tensor:
-    """A model's output in float32, after checking that it has one column per class."""
+    """Return a model's output in float32, after checking that it has one column per class."""
     if isinstance(output, torch.Tensor) and output.ndim == 2 and num_classes in (None, output.shape[1]):
         return output.float()
     got = (
@@ -37,13 +37,13 @@ def as_logits(output: Any, num_classes: int | None) -> torch.Tensor:
 
 
 def class_rows(known: Sequence[str], wanted: Sequence[str]) -> list[int]:
-    """For each wanted class, its index among the known ones, or -1."""
+    """Return each wanted class's index among the known ones, or -1."""
     row_of = {name: row for row, name in enumerate(known)}
     return [row_of.get(name, -1) for name in wanted]
 
 
 def imagenet_classes(count: int, order_22k: str) -> list[str] | None:
-    """The wnids of the ImageNet release with this many classes, if there is one.
+    """Return the wnids of the ImageNet release with this many classes, if there is one.
 
     For 21,841 there are two orders, and `order_22k` chooses. Swin's is the first 21,841 of Google's 21,843.
     """
@@ -51,14 +51,11 @@ def imagenet_classes(count: int, order_22k: str) -> list[str] | None:
     return list(ImageNetInfo(subset).label_names()[:count]) if subset else None
 
 
-def covers(known: Sequence[str], needed: Sequence[str]) -> bool:
-    return len(set(needed) & set(known)) >= MIN_COVERAGE * len(needed)
-
-
 def check_coverage(known: Sequence[str], needed: Sequence[str], advice: str = "", may_lack_some: bool = True) -> None:
+    """Refuse a model that lacks many of the `needed` classes, and warn if it lacks a few."""
     if missing := sorted(set(needed) - set(known)):
         message = f"The model's {len(known)} classes lack {len(missing)} of the data's: {', '.join(missing[:5])}."
-        if not (may_lack_some and covers(known, needed)):
+        if not may_lack_some or len(set(needed) & set(known)) < MIN_COVERAGE * len(needed):
             raise ModelError(f"{message} Name the classes as the model does, or fine-tune it first. {advice}".strip())
         log.warning("%s It never predicts them.", message)
 
@@ -88,4 +85,5 @@ class SelectClasses(nn.Module):
 def in_classes(
     model: nn.Module, known: Sequence[str], wanted: Sequence[str], among: Collection[str] | None = None
 ) -> nn.Module:
+    """Return the model, in `SelectClasses` unless that would change nothing."""
     return model if among is None and list(known) == list(wanted) else SelectClasses(model, known, wanted, among)

@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import nn
-from yacs.config import CfgNode
 
-from vitkiln.data.build import build_prompts
+from vitkiln.data.loading.parts import Prompts
 from vitkiln.models.classes import OpenVocabularyModel
-from vitkiln.models.decay import exempt_from_decay
+from vitkiln.models.spec import TextSpec
+from vitkiln.models.timm_models import exempt_from_decay
 from vitkiln.utils.errors import ModelError
 
 _PROMPTS_PER_PASS = 512
@@ -20,32 +20,34 @@ _PROMPTS_PER_PASS = 512
 class ImageTextModel(OpenVocabularyModel):
     """Given images and texts, it returns both embeddings and the logit scale. Given only images, it classifies them."""
 
-    def __init__(self, image: nn.Module, config: CfgNode) -> None:
+    def __init__(self, image: nn.Module, spec: TextSpec) -> None:
         """`image` is a classifier whose head, of `EMBED_DIM` outputs, serves as the projection."""
         super().__init__()
-        self._config, settings = config, config.TEXT
-        self.image, self.text = image, _text_tower(settings.MODEL).requires_grad_(not settings.FROZEN).eval()
-        self.text_projection = nn.Linear(self.text.config.hidden_size, settings.EMBED_DIM)
+        self._spec = spec
+        self.image, self.text = image, _text_tower(spec.model).requires_grad_(not spec.frozen).eval()
+        self.text_projection = nn.Linear(self.text.config.hidden_size, spec.embed_dim)
         self.log_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
         # Batches cut their texts to the longest one. A tower that pools the last position, as SigLIP's does, would then
         # embed a text differently from batch to batch, so it gets its padding back.
         self._pad_id: int | None = None
         if self._depends_on_padding():
-            positions = getattr(self.text.config, "max_position_embeddings", settings.MAX_LENGTH)
-            if positions < settings.MAX_LENGTH:
-                raise ModelError(
-                    f"TEXT.MAX_LENGTH is {settings.MAX_LENGTH}, but {settings.MODEL} takes {positions} tokens."
-                )
-            self._pad_id = build_prompts(config, ["any"]).tokenizer.pad_token_id
+            positions = getattr(self.text.config, "max_position_embeddings", spec.max_length)
+            if positions < spec.max_length:
+                raise ModelError(f"TEXT.MAX_LENGTH is {spec.max_length}, but {spec.model} takes {positions} tokens.")
+            self._pad_id = self._tokenise(["any"]).tokenizer.pad_token_id
         self._prompts: torch.Tensor | None = None
         self._class_embeddings: torch.Tensor | None = None
 
+    def _tokenise(self, classes: Sequence[str]) -> Prompts:
+        return Prompts(classes, self._spec.tokenizer, self._spec.templates, self._spec.max_length)
+
     def set_classes(self, classes: Sequence[str]) -> None:
-        self.classify_as(torch.from_numpy(build_prompts(self._config, classes).table))
+        self.classify_as(torch.from_numpy(self._tokenise(classes).table))
 
     def classify_as(self, prompts: torch.Tensor) -> None:
-        """Sets the classes, as token ids and masks: `[2, classes, templates, length]`."""
-        self._prompts, self._class_embeddings = prompts[..., : int(prompts[1].sum(-1).max())].long(), None
+        """Set the classes, as token ids and masks: `[2, classes, templates, length]`."""
+        longest = int(prompts[1].sum(-1).max())
+        self._prompts, self._class_embeddings = prompts[..., :longest].long(), None
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -57,13 +59,13 @@ class ImageTextModel(OpenVocabularyModel):
         return {f"image.{name}" for name in exempt_from_decay(self.image)}
 
     def lr_scale_groups(self) -> list[tuple[set[nn.Parameter], float]]:
-        """Sets of parameters, each with the factor on its learning rate."""
+        """Return sets of parameters, each with the factor on its learning rate."""
         text = set(self.text.parameters())
-        return [(set(self.parameters()) - text, 1.0), (text, self._config.TEXT.LR_SCALE)]
+        return [(set(self.parameters()) - text, 1.0), (text, self._spec.lr_scale)]
 
     def embed_texts(self, input_ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         if self._pad_id is not None:
-            padding = (0, self._config.TEXT.MAX_LENGTH - input_ids.shape[1])
+            padding = (0, self._spec.max_length - input_ids.shape[1])
             input_ids, mask = F.pad(input_ids, padding, value=self._pad_id), F.pad(mask, padding)
         return F.normalize(self.text_projection(self._pool(input_ids, mask)).float(), dim=1)
 
@@ -91,7 +93,7 @@ class ImageTextModel(OpenVocabularyModel):
 
     @torch.no_grad()
     def _embed_classes(self, device: torch.device) -> torch.Tensor:
-        """Each class's mean over the templates, as zero-shot CLIP does it."""
+        """Return each class's mean over the templates, as zero-shot CLIP does it."""
         if self._prompts is None:
             raise ModelError("An image-text model needs its classes first: call set_classes with their names.")
         chunks = self._prompts.to(device).flatten(1, 2).split(_PROMPTS_PER_PASS, dim=1)

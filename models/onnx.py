@@ -16,6 +16,7 @@ INNER_OUTPUT = "vitkiln_inner_output"
 
 
 def start_session(model: Path | bytes) -> Any:
+    """Return an onnxruntime session on the CPU."""
     try:
         import onnxruntime
     except ImportError:
@@ -39,15 +40,13 @@ class OnnxModel(nn.Module):
             self.session = start_session(_without_preprocessing(path, json.loads(self._entries[INNER_OUTPUT])))
 
     def metadata(self) -> dict[str, Any]:
-        """What `export` recorded. Empty for another program's file."""
+        """Return what `export` recorded. It is empty for another program's file."""
         names = ("label_names", "preprocessing", "vitkiln") if "vitkiln" in self._entries else ()
         return {name: json.loads(self._entries[name]) for name in names}
 
     def forward(self, samples: Any) -> torch.Tensor:
-        inputs = named_inputs(samples)
-        feed = {name: (value.float() if value.is_floating_point() else value) for name, value in inputs.items()}
-        outputs = self.session.run(None, {name: value.cpu().numpy() for name, value in feed.items()})
-        return torch.from_numpy(outputs[0]).to(next(iter(inputs.values())).device)
+        device = next(iter(named_inputs(samples).values())).device
+        return torch.from_numpy(self.session.run(None, as_feed(samples))[0]).to(device)
 
 
 def _without_preprocessing(path: Path, output: str) -> bytes:
@@ -63,3 +62,9 @@ def _without_preprocessing(path: Path, output: str) -> bytes:
 
 def named_inputs(samples: Any) -> dict[str, torch.Tensor]:
     return samples if isinstance(samples, dict) else {"images": samples}
+
+
+def as_feed(samples: Any) -> dict[str, Any]:
+    """Return a batch's samples as the arrays that an exported file takes."""
+    inputs = {name: each.float() if each.is_floating_point() else each for name, each in named_inputs(samples).items()}
+    return {name: each.cpu().contiguous().numpy() for name, each in inputs.items()}

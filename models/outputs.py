@@ -13,7 +13,7 @@ from vitkiln.data.store.outputs import LOGITS as LOGITS
 from vitkiln.data.store.outputs import PATCHES as PATCHES
 from vitkiln.data.store.patches import FeatureMap
 from vitkiln.models.classes import OpenVocabularyModel, as_logits
-from vitkiln.models.head import head_modules
+from vitkiln.models.heads import head_modules, pooled_input
 from vitkiln.models.huggingface import HuggingFaceModel
 from vitkiln.utils.errors import ModelError
 
@@ -23,7 +23,7 @@ Outputs = dict[str, Any]
 
 
 def as_feature_map(features: Any, samples: Any, model: nn.Module) -> FeatureMap:
-    """`features` are what `model.forward_features` returned for `samples`. Class and register tokens are left out."""
+    """Place what `model.forward_features` returned for `samples`. Class and register tokens are left out."""
     if getattr(getattr(model, "patch_drop", None), "prob", 0) and model.training:
         raise _no_patches(model, "its patch_drop_rate hides which tokens are left. Use DATA.NAFLEX.TOKEN_DROP instead")
     if isinstance(features, dict):
@@ -48,27 +48,27 @@ def as_feature_map(features: Any, samples: Any, model: nn.Module) -> FeatureMap:
 
 
 def _cell_share(count: int, pixels: int) -> float:
-    """The share of a side that each of `count` cells covers. ConvNeXt, for one, drops what its stride leaves over."""
+    """Return the share of a side that each of `count` cells covers. ConvNeXt drops what its stride leaves over."""
     stride = 1 << max(0, (pixels // count).bit_length() - 1)
     # With only two cells, a model that pads could give the same count at twice the stride.
     return stride / pixels if count > 2 and pixels // stride == count else 1 / count
 
 
 def _on_grid(grid: torch.Tensor, cell_height: float, cell_width: float) -> FeatureMap:
-    """From `[B, rows, columns, D]`."""
+    """Place `[B, rows, columns, D]`."""
     batch, rows, columns, _ = grid.shape
-    places = grid_places(rows, columns, cell_height, cell_width, grid.device)
+    places = _grid_places(rows, columns, cell_height, cell_width, grid.device)
     return FeatureMap(grid.flatten(1, 2), places.expand(batch, -1, -1), None, 2 * places[:1].expand(batch, -1))
 
 
-def grid_places(rows: int, columns: int, cell_height: float, cell_width: float, device: torch.device) -> torch.Tensor:
-    """`[rows * columns, 2]`, row by row."""
+def _grid_places(rows: int, columns: int, cell_height: float, cell_width: float, device: torch.device) -> torch.Tensor:
+    """Return the cells' centres as `[rows * columns, 2]`, row by row."""
     sides = ((rows, cell_height), (columns, cell_width))
     return torch.cartesian_prod(*((torch.arange(count, device=device) + 0.5) * cell for count, cell in sides))
 
 
 def _token_grid(model: nn.Module, tokens: int, height: int, width: int) -> tuple[int, int, tuple[int, int]]:
-    """The rows, the columns and the stride in pixels. A model may drop or pad an incomplete last patch."""
+    """Return the rows, the columns and the stride in pixels. A model may drop or pad an incomplete last patch."""
     declared = getattr(model, "num_prefix_tokens", None)
     grids = [
         (rounded(height / stride[0]), rounded(width / stride[1]), stride)
@@ -84,7 +84,7 @@ def _token_grid(model: nn.Module, tokens: int, height: int, width: int) -> tuple
 
 
 def _strides(model: Any) -> Iterator[tuple[int, int]]:
-    """The patch size, and its doublings for a model that merges patches."""
+    """Return the patch size, and its doublings for a model that merges patches."""
     holders: tuple[Any, ...] = (getattr(model, "patch_embed", None), getattr(model, "embeds", None), model)
     size = next((holder.patch_size for holder in holders if getattr(holder, "patch_size", None)), 1)
     down, across = (size, size) if isinstance(size, int) else size[:2]
@@ -96,7 +96,7 @@ def _no_patches(model: nn.Module, cause: str) -> ModelError:
 
 
 def read_at(features: FeatureMap, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The map at `[B, K, 2]` places, bilinearly, and whether each lies on a token that is neither dropped nor padding.
+    """Return the map at `[B, K, 2]` places, bilinearly, and whether each is on a token that was not dropped or padded.
 
     It is a matrix product, because `grid_sample` needs a whole grid, and its gradient on a GPU is not repeatable.
     """
@@ -110,20 +110,22 @@ def read_at(features: FeatureMap, places: torch.Tensor) -> tuple[torch.Tensor, t
 
 
 def resampled(features: FeatureMap, rows: int, columns: int) -> torch.Tensor:
-    """`[B, rows * columns, D]`, on a grid over the whole frame."""
-    places = grid_places(rows, columns, 1 / rows, 1 / columns, features.tokens.device)
+    """Return `[B, rows * columns, D]`, on a grid over the whole frame."""
+    places = _grid_places(rows, columns, 1 / rows, 1 / columns, features.tokens.device)
     return read_at(features, places.expand(len(features.tokens), -1, -1))[0]
 
 
 def outputs_of(model: nn.Module, samples: Any, names: Collection[str], num_outputs: int) -> Outputs:
-    """`num_outputs` is the head's width, or 0 without a head."""
+    """Run the model once, and return the named outputs. `num_outputs` is the head's width, or 0 without a head."""
     with recording(model, names, num_outputs) as recorded:
         output = model(samples)
     outputs = recorded.features(samples, output)
-    return outputs | {LOGITS: as_logits(output, num_outputs)} if LOGITS in names else outputs
+    if LOGITS in names:
+        outputs[LOGITS] = as_logits(output, num_outputs)
+    return outputs
 
 
-class Recorded:
+class Recording:
     """What passes through a model on its way to the head."""
 
     def __init__(self, model: nn.Module, names: Collection[str], num_outputs: int) -> None:
@@ -133,31 +135,32 @@ class Recorded:
         self.maps: list[Any] = []
 
     def features(self, samples: Any, output: Any = None) -> Outputs:
-        """The embedding and the patches, as far as they were asked for. Without a head, `output` is the embedding."""
-        outputs, model = {}, type(self._model).__name__
-        if EMBEDDING in self._names and self._num_outputs and not self.head_inputs:
-            raise ModelError(
-                f"Cannot tell the features of {model} from its logits: it runs no linear or convolutional layer with "
-                f"{self._num_outputs} outputs. Make its head such a layer."
-            )
+        """Return the embedding and the patches, if they were asked for. Without a head, `output` is the embedding."""
+        outputs: Outputs = {}
+        model = type(self._model).__name__
         if EMBEDDING in self._names:
-            # DeiT has two heads, and timm takes the mean of their inputs as its features.
             pooled = self.head_inputs if self._num_outputs else [output]
+            if not pooled:
+                raise ModelError(
+                    f"Cannot tell the features of {model} from its logits: it runs no linear or convolutional layer "
+                    f"with {self._num_outputs} outputs. Make its head such a layer."
+                )
+            # DeiT has two heads, and timm takes the mean of their inputs as its features.
             outputs[EMBEDDING] = torch.stack(list(map(_as_features, pooled))).mean(0)
-        if PATCHES in self._names and not self.maps:
-            raise ModelError(
-                f"{model} gives no patch features. They are what its method forward_features returns, as in timm's "
-                "models, and its forward must call that method."
-            )
         if PATCHES in self._names:
-            return outputs | {PATCHES: as_feature_map(self.maps[0], samples, self.tower)}
+            if not self.maps:
+                raise ModelError(
+                    f"{model} gives no patch features. They are what its method forward_features returns, as in "
+                    "timm's models, and its forward must call that method."
+                )
+            outputs[PATCHES] = as_feature_map(self.maps[0], samples, self.tower)
         return outputs
 
 
 @contextmanager
-def recording(model: nn.Module, names: Collection[str], num_outputs: int) -> Iterator[Recorded]:
-    """For a caller that runs the model, or a wrapper around it, once inside this block."""
-    recorded = Recorded(model, names, num_outputs)
+def recording(model: nn.Module, names: Collection[str], num_outputs: int) -> Iterator[Recording]:
+    """Record the named features while the caller runs the model, or a wrapper around it, once inside this block."""
+    recorded = Recording(model, names, num_outputs)
     tower, pooled, maps = recorded.tower, recorded.head_inputs, recorded.maps
     with ExitStack() as hooks:
         if EMBEDDING in names and num_outputs and tower is not model:
@@ -166,14 +169,14 @@ def recording(model: nn.Module, names: Collection[str], num_outputs: int) -> Ite
             for head in head_modules(model, num_outputs):
                 hooks.enter_context(head.register_forward_pre_hook(lambda *call: pooled.append(pooled_input(*call))))
         if PATCHES in names and isinstance(tower, HuggingFaceModel):
-            hooks.enter_context(tower.body.register_forward_hook(lambda *call: maps.append(_in_order(call[2]))))
+            hooks.enter_context(tower.body.register_forward_hook(lambda _, __, output: maps.append(_in_order(output))))
         elif PATCHES in names and hasattr(tower, "forward_features"):
             hooks.enter_context(_noting_features(tower, maps))
         yield recorded
 
 
 def _in_order(output: Any) -> Any:
-    """A transformers model's last hidden state. MAE shuffles its patches, even when it hides none."""
+    """Return a transformers model's last hidden state. MAE shuffles its patches, even when it hides none."""
     if (order := getattr(output, "ids_restore", None)) is None:
         return output[0]
     return torch.cat([output[0][:, :1], output[0][:, 1:].take_along_dim(order[..., None], 1)], 1)
@@ -181,7 +184,7 @@ def _in_order(output: Any) -> Any:
 
 @contextmanager
 def _noting_features(model: Any, results: list[Any]) -> Iterator[None]:
-    """A method has no hooks, so an attribute hides it for the while."""
+    """Collect what `forward_features` returns. A method has no hooks, so an attribute hides it for the while."""
     method = model.forward_features
 
     def noting(*args: Any, **kwargs: Any) -> Any:
@@ -193,14 +196,6 @@ def _noting_features(model: Any, results: list[Any]) -> Iterator[None]:
         yield
     finally:
         del model.forward_features
-
-
-def pooled_input(head: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
-    """Some models apply their head at each position, and pool afterwards."""
-    values = inputs[0]
-    if values.ndim == 2:
-        return values
-    return values.flatten(1, -2).mean(1) if isinstance(head, nn.Linear) else values.flatten(2).mean(2)
 
 
 def _as_features(output: Any) -> torch.Tensor:

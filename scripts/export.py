@@ -1,19 +1,16 @@
 """`export`: a folder with safetensors weights, or an ONNX file. Each is loaded again and compared before it is kept."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
-from vitkiln.data.build import eval_shapes
-from vitkiln.data.shapes import frame_size
-from vitkiln.engine.export.description import Reloaded
+from vitkiln.data.sources.decode import Decoding
+from vitkiln.engine.export.description import Reloaded, list_buckets
 from vitkiln.engine.export.folder import FILES, TOLERANCE, write_folder
-from vitkiln.engine.export.int8 import Int8Export
-from vitkiln.engine.export.onnx import add_preprocessing, check_can_preprocess, write_onnx
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
-from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import ONNX_EXTRA, OnnxModel
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import maker_from_model
@@ -44,44 +41,54 @@ def run(job: Job) -> None:
     trained = load_trained(job.config, torch.device("cpu"), job.reader)
     if isinstance(trained.model, OnnxModel):
         raise RunError(f"{trained.origin} is an ONNX file. Export from the checkpoint that it was made from.")
+    if not trained.classifies:
+        trained.drop_head()
     names = (onnx_name, f"{onnx_name}.data") if format == "onnx" else FILES
     with write_result(folder, names, maker_from_model(job.args, trained), job.args.overwrite) as drafts:
-        if rank() == 0:
-            _write(
-                trained, drafts / onnx_name if format == "onnx" else drafts, job.args.int8, job.args.with_preprocessing
-            )
+        if rank() == 0 and format == "onnx":
+            _write_onnx(trained, drafts / onnx_name, job.args.int8, job.args.with_preprocessing)
+        elif rank() == 0:
+            _check_gap(write_folder(trained, drafts, _comparison_with(trained)))
     for path in (folder / name for name in names):
         if path.exists():
             log.info(f"Wrote {path}")
 
 
-def _write(trained: TrainedModel, draft: Path, quantises: bool, with_preprocessing: bool) -> None:
-    """`draft` is an empty folder, or the name of an ONNX file."""
-    config = trained.config
-    if not trained.classifies:
-        trained.drop_head()
-    if with_preprocessing:
-        check_can_preprocess(config)
-    int8 = Int8Export(trained) if quantises else None
+def _write_onnx(trained: TrainedModel, path: Path, quantises: bool, with_preprocessing: bool) -> None:
+    from vitkiln.engine.export.int8 import Int8Export  # These two need the extra.
+    from vitkiln.engine.export.onnx import EvalTransform, add_preprocessing, write_onnx
 
-    # The check uses another batch size than the ONNX trace, which shows that the size was not baked in.
-    examples = [example_samples(config, 3, shape) for shape in eval_shapes(config)]
+    # Both may refuse, which they should do before the slow trace.
+    preprocessing = trained.spec.preprocessing
+    transform = EvalTransform(preprocessing, Decoding.from_config(trained.config)) if with_preprocessing else None
+    int8 = Int8Export(trained) if quantises else None
+    if len(preprocessing.shapes) > 1:
+        log.info(f"Resize each image to the nearest of {list_buckets(preprocessing)}, as vitkiln.engine.load does.")
+    gap_of = _comparison_with(trained)
+    _check_gap(gap_of(write_onnx(trained, path)))
+    if int8:
+        int8.quantise(path)
+    if transform:
+        add_preprocessing(path, transform, trained)
+
+
+def _comparison_with(trained: TrainedModel) -> Callable[[Reloaded], float]:
+    """Return a function that gives the relative gap between an export's outputs and those that the model has now."""
+    # The batch size is not that of the ONNX trace, which shows that the size was not baked in.
+    examples = [trained.spec.example(3, shape) for shape in trained.spec.preprocessing.shapes]
     with user_code("the model, on an example batch"):
         expected = torch.cat([as_logits(trained.model(samples), trained.num_outputs or None) for samples in examples])
-    if len(examples) > 1 and not draft.is_dir():  # A folder's writer says what suits its library.
-        shapes = ", ".join("{}x{}".format(*frame_size(shape, 1)) for shape in eval_shapes(config))
-        log.info(f"Resize each image to the nearest of {shapes} (height x width), as vitkiln.engine.load does.")
 
     def gap_of(reloaded: Reloaded) -> float:
-        return float((torch.cat(list(map(reloaded, examples))) - expected).abs().max() / (1 + expected.abs().max()))
+        outputs = torch.cat([reloaded(samples) for samples in examples])
+        return float((outputs - expected).abs().max() / (1 + expected.abs().max()))
 
-    gap = write_folder(trained, draft, examples[0], gap_of) if draft.is_dir() else gap_of(write_onnx(trained, draft))
+    return gap_of
+
+
+def _check_gap(gap: float) -> None:
     if not gap <= TOLERANCE:  # Written so that NaN fails too.
         raise RunError(
             f"The exported model's logits differ by {gap:.2%} from the original's. Nothing was written. An "
             "export holds only tensors: does the model draw random numbers, or depend on other state?"
         )
-    if int8:
-        int8.quantise(draft)
-    if with_preprocessing:
-        add_preprocessing(draft, trained)

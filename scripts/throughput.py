@@ -6,7 +6,7 @@ import torch
 
 from vitkiln.config import with_values
 from vitkiln.data import build_loader
-from vitkiln.data.build import eval_size
+from vitkiln.data.build import Preprocessing
 from vitkiln.engine.device import build_precision, place_model
 from vitkiln.scripts.job import Job
 from vitkiln.utils.log import log
@@ -17,7 +17,7 @@ WARMUP_SECONDS, MEASURE_SECONDS = 1.0, 3.0
 
 @torch.no_grad()
 def run(job: Job) -> None:
-    config = with_values(job.config, {"DATA.IMG_SIZE": eval_size(job.config)})
+    config = with_values(job.config, {"DATA.IMG_SIZE": Preprocessing.from_config(job.config).size})
     precision = build_precision(config, job.device)
     loader = build_loader(config)[3]
     model = place_model(config, precision, loader.dataset.classes, untrained=True)

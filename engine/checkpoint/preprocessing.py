@@ -1,8 +1,7 @@
 """Preprocessing follows the weights: keys that the user has not set take the values that the weights were made with."""
 
-import json
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,15 @@ from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values, is_open, is_set, provenance_of, saved_values, with_settings
 from vitkiln.data import Normalisation
-from vitkiln.data.build import build_input_format
+from vitkiln.data.build import Preprocessing
 from vitkiln.data.inspection import BACKGROUND, DECODING_KEYS, WHITE_LEVEL
 from vitkiln.data.labels.build import TARGET_KEYS
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.engine.checkpoint.files import is_ours
-from vitkiln.models.huggingface import describe_processor
-from vitkiln.models.timm_models import describe_pretrained
-from vitkiln.models.weights.names import published_name
+from vitkiln.models.published import describe_published
+from vitkiln.models.published import published_run as _published_run
+from vitkiln.models.spec import ModelSpec
+from vitkiln.models.weights.names import published_name as published_name
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.config.validators import AUTO
@@ -26,86 +26,21 @@ from vitkiln.utils.log import log
 
 # What weights say about their input, by the names of our keys. `DATA.MEAN` and `DATA.STD` are always lists.
 Recorded = dict[str, Any]
+# Two entries that are no keys. Other programs' weights may not say what they predict.
 _PREDICTS_NUMBERS, _UNREPEATABLE = "predicts numbers", "why its preprocessing cannot be repeated"
-
-
-def recorded_by(weights: Weights) -> Recorded:
-    """From our checkpoints, our exports and timm's weights. Other files record nothing."""
-    contents = weights.contents
-    stored_config = contents.get("config")
-    if isinstance(stored_config, str) and (is_ours(weights) or "plan" in contents):
-        values, is_recorded = saved_values(stored_config), True
-        if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
-            values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
-    else:
-        described, ours = (contents.get(name) for name in ("pretrained_cfg", "vitkiln"))
-        ours, is_recorded = ours if isinstance(ours, dict) else {}, isinstance(ours, dict)
-        values = recorded_by_timm((described if isinstance(described, dict) else {}) | ours)
-    if weights.units:
-        values["DATA.REGRESSION"] = True
-    if is_recorded:  # Other programs do not say what their models predict.
-        values[_PREDICTS_NUMBERS] = bool(values.get("DATA.REGRESSION"))
-    recorded = {name: value for name, value in values.items() if value is not None or name in DECODING_KEYS}
-    statistics: Recorded = {name: recorded[name] for name in ("DATA.MEAN", "DATA.STD") if name in recorded}
-    return recorded | SCHEMA.checked(statistics, weights.origin)
-
-
-def recorded_by_timm(pretrained_cfg: dict[str, Any]) -> Recorded:
-    """It may also have the entries of an export's `vitkiln` section."""
-    entries = {"mean": "DATA.MEAN", "std": "DATA.STD", "interpolation": "DATA.INTERPOLATION"}
-    entries |= {"crop_pct": "TEST.CROP_PCT", "crop_mode": "TEST.CROP_MODE", "crop_border_pixels": "TEST.CROP_BORDER"}
-    entries |= {"resize_filter": "DATA.INTERPOLATION"}  # In an export that offers timm no transform.
-    recorded = {name: pretrained_cfg[entry] for entry, name in entries.items() if pretrained_cfg.get(entry)}
-    recorded |= {name: pretrained_cfg[entry] for entry, name in EXPORTED_KEYS.items() if entry in pretrained_cfg}
-    if "apply_exif" in pretrained_cfg:  # One of our exports. Those of format 1 leave out a None.
-        recorded = {BACKGROUND: None, WHITE_LEVEL: None} | recorded
-    if "bucket_size" in pretrained_cfg:
-        recorded["DATA.IMG_SIZE"] = pretrained_cfg["bucket_size"]
-    elif isinstance(size := pretrained_cfg.get("input_size"), list | tuple) and len(size) == 3:
-        recorded["DATA.IMG_SIZE"] = size[2]
-        if size[1] != size[2]:
-            recorded[_UNREPEATABLE] = f"it takes {size[1]}x{size[2]} pixels, and vitkiln would feed it squares"
-    if cause := pretrained_cfg.get("unrepeatable"):
-        recorded[_UNREPEATABLE] = cause
-    return recorded
-
-
-def published_run(config: CfgNode) -> dict[str, Any]:
-    """If the name of the pretrained weights is the folder of one of our exports, what that records of its run."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        described = json.loads(Path(published_name(config).removeprefix("local-dir:"), "config.json").read_bytes())
-        return (
-            {"vitkiln": described["vitkiln"], "classes": described.get("label_names")} if published_name(config) else {}
-        )
-    return {}
-
-
-def recorded_by_publisher(config: CfgNode) -> Recorded:
-    describe = describe_processor if config.MODEL.TYPE == "transformers" else describe_pretrained
-    return recorded_by_timm(describe(published_name(config)))
-
-
-def recorded_for(config: CfgNode, weights: Weights | None) -> Recorded:
-    """What the weights record. A file that records nothing has the preprocessing of the config's published model."""
-    recorded = recorded_by(weights) if weights else {}
-    if "DATA.MEAN" in recorded or not published_name(config):
-        return recorded
-    return recorded_by_publisher(config) | recorded
-
-
-def recorded_by_teacher(identity: dict[str, Any]) -> Recorded:
-    """From the `Teacher.identity` in a logit store or a checkpoint, so that the same teacher is made again."""
-    recorded: Recorded = {_UNREPEATABLE: ""} if identity else {}  # A run or store that has begun goes on.
-    if named := NAMED_STATISTICS.get(identity.get("normalisation", "")):
-        recorded |= {"DATA.MEAN": named[0], "DATA.STD": named[1]}
-    if described := re.fullmatch(r"(?:Square\(size=(\d+)\)|.*), \d channels, (\w+)", identity.get("input", "")):
-        recorded["DATA.INTERPOLATION"] = described[2]
-        if described[1]:
-            recorded["DATA.IMG_SIZE"] = int(described[1])
-    return recorded
-
-
-# The entries of an export's `vitkiln` section that hold the value of a key.
+_STATISTICS = ("DATA.MEAN", "DATA.STD")
+# The entries of timm's `pretrained_cfg` that hold the value of a key.
+_TIMM_KEYS = {
+    "mean": "DATA.MEAN",
+    "std": "DATA.STD",
+    "interpolation": "DATA.INTERPOLATION",
+    "crop_pct": "TEST.CROP_PCT",
+    "crop_mode": "TEST.CROP_MODE",
+    "crop_border_pixels": "TEST.CROP_BORDER",
+    "resize_filter": "DATA.INTERPOLATION",  # In an export that offers timm no transform.
+    "unrepeatable": _UNREPEATABLE,
+}
+# Those of an export's `vitkiln` section.
 EXPORTED_KEYS = {
     "factory": "MODEL.FACTORY",
     **{key.removeprefix("DATA.").lower(): key for key in TARGET_KEYS},
@@ -118,98 +53,153 @@ EXPORTED_KEYS = {
 }
 
 
-def use_pretrained_preprocessing(config: CfgNode, start: Path | None, reader: WeightsReader) -> CfgNode:
-    """Only the normalisation follows: the size and the crop are the new run's to choose.
+def recorded_by(weights: Weights) -> Recorded:
+    """Return what our checkpoints, our exports and the libraries' weights record. Other files record nothing."""
+    contents = weights.contents
+    is_checkpoint = isinstance(contents.get("config"), str) and (is_ours(weights) or "plan" in contents)
+    sections = {name: contents[name] for name in ("pretrained_cfg", "vitkiln") if isinstance(contents.get(name), dict)}
+    if is_checkpoint:
+        values = saved_values(contents["config"])
+        if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
+            values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
+    else:
+        values = _from_timms_terms(sections.get("pretrained_cfg", {}) | sections.get("vitkiln", {}))
+    if weights.units:
+        values["DATA.REGRESSION"] = True
+    if is_checkpoint or "vitkiln" in sections:
+        values[_PREDICTS_NUMBERS] = bool(values.get("DATA.REGRESSION"))
+    recorded = {name: value for name, value in values.items() if value is not None or name in DECODING_KEYS}
+    return recorded | SCHEMA.checked({name: recorded[name] for name in _STATISTICS if name in recorded}, weights.origin)
 
-    A resumed run follows its checkpoint and not its pretrained weights, so it keeps the values that it began with.
+
+def _from_timms_terms(described: dict[str, Any]) -> Recorded:
+    """Translate a `pretrained_cfg`, which may also have the entries of an export's `vitkiln` section."""
+    recorded = {name: described[entry] for entry, name in _TIMM_KEYS.items() if described.get(entry)}
+    recorded |= {name: described[entry] for entry, name in EXPORTED_KEYS.items() if entry in described}
+    if "apply_exif" in described:  # One of our exports. Those of format 1 leave out a None.
+        recorded = {BACKGROUND: None, WHITE_LEVEL: None} | recorded
+    if "bucket_size" in described:
+        recorded["DATA.IMG_SIZE"] = described["bucket_size"]
+    elif isinstance(size := described.get("input_size"), list | tuple) and len(size) == 3:
+        recorded["DATA.IMG_SIZE"] = size[2]
+        if size[1] != size[2]:
+            recorded[_UNREPEATABLE] = f"it takes {size[1]}x{size[2]} pixels, and vitkiln would feed it squares"
+    return recorded
+
+
+def recorded_for(spec: ModelSpec, weights: Weights | None) -> Recorded:
+    """Return what the weights record. Without them, or if they record nothing, take that of the published model."""
+    recorded = recorded_by(weights) if weights else {}
+    if "DATA.MEAN" in recorded or not spec.is_published:
+        return recorded
+    return _from_timms_terms(describe_published(spec)) | recorded
+
+
+def recorded_by_teacher(identity: dict[str, Any]) -> Recorded:
+    """Return the input in a store's or checkpoint's `Teacher.identity`, so that the same teacher is made again."""
+    recorded: Recorded = {_UNREPEATABLE: ""} if identity else {}  # A run or store that has begun goes on.
+    if named := NAMED_STATISTICS.get(identity.get("normalisation", "")):
+        recorded |= {"DATA.MEAN": named[0], "DATA.STD": named[1]}
+    if described := re.fullmatch(r"(?:Square\(size=(\d+)\)|.*), \d channels, (\w+)", identity.get("input", "")):
+        recorded["DATA.INTERPOLATION"] = described[2]
+        if described[1]:
+            recorded["DATA.IMG_SIZE"] = int(described[1])
+    return recorded
+
+
+def use_pretrained_preprocessing(config: CfgNode, start: Path | None, reader: WeightsReader) -> CfgNode:
+    """Take the normalisation from the weights that training starts from. The size and crop are the new run's.
+
+    A resumed run follows its checkpoint, `start`, so it keeps the values that it began with.
     """
-    source = start or config.MODEL.PRETRAINED
-    recorded = recorded_for(config, reader.read(source) if source else None)
-    return _merge_recorded(config, recorded, [], str(source or published_name(config)))
+    spec = ModelSpec.from_config(config)
+    source = start or spec.weights
+    recorded = recorded_for(spec, reader.read(source) if source else None)
+    return _take(config, recorded, [], str(source or spec.name))
 
 
 def use_backbone_preprocessing(config: CfgNode, reader: WeightsReader) -> CfgNode:
-    """A frozen backbone does best at its own size and crop. Its labels, split and decoding are the data's."""
-    recorded = recorded_for(config, reader.read(config.MODEL.PRETRAINED) if config.MODEL.PRETRAINED else None)
-    source = config.MODEL.PRETRAINED or published_name(config)
-    _check_repeatable(recorded, source)
-    return _merge_recorded(config, recorded, _input_keys(config, recorded), source)
-
-
-def _check_repeatable(recorded: Recorded, origin: str) -> None:
-    if cause := recorded.get(_UNREPEATABLE):
-        raise ModelError(
-            f"vitkiln cannot repeat the preprocessing of {origin}: {cause}. Its outputs would be wrong. "
-            "Fine-tune it first, so that it adapts."
-        )
-
-
-def _input_keys(config: CfgNode, recorded: Recorded) -> list[str]:
-    """Those that follow the weights of a model that is not trained any further."""
-    names = ["DATA.INTERPOLATION", "TEST.CROP_BORDER"]
-    if config.MODEL.TYPE == "timm" and not config.DATA.NAFLEX.ENABLED:
-        names.append("DATA.ASPECT_BUCKETS")
-    if not (is_set(config, "TEST.CROP_PCT") or is_set(config, "TEST.CROP_MODE")):
-        names.append("TEST.CROP")
-    if config.TEST.CROP:
-        names += ["TEST.CROP_PCT", "TEST.CROP_MODE"]
-    if not config.DATA.NAFLEX.ENABLED and "img_size" not in config.MODEL.TIMM.ARGS:
-        names.append("DATA.IMG_SIZE")
-        if not is_set(config, "DATA.IMG_SIZE") or recorded.get("DATA.IMG_SIZE") == config.DATA.IMG_SIZE:
-            names.append("TEST.IMG_SIZE")
-    return names
+    """Take a frozen backbone's own normalisation, size and crop. Its labels, split and decoding are the data's."""
+    spec = ModelSpec.from_config(config)
+    recorded = recorded_for(spec, reader.read(spec.weights) if spec.weights else None)
+    return _take_input(config, recorded, [], spec.weights or spec.name)
 
 
 def use_recorded_preprocessing(config: CfgNode, recorded: Recorded, origin: str) -> CfgNode:
-    _check_repeatable(recorded, origin)
-    names = [*_input_keys(config, recorded), *DECODING_KEYS, "TEST.THRESHOLD", *TARGET_KEYS]
-    config = _merge_recorded(config, recorded, names, origin)
-    is_known = _PREDICTS_NUMBERS in recorded or "DATA.REGRESSION" in recorded
-    if is_known and bool(recorded.get("DATA.REGRESSION")) != bool(config.DATA.REGRESSION):
-        kind = "numbers" if recorded.get("DATA.REGRESSION") else "classes"
+    """Take all that a trained model records of its input and outputs, and warn where the user's keys differ."""
+    config = _take_input(config, recorded, [*DECODING_KEYS, "TEST.THRESHOLD", *TARGET_KEYS], origin)
+    predicts_numbers = recorded.get("DATA.REGRESSION", recorded.get(_PREDICTS_NUMBERS))
+    if predicts_numbers is not None and bool(predicts_numbers) != bool(config.DATA.REGRESSION):
+        kind = "numbers" if predicts_numbers else "classes"
         raise ModelError(f"{origin} predicts {kind}, but DATA.REGRESSION is {config.DATA.REGRESSION}. Leave it out.")
-    _warn_of_other_input(config, recorded, origin)
+
+    # A key that the user has set wins over the weights, because the difference may be intended.
+    current = {"DATA.NAFLEX.ENABLED": config.DATA.NAFLEX.ENABLED}
+    if not config.DATA.NAFLEX.ENABLED:
+        current["DATA.IMG_SIZE"] = config.DATA.IMG_SIZE
+    if normalisation := _normalisation_in(recorded, config.DATA.IN_CHANS):
+        recorded = recorded | {"normalisation": str(normalisation)}
+        current["normalisation"] = str(Preprocessing.from_config(config).input_format.normalisation)
+    for line in differences(recorded, current, "in the weights").values():
+        log.warning(f"{origin} was made for other input. {line}")
     warn_of_other_decoding(config, recorded, origin)
     return config
 
 
 def warn_of_other_decoding(config: CfgNode, recorded: Recorded, subject: str) -> None:
-    """If a model was made with a setting for decoding that `config` does not have."""
+    """Warn if a model was made with a background or white level that `config` does not have."""
     current = config_values(config)
     for name in (BACKGROUND, WHITE_LEVEL):
         if recorded.get(name) not in (None, AUTO) and current[name] not in (AUTO, recorded[name]):
             log.warning(f"{subject} was made for {name} {recorded[name]}, and this config has {current[name]}.")
 
 
-def _merge_recorded(config: CfgNode, recorded: Recorded, names: list[str], origin: str) -> CfgNode:
-    """Take the normalisation and those of the keys that are still open, and log what this changes."""
+def _take_input(config: CfgNode, recorded: Recorded, other_keys: Sequence[str], origin: str) -> CfgNode:
+    """Take the whole evaluation transform, for a model that is not trained any further."""
+    if cause := recorded.get(_UNREPEATABLE):
+        raise ModelError(
+            f"vitkiln cannot repeat the preprocessing of {origin}: {cause}. Its outputs would be wrong. "
+            "Fine-tune it first, so that it adapts."
+        )
+    keys = ["DATA.INTERPOLATION", "TEST.CROP_BORDER"]
+    if config.MODEL.TYPE == "timm" and not config.DATA.NAFLEX.ENABLED:
+        keys.append("DATA.ASPECT_BUCKETS")
+    if not (is_set(config, "TEST.CROP_PCT") or is_set(config, "TEST.CROP_MODE")):
+        keys.append("TEST.CROP")
+    if config.TEST.CROP:
+        keys += ["TEST.CROP_PCT", "TEST.CROP_MODE"]
+    if not config.DATA.NAFLEX.ENABLED and "img_size" not in config.MODEL.TIMM.ARGS:
+        keys.append("DATA.IMG_SIZE")
+        if not is_set(config, "DATA.IMG_SIZE") or recorded.get("DATA.IMG_SIZE") == config.DATA.IMG_SIZE:
+            keys.append("TEST.IMG_SIZE")
+    return _take(config, recorded, [*keys, *other_keys], origin)
+
+
+def _take(config: CfgNode, recorded: Recorded, keys: list[str], origin: str) -> CfgNode:
+    """Take the normalisation and the `keys`, as far as they are still open, and log what this changes."""
+    if not is_set(config, "DATA.MEAN_AND_STD_TYPE") and set(_STATISTICS) <= recorded.keys():
+        keys = [*_STATISTICS, *keys]
     given = provenance_of(config).given
-    if not is_set(config, "DATA.MEAN_AND_STD_TYPE") and {"DATA.MEAN", "DATA.STD"} <= recorded.keys():
-        names = ["DATA.MEAN", "DATA.STD", *names]
-    taken, details = {name: recorded[name] for name in names if name in recorded and is_open(given.get(name))}, {}
-    if {"DATA.MEAN", "DATA.STD"} <= taken.keys():
-        normalisation = Normalisation.for_channels(taken["DATA.MEAN"], taken["DATA.STD"], config.DATA.IN_CHANS)
+    taken = {key: recorded[key] for key in keys if key in recorded and is_open(given.get(key))}
+    details = {}
+    normalisation = _normalisation_in(taken, config.DATA.IN_CHANS)
+    if normalisation and normalisation.name:
         # Use the name where there is one, so that setting DATA.MEAN_AND_STD_TYPE on the saved config still works.
-        if normalisation.name:
-            taken = {"DATA.MEAN_AND_STD_TYPE": normalisation.name} | taken | {"DATA.MEAN": None, "DATA.STD": None}
-            details["DATA.MEAN_AND_STD_TYPE"] = f" ({normalisation})"
+        taken = {"DATA.MEAN_AND_STD_TYPE": normalisation.name} | taken | dict.fromkeys(_STATISTICS)
+        details["DATA.MEAN_AND_STD_TYPE"] = f" ({normalisation})"
     merged = with_settings(config, SCHEMA.parse_values(taken, origin, Layer.WEIGHTS))
     before, after = config_values(config), config_values(merged)
-    if changes := [f"{name} {after[name]}{details.get(name, '')}" for name in taken if after[name] != before[name]]:
+    if changes := [f"{key} {after[key]}{details.get(key, '')}" for key in taken if after[key] != before[key]]:
         log.info(f"Preprocessing taken from {origin}: {', '.join(changes)}")
     return merged
 
 
-def _warn_of_other_input(config: CfgNode, recorded: Recorded, origin: str) -> None:
-    """A key that the user has set wins over the weights, because the difference may be intended."""
-    current = {
-        "DATA.NAFLEX.ENABLED": config.DATA.NAFLEX.ENABLED,
-        "normalisation": str(build_input_format(config).normalisation),
-    }
-    if not config.DATA.NAFLEX.ENABLED:
-        current["DATA.IMG_SIZE"] = config.DATA.IMG_SIZE
-    if {"DATA.MEAN", "DATA.STD"} <= recorded.keys():
-        normalisation = Normalisation.for_channels(recorded["DATA.MEAN"], recorded["DATA.STD"], config.DATA.IN_CHANS)
-        recorded = recorded | {"normalisation": str(normalisation)}
-    for line in differences(recorded, current, "in the weights").values():
-        log.warning("%s was made for other input. %s", origin, line)
+def _normalisation_in(recorded: Recorded, channels: int) -> Normalisation | None:
+    if not set(_STATISTICS) <= recorded.keys():
+        return None
+    return Normalisation.for_channels(recorded["DATA.MEAN"], recorded["DATA.STD"], channels)
+
+
+# STAND-INS
+def published_run(config: CfgNode) -> dict[str, Any]:
+    return _published_run(ModelSpec.from_config(config))

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from yacs.config import CfgNode
 
 from vitkiln.config import SCHEMA, config_values
-from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes, eval_size
+from vitkiln.data.build import Preprocessing
 from vitkiln.data.inspection import DECODING_KEYS
 from vitkiln.data.loading.batch import Samples
 from vitkiln.data.resolve import earlier_run
-from vitkiln.data.shapes import frame_size
+from vitkiln.data.shapes import Patches, frame_size
 from vitkiln.engine.checkpoint.preprocessing import EXPORTED_KEYS
 from vitkiln.engine.inference.load import TrainedModel
 
@@ -20,36 +19,40 @@ FORMAT_VERSION = 2
 Reloaded = Callable[[Samples], torch.Tensor]  # Runs what has been written.
 
 
-def describe_preprocessing(config: CfgNode) -> dict[str, Any]:
-    """The evaluation transform, in the terms of timm's `pretrained_cfg`. Those allow for only one aspect bucket."""
-    input_format, crop, shapes = build_input_format(config), build_eval_crop(config), eval_shapes(config)
-    has_buckets = bool(config.DATA.ASPECT_BUCKETS)
-    size = frame_size(shapes[len(shapes) // 2], 1) if has_buckets else (eval_size(config),) * 2
+def in_timms_terms(preprocessing: Preprocessing) -> dict[str, Any]:
+    """Return the evaluation transform as timm's `pretrained_cfg`. That allows for only one aspect bucket."""
+    normalisation, crop, shapes = preprocessing.input_format.normalisation, preprocessing.crop, preprocessing.shapes
+    has_buckets = bool(preprocessing.aspect_buckets)
+    size = frame_size(shapes[len(shapes) // 2], 1) if has_buckets else (preprocessing.size,) * 2
     return {
-        "input_size": (config.DATA.IN_CHANS, *size),
-        "interpolation": input_format.interpolation.replace("random", "bilinear"),
-        "mean": input_format.normalisation.mean,
-        "std": input_format.normalisation.std,
+        "input_size": (len(normalisation.mean), *size),
+        "interpolation": preprocessing.input_format.interpolation.replace("random", "bilinear"),
+        "mean": normalisation.mean,
+        "std": normalisation.std,
         "crop_pct": min(crop.pct, 1) if has_buckets else crop.pct,
         "crop_mode": "squash" if has_buckets else crop.mode,
     }
 
 
-def our_entry(trained: TrainedModel) -> dict[str, Any]:
-    """What timm's terms cannot say."""
-    config = trained.config
-    entry: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    values = config_values(config)
+def list_buckets(preprocessing: Preprocessing) -> str:
+    return ", ".join("{}x{}".format(*frame_size(shape, 1)) for shape in preprocessing.shapes) + " (height x width)"
+
+
+def vitkiln_section(trained: TrainedModel) -> dict[str, Any]:
+    """Return the export's entry `vitkiln`, with what timm's terms cannot say."""
+    values, preprocessing = config_values(trained.config), trained.spec.preprocessing
+    section: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for name, key in EXPORTED_KEYS.items():
         if key in DECODING_KEYS or values[key] != SCHEMA.keys[key].default:
-            entry[name] = values[key]
-    if config.DATA.NAFLEX.ENABLED:
-        entry["naflex"] = {"seq_len": config.DATA.NAFLEX.EVAL_SEQ_LEN, "patch_size": config.DATA.NAFLEX.PATCH_SIZE}
-    if config.DATA.ASPECT_BUCKETS:
-        entry["bucket_size"] = eval_size(config)
-        entry["bucket_shapes"] = [frame_size(shape, 1) for shape in eval_shapes(config)]
-    if build_eval_crop(config).rounds_down:
-        entry["crop_rounds_down"] = True
-    earlier = earlier_run(trained.run, config)
-    entry |= {"reading": earlier.reading} if earlier.reading else {}
-    return entry | {"splits": [record.sketch().describe() for record in earlier.history]}
+            section[name] = values[key]
+    if isinstance(shape := preprocessing.shape, Patches):
+        section["naflex"] = {"seq_len": shape.seq_len, "patch_size": shape.patch_size}
+    if preprocessing.aspect_buckets:
+        section["bucket_size"] = preprocessing.size
+        section["bucket_shapes"] = [frame_size(shape, 1) for shape in preprocessing.shapes]
+    if preprocessing.crop.rounds_down:
+        section["crop_rounds_down"] = True
+    earlier = earlier_run(trained.run, trained.config)
+    if earlier.reading:
+        section["reading"] = earlier.reading
+    return section | {"splits": [record.sketch().describe() for record in earlier.history]}

@@ -12,21 +12,22 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from numpy.typing import NDArray
+from onnxruntime import quantization
 
 from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_loader
 from vitkiln.data.datasets.images import Images, Selection
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.engine.export.onnx import load_small
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.inference.scored_data import open_for_calibration
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.build import build_supervised_task
-from vitkiln.models.example import example_samples
-from vitkiln.models.onnx import named_inputs
+from vitkiln.models.onnx import OnnxModel, as_feed
 from vitkiln.models.outputs import EMBEDDING, LOGITS
-from vitkiln.models.weights.read import read_weights
 from vitkiln.utils.errors import DataError, ModelError, RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns
@@ -43,51 +44,47 @@ FEWEST_IMAGES, _COMPARED_IMAGES = 100, 2000
 
 
 def quantisers_for(path: Path) -> dict[str, Quantiser]:
-    """Scales found at run time suit a transformer. For convolutions, onnxruntime then runs slower than in float."""
-    operators = [node.op_type for node in _load(path).graph.node]
-    dynamic = (
-        {"weights, and activations at run time": _dynamic}
-        if operators.count("MatMul") > operators.count("Conv")
-        else {}
-    )
-    return {"weights and activations": _static, **dynamic, "weights alone": _weights_alone}
+    """Return the kinds of INT8 to try on a file, fastest first."""
+    operators = [node.op_type for node in load_small(path, "--int8").graph.node]
+    quantisers = {"weights and activations": _static}
+    if operators.count("MatMul") > operators.count("Conv"):
+        # Scales found at run time suit a transformer. For convolutions, onnxruntime then runs slower than in float.
+        quantisers["weights, and activations at run time"] = _dynamic
+    return quantisers | {"weights alone": _weights_alone}
 
 
 def _static(source: Path, target: Path, feeds: Feeds) -> None:
-    from onnxruntime import quantization
-
+    # The head and what follows it stay in float, or the outputs would have 256 values in the range of the calibration.
+    nodes = list(load_small(source, "--int8").graph.node)
+    head = max((place for place, node in enumerate(nodes) if node.op_type in _WITH_WEIGHTS), default=len(nodes))
     batches = feeds()
-    reader = SimpleNamespace(get_next=lambda: next(batches, None))
-    with _quiet():
-        quantization.quantize_static(
-            source,
-            target,
-            reader,
-            per_channel=True,
-            reduce_range=True,  # Weights get 7 bits. On a CPU without VNNI, sums of 8-bit products saturate.
-            activation_type=quantization.QuantType.QUInt8,
-            nodes_to_exclude=_head_and_after(source),
-        )
+    quantization.quantize_static(
+        source,
+        target,
+        SimpleNamespace(get_next=lambda: next(batches, None)),
+        per_channel=True,
+        reduce_range=True,  # Weights get 7 bits. On a CPU without VNNI, sums of 8-bit products saturate.
+        activation_type=quantization.QuantType.QUInt8,
+        nodes_to_exclude=[node.name for node in nodes[head:]],
+    )
 
 
 def _dynamic(source: Path, target: Path, feeds: Feeds) -> None:
-    from onnxruntime import quantization
-
-    model = _load(source)
+    model = load_small(source, "--int8")
     del model.graph.value_info[:]  # The quantiser transposes the weights of a Gemm, and then trips over these shapes.
-    with _quiet():
-        quantization.quantize_dynamic(model, target, ["MatMul"], per_channel=True, reduce_range=True)
+    quantization.quantize_dynamic(model, target, ["MatMul"], per_channel=True, reduce_range=True)
 
 
 def _weights_alone(source: Path, target: Path, feeds: Feeds) -> None:
-    """The file is as small, but computes in float. onnxruntime's own quantiser offers this only for MatMul."""
-    import onnx
-
-    model = _load(source)
+    """Write a file that is as small, but computes in float. onnxruntime's quantiser offers this only for MatMul."""
+    model = load_small(source, "--int8")
     graph, weights = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
     for node in [node for node in graph.node if node.op_type in _WITH_WEIGHTS]:
         tensor = weights.pop(node.input[1], None)
-        if tensor is None or tensor.data_type != onnx.TensorProto.FLOAT or not _is_large(tensor.dims):
+        if tensor is None or tensor.data_type != onnx.TensorProto.FLOAT:
+            continue
+        # Small tensors save little, and those of first and depthwise convolutions are the ones that rounding hurts.
+        if len(tensor.dims) < 2 or np.prod(tensor.dims) < 4096 or tensor.dims[1] <= 3:
             continue
         name, values = tensor.name, onnx.numpy_helper.to_array(tensor)
         is_by_row = node.op_type == "Conv" or any(each.name == "transB" and each.i for each in node.attribute)
@@ -97,33 +94,14 @@ def _weights_alone(source: Path, target: Path, feeds: Feeds) -> None:
         graph.initializer.append(onnx.numpy_helper.from_array(scale, f"{name}_scale"))
         # A runtime folds these two when it loads the file, which it would not do with DequantizeLinear.
         graph.node.insert(0, onnx.helper.make_node("Mul", [f"{name}_float", f"{name}_scale"], [name]))
-        graph.node.insert(
-            0, onnx.helper.make_node("Cast", [f"{name}_int8"], [f"{name}_float"], to=onnx.TensorProto.FLOAT)
-        )
+        cast = onnx.helper.make_node("Cast", [f"{name}_int8"], [f"{name}_float"], to=onnx.TensorProto.FLOAT)
+        graph.node.insert(0, cast)
     onnx.save(model, target, format="protobuf")
-
-
-def _is_large(shape: Any) -> bool:
-    """Small tensors save little, and those of first and depthwise convolutions are the ones that rounding hurts."""
-    return len(shape) > 1 and int(np.prod(shape)) >= 4096 and shape[1] > 3
-
-
-def _head_and_after(path: Path) -> list[str]:
-    """They stay in float, or the outputs would have 256 values, within the range that calibration saw."""
-    nodes = list(_load(path).graph.node)
-    last = max((place for place, node in enumerate(nodes) if node.op_type in _WITH_WEIGHTS), default=len(nodes))
-    return [node.name for node in nodes[last:]]
-
-
-def _load(path: Path) -> Any:
-    import onnx
-
-    return onnx.load(path, format="protobuf")
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The quantiser gives advice that is not for our users, on the root logger, to which it also adds a handler."""
+    """Hide the quantiser's advice, which is not for our users, and keep it from adding a handler to the root logger."""
     root = logging.getLogger()
     level, handler = root.level, logging.NullHandler()
     root.addHandler(handler)
@@ -136,7 +114,7 @@ def _quiet() -> Iterator[None]:
 
 
 def agreement(exact: torch.Tensor, other: torch.Tensor, threshold: float | None) -> dict[str, float]:
-    """How far two files' probabilities give the same answers, in percent, over all images and as a mean over classes.
+    """Return how far two files' probabilities give the same answers, in percent: overall, and as a mean over classes.
 
     It is the F1 score of `other` against `exact`, in which a changed answer counts by how clear the exact one was. So a
     near tie costs little, and the clearest tenth of the answers cost in full. Tags have a `threshold`.
@@ -156,7 +134,7 @@ def agreement(exact: torch.Tensor, other: torch.Tensor, threshold: float | None)
 
 
 def explained_variance(exact: torch.Tensor, other: torch.Tensor, by_column: bool) -> dict[str, float]:
-    """100 x R². Columns that have their own units are judged by the worst of them."""
+    """Return 100 x R². Columns that have their own units are judged by the worst of them."""
     errors, spread = (other - exact).square().sum(0), (exact - exact.mean(0)).square().sum(0)
     if not by_column:
         errors, spread = errors.sum(), spread.sum()
@@ -164,42 +142,42 @@ def explained_variance(exact: torch.Tensor, other: torch.Tensor, by_column: bool
 
 
 class Int8Export:
+    """The images on which a model's ONNX file is quantised and checked."""
+
     def __init__(self, trained: TrainedModel) -> None:
-        """Opens the data, so that its absence is noticed before anything is exported."""
+        """Open the data, so that its absence is noticed before anything is exported."""
         config = with_values(trained.config, {"DATA.BATCH_SIZE": min(trained.config.DATA.BATCH_SIZE, 32)})
         if not (config.DATA.DATA_PATH or config.DATA.FACTORY or config.DATA.DATASET == "synthetic"):
             raise DataError("--int8 calibrates on training images and checks on validation. Add --data-path DATA")
-        self._trained = replace(trained, config=config, ema=None)
+        self._trained, self._task = replace(trained, config=config, ema=None), build_supervised_task(config)
         classes = trained.fixed_classes if trained.classifies else None
         self._train_set, self._val_set = open_for_calibration(config, classes, trained.run)
 
     def quantise(self, path: Path) -> None:
-        """Replaces the float file at `path`, or raises."""
-        if path.with_name(f"{path.name}.data").exists():
-            raise RunError("--int8 is for models whose ONNX file is under 2 GB.")
-        exact, candidate = self.outputs(path), path.with_name("int8-candidate.onnx")
+        """Replace the float file at `path` with the first kind of INT8 that agrees with it, or raise."""
+        quantisers, exact, candidate = quantisers_for(path), self.outputs(path), path.with_name("int8-candidate.onnx")
         if len(exact) < FEWEST_IMAGES:
             raise RunError(
                 f"--int8 needs {FEWEST_IMAGES} validation images to compare the files on, and there are {len(exact)}. "
                 "They need no labels: add --opts DATA.VAL_PATH OTHER_PHOTOS DATA.UNLABELLED true"
             )
         scores = self.compare(exact, exact)
-        titles, rows, chosen = ["file", *scores, "MB", "ms an image"], [["float", *self._describe(path, scores)]], None
-        for name, quantiser in quantisers_for(path).items():
+        least = dict.fromkeys(scores, LEAST_AGREEMENT) | {_BY_CLASS: LEAST_AGREEMENT_BY_CLASS}
+        header, rows, chosen = ["file", *scores, "MB", "ms an image"], [self._row("float", path, scores)], None
+        for name, quantiser in quantisers.items():
             log.info(f"Trying INT8 {name}")
             try:
-                quantiser(path, candidate, self._feeds)
+                with _quiet():
+                    quantiser(path, candidate, self.feeds)
                 scores = self.compare(exact, self.outputs(candidate))
             except (ModelError, ValueError, RuntimeError, AssertionError, KeyError) as error:
                 log.info(f"That fails for this model: {str(error)[:200]}")
                 continue
-            rows.append([f"INT8 {name}", *self._describe(candidate, scores)])
-            least = dict.fromkeys(scores, LEAST_AGREEMENT) | {_BY_CLASS: LEAST_AGREEMENT_BY_CLASS}
+            rows.append(self._row(f"INT8 {name}", candidate, scores))
             if all(score >= least[title] for title, score in scores.items()):  # Written so that NaN fails too.
                 chosen = name
                 break
-        table = to_columns(titles, rows).splitlines()
-        log.info(f"On {len(exact)} validation images, against float:{indented(table)}")
+        log.info(f"On {len(exact)} validation images, against float:{indented(to_columns(header, rows).splitlines())}")
         if chosen is None:
             raise RunError(
                 f"No kind of INT8 agrees with float to {LEAST_AGREEMENT:g}% on this model, and to "
@@ -209,45 +187,37 @@ class Int8Export:
         log.info(f"Keeping INT8 {chosen}")
         candidate.replace(path)
 
-    def _feeds(self) -> Iterator[dict[str, NDArray[Any]]]:
-        images, config = self._train_set, with_values(self._trained.config, {"DATA.BATCH_SIZE": _CALIBRATION_BATCH})
-        loader = build_eval_loader(config, _some_of(images, CALIBRATION_IMAGES), alone=True)
-        for batch in itertools.islice(
-            loader, CALIBRATION_IMAGES // _CALIBRATION_BATCH + len(config.DATA.ASPECT_BUCKETS)
-        ):
-            inputs = named_inputs(batch.samples).items()
-            yield {
-                name: np.ascontiguousarray(each.float() if each.is_floating_point() else each) for name, each in inputs
-            }
-
-    def _predictor(self, path: Path) -> Predictor:
-        model = read_weights(str(path)).model
-        assert model is not None
-        return Predictor(replace(self._trained, model=model), torch.device("cpu"))
+    def feeds(self) -> Iterator[dict[str, NDArray[Any]]]:
+        """Yield the batches of training images to calibrate on."""
+        config = with_values(self._trained.config, {"DATA.BATCH_SIZE": _CALIBRATION_BATCH})
+        loader = build_eval_loader(config, _some_of(self._train_set, CALIBRATION_IMAGES), alone=True)
+        most = CALIBRATION_IMAGES // _CALIBRATION_BATCH + len(config.DATA.ASPECT_BUCKETS)  # A stream may have no end.
+        return (as_feed(batch.samples) for batch in itertools.islice(loader, most))
 
     def outputs(self, path: Path) -> torch.Tensor:
-        """The file's probabilities, values or embeddings for validation images."""
-        predictor, output = self._predictor(path), LOGITS if self._trained.classifies else EMBEDDING
+        """Return the file's probabilities, values or embeddings for validation images."""
+        predictor = Predictor(replace(self._trained, model=OnnxModel(path)), torch.device("cpu"))
         loader = build_eval_loader(predictor.config, _some_of(self._val_set, _COMPARED_IMAGES), alone=True)
-        return torch.cat([outputs[output] for _, outputs in predictor.outputs(loader, [output])])
+        name = LOGITS if self._trained.classifies else EMBEDDING
+        return torch.cat([outputs[name] for _, outputs in predictor.outputs(loader, [name])])
 
     def compare(self, exact: torch.Tensor, other: torch.Tensor) -> dict[str, float]:
-        config, classifies = self._trained.config, self._trained.classifies
-        task = build_supervised_task(config)
-        if not (classifies and task.gives_probabilities):
-            return explained_variance(exact, other, by_column=classifies)
-        return agreement(exact, other, config.TEST.THRESHOLD if exact.shape[1] == 1 else task.threshold)
+        """Return the scores of one file's `outputs` against those of the float file."""
+        if not (self._trained.classifies and self._task.gives_probabilities):
+            return explained_variance(exact, other, by_column=self._trained.classifies)
+        is_sigmoid = exact.shape[1] == 1
+        return agreement(exact, other, self._trained.config.TEST.THRESHOLD if is_sigmoid else self._task.threshold)
 
-    def _describe(self, path: Path, scores: dict[str, float]) -> list[str]:
-        model, samples = self._predictor(path).model, example_samples(self._trained.config, 1)
+    def _row(self, name: str, path: Path, scores: dict[str, float]) -> list[str]:
+        """Return a file's line of the table: its scores, its size and its time for one image."""
+        model, samples = OnnxModel(path), self._trained.spec.example(1)
         seconds: list[float] = []
         while len(seconds) < 5 or (sum(seconds) < 0.3 and len(seconds) < 100):
             began = time.perf_counter()
             model(samples)
             seconds.append(time.perf_counter() - began)
-        return [
-            f"{value:.2f}" for value in (*scores.values(), path.stat().st_size / 1e6, 1e3 * statistics.median(seconds))
-        ]
+        figures = [*scores.values(), path.stat().st_size / 1e6, 1e3 * statistics.median(seconds)]
+        return [name, *(f"{figure:.2f}" for figure in figures)]
 
 
 def _some_of(images: Images, count: int) -> Images:

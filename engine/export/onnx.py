@@ -1,34 +1,103 @@
-"""An export as an ONNX file, with or without the preprocessing in its graph."""
+"""An export as an ONNX file, with or without the evaluation transform in its graph."""
 
 import json
+import math
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import nn
-from yacs.config import CfgNode
 
-from vitkiln.data.build import build_eval_crop, build_input_format, eval_shapes, eval_size
+from vitkiln.data.build import Preprocessing
 from vitkiln.data.render.canvas import Canvas
 from vitkiln.data.render.frames import paint_for_evaluation, resize
-from vitkiln.data.shapes import Image, Square
+from vitkiln.data.shapes import Image, Patches
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
 from vitkiln.data.store.probes import probe_chart
-from vitkiln.engine.export.description import Reloaded, describe_preprocessing, our_entry
-from vitkiln.engine.export.preprocessing_graph import FILTERS, IR_VERSION, OPSET, graph_text, settled_levels
+from vitkiln.engine.export.description import Reloaded, in_timms_terms, vitkiln_section
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.tasks.build import build_supervised_task
-from vitkiln.models.example import example_samples
-from vitkiln.models.naflex import make_positions_traceable
+from vitkiln.models.heads import units_of
 from vitkiln.models.onnx import INNER_OUTPUT, OnnxModel, named_inputs, start_session
-from vitkiln.models.units import described_scale
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
+_OPSET = 20
+_IR_VERSION = 9  # The lowest for that opset. torch writes 10, which older runtimes refuse.
 _CHECKED_SIZES = ((301, 402), (333, 250), (37, 61))
 _MOST_LEVELS = 1.0  # By which the graph's pixels may differ from the loader's, on average.
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
+    """Write the model, for any batch size, with its classes and preprocessing as metadata. This changes the model."""
+    spec, shapes = trained.spec, trained.spec.preprocessing.shapes
+    module: Any
+    for module in trained.model.modules():
+        if isinstance(shapes[0], Patches) and hasattr(module, "pos_embed_use_grid_sample"):
+            _make_positions_traceable(module)
+        if hasattr(module, "attention_bias_cache"):  # TinyViT caches these in eval mode. The trace must not keep them.
+            module.train()
+            module.eval()
+    inputs = named_inputs(spec.example(2, shapes[0]))
+    free_sides: dict[int, Any] = dict.fromkeys((2, 3) if len(shapes) > 1 else (), torch.export.Dim.DYNAMIC)
+    free = {0: torch.export.Dim("batch")} | free_sides
+    output = build_supervised_task(trained.config).onnx_output if trained.classifies else "embeddings"
+    program = _trace(_TensorInputs(trained.model, list(inputs)), inputs, output, (tuple(free for _ in inputs),))
+
+    ours = vitkiln_section(trained)
+    if units := units_of(trained.model):  # The outputs are in the user's units, but the loss is measured in these.
+        ours["output_std"] = units[1].tolist()
+    metadata = {
+        "label_names": trained.output_names,
+        "preprocessing": in_timms_terms(spec.preprocessing),
+        "vitkiln": ours,
+    }
+    program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
+    program.save(path)
+    reloaded = OnnxModel(path)
+    if isinstance(reloaded.session.get_inputs()[0].shape[0], int):
+        raise RunError(
+            "torch fixed the batch size while tracing this model. In its forward pass, write x.shape[0] or "
+            "x.flatten(1) in place of len(x). Nothing was written."
+        )
+    return reloaded
+
+
+def _trace(module: nn.Module, inputs: dict[str, torch.Tensor], output: str, dynamic_shapes: Any) -> Any:
+    try:
+        program: Any = torch.onnx.export(
+            module.eval(),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=[output],
+            dynamic_shapes=dynamic_shapes,
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise RunError(f"torch cannot export this model to ONNX: {str(error.__cause__ or error)[:300]}") from None
+    program.model.ir_version = _IR_VERSION
+    # torch notes at each node the stack trace that made it, with this machine's paths.
+    for graph in (program.model.graph, *program.model.functions.values()):
+        graph.metadata_props.clear()
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
+            node.doc_string = None
+    return program
+
+
+def load_small(path: Path, flag: str) -> onnx.ModelProto:
+    """Load a file for `flag` to rewrite. One with its weights in a second file is refused."""
+    if path.with_name(f"{path.name}.data").exists():
+        raise RunError(f"{flag} is for models whose ONNX file is under 2 GB.")
+    return onnx.load(path, format="protobuf")
 
 
 class _TensorInputs(nn.Module):
@@ -42,133 +111,191 @@ class _TensorInputs(nn.Module):
         return self.model(inputs[0] if len(inputs) == 1 else dict(zip(self.names, inputs, strict=True)))
 
 
-def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
-    config, shapes = trained.config, eval_shapes(trained.config)
-    inputs = named_inputs(example_samples(config, 2, shapes[0]))
-    if config.DATA.NAFLEX.ENABLED:
-        make_positions_traceable(trained.model)
-    for module in trained.model.modules():
-        if hasattr(module, "attention_bias_cache"):  # TinyViT caches these in eval mode. The trace must not keep them.
-            module.train()
-            module.eval()
-    free_sides: dict[int, Any] = dict.fromkeys((2, 3) if len(shapes) > 1 else (), torch.export.Dim.DYNAMIC)
-    dimensions = {0: torch.export.Dim("batch")} | free_sides
-    try:
-        program: Any = torch.onnx.export(
-            _TensorInputs(trained.model, list(inputs)).eval(),
-            tuple(inputs.values()),
-            input_names=list(inputs),
-            output_names=[build_supervised_task(config).onnx_output if trained.classifies else "embeddings"],
-            dynamic_shapes=(tuple(dimensions for _ in inputs),),
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
-    except torch.onnx.OnnxExporterError as error:
-        raise RunError(f"torch cannot export this model to ONNX: {str(error.__cause__ or error)[:300]}") from None
-    metadata = {
-        "label_names": trained.output_names,
-        "preprocessing": describe_preprocessing(config),
-        "vitkiln": our_entry(trained) | described_scale(trained.model),
-    }
-    program.model.metadata_props.update({name: json.dumps(value) for name, value in metadata.items()})
-    program.model.ir_version = IR_VERSION
-    _forget_sources(program.model)
-    program.save(path)
-    reloaded = OnnxModel(path)
-    if isinstance(reloaded.session.get_inputs()[0].shape[0], int):
-        raise RunError(
-            "torch fixed the batch size while tracing this model. In its forward pass, write x.shape[0] or "
-            "x.flatten(1) in place of len(x). Nothing was written."
-        )
-    return reloaded
+def _make_positions_traceable(embeds: Any) -> None:
+    """Change how timm's NaFlex embedding resamples its position table, but not the result.
+
+    Its default way loops over the batch in Python, which fixes the batch size and the grids. Its other way,
+    `grid_sample`, does not antialias, and so would give a pretrained ViT other positions than it was trained with.
+    """
+    if not embeds.pos_embed_use_grid_sample and embeds.pos_embed_antialias and embeds.pos_embed_type == "learned":
+        embeds._apply_learned_naflex_pos_embed_grid_sample = partial(_add_positions, embeds)
+    embeds.pos_embed_use_grid_sample = True
 
 
-def _forget_sources(model: Any) -> None:
-    """torch notes at each node the stack trace that made it, with this machine's paths."""
-    for graph in (model.graph, *model.functions.values()):
-        graph.metadata_props.clear()
-        for node in graph.all_nodes():
-            node.metadata_props.clear()
-            node.doc_string = None
+def _add_positions(embeds: Any, x: torch.Tensor, patch_coord: torch.Tensor) -> None:
+    table, grid = embeds.pos_embed[0], patch_coord.amax(1, keepdim=True) + 1
+    if embeds.pos_embed_ar_preserving:
+        grid = grid.amax(2, keepdim=True).expand(-1, -1, 2)
+    weights = []
+    for axis, old in enumerate(table.shape[:2]):
+        places, new = patch_coord[..., axis, None], grid[..., axis, None]
+        weights.append(_resize_weights(torch.arange(old), torch.tensor(old), places, new, embeds.pos_embed_interp_mode))
+    rows, columns = weights
+    x += (rows[..., :, None] * columns[..., None, :]).flatten(2) @ table.flatten(0, 1)
 
 
-def check_can_preprocess(config: CfgNode) -> None:
-    if config.DATA.NAFLEX.ENABLED or config.DATA.ASPECT_BUCKETS:
-        kind = "NaFlex" if config.DATA.NAFLEX.ENABLED else "aspect buckets"
-        raise RunError(
-            f"--with-preprocessing is for models of one input size, and this one uses {kind}, where the size follows "
-            "each image. Export without the flag, and run the file with vitkiln.engine.load."
-        )
-    if config.DATA.INTERPOLATION not in FILTERS:
-        raise RunError(
-            f"--with-preprocessing cannot resize with {config.DATA.INTERPOLATION}. Add --opts DATA.INTERPOLATION "
-            "bicubic, and check the score with --eval."
-        )
-    background, white_level = settled_levels(Decoding.from_config(config))
-    if white_level and (background or white_level % 1 or not 255 <= white_level <= 65535):
-        raise RunError(
-            f"--with-preprocessing applies a white level only to opaque images of 16 bits, and this model has "
-            f"DATA.WHITE_LEVEL {white_level:g} and DATA.BACKGROUND {config.DATA.BACKGROUND}. To scale the images to 8 "
-            "bits in your own program, add --opts DATA.WHITE_LEVEL none"
-        )
+def _resize_weights(
+    sources: torch.Tensor, old: torch.Tensor, targets: torch.Tensor, new: torch.Tensor, interpolation: str
+) -> torch.Tensor:
+    """Return what each target takes from each source, along the last axis, in an antialiased resize as Pillow's.
+
+    They are places along a side of `old` pixels that becomes one of `new`. Sources outside it get no weight.
+    """
+    # The distances between centres are found in integers, so that a runtime may compute the rest in 16 bits.
+    unit = 2 * torch.maximum(old, new)
+    distances = ((2 * sources + 1) * new - (2 * targets + 1) * old).abs()
+    x = torch.minimum(distances, 2 * unit).float() / unit.float()
+    if interpolation == "bicubic":  # Keys' cubic, with Pillow's constant of -0.5.
+        weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (x - 2) * (x - 2))
+    else:
+        weights = (1 - x).relu()
+    weights = weights * ((sources >= 0) & (sources < old)).float()
+    return weights / weights.sum(-1, keepdim=True)
 
 
-def add_preprocessing(path: Path, trained: TrainedModel) -> None:
-    """Rewrites the file, and checks it against the loader's own transform."""
-    import onnx
+class EvalTransform(nn.Module):
+    """Decoding's levels, `paint_for_evaluation` and the normalisation, for one `[height, width, channels]` image.
 
-    if path.with_name(f"{path.name}.data").exists():
-        raise RunError("--with-preprocessing is for models whose ONNX file is under 2 GB.")
-    model, config = onnx.load(path, format="protobuf"), trained.config
+    It resizes by matrix products, because OpenVINO ignores the antialiasing of `Resize`, and TensorRT refuses it.
+    """
+
+    def __init__(self, preprocessing: Preprocessing, decoding: Decoding) -> None:
+        """Refuse a transform that a graph cannot hold."""
+        super().__init__()
+        self.preprocessing = preprocessing
+        # Where the run has left these to each image, the graph takes plain RGB.
+        self.background = None if isinstance(decoding.background, str) else decoding.background
+        self.white_level = white = None if isinstance(decoding.white_level, str) else decoding.white_level
+        if preprocessing.aspect_buckets or isinstance(preprocessing.shape, Patches):
+            kind = "aspect buckets" if preprocessing.aspect_buckets else "NaFlex"
+            raise RunError(
+                f"--with-preprocessing is for models of one input size, and this one uses {kind}, where the size "
+                "follows each image. Export without the flag, and run the file with vitkiln.engine.load."
+            )
+        if preprocessing.input_format.interpolation not in ("bicubic", "bilinear", "random"):
+            raise RunError(
+                f"--with-preprocessing cannot resize with {preprocessing.input_format.interpolation}. Add --opts "
+                "DATA.INTERPOLATION bicubic, and check the score with --eval."
+            )
+        if white and (self.background or white % 1 or not 255 <= white <= 65535):
+            raise RunError(
+                f"--with-preprocessing applies a white level only to opaque images of 16 bits, and this model has "
+                f"DATA.WHITE_LEVEL {white:g} and DATA.BACKGROUND {decoding.background}. To scale the images to 8 bits "
+                "in your own program, add --opts DATA.WHITE_LEVEL none"
+            )
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        normalisation, crop = self.preprocessing.input_format.normalisation, self.preprocessing.crop
+        mean, std = 255 * _by_channel(normalisation.mean), 255 * _by_channel(normalisation.std)
+        pixels = image.float().permute(2, 0, 1)[None]
+        if self.white_level:
+            pixels = _to_levels(pixels * (255 / self.white_level))
+        elif self.background:
+            background = _by_channel(self.background)
+            pixels = _to_levels((pixels[:, :3] - background) * (pixels[:, 3:] / 255) + background)
+
+        # Sizes are tensors, so that the graph computes them for each image. The border never takes all of it.
+        whole = torch.tensor(image.shape[:2])
+        trim = torch.minimum((whole.min() - 1) // 2, torch.tensor(crop.border))
+        sides = whole - 2 * trim
+        resized = self._resized_sides(sides)
+        rows, row_is_inside = self._axis(torch.arange(image.shape[0]) - trim, sides[0], resized[0])
+        columns, column_is_inside = self._axis(torch.arange(image.shape[1]) - trim, sides[1], resized[1])
+
+        # As in Pillow, resize the width and then the height, and keep whole levels after each.
+        frame = _to_levels(rows @ _to_levels(pixels @ columns.T))
+        padding = mean.round() if crop.mode == "border" else torch.zeros(())
+        frame = torch.where(row_is_inside & column_is_inside.T, frame, padding)
+        if len(normalisation.mean) == 1:
+            frame = (frame * _by_channel(_LUMA)).sum(1, keepdim=True).round()
+        return (frame - mean) / std
+
+    def _resized_sides(self, sides: torch.Tensor) -> torch.Tensor:
+        crop = self.preprocessing.crop
+        scaled = math.floor(self.preprocessing.size / crop.pct)
+        if crop.mode == "squash":
+            return torch.tensor([scaled, scaled])
+        if crop.mode == "center":
+            return sides * scaled // sides.min()
+        return ((sides * scaled).float() / sides.max().float()).round().clamp(min=1).long()
+
+    def _axis(self, sources: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the matrix that resizes and crops one axis, and which of its rows lie inside the image."""
+        size, crop = self.preprocessing.size, self.preprocessing.crop
+        # For a side that is too short, the crop starts before the first pixel.
+        margin = (new - size).float() / 2
+        start = torch.where(margin < 0, margin.ceil(), margin.floor() if crop.rounds_down else margin.round()).long()
+        wanted = torch.arange(size)[:, None] + start
+        targets = torch.minimum(torch.maximum(wanted, torch.tensor(0)), new - 1)
+        interpolation = self.preprocessing.input_format.interpolation
+        return _resize_weights(sources, old, targets, new, interpolation), targets == wanted
+
+    def example(self, height: int, width: int) -> tuple[Any, Image]:
+        """Return an input for the graph, and the pixels that decoding makes of it."""
+        chart = resize(probe_chart(), height, width, "bicubic")
+        if self.white_level:
+            deep = (chart * (self.white_level / 255)).astype(np.uint16)
+            return deep, to_eight_bits(deep, self.white_level)
+        if self.background:
+            transparent = np.dstack([chart, chart[::-1, :, 0]])
+            return transparent, on_background(transparent, self.background)
+        return chart, chart
+
+    def to_onnx(self) -> onnx.ModelProto:
+        image = torch.from_numpy(self.example(*_CHECKED_SIZES[0])[0])
+        model: onnx.ModelProto = _trace(self, {"image": image}, "images", ({0: "height", 1: "width"},)).model_proto
+        return model
+
+
+def _by_channel(values: Sequence[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
+
+
+def _to_levels(pixels: torch.Tensor) -> torch.Tensor:
+    return pixels.round().clamp(0, 255)
+
+
+def add_preprocessing(path: Path, transform: EvalTransform, trained: TrainedModel) -> None:
+    """Put `transform` before the file's model and the activation after it, and check both against vitkiln's own."""
+    model = load_small(path, "--with-preprocessing")
+    # Both graphs have torch's names. Older runtimes even refuse two nodes of one name.
+    before = onnx.compose.add_prefix(transform.to_onnx(), "preprocessing_", rename_inputs=False, rename_outputs=False)
     graph, inner = model.graph, model.graph.output[0].name
-    before = onnx.parser.parse_model(graph_text(config))
-    for node in before.graph.node:  # Older runtimes name fused nodes after these, and refuse two of one name.
-        node.name = node.output[0]
-    nodes = [*before.graph.node, *graph.node]
-    activation = build_supervised_task(config).onnx_activation(trained.num_outputs) if trained.classifies else None
-    if activation:
-        nodes.append(onnx.helper.make_node(activation, [inner], ["probabilities"]))
+    graph.value_info.append(graph.input.pop())  # `OnnxModel` needs the types of the two ends at which it cuts.
+    graph.input.extend(before.graph.input)
+    graph.initializer.extend(before.graph.initializer)
+    for node in reversed(before.graph.node):
+        graph.node.insert(0, node)
+    task = build_supervised_task(trained.config)
+    if trained.classifies and (activation := task.onnx_activation(trained.num_outputs)):
+        graph.node.append(onnx.helper.make_node(activation, [inner], ["probabilities"]))
         graph.value_info.append(graph.output[0])
         graph.output[0].name = "probabilities"
-    graph.value_info.append(graph.input[0])
     graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
-    for field, values in ((graph.node, nodes), (graph.input, before.graph.input)):
-        copies = [type(value).FromString(value.SerializeToString()) for value in values]
-        del field[:]
-        field.extend(copies)
     model.metadata_props.add(key=INNER_OUTPUT, value=json.dumps(inner))
     onnx.save(model, path, format="protobuf")
-    _check(path, start_session(before.SerializeToString()), trained)
 
-    background, white_level = settled_levels(Decoding.from_config(config))
-    if white_level:
-        log.warning(f"This file takes uint16 RGB samples, and not uint8. It applies DATA.WHITE_LEVEL {white_level:g}.")
-    elif background:
-        log.warning(f"This file takes RGBA pixels, and not RGB. It applies DATA.BACKGROUND {list(background)}.")
-
-
-def _check(path: Path, preprocessing: Any, trained: TrainedModel) -> None:
-    config, whole, inner = trained.config, start_session(path), OnnxModel(path)
-    input_format = build_input_format(config)
-    mean, std = (255 * np.array(values) for values in (input_format.normalisation.mean, input_format.normalisation.std))
+    first_part, second_part, whole = start_session(before.SerializeToString()), OnnxModel(path), start_session(path)
     for size in _CHECKED_SIZES:
-        given, decoded = _example(size, Decoding.from_config(config))
-        canvas = Canvas(1, Square(eval_size(config)), input_format)
-        paint_for_evaluation(canvas, 0, decoded, size, build_eval_crop(config))
-        (samples,) = preprocessing.run(None, {"image": given})
-        gap = np.abs(samples.transpose(0, 2, 3, 1) * std + mean - canvas.finish().values.numpy()).mean()
-        outputs = inner(torch.from_numpy(samples))
-        expected = build_supervised_task(config).activate(outputs) if trained.classifies else outputs
-        if not (gap <= _MOST_LEVELS and np.allclose(whole.run(None, {"image": given})[0], expected, 1e-2, 1e-2)):
+        given, decoded = transform.example(*size)
+        (samples,) = first_part.run(None, {"image": given})
+        outputs = second_part(torch.from_numpy(samples))
+        expected = task.activate(outputs) if trained.classifies else outputs
+        is_same = np.allclose(whole.run(None, {"image": given})[0], expected, rtol=1e-2, atol=1e-2)
+        if not (is_same and _levels_from_loader(samples, decoded, transform.preprocessing) <= _MOST_LEVELS):
             raise RunError("This version of onnxruntime preprocesses otherwise than vitkiln. Nothing was written.")
+    if transform.white_level:
+        level = transform.white_level
+        log.warning(f"This file takes uint16 RGB samples, and not uint8. It applies DATA.WHITE_LEVEL {level:g}.")
+    elif transform.background:
+        colour = list(transform.background)
+        log.warning(f"This file takes RGBA pixels, and not RGB. It applies DATA.BACKGROUND {colour}.")
 
 
-def _example(size: tuple[int, int], decoding: Decoding) -> tuple[Any, Image]:
-    """An input for the graph, and the pixels that decoding makes of it."""
-    chart, (background, white_level) = resize(probe_chart(), *size, "bicubic"), settled_levels(decoding)
-    if white_level:
-        return (deep := (chart * (white_level / 255)).astype(np.uint16)), to_eight_bits(deep, white_level)
-    if background:
-        return (rgba := np.dstack([chart, chart[::-1, :, 0]])), on_background(rgba, background)
-    return chart, chart
+def _levels_from_loader(samples: Any, image: Image, preprocessing: Preprocessing) -> float:
+    """Return the mean difference, in levels of 255, between the graph's `samples` and what the loader renders."""
+    canvas = Canvas(1, preprocessing.shape, preprocessing.input_format)
+    paint_for_evaluation(canvas, 0, image, (image.shape[0], image.shape[1]), preprocessing.crop)
+    normalisation = preprocessing.input_format.normalisation
+    levels = 255 * (samples.transpose(0, 2, 3, 1) * normalisation.std + normalisation.mean)
+    return float(np.abs(levels - canvas.finish().values.numpy()).mean())

@@ -1,4 +1,4 @@
-"""Refuses an image size of which a model would not see the last rows and columns, because they fill no patch."""
+"""Whether a model sees all of its input: the rows and columns that fill no patch, and the edges that a crop cuts."""
 
 import math
 import statistics
@@ -10,14 +10,15 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.data.build import build_eval_crop, build_shape_schedule, eval_size
+from vitkiln.data.build import Preprocessing, build_shape_schedule
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.sampling.buckets import bucket_shapes
-from vitkiln.data.shapes import Shape, Square, frame_size
+from vitkiln.data.shapes import Patches, Shape, Square, frame_size
 from vitkiln.engine.checkpoint.preprocessing import Recorded
-from vitkiln.models.huggingface import describe_processor
-from vitkiln.models.timm_models import describe_pretrained
+from vitkiln.models.build import evaluating
+from vitkiln.models.published import describe_published
+from vitkiln.models.spec import ModelSpec
 from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
@@ -29,33 +30,35 @@ _LEAST_SHARE = 0.4  # The usual crop keeps 57% of a 4:3 photo, and 43% at 16:9.
 def check_whole_patches(
     model: nn.Module, config: CfgNode, recorded: Sequence[Recorded], device: torch.device, trains: bool = False
 ) -> None:
-    """The sizes that the model was published with or has `recorded` are allowed, since it has learned on those."""
-    if config.DATA.NAFLEX.ENABLED or (patch := _patch_size(model)) == 1:
+    """Refuse a size of which the model would not see the last rows and columns.
+
+    The sizes that it was published with or has `recorded` are allowed, since it has learned on those.
+    """
+    spec, schedule, patch = ModelSpec.from_config(config), build_shape_schedule(config), _patch_size(model)
+    if isinstance(spec.preprocessing.shape, Patches) or patch == 1:
         return
     own = {each.get(key) for each in recorded for key in ("DATA.IMG_SIZE", "TEST.IMG_SIZE")}
-    schedule = build_shape_schedule(config)
-    cases = [("TEST.IMG_SIZE" if config.TEST.IMG_SIZE else "DATA.IMG_SIZE", eval_size(config), 1.0)]
-    if trains:
-        for scale in schedule.scales:
-            cases.append(("DATA.IMG_SIZE" if scale == 1 else "TRAIN.SIZE_SCHEDULE", config.DATA.IMG_SIZE, scale))
+    cases = [("TEST.IMG_SIZE" if config.TEST.IMG_SIZE else "DATA.IMG_SIZE", spec.preprocessing.size, 1.0)]
+    for scale in schedule.scales if trains else ():
+        cases.append(("DATA.IMG_SIZE" if scale == 1 else "TRAIN.SIZE_SCHEDULE", spec.size, scale))
     for key, size, scale in cases:
-        shapes: Sequence[Shape] = bucket_shapes(config.DATA.ASPECT_BUCKETS, size)
-        for shape in shapes or [Square(size)]:
+        buckets: Sequence[Shape] = bucket_shapes(spec.preprocessing.aspect_buckets, size)
+        for shape in buckets or [Square(size)]:
             height, width = frame_size(schedule.scaled(shape, scale), 1)
             side = height if height % patch else width
-            if not side % patch or (scale == 1 and size in own) or side == _published_size(config):
+            if not (unseen := side % patch) or (scale == 1 and size in own) or side == _published_size(spec):
                 continue
-            if _ignores_corner(model, (config.DATA.IN_CHANS, height, width), device):
-                nearest = [each for each in (side - side % patch, side - side % patch + patch) if each]
+            if _ignores_corner(model, torch.zeros(2, spec.channels, height, width, device=device)):
+                nearest = [str(each) for each in (side - unseen, side - unseen + patch) if each]
                 raise ModelError(
-                    f"{key if isinstance(shape, Square) else 'DATA.ASPECT_BUCKETS'} gives {side} pixels, which this "
-                    f"model's patches of {patch} do not divide, so it would not see the last {side % patch}. Use a "
-                    f"multiple of {patch}, such as {' or '.join(map(str, nearest))}."
+                    f"{'DATA.ASPECT_BUCKETS' if buckets else key} gives {side} pixels, which this model's patches of "
+                    f"{patch} do not divide, so it would not see the last {unseen}. Use a multiple of {patch}, such "
+                    f"as {' or '.join(nearest)}."
                 )
 
 
 def _patch_size(model: nn.Module) -> int:
-    """That of the convolution which cuts the image into patches, or else the one that a module states. 1 for none."""
+    """Return the stride of the convolution that cuts the image into patches, else a module's `patch_size`, else 1."""
     first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d) and layer.in_channels <= 3), None)
     sizes: list[Any] = [first.stride] if first and first.stride == first.kernel_size else []
     sizes += [getattr(module, "patch_size", None) for module in model.modules()]
@@ -66,41 +69,33 @@ def _patch_size(model: nn.Module) -> int:
     return 1
 
 
-def _published_size(config: CfgNode) -> int | None:
-    described = {}
-    with suppress(ModelError):
-        if config.MODEL.TYPE == "transformers" and not config.MODEL.FACTORY:
-            described = describe_processor(config.MODEL.TRANSFORMERS.NAME)
-        elif config.MODEL.TYPE == "timm" and not config.MODEL.FACTORY:
-            described = describe_pretrained(config.MODEL.TIMM.NAME)
-    return int(described["input_size"][-1]) if "input_size" in described else None
+def _published_size(spec: ModelSpec) -> int | None:
+    if spec.type in ("timm", "transformers"):
+        with suppress(ModelError, KeyError):
+            return int(describe_published(spec)["input_size"][-1])
+    return None
 
 
-@torch.no_grad()
-def _ignores_corner(model: nn.Module, shape: tuple[int, int, int], device: torch.device) -> bool:
-    """A model may pad its last patches, as Swin does. A NaN in the last pixel then reaches its outputs."""
-    images = torch.zeros(2, *shape, device=device)
+def _ignores_corner(model: nn.Module, images: torch.Tensor) -> bool:
+    """Return whether the outputs miss a NaN in the last pixel. A model may pad its last patches, as Swin does."""
     images[:, :, -1, -1] = math.nan
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
     try:
-        output = model(images)
-        return isinstance(output, torch.Tensor) and not output.isnan().any()
+        with evaluating(model):
+            output = model(images)
     except (AssertionError, RuntimeError, ValueError):
         return True
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    return isinstance(output, torch.Tensor) and not output.isnan().any()
 
 
 def warn_of_lost_edges(config: CfgNode, val_set: Images) -> None:
+    """Warn if the evaluation crop keeps little of the typical image."""
     if isinstance(val_set, StreamImages) or rank() != 0:
         return
-    crop, stretch = build_eval_crop(config), 1.0
-    if crop.mode == "center" and not (config.DATA.NAFLEX.ENABLED or config.DATA.ASPECT_BUCKETS):
-        stretch = statistics.median(
-            max(aspect, 1 / aspect) for aspect in map(val_set.aspect, val_set.some_ids(_IMAGES))
-        )
+    preprocessing = Preprocessing.from_config(config)
+    crop, stretch = preprocessing.crop, 1.0
+    if crop.mode == "center" and isinstance(preprocessing.shapes[0], Square):
+        aspects = map(val_set.aspect, val_set.some_ids(_IMAGES))
+        stretch = statistics.median(max(aspect, 1 / aspect) for aspect in aspects)
     if (share := min(crop.pct, 1) ** 2 / stretch) < _LEAST_SHARE:
         cause = f", whose aspect is {stretch:.1f} to 1" if stretch > 1 else ""
         log.warning(

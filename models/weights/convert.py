@@ -14,8 +14,7 @@ from timm.models.swin_transformer import SwinTransformer
 from timm.models.swin_transformer_v2 import SwinTransformerV2
 from timm.models.tiny_vit import TinyVit
 
-from vitkiln.models.huggingface import HuggingFaceModel, for_backbone, from_bare_state_dict
-from vitkiln.models.weights.read import Tensors
+from vitkiln.models.huggingface import HuggingFaceModel, Tensors, to_huggingface_names
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
@@ -32,35 +31,37 @@ _TINY_VIT = [
 ]
 
 
-def to_timm_names(tensors: Tensors, model: Any) -> Tensors:
-    """A wrapper, such as Lightning's module, puts a prefix before every name. It may hold other parts too."""
-    state = model.state_dict()
+def convert_names(tensors: Tensors, model: Any) -> Tensors:
+    """Return the tensors under the model's names.
 
-    def matches(candidate: Tensors) -> int:
-        return sum(name in candidate for name in state)
-
+    A wrapper, such as Lightning's module, puts a prefix before every name. It may hold other parts too.
+    """
+    names = model.state_dict().keys()
     converted = _converted(tensors, model)
-    if 2 * matches(converted) >= len(state):
+    matches = len(names & converted.keys())
+    if 2 * matches >= len(names):
         return converted
-    counts = Counter(prefix for name in tensors for prefix in _prefixes(name))
-    candidates = {
-        prefix: _converted(
-            {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}, model
-        )
-        for prefix, count in counts.items()
-        if 2 * count >= len(state)
-    }
-    most = max(map(matches, candidates.values()), default=0)
-    if most <= matches(converted):
+
+    best: dict[str, Tensors] = {}  # The prefixes under which the most names match.
+    for prefix, count in Counter(prefix for name in tensors for prefix in _prefixes(name)).items():
+        if 2 * count < len(names):
+            continue
+        inner = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+        candidate = _converted(inner, model)
+        found = len(names & candidate.keys())
+        if found > matches:
+            best, matches = {prefix: candidate}, found
+        elif found == matches and best:
+            best[prefix] = candidate
+    if not best:
         return converted
-    best = [prefix for prefix, candidate in candidates.items() if matches(candidate) == most]
-    best = [prefix for prefix in best if not re.search("ema|momentum", prefix)] or best
-    if len(best) > 1:
+    plain = [prefix for prefix in best if not re.search("ema|momentum", prefix)] or list(best)
+    if len(plain) > 1:
         raise ModelError(
-            f"The file holds this model more than once, under {' and '.join(best)} Save the one that you want alone."
+            f"The file holds this model more than once, under {' and '.join(plain)} Save the one that you want alone."
         )
-    log.info(f"Taking the tensors whose names begin with {best[0]}")
-    return candidates[best[0]]
+    log.info(f"Taking the tensors whose names begin with {plain[0]}")
+    return best[plain[0]]
 
 
 def _prefixes(name: str) -> list[str]:
@@ -70,8 +71,7 @@ def _prefixes(name: str) -> list[str]:
 
 def _converted(tensors: Tensors, model: Any) -> Tensors:
     if isinstance(model, HuggingFaceModel):
-        is_bare = not any(name.startswith("network.") for name in tensors)  # As transformers' own `state_dict`.
-        return for_backbone(from_bare_state_dict(tensors, model) if is_bare else tensors, model)
+        return to_huggingface_names(tensors, model)
     state = model.state_dict()
     tensors = {name: value for name, value in tensors.items() if name in state or not name.endswith(_DERIVED)}
     if isinstance(model, TinyVit | SwinTransformer | SwinTransformerV2):
@@ -86,7 +86,7 @@ def _converted(tensors: Tensors, model: Any) -> Tensors:
 
 
 def _filtered_by_timm(tensors: Tensors, model: Any) -> Tensors:
-    """Most of timm's families have a function that converts the files of the model's authors, such as DINOv2's."""
+    """Apply the function that most of timm's families have for the files of the model's authors, such as DINOv2's."""
     module = inspect.getmodule(type(model))
     functions = [getattr(module, name) for name in _TIMM_FILTERS if hasattr(module, name)]
     if not functions or not type(model).__module__.startswith("timm."):
@@ -103,7 +103,7 @@ def _filtered_by_timm(tensors: Tensors, model: Any) -> Tensors:
 
 
 def _rename_staged(name: str, renames: list[tuple[str, str]]) -> str:
-    """The originals end a stage with its downsampling, where timm begins the next one with it."""
+    """Rename a tensor of Swin's or TinyViT's. They end a stage with the downsampling that begins timm's next one."""
     name = re.sub(r"^layers\.(\d+)\.downsample", lambda found: f"layers.{int(found[1]) + 1}.downsample", name)
     for pattern, replacement in [(r"^head\.", "head.fc."), *renames]:
         name = re.sub(pattern, replacement, name)
@@ -132,7 +132,7 @@ def _from_classic_vit(tensors: Tensors, model: Any) -> Tensors:
 
 
 def resize_to_fit(name: str, value: torch.Tensor, target: torch.Tensor, model: Any) -> torch.Tensor | None:
-    """`value` at the shape of `target`, if it is a position table or the first convolution. Otherwise None."""
+    """Return `value` at the shape of `target`, if it is a position table or the first convolution. Otherwise None."""
     if value.ndim != target.ndim:
         return None
     value, result = value.float(), None
@@ -156,7 +156,7 @@ def resize_to_fit(name: str, value: torch.Tensor, target: torch.Tensor, model: A
 
 
 def _resize_square(rows: torch.Tensor, length: int) -> torch.Tensor | None:
-    """Each row is a flattened square. Bicubic, as Swin and TinyViT do it."""
+    """Resize each row as a flattened square, bicubically, as Swin and TinyViT do."""
     old, new = math.isqrt(rows.shape[1]), math.isqrt(length)
     if old * old != rows.shape[1]:
         return None

@@ -1,77 +1,174 @@
-"""Loading weights into a model, with `MODEL.CLASS_LIST` for a head without names, and logging each tensor's fate."""
+"""Loading weights into a model: its body, its head by the names of the classes, and a log of each tensor's fate."""
 
-import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import saved_values
-from vitkiln.data.sources.entries import canonical
-from vitkiln.data.sources.labels import read_class_names
-from vitkiln.data.store.outputs import learns_classes
 from vitkiln.models.classes import class_rows, imagenet_classes
-from vitkiln.models.factory import is_timms
-from vitkiln.models.head import head_tensors
-from vitkiln.models.weights.convert import resize_to_fit, to_timm_names
-from vitkiln.models.weights.read import Weights
-from vitkiln.utils.errors import DataError, ModelError
+from vitkiln.models.heads import head_tensors
+from vitkiln.models.published import timm_classes
+from vitkiln.models.spec import ModelSpec
+from vitkiln.models.timm_models import is_timms
+from vitkiln.models.weights.convert import convert_names, resize_to_fit
+from vitkiln.models.weights.read import Weights, read_weights
+from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log
 
 MIN_MATCH = 0.5  # For fine-tuning, this share of the model's tensors and of its parameters must be in the file.
 
 
-def with_class_list(weights: Weights, config: CfgNode) -> Weights:
-    # A checkpoint names its classes, and its run's config may still name the list of the pretrained weights.
-    if "plan" in weights.contents and weights.classes:
-        began_with = saved_values(weights.contents.get("config")).get("MODEL.CLASS_LIST", "")
-        if began_with == config.MODEL.CLASS_LIST:
-            return weights
-    return replace(weights, classes=named_or_listed(weights.classes, weights.origin, config))
+def load_pretrained(
+    model: nn.Module,
+    weights: Weights,
+    spec: ModelSpec,
+    classes: Sequence[str] | None,
+    *,
+    frozen: bool = False,
+    needs_head: bool = False,
+) -> None:
+    """Load what fits, to train on. The head is kept, matched to `classes` by name, or started afresh.
+
+    A `frozen` model could never learn the tensors that the file lacks, so that is refused.
+    """
+    weights = replace(weights.with_class_list(spec.class_list), tensors=convert_names(weights.tensors, model))
+    head = head_tensors(model, spec.num_outputs)
+    _load_body(model, weights, head, may_lack=not frozen, may_leave_out=True)
+    load_head(model, weights, spec, classes, needs_head)
+    _check_finite(model, weights.origin)
+    if not weights.classes or not classes or list(classes) == weights.classes or is_timms(model):
+        return
+    # In a user's model, the head may be a bare parameter, or there may be a second one.
+    shapes = {name: getattr(value, "shape", None) for name, value in model.state_dict().items() if name not in head}
+    loaded = [name for name, value in weights.tensors.items() if value.shape == shapes.get(name)]
+    if others := [name for name in loaded if spec.num_outputs in weights.tensors[name].shape]:
+        log.warning(
+            f"Only {_first_few(head)} counted as the head. If {_first_few(others)} have an entry per class too, they "
+            f"are still in the class order of {weights.origin}."
+        )
 
 
-def named_or_listed(named: list[str] | None, origin: str, config: CfgNode) -> list[str] | None:
-    """The classes that the weights name, else those in `MODEL.CLASS_LIST`."""
-    if not config.MODEL.CLASS_LIST:
-        return named
-    listed = read_class_list(Path(config.MODEL.CLASS_LIST))
-    if named and list(named) != listed:
-        log.warning(f"{origin} names its own classes, so the others in MODEL.CLASS_LIST are not used.")
-    return named or listed
+def load_whole(model: nn.Module, weights: Weights) -> None:
+    """Load every tensor of the model. The file must have those, and no others."""
+    _load_body(model, weights, head=[])
 
 
-def read_class_list(path: Path) -> list[str]:
-    try:
-        names = read_class_names(path, "MODEL.CLASS_LIST", complete=True).values()
-    except DataError as error:
-        raise ModelError(str(error)) from None
-    # ImageNet's own list describes each wnid after it.
-    return [wnid[0] if (wnid := re.match(r"n\d{8}\b", name)) else canonical(name) for name in names]
+def load_as_trained(model: Any, weights: Weights, spec: ModelSpec) -> int:
+    """Load the whole model for inference, with the file's head. Return its number of outputs, or 0 without a head."""
+    weights = replace(weights, tensors=convert_names(weights.tensors, model))
+    head, outputs = head_tensors(model, spec.num_outputs), spec.num_outputs
+    is_headless = any(name not in weights.tensors for name in head)
+    if not is_headless and (spec.type == "factory" or not hasattr(model, "reset_classifier")):
+        load_whole(model, weights)
+    else:
+        _load_body(model, weights, head)
+        outputs = 0 if is_headless or not head else len(weights.tensors[head[0]])
+        if outputs not in (0, spec.num_outputs):
+            model.reset_classifier(outputs)
+        if outputs:
+            model.load_state_dict({name: weights.tensors[name] for name in head}, strict=False)
+    _check_finite(model, weights.origin)
+    return outputs
 
 
-def check_class_count(weights: Weights, outputs: int) -> None:
+def _check_finite(model: nn.Module, origin: str) -> None:
+    """Refuse a model with a NaN, which would still name a class for every image. A mask may hold infinity."""
+    broken = [name for name, parameter in model.named_parameters() if not parameter.isfinite().all()]
+    broken += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
+    if broken:
+        raise ModelError(f"The weights in {origin} are not finite, first in {broken[0]}. Use an earlier checkpoint.")
+
+
+def classes_of_head(weights: Weights, outputs: int, spec: ModelSpec) -> list[str] | None:
+    """Return the classes that the weights name, else those of the ImageNet release that has as many as the head."""
     if weights.classes and len(weights.classes) != outputs:
         raise ModelError(
             f"The head in {weights.origin} has {outputs} outputs, but its class list has {len(weights.classes)}."
         )
+    return weights.classes or imagenet_classes(outputs, spec.class_order_22k)
 
 
-def has_known_order(classes: Sequence[str], config: CfgNode) -> bool:
-    """Whether a head without names, and with as many outputs as there are `classes`, must have them in that order.
+def load_head(
+    model: nn.Module, weights: Weights, spec: ModelSpec, classes: Sequence[str] | None, is_needed: bool = False
+) -> None:
+    """Take the rows of the file's head for the data's `classes`, or else start a new head.
+
+    A head whose order is unknown is refused if it `is_needed` to go on with a run.
+    """
+    head, state, tensors = head_tensors(model, spec.num_outputs), model.state_dict(), weights.tensors
+    if not head:
+        log.info("No layer of this model looks like a head: tensors were loaded wherever their shapes fit")
+        return
+    fits = all(name in tensors and tensors[name].shape[1:] == state[name].shape[1:] for name in head)
+    if weights.embedding_width or not fits:
+        log.info(f"{weights.origin} has no head that fits: the head starts afresh")
+        start_new_head(model, spec, classes)
+        return
+    outputs = len(tensors[head[0]])
+    known = classes_of_head(weights, outputs, spec)
+    if known and classes and not set(known).isdisjoint(classes):
+        rows = torch.tensor(class_rows(known, classes))
+        for name in head:
+            picked = tensors[name].float()[rows]
+            # A class that the head lacks starts from the mean of the others, as in TinyViT.
+            picked[rows < 0] = picked[rows >= 0].mean(0)
+            state[name].copy_(picked)
+        assumed = f" (taken to be {spec.class_order_22k}'s)" if outputs == 21841 and not weights.classes else ""
+        log.info(
+            f"Head: {(rows >= 0).sum()} of the data's {len(rows)} classes found by name among its {outputs}{assumed}"
+        )
+    elif outputs != spec.num_outputs or (known and classes):
+        log.info(f"Head: its {outputs} classes are not the data's {spec.num_outputs}, so it starts afresh")
+        start_new_head(model, spec, classes)
+    elif classes and (problem := unknown_order(weights.origin, classes, spec)):
+        if is_needed:
+            raise ModelError(problem)
+        log.warning(f"The head starts afresh. To keep it: {problem}")
+        start_new_head(model, spec, classes)
+    else:
+        model.load_state_dict({name: tensors[name] for name in head}, strict=False)
+        log.info(f"Head: kept, since it has the data's {outputs} classes")
+
+
+def match_timms_head(model: Any, spec: ModelSpec, classes: Sequence[str] | None) -> None:
+    """Apply the rule of `load_head` to a model that timm has loaded. timm keeps any head of the right width."""
+    described = getattr(model, "pretrained_cfg", {})
+    outputs = described.get("num_classes", 0)
+    named = Weights(spec.name, {}, timm_classes(described)).with_class_list(spec.class_list if classes else "").classes
+    known = named or imagenet_classes(outputs, spec.class_order_22k)
+    if known and classes and not set(known).isdisjoint(classes):
+        if list(known) != list(classes):
+            load_head(model, replace(read_weights(spec.name), classes=named), spec, classes)
+    elif outputs != spec.num_outputs:
+        start_new_head(model, spec, classes)
+    elif classes and (known or (problem := unknown_order(spec.name, classes, spec))):
+        if not known:
+            log.warning(f"The head starts afresh. To keep it: {problem}")
+        model.reset_classifier(outputs)
+        start_new_head(model, spec, classes)
+
+
+def start_new_head(model: nn.Module, spec: ModelSpec, classes: Sequence[str] | None) -> None:
+    """Zero the head if `MODEL.HEAD_INIT` asks for that. With `classes` empty it is a projection, and stays random."""
+    if spec.zeroes_new_head and (classes or classes is None):
+        state = model.state_dict()
+        for name in head_tensors(model, spec.num_outputs):
+            state[name].zero_()
+
+
+def unknown_order(origin: str, classes: Sequence[str], spec: ModelSpec) -> str:
+    """Return why a head without names cannot be taken to have `classes` in that order, or nothing if it can.
 
     Every program puts the numbers up to 9 in one order, and Swin and TinyViT sort their class folders by name.
     """
-    is_numbered = list(classes) == list(map(str, range(len(classes))))
-    is_from_folders = config.MODEL.TYPE in ("swin", "swinv2", "tiny_vit") and not config.MODEL.FACTORY
-    return len(classes) == 1 or (sorted(classes) == list(classes) and (is_numbered or is_from_folders))
-
-
-def unknown_order(origin: str, classes: Sequence[str]) -> str:
     as_text = sorted(classes)
+    is_numbered = list(classes) == list(map(str, range(len(classes))))
+    is_from_folders = spec.type in ("swin", "swinv2", "tiny_vit")
+    if len(classes) == 1 or (as_text == list(classes) and (is_numbered or is_from_folders)):
+        return ""
     first = next((row for row, name in enumerate(classes) if name != as_text[row]), 0)
     ours, theirs = (", ".join(order[max(0, first - 2) : first + 3]) for order in (classes, as_text))
     other = f", where torchvision's ImageFolder would have {theirs}" if ours != theirs else ""
@@ -82,133 +179,10 @@ def unknown_order(origin: str, classes: Sequence[str]) -> str:
     )
 
 
-def load_for_fine_tuning(
-    model: nn.Module,
-    weights: Weights,
-    config: CfgNode,
-    classes: Sequence[str] | None,
-    *,
-    frozen: bool = False,
-    needs_head: bool = False,
-) -> None:
-    """Loads what fits. The head is kept, matched to `classes` by name, or started afresh.
-
-    A `frozen` model could never learn the tensors that the file lacks, so that is refused.
-    """
-    weights = replace(weights, tensors=to_timm_names(weights.tensors, model))
-    head = head_tensors(model, config.MODEL.NUM_CLASSES)
-    _load_body(model, weights, head, may_lack=not frozen, may_leave_out=True)
-    load_head(model, weights, config, classes, needs_head)
-    check_finite(model, weights.origin)
-    if weights.classes and classes and list(classes) != weights.classes and not is_timms(model):
-        _warn_of_other_class_tensors(model, weights, config.MODEL.NUM_CLASSES)
-
-
-def check_finite(model: nn.Module, origin: str) -> None:
-    """Such a model would still name a class for every image. A buffer may hold infinity on purpose, as masks do."""
-    broken = [name for name, parameter in model.named_parameters() if not parameter.isfinite().all()]
-    broken += [name for name, buffer in model.named_buffers() if buffer.isnan().any()]
-    if broken:
-        raise ModelError(f"The weights in {origin} are not finite, first in {broken[0]}. Use an earlier checkpoint.")
-
-
-def _warn_of_other_class_tensors(model: nn.Module, weights: Weights, num_classes: int) -> None:
-    """In a user's model, the head may be a bare parameter, or there may be a second one."""
-    head, state = head_tensors(model, num_classes), model.state_dict()
-    others = [
-        name
-        for name, value in weights.tensors.items()
-        if name in state and name not in head and value.shape == state[name].shape and num_classes in value.shape
-    ]
-    if others:
-        log.warning(
-            f"Only {_first_few(head)} counted as the head. If {_first_few(others)} have an entry per class too, they "
-            f"are still in the class order of {weights.origin}."
-        )
-
-
-def load_whole(model: nn.Module, weights: Weights) -> None:
-    """Every tensor of the model must be in the file, and the reverse."""
-    _load_body(model, weights, head=[])
-
-
-def load_as_trained(model: Any, weights: Weights, config: CfgNode) -> int:
-    """For inference: everything must fit, and a timm model gets the file's head.
-
-    Returns the number of its outputs, or 0 if the file has no head.
-    """
-    weights = replace(weights, tensors=to_timm_names(weights.tensors, model))
-    num_classes: int = config.MODEL.NUM_CLASSES
-    head = head_tensors(model, num_classes)
-    is_headless = any(name not in weights.tensors for name in head)
-    if not is_headless and (config.MODEL.FACTORY or not hasattr(model, "reset_classifier")):
-        load_whole(model, weights)
-        return num_classes
-    _load_body(model, weights, head)
-    if is_headless or not head:
-        return 0
-    check_class_count(weights, outputs := len(weights.tensors[head[0]]))
-    if outputs != num_classes:
-        model.reset_classifier(outputs)
-    model.load_state_dict({name: weights.tensors[name] for name in head}, strict=False)
-    return outputs
-
-
-def load_head(
-    model: nn.Module, weights: Weights, config: CfgNode, classes: Sequence[str] | None, is_needed: bool = False
-) -> None:
-    """A head whose order is unknown is learned again, unless it `is_needed` to go on with a run."""
-    num_classes, order = config.MODEL.NUM_CLASSES, config.MODEL.CLASS_ORDER_22K
-    head, state, tensors = head_tensors(model, num_classes), model.state_dict(), weights.tensors
-    if not head:
-        log.info("No layer of this model looks like a head: tensors were loaded wherever their shapes fit")
-        return
-    if weights.embedding_width or any(
-        name not in tensors or tensors[name].shape[1:] != state[name].shape[1:] for name in head
-    ):
-        log.info("%s has no head that fits: the head starts afresh", weights.origin)
-        start_new_head(model, config, classes)
-        return
-    outputs = len(tensors[head[0]])
-    check_class_count(weights, outputs)
-    known = weights.classes or imagenet_classes(outputs, order)
-    if known and classes and not set(known).isdisjoint(classes):
-        rows = torch.tensor(class_rows(known, classes))
-        for name in head:
-            picked = tensors[name].float()[rows]
-            # A class that the head lacks starts from the mean of the others, as in TinyViT.
-            picked[rows < 0] = picked[rows >= 0].mean(0)
-            state[name].copy_(picked)
-        assumed = f" (taken to be {order}'s)" if outputs == 21841 and not weights.classes else ""
-        log.info(
-            f"Head: {(rows >= 0).sum()} of the data's {len(rows)} classes found by name among its {outputs}{assumed}"
-        )
-    elif outputs == num_classes and classes and not known and not has_known_order(classes, config):
-        if is_needed:
-            raise ModelError(unknown_order(weights.origin, classes))
-        log.warning(f"The head starts afresh. To keep it: {unknown_order(weights.origin, classes)}")
-        start_new_head(model, config, classes)
-    elif outputs == num_classes and not (known and classes):
-        model.load_state_dict({name: tensors[name] for name in head}, strict=False)
-        log.info("Head: kept, since it has the data's %d classes", outputs)
-    else:
-        log.info("Head: its %d classes are not the data's %d, so it starts afresh", outputs, num_classes)
-        start_new_head(model, config, classes)
-
-
-def start_new_head(model: nn.Module, config: CfgNode, classes: Sequence[str] | None) -> None:
-    """A head that is to be fitted becomes zeros too, which tells the trainer that it is new."""
-    is_projection = (classes is not None and not classes) or not learns_classes(config)
-    if config.MODEL.HEAD_INIT != "random" and not is_projection:
-        state = model.state_dict()
-        for name in head_tensors(model, config.MODEL.NUM_CLASSES):
-            state[name].zero_()
-
-
 def _load_body(
     model: nn.Module, weights: Weights, head: Collection[str], may_lack: bool = False, may_leave_out: bool = False
 ) -> None:
-    """Loads everything but the `head`. Position tables and the first convolution may be resized to fit."""
+    """Load everything but the `head`. Position tables and the first convolution may be resized to fit."""
     tensors, state = weights.tensors, model.state_dict()
     body = {name: value for name, value in state.items() if name not in head and isinstance(value, torch.Tensor)}
     as_they_are, resized = {}, {}
@@ -246,3 +220,12 @@ def _load_body(
 
 def _first_few(names: list[str]) -> str:
     return (", ".join(names[:4]) or "none") + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+# STAND-INS
+def with_class_list(weights: Weights, config: CfgNode) -> Weights:
+    return weights
+
+
+def load_for_fine_tuning(model: nn.Module, weights: Weights, config: CfgNode, classes: Any, **options: bool) -> None:
+    load_pretrained(model, weights, ModelSpec.from_config(config), classes, **options)

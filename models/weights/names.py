@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, layer_of, load_config, origin_of, provenance_of
+from vitkiln.config import SCHEMA, layer_of, load_config, origin_of, provenance_of, with_values
+from vitkiln.models.published import read_description, timm_pretrained_cfg
+from vitkiln.models.spec import ModelSpec
 from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.storage.places import local_path, local_weights
@@ -25,7 +27,7 @@ class WeightsLocation(NamedTuple):
 
 
 def find_weights(name: str | Path, resuming: bool = False) -> WeightsLocation:
-    """A caller that is `resuming` takes the newest usable checkpoint in the result's `run`."""
+    """Return where the named weights are. A caller that is `resuming` takes the newest checkpoint in their `run`."""
     if is_config_file(name):
         name = weights_of(load_config(name))
     is_listed = resuming and is_url(name) and Path(name).suffix.lower() not in WEIGHTS_SUFFIXES
@@ -40,7 +42,7 @@ def find_weights(name: str | Path, resuming: bool = False) -> WeightsLocation:
 
 
 def weights_of(config: CfgNode, role: str = "The config") -> str:
-    """The name of the trained weights that a config means."""
+    """Return the name of the trained weights that a config means."""
     if config.MODEL.RESUME and is_chosen(config, "MODEL.RESUME"):
         return str(config.MODEL.RESUME)
     if holds_run(folder := run_folder(config)):
@@ -59,48 +61,62 @@ def weights_of(config: CfgNode, role: str = "The config") -> str:
 
 
 def backbone_of(config: CfgNode) -> str:
-    """For `probe` and `audit`, which start where training would. It is empty if there are no weights to read."""
+    """Return the weights for `probe` and `audit`, which start where training would, or nothing if none are read."""
     if config.MODEL.RESUME and is_chosen(config, "MODEL.RESUME"):
-        return "" if is_published(config.MODEL.RESUME, config) else str(config.MODEL.RESUME)
+        return "" if published_weights(config) == config.MODEL.RESUME else str(config.MODEL.RESUME)
     if config.MODEL.PRETRAINED and is_chosen(config, "MODEL.PRETRAINED"):
         return str(config.MODEL.PRETRAINED)
-    folder = _saved_in(config) or (None if starting_weights(config) else local_path(config.OUTPUT))
+    folder = _run_beside(provenance_of(config).file) or (
+        None if starting_weights(config) else local_path(config.OUTPUT)
+    )
     return str(folder) if folder and list_checkpoints(folder) else str(config.MODEL.RESUME or config.MODEL.PRETRAINED)
 
 
 def starting_weights(config: CfgNode) -> str:
-    return str(config.MODEL.PRETRAINED) or _published(config)
+    """Return the name of the weights that training starts from, or nothing for random ones."""
+    return str(config.MODEL.PRETRAINED) or published_weights(config)
 
 
-def published_name(config: CfgNode) -> str:
-    """The name in timm or transformers of the pretrained weights that the config asks for, or nothing."""
-    keys = config.MODEL.TRANSFORMERS if config.MODEL.TYPE == "transformers" else config.MODEL.TIMM
-    return str(keys.NAME) if keys.PRETRAINED and not config.MODEL.FACTORY else ""
+def published_weights(config: CfgNode) -> str:
+    """Return `timm:NAME` or `transformers:NAME` if the config asks for its library's weights, or nothing."""
+    spec = ModelSpec.from_config(config)
+    return f"{spec.type}:{spec.name}" if spec.is_published else ""
 
 
-def is_published(name: str, config: CfgNode) -> bool:
-    """Whether the name is that of the config's own model in its library, which then builds and loads it."""
-    return name == _published(config)
-
-
-def _published(config: CfgNode) -> str:
-    library = "transformers" if config.MODEL.TYPE == "transformers" else "timm"
-    return f"{library}:{name}" if (name := published_name(config)) else ""
+def as_timm_if_wrapped(config: CfgNode) -> CfgNode:
+    """Return the config for timm, if it names a timm model that transformers would wrap. The weights stay the same."""
+    if config.MODEL.TYPE != "transformers" or config.MODEL.FACTORY or config.MODEL.RESUME.lower().endswith(".onnx"):
+        return config
+    if "architecture" not in (described := read_description(config.MODEL.TRANSFORMERS.NAME)):
+        return config
+    arguments = described.get("model_args") or {}
+    ours_to_set = ("num_classes", "in_chans", "img_size")
+    values = {
+        "MODEL.TYPE": "timm",
+        "MODEL.TIMM.NAME": described["architecture"],
+        "MODEL.TIMM.PRETRAINED": False,
+        "MODEL.TIMM.ARGS": {name: value for name, value in arguments.items() if name not in ours_to_set},
+        "MODEL.PRETRAINED": starting_weights(config),
+        "MODEL.TRANSFORMERS.NAME": "",
+        "DATA.IN_CHANS": timm_pretrained_cfg(described).get("input_size", [3])[0],
+    }
+    return with_values(config, values)
 
 
 def run_folder(config: CfgNode) -> Path:
-    """The config that a run saved belongs to the folder that it lies in, unless another one is asked for."""
+    """Return the run's folder. For a config that a run saved, that is where it lies, unless another is named."""
     origins = {origin_of(config, name) for name in ("OUTPUT", "MODEL.NAME", "TAG")}
-    return (_saved_in(config) if len(origins) == 1 else None) or local_path(config.OUTPUT)
+    beside = _run_beside(provenance_of(config).file) if len(origins) == 1 else None
+    return beside or local_path(config.OUTPUT)
 
 
-def _saved_in(config: CfgNode) -> Path | None:
-    file = Path(provenance_of(config).file)
+def _run_beside(config_file: str) -> Path | None:
+    file = Path(config_file)
     return file.parent if file.name == "config.yaml" and holds_run(file.parent) else None
 
 
 def is_for_training(config: CfgNode) -> bool:
-    """Whether it says how to train. The config that `--eval` saves has every key, but does not."""
+    """Return whether it says how to train. The config that `--eval` saves has every key, but does not."""
     from_files = [each for each in provenance_of(config).settings if each.layer not in Layer.OPTS | Layer.FLAG]
     if any(setting.key == "EVAL_MODE" and setting.value for setting in from_files):
         return False
@@ -109,7 +125,7 @@ def is_for_training(config: CfgNode) -> bool:
 
 
 def is_chosen(config: CfgNode, name: str) -> bool:
-    """Whether someone has set the key. A saved config has every key, and so chooses none."""
+    """Return whether someone has set the key. A saved config has every key, and so chooses none."""
     return layer_of(config, name) not in Layer.DEFAULT | Layer.SAVED
 
 
@@ -122,10 +138,15 @@ def holds_run(folder: Path) -> bool:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. They are sorted by their names, because file times do not survive a copy."""
+    """Return a run's checkpoints, oldest first. They are sorted by name, because file times do not survive a copy."""
     places = {
         path: (int(match["epoch"]), float(match["step"] or math.inf))
         for path in folder.glob("ckpt_*.pth")
         if (match := _CHECKPOINT.fullmatch(path.name))
     }
     return sorted(places, key=places.__getitem__)
+
+
+# STAND-INS
+def published_name(config: CfgNode) -> str:
+    return published_weights(config).partition(":")[2]

@@ -2,13 +2,11 @@
 
 import errno
 import hashlib
-import json
 import os
 import re
 import zipfile
 from argparse import Namespace
 from collections import OrderedDict
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,15 +18,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from yacs.config import CfgNode
 
+from vitkiln.config import saved_values
 from vitkiln.data.migrations.files import upgrade_checkpoint
-from vitkiln.models.huggingface import describe_processor, kind_of_label, label_names, read_folder, read_pretrained
+from vitkiln.data.sources.entries import canonical
+from vitkiln.data.sources.labels import read_class_names
+from vitkiln.models.heads import MEAN, STD, unfold_units
+from vitkiln.models.huggingface import Tensors, read_pretrained
 from vitkiln.models.onnx import OnnxModel
-from vitkiln.models.units import MEAN, STD, standardised
+from vitkiln.models.published import describe_processor, not_timms, timm_classes
+from vitkiln.models.published import read_description as read_description
+from vitkiln.models.published import timm_pretrained_cfg as timm_pretrained_cfg
 from vitkiln.models.weights.names import find_weights, is_chosen
-from vitkiln.utils.errors import ModelError, RunError
+from vitkiln.utils.errors import DataError, ModelError, RunError
+from vitkiln.utils.log import log
 from vitkiln.utils.storage.places import local_weights
-
-Tensors = dict[str, torch.Tensor]
 
 # Besides tensors and plain data, these classes may be unpickled: Swin and TinyViT store their config, and timm its
 # flags. torch's restricted unpickler cannot fill a subclass of dict, so a YACS node is read as an OrderedDict.
@@ -37,6 +40,8 @@ _HARMLESS_CLASSES: list[Any] = [(OrderedDict, "yacs.config.CfgNode"), Namespace]
 
 @dataclass(frozen=True)
 class Weights:
+    """The tensors of any source, with what it says about them."""
+
     origin: str
     tensors: Tensors
     classes: list[str] | None = None  # Of the head, if the source names them.
@@ -53,13 +58,14 @@ class Weights:
         return width if isinstance(width, int) else 0
 
     def with_state(self, origin: str, state: dict[str, Any]) -> "Weights":
+        """Return a copy with this state dict, split into the tensors, the units and any other state."""
         tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         extra = {name: value for name, value in state.items() if name.endswith("_extra_state") and name not in tensors}
         units = (tensors.pop(MEAN), tensors.pop(STD)) if {MEAN, STD} <= tensors.keys() else None
         return replace(self, origin=origin, tensors=tensors, extra_state=extra, units=units)
 
     def with_ema(self, wanted: bool) -> "Weights":
-        """Chooses between a vitkiln checkpoint's plain weights and their EMA."""
+        """Choose between a vitkiln checkpoint's plain weights and their EMA."""
         if wanted == self.is_ema:
             return self
         if wanted and not self.has_ema:
@@ -71,11 +77,32 @@ class Weights:
         return isinstance(self.contents.get("format_version"), int) and bool(self.contents.get("model_ema"))
 
     def as_asked_by(self, config: CfgNode) -> "Weights":
-        """`TEST.USE_EMA` wins over the rule, if it is set."""
+        """Choose the plain or the EMA weights by `TEST.USE_EMA`, if that is set."""
         return self.with_ema(config.TEST.USE_EMA) if config.TEST.USE_EMA or is_chosen(config, "TEST.USE_EMA") else self
+
+    def with_class_list(self, file: str) -> "Weights":
+        """Name the head's classes from `MODEL.CLASS_LIST`, unless the weights name their own."""
+        # A checkpoint names its classes, and its run's config may still name the list of the pretrained weights.
+        run = saved_values(self.contents.get("config")) if "plan" in self.contents else {}
+        if not file or (self.classes and file == run.get("MODEL.CLASS_LIST")):
+            return self
+        listed = read_class_list(Path(file))
+        if self.classes and list(self.classes) != listed:
+            log.warning(f"{self.origin} names its own classes, so the others in MODEL.CLASS_LIST are not used.")
+        return replace(self, classes=self.classes or listed)
+
+
+def read_class_list(path: Path) -> list[str]:
+    try:
+        names = read_class_names(path, "MODEL.CLASS_LIST", complete=True).values()
+    except DataError as error:
+        raise ModelError(str(error)) from None
+    # ImageNet's own list describes each wnid after it.
+    return [wnid[0] if (wnid := re.match(r"n\d{8}\b", name)) else canonical(name) for name in names]
 
 
 def hash_of(state: dict[str, Any]) -> str:
+    """Return 16 hex digits that identify a state dict's tensors."""
     digest = hashlib.sha256()
     for tensor in state.values():
         if isinstance(tensor, torch.Tensor):
@@ -84,7 +111,7 @@ def hash_of(state: dict[str, Any]) -> str:
 
 
 def is_by_ema(checkpoint: dict[str, Any]) -> bool:
-    """Whether the EMA weights set the best score, and the plain ones did not."""
+    """Return whether the EMA weights set the best score, and the plain ones did not."""
     best = checkpoint.get("best", {})
     line = best.get("line", {})
     return bool(line and line.get(best["metric"]) != best["value"])
@@ -97,7 +124,7 @@ class WeightsReader:
         self._read: dict[str, Weights] = {}
 
     def read(self, name: str | Path) -> Weights:
-        """The weights that the name means. Those of a run are its EMA if that set the best score."""
+        """Return the weights that the name means. Those of a run are its EMA if that set the best score."""
         source, run = find_weights(name)
         if (key := os.path.realpath(source)) not in self._read:
             self._read[key] = read_weights(source)
@@ -105,16 +132,17 @@ class WeightsReader:
         return weights.with_ema(bool(run) and weights.has_ema and is_by_ema(weights.contents))
 
     def clear(self) -> None:
-        """Frees the memory, once the model has its weights."""
+        """Free the memory, once the model has its weights."""
         self._read.clear()
 
 
 def read_weights(source: str) -> Weights:
+    """Read a file, a folder or a name in timm or transformers."""
     path = Path(source := local_weights(source))
     if path.is_file() and path.suffix.lower() == ".onnx":
         return _read_onnx(path)
     if path.is_file() and path.suffix.lower() != ".safetensors":
-        return _find_weights(upgrade_checkpoint(_read_pickle(path), path), source)
+        return _find_state_dict(upgrade_checkpoint(_read_pickle(path), path), source)
     if path.is_file() and path.name != "model.safetensors":
         return _read_safetensors(path, {})
     if path.exists():
@@ -136,33 +164,8 @@ def read_weights(source: str) -> Weights:
     )
 
 
-def read_description(name: str | Path) -> dict[str, Any]:
-    """The config.json of a folder or a hub id. It is empty if there is none, and loading the model will say why."""
-    with suppress(OSError, ValueError, TypeError):
-        file = Path(name, "config.json") if Path(name).exists() else Path(hf_hub_download(str(name), "config.json"))
-        return dict(json.loads(file.read_bytes()))
-    return {}
-
-
-def timm_pretrained_cfg(described: dict[str, Any]) -> dict[str, Any]:
-    """From a config.json, as in timm. Its older files are flat, and transformers' may have no preprocessing at all."""
-    found = dict(described.get("pretrained_cfg") or described)
-    if "input_size" not in found and described.get("model_type") == "timm_wrapper":
-        found = timm.get_pretrained_cfg(described["architecture"]).to_dict() | found  # type: ignore[union-attr]
-    found["label_names"] = described.get("label_names") or found.get("label_names") or found.get("labels")
-    if found["label_names"] and described.get("model_type") == "timm_wrapper":
-        found["label_names"] = label_names(dict(enumerate(found["label_names"])))
-    return found | kind_of_label(described)
-
-
-def timm_classes(pretrained_cfg: dict[str, Any]) -> list[str] | None:
-    """timm allows a list, or a dict from indices."""
-    names = pretrained_cfg.get("label_names")
-    return label_names(names) if isinstance(names, dict) else names and list(map(str, names))
-
-
 def _read_folder(folder: Path) -> Weights:
-    """One of our exports, or a folder of timm's or transformers'."""
+    """Read one of our exports, or a folder of timm's or transformers'."""
     described, file = read_description(folder), folder / "model.safetensors"
     if not described and (folder / "config.json").exists():
         raise ModelError(f"Cannot read {folder / 'config.json'}.")
@@ -193,15 +196,8 @@ def _read_transformers(name: str) -> Weights:
     return Weights(name, tensors, classes, {"pretrained_cfg": describe_processor(name, required=False)})
 
 
-def not_timms(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is not in timm's format. For a transformers model, name it transformers:{name.partition(':')[2]} "
-        "in --cfg or DISTILL.TEACHER."
-    )
-
-
 def checksums_hold(file: Path | BinaryIO) -> bool:
-    """A checkpoint is a zip file. torch writes its checksums, but does not check them when it loads."""
+    """Check the checksums of a checkpoint's zip file. torch writes them, but does not check them when it loads."""
     try:
         with zipfile.ZipFile(file) as archive:
             return archive.testzip() is None
@@ -212,17 +208,14 @@ def checksums_hold(file: Path | BinaryIO) -> bool:
 
 
 def _is_damage(error: Exception) -> bool:
-    """Damaged bytes can make a reader raise nearly anything.
-
-    A failing disk or a lack of memory is not the file's fault.
-    """
+    """Return whether the file is at fault, not the disk or memory. Damage can make a reader raise nearly anything."""
     if isinstance(error, OSError):
         return error.errno in (None, errno.EINVAL)  # EINVAL comes from a seek to a damaged offset.
     return not isinstance(error, MemoryError) and "can't allocate memory" not in str(error)
 
 
 def _read_pickle(path: Path) -> dict[str, Any]:
-    """Unpickles only tensors and plain data."""
+    """Unpickle only tensors and plain data."""
     with open(path, "rb") as file:
         try:
             with torch.serialization.safe_globals(_HARMLESS_CLASSES):
@@ -243,15 +236,19 @@ def _read_pickle(path: Path) -> dict[str, Any]:
 
 
 def _read_safetensors(path: Path, described: dict[str, Any]) -> Weights:
+    ours = described.get("vitkiln") or {}
     try:
-        ours = described.get("vitkiln") or {}
-        if "preprocessing" in ours:  # It is in transformers' format, in which `pretrained_cfg` would mean a timm model.
-            model = read_folder(path.parent)
+        if "preprocessing" in ours:
+            # It is in transformers' format, and only that library knows how the file's names become its modules'.
+            tensors, _ = read_pretrained(str(path.parent))
             described["pretrained_cfg"] = ours["preprocessing"]
-        tensors = standardised(model.state_dict() if "preprocessing" in ours else load_file(path), ours.get("units"))
-        return _find_weights({**described, "model": tensors, "classes": described.get("label_names")}, str(path))
+        else:
+            tensors = load_file(path)
+        if "units" in ours:
+            tensors = unfold_units(tensors, ours["units"])
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise ModelError(f"Cannot read {path}: {error}") from None
+    return _find_state_dict({**described, "model": tensors, "classes": described.get("label_names")}, str(path))
 
 
 def _read_onnx(path: Path) -> Weights:
@@ -265,8 +262,8 @@ def _read_onnx(path: Path) -> Weights:
     return Weights(str(path), {}, described["label_names"] or None, contents, model=model)
 
 
-def _find_weights(contents: dict[str, Any], origin: str) -> Weights:
-    """A state dict may be the whole file, or lie under one of the usual names."""
+def _find_state_dict(contents: dict[str, Any], origin: str) -> Weights:
+    """Take the state dict from a file's contents. It may be all of them, or lie under one of the usual names."""
     state = next((contents[name] for name in ("model", "state_dict") if isinstance(contents.get(name), dict)), contents)
     if not any(isinstance(value, torch.Tensor) for value in state.values()):  # Under other names, they become prefixes.
         inner = {outer: value for outer, value in state.items() if isinstance(value, dict)}

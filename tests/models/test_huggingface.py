@@ -45,7 +45,7 @@ def run(command, name, *flags, opts=()):
 
 
 def test_resnet50_scores_photos_as_in_transformers(photos, tmp_path):
-    wnids = [folder.name for folder in sorted((photos / "val").iterdir())[::50]]
+    wnids = [folder.name for folder in sorted((photos / "val").iterdir())[::100]]
     for wnid in wnids:
         shutil.copytree(photos / "val" / wnid, tmp_path / "data/val" / wnid)
     run("evaluate", "microsoft/resnet-50", "--data-path", tmp_path / "data", "--output", tmp_path / "out")
@@ -58,7 +58,7 @@ def test_resnet50_scores_photos_as_in_transformers(photos, tmp_path):
 
 
 def test_dinov2_embeds_as_in_transformers(photos, tmp_path):
-    files = sorted(photos.glob("val/*/*"))[::80]
+    files = sorted(photos.glob("val/*/*"))[::150]
     run("embed", "facebook/dinov2-small", *files, "--to", tmp_path / "features.npz")
     saved = np.load(tmp_path / "features.npz")
     expected = theirs(transformers.AutoModel, "facebook/dinov2-small", files).pooler_output

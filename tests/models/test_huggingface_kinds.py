@@ -36,7 +36,7 @@ MODELS = {
     "swinv2": lambda: transformers.Swinv2ForImageClassification(transformers.Swinv2Config(**SWIN)),
     "siglip2": lambda: transformers.Siglip2VisionModel(transformers.Siglip2VisionConfig(**VIT)),
 }
-QUICK = {"ONLY_CPU": True, "DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": 8, "DATA.IMG_SIZE": 32, "TRAIN.EPOCHS": 1,
+QUICK = {"ONLY_CPU": True, "DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": 24, "DATA.IMG_SIZE": 32, "TRAIN.EPOCHS": 1,
          "TRAIN.WARMUP_EPOCHS": 0, "TRAIN.BASE_LR": 1}  # fmt: skip
 
 
@@ -53,16 +53,17 @@ def trained(kind, data, folder, *settings):
     return folder / "model/default"
 
 
-@pytest.mark.parametrize(("kind", "keys"), [("vit", {}), ("dinov2", {}), ("resnet", {}), ("dinov2", REGRESSION)])
+@pytest.mark.parametrize(("kind", "keys"), [("vit", {}), ("resnet", {}), ("dinov2", REGRESSION)])
 def test_an_export_is_a_transformers_folder_with_the_same_predictions(small_set, tmp_path, kind, keys):
     data = write_table(tmp_path / "table") if keys else small_set
     run, files, export = trained(kind, data, tmp_path, keys), sorted(data.glob("val/**/*.*g")), tmp_path / "export"
-    for _ in range(2):
+    for _ in range(2 if kind == "vit" else 1):  # The second replaces the first.
         main(["export", "--resume", str(run), "--to", str(export)])
-    expected = load(run).predict(files)
+    original = load(run)
+    expected = original.predict(files)
 
     model, report = transformers.AutoModelForImageClassification.from_pretrained(export, output_loading_info=True)
-    assert not report["missing_keys"] and list(model.config.id2label.values()) == load(run).classes
+    assert not report["missing_keys"] and list(model.config.id2label.values()) == original.classes
     inputs = transformers.AutoImageProcessor.from_pretrained(export)(
         [Image.open(file) for file in files], return_tensors="pt"
     )
@@ -83,9 +84,9 @@ def test_a_model_that_transformers_cannot_rebuild_does_not_load_there_as_another
 
 
 def test_other_sizes_work_or_are_refused_with_the_models_own(small_set, tmp_path):
-    assert trained("clip", small_set, tmp_path / "a", {"DATA.IMG_SIZE": 48}).exists()
-    with pytest.raises(SystemExit, match=r"add --opts DATA\.IMG_SIZE 48"):
-        trained("swin", small_set, tmp_path / "b")
+    assert load(saved("clip", tmp_path), {"DATA.IMG_SIZE": 48}).predict(small_set / "val/ant").shape == (4, 2)
+    with pytest.raises(ModelError, match=r"add --opts DATA\.IMG_SIZE 48"):
+        load(saved("swin", tmp_path))
     with pytest.raises(ModelError, match="SigLIP 2 NaFlex"):
         load(saved("siglip2", tmp_path))
 

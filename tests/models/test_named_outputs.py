@@ -8,21 +8,22 @@ from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
 from vitkiln.utils.errors import ModelError
 
 # Among them: two heads, a norm inside the head, a hidden layer before it, and a convolution as the head.
-NAMES = [
-    "test_resnet",
-    "test_vit",
-    "deit_tiny_distilled_patch16_224",
-    "repvit_m0_9",
-    "mobilenetv3_small_050",
-    "dla46_c",
-]
+ONE_BLOCK = {"img_size": 64, "depth": 1}
+MODELS = {
+    "test_resnet": {},
+    "test_vit": ONE_BLOCK,
+    "deit_tiny_distilled_patch16_224": ONE_BLOCK,
+    "repvit_m0_9": {"depth": (1, 1, 1, 1)},
+    "mobilenetv3_small_050": {},
+    "dla46_c": {},
+}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_one_pass_gives_the_logits_and_timms_own_features(name):
-    model = timm.create_model(name, num_classes=7)
-    samples = torch.randn(2, *model.pretrained_cfg["input_size"])
+    model = timm.create_model(name, num_classes=7, **MODELS[name])
+    samples = torch.randn(2, 3, 64, 64)
     model(samples)  # Batch norm now has statistics that change its input.
     passes = []
     model.eval().register_forward_hook(lambda *_: passes.append(1))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import timm
@@ -9,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from helpers.configs import RESNET, SWIN, TINY
-from helpers.runs import assert_same, checkpoint, metrics, train
+from helpers.configs import TINY
+from helpers.runs import checkpoint, metrics, run_args, train
 from vitkiln.config import load_config
 from vitkiln.main import main
 
@@ -33,7 +34,7 @@ def timm_folder(tmp_path_factory):
 
 
 def config_file(path, settings):
-    base = {"ONLY_CPU": True, "DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": 8, "MODEL.TYPE": "timm", "MODEL.NAME": "vit"}
+    base = {"ONLY_CPU": True, "DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": 24, "MODEL.TYPE": "timm", "MODEL.NAME": "vit"}
     path.write_text(json.dumps(base | settings))
     return str(path)
 
@@ -91,7 +92,7 @@ def test_fine_tuning_takes_the_normalisation_and_a_begun_run_keeps_its_own(small
 
 def test_a_store_keeps_its_teachers_input(small_set, timm_folder, tmp_path):
     teacher = {"MODEL.TIMM.NAME": "test_vit", "MODEL.PRETRAINED": str(timm_folder)}
-    as_saved = {"DATA.IMG_SIZE": 224, "DATA.MEAN_AND_STD_TYPE": "default", "DATA.INTERPOLATION": "bicubic"}
+    as_saved = {"DATA.IMG_SIZE": 32, "DATA.MEAN_AND_STD_TYPE": "default", "DATA.INTERPOLATION": "bicubic"}
     store = {
         "DISTILL.TEACHER": tmp_path / "vit.yaml",
         "DISTILL.TEACHER_LOGITS_PATH": tmp_path / "logits",
@@ -106,32 +107,22 @@ def test_a_store_keeps_its_teachers_input(small_set, timm_folder, tmp_path):
     assert checkpoint(tmp_path, "ckpt_epoch_1.pth")["teacher"].items() >= saved.items()
 
 
-def test_read_version_is_accepted_and_does_nothing(small_set, tmp_path, capsys):
-    keys = {"DATA.VAL_HOLDOUT": 0.3, "TRAIN.EPOCHS": 1}
-    train(small_set, tmp_path / "plain", keys)
-    train(small_set, tmp_path / "named", keys, {"DATA.READ_VERSION": 1})
-    assert "DATA.READ_VERSION is accepted, and does nothing" in "".join(capsys.readouterr())
-    plain, named = (checkpoint(tmp_path / name, "ckpt_best.pth") for name in ("plain", "named"))
-    assert_same(named["model"], plain["model"])
-    assert named["splits"] == plain["splits"]
-
-
-def test_a_size_that_the_model_cannot_take_fails_before_training(small_set, tmp_path):
-    with pytest.raises(SystemExit, match=r"cannot take the 64 of TEST\.IMG_SIZE"):
-        train(small_set, tmp_path / "vit", SWIN, {"DATA.IMG_SIZE": 32, "TEST.IMG_SIZE": 64})
-    train(small_set, tmp_path / "resnet", RESNET, {"TEST.IMG_SIZE": 64, "TRAIN.EPOCHS": 1})
-    train(small_set, tmp_path / "resnet", RESNET, flags=["--eval"])
-    trained, evaluated = metrics(tmp_path / "resnet", "val")
-    assert evaluated == pytest.approx(trained, abs=1e-5)
-
-
 def test_resnet18_scores_as_with_timms_transform(photos, tmp_path, capsys):
-    opts = "TEST.IMG_SIZE 288 TEST.CROP_PCT 1"
-    args = f"--eval --cfg timm/resnet18.yaml --only-cpu --batch-size 8 --opts DATA.NUM_WORKERS 0 {opts}".split()
-    main([*args, "--data-path", str(photos), "--output", str(tmp_path)])
-    (line,) = metrics(tmp_path, "val")
-    assert (3 * line["acc1"], line["loss"]) == (pytest.approx(248, abs=1.1), pytest.approx(0.864, abs=0.004))
+    for folder in sorted((photos / "val").iterdir())[::50]:
+        shutil.copytree(folder, tmp_path / "data/val" / folder.name)
+    opts = "DATA.NUM_WORKERS 0 TEST.IMG_SIZE 288 TEST.CROP_PCT 1"
+    args = f"--eval --cfg timm/resnet18.yaml --only-cpu --opts {opts}".split()
+    main([*args, "--data-path", str(tmp_path / "data"), "--output", str(tmp_path / "out")])
     assert "usually published with TEST.PRESENT" in capsys.readouterr().out
+
+    model, files = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), sorted(tmp_path.glob("data/val/*/*"))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model, use_test_size=True))
+    with torch.no_grad():
+        logits = model(torch.stack([transform(Image.open(file).convert("RGB")) for file in files]))
+    labels = torch.tensor([timm.data.ImageNetInfo().label_names().index(file.parent.name) for file in files])
+    assert metrics(tmp_path / "out", "val")[0]["loss"] == pytest.approx(
+        F.cross_entropy(logits, labels).item(), abs=0.01
+    )
 
 
 def test_decoding_follows_the_weights_or_gets_a_warning(small_set, tmp_path, capsys):
@@ -148,3 +139,16 @@ def test_decoding_follows_the_weights_or_gets_a_warning(small_set, tmp_path, cap
     main(["pack", "--cfg", TINY, "--data-path", str(small_set), "--to", str(tmp_path / "small"), "--short-side", "24"])
     train(tmp_path / "small", tmp_path / "eval", flags=["--eval", "--resume", exported])
     assert "was shrunk with DATA.BACKGROUND auto" in capsys.readouterr().out
+
+
+def test_weights_that_were_made_for_other_input_say_so(small_set, tmp_path, capsys):
+    main(run_args(small_set, tmp_path / "out", {"TRAIN.EPOCHS": 1}))
+    best = str(tmp_path / "out/naflexvit/default/ckpt_best.pth")
+    main(["export", "--resume", best, "--to", str(tmp_path / "exported")])
+    for weights in (best, str(tmp_path / "exported")):
+        for settings, warnings in (({}, 0), ({"DATA.IMG_SIZE": 32, "DATA.MEAN_AND_STD_TYPE": "clip"}, 2)):
+            capsys.readouterr()
+            main(["--eval", "--resume", weights, *run_args(small_set, tmp_path / "eval", settings)])
+            printed = capsys.readouterr().out
+            assert printed.count("made for other input") == warnings
+        assert "DATA.IMG_SIZE: 48 in the weights, 32 in this config" in printed

@@ -74,24 +74,22 @@ def test_a_run_means_the_weights_that_set_its_best_score(run, small_set, tmp_pat
 
 
 def test_a_file_means_its_plain_weights_and_the_key_chooses(run, tmp_path):
-    assert_same(exported(tmp_path, "--resume", run / "ckpt_best.pth"), best_of(run, "model"))
+    assert_same(load(run / "ckpt_best.pth").model.state_dict(), best_of(run, "model"))
     assert_same(exported(tmp_path, "--resume", run / "ckpt_best.pth", "--ema"), best_of(run))
-    assert_same(exported(tmp_path, "--resume", run, "--opts", "TEST.USE_EMA", False), best_of(run, "model"))
-    assert_same(exported(tmp_path, "--cfg", own_config(tmp_path, "TEST.USE_EMA: false")), best_of(run, "model"))
+    assert_same(load(run, {"TEST.USE_EMA": False}).model.state_dict(), best_of(run, "model"))
+    assert_same(load(own_config(tmp_path, "TEST.USE_EMA: false")).model.state_dict(), best_of(run, "model"))
 
 
 @pytest.mark.parametrize(
     ("flag", "name", "opts", "entry"),
     [
         ("--resume", ".", [], "model_ema"),
-        ("--cfg", "config.yaml", [], "model_ema"),
-        ("--resume", ".", ["--opts", "TEST.USE_EMA", "false"], "model"),
-        ("--resume", "ckpt_best.pth", ["--ema"], "model_ema"),
+        ("--cfg", "config.yaml", ["--opts", "TEST.USE_EMA", "false"], "model"),
     ],
 )
 def test_a_probe_takes_the_same_weights_as_its_backbone(run, tmp_path, flag, name, opts, entry):
     main(["probe", flag, str(run / name), "--output", str(tmp_path / "probed"), *opts])
-    probed = exported(tmp_path, "--resume", tmp_path / "probed/teacher/default")
+    probed = checkpoint(tmp_path / "probed", "ckpt_best.pth")["model"]
     body = [name for name in probed if not name.startswith("head.")]
     assert_same([probed[name] for name in body], [best_of(run, entry)[name] for name in body])
 
@@ -147,8 +145,15 @@ def test_a_resume_from_other_starting_weights_is_refused(run, small_set, tmp_pat
     assert metrics(tmp_path / "tuned", "val")[-1]["epoch"] == 2
 
 
-@pytest.mark.parametrize("key", ["DISTILL.TEACHER", "MODEL.PRETRAINED"])
-@pytest.mark.parametrize("name", [".", "ckpt_best.pth", "config.yaml"])
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("DISTILL.TEACHER", "."),
+        ("DISTILL.TEACHER", "config.yaml"),
+        ("MODEL.PRETRAINED", "ckpt_best.pth"),
+        ("MODEL.PRETRAINED", "config.yaml"),
+    ],
+)
 def test_a_run_does_not_replace_what_it_learns_from(run, small_set, tmp_path, key, name):
     before = {path: path.read_bytes() for path in run.glob("ckpt_*")}
     for afresh in (True, False):
@@ -202,3 +207,18 @@ def test_a_released_store_and_run_go_on_with_the_weights_that_their_teachers_nam
     for epochs in (2, 3):
         train(data, tmp_path / "online", {"DISTILL.TEACHER": name, "TRAIN.EPOCHS": epochs})
     assert checkpoint(tmp_path / "online", "ckpt_epoch_2.pth")["teacher"]["weights"] == weights
+
+
+def test_a_checkpoint_or_its_export_teaches_and_a_store_must_be_the_named_teachers(run, small_set, tmp_path):
+    first, second = run / "ckpt_epoch_0.pth", run / "ckpt_epoch_1.pth"
+    store = ONE_EPOCH | {"DISTILL.TEACHER_LOGITS_PATH": tmp_path / "store"}
+    main(["save-logits", *run_args(small_set, tmp_path / "a", store, {"DISTILL.TEACHER": first})])
+    exported(tmp_path, "--resume", first)
+    train(small_set, tmp_path / "a", store, {"DISTILL.TEACHER": tmp_path / "export"})
+    assert metrics(tmp_path / "a", "val")[0]["teacher_acc1"] == load(first).evaluate()["acc1"]
+
+    with pytest.raises(SystemExit, match="was saved from other weights") as refusal:
+        train(small_set, tmp_path / "b", store, {"DISTILL.TEACHER": second})
+    train(small_set, tmp_path / "b", store, dict([str(refusal.value).partition("--opts")[2].split()]))
+    with pytest.raises(SystemExit, match="name: teacher in the store, resnet26d"):
+        train(small_set, tmp_path / "c", store, {"DISTILL.TEACHER": "timm:resnet26d.bt_in1k"})

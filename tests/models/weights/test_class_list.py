@@ -6,7 +6,7 @@ from helpers.configs import RESNET, tiny_config
 from helpers.images import write_folders
 from helpers.runs import assert_same, checkpoint, metrics, train
 from vitkiln.models import build_model
-from vitkiln.models.weights.load import read_class_list
+from vitkiln.models.weights.read import read_class_list
 from vitkiln.utils.errors import ModelError
 
 ORDER = sorted(map(str, range(12)))

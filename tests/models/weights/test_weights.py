@@ -11,8 +11,8 @@ from timm.data.naflex_transforms import patchify_image
 from torch import nn
 from yacs.config import CfgNode
 
-from helpers.configs import NAFLEX, SWIN, SWINV2, TINY_VIT, tiny_config
-from helpers.runs import checkpoint, metrics, run_args
+from helpers.configs import NAFLEX, RESNET, SWIN, SWINV2, TINY_VIT, tiny_config
+from helpers.runs import assert_same, checkpoint, metrics, run_args
 from vitkiln.data.labels.class_names import imagenet_wnids
 from vitkiln.main import main
 from vitkiln.models import ModelError, build_model
@@ -59,14 +59,21 @@ def test_original_checkpoints_give_the_same_outputs(tmp_path, settings, caplog):
 
 
 def test_an_original_checkpoint_is_evaluated_and_resumed(small_set, tmp_path):
-    main(run_args(small_set, tmp_path / "ours", TINY_VIT, {"TRAIN.EPOCHS": 1}))
+    main(run_args(small_set, tmp_path / "ours", TINY_VIT, {"TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 48}))
     model = model_of(TINY_VIT, {"MODEL.NUM_CLASSES": 3})
     model.load_state_dict(checkpoint(tmp_path / "ours", "ckpt_epoch_0.pth")["model"])
     save_file(model.state_dict(), tmp_path / "plain.safetensors")
     for path in (tmp_path / "plain.safetensors", save_original(tmp_path / "theirs.pth", model)):
-        main(["--eval", "--resume", str(path), *run_args(small_set, tmp_path / "eval", TINY_VIT)])
+        main(
+            [
+                "--eval",
+                "--resume",
+                str(path),
+                *run_args(small_set, tmp_path / "eval", TINY_VIT, {"DATA.BATCH_SIZE": 48}),
+            ]
+        )
         assert metrics(tmp_path / "eval", "val")[-1]["loss"] == metrics(tmp_path / "ours", "val")[0]["loss"]
-    main(["--resume", str(path), *run_args(small_set, tmp_path / "on", TINY_VIT)])
+    main(["--resume", str(path), *run_args(small_set, tmp_path / "on", TINY_VIT, {"DATA.BATCH_SIZE": 48})])
     assert {line["epoch"] for line in metrics(tmp_path / "on", "train")} == {1}
 
 
@@ -197,3 +204,27 @@ def test_wrong_files_are_errors(tmp_path, small_set):
     deeper = {"MODEL.TINY_VIT.DEPTHS": [1, 1, 3, 1], "MODEL.RESUME": tmp_path / "tiny.pth"}
     with pytest.raises(SystemExit, match=r"another shape: stages\.2\.blocks\.2"):
         main(["--eval", *run_args(small_set, tmp_path, TINY_VIT, deeper)])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: {
+            "state_dict": {f"model.{name}": value for name, value in state.items()} | {"loss.w": torch.ones(2)}
+        },
+        lambda state: {f"net.module._orig_mod.{name}": value for name, value in state.items()},
+        lambda state: {
+            "model_state_dict": state,
+            "ema": {name: value * 0 for name, value in state.items()},
+            "epoch": 3,
+        },
+    ],
+)
+def test_weights_load_from_under_any_prefix(tmp_path, wrap):
+    keys = RESNET | {"MODEL.NUM_CLASSES": 3, "MODEL.PRETRAINED": tmp_path / "last.ckpt"}
+    state = timm.create_model("test_resnet", num_classes=3).state_dict()
+    torch.save(wrap(state), tmp_path / "last.ckpt")
+    assert_same(build_model(tiny_config("", keys)).state_dict(), state)
+    torch.save({"student": state, "teacher": state}, tmp_path / "last.ckpt")
+    with pytest.raises(ModelError, match="more than once"):
+        build_model(tiny_config("", keys))

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from helpers.configs import NAFLEX, tiny_config
+from helpers.configs import NAFLEX, TINY_VIT, tiny_config
 from vitkiln.data import build_loader
 from vitkiln.models import ModelError, build_model
 
@@ -26,10 +26,10 @@ def test_default_tiny_vit_is_the_21m():
     [
         {**NAFLEX, "DATA.NAFLEX.PATCH_SIZE_CHOICES": [4, 12], "MODEL.NAFLEXVIT.GLOBAL_POOL": "map"},
         {**NAFLEX, "MODEL.NAFLEXVIT.GLOBAL_POOL": "token", "DATA.IN_CHANS": 1, "TRAIN.USE_CHECKPOINT": True},
-        {"MODEL.TYPE": "tiny_vit", "MODEL.TINY_VIT.IN_CHANS": 1, "MODEL.TINY_VIT.DEPTHS": [1, 1, 1, 1]},
+        TINY_VIT | {"MODEL.TINY_VIT.IN_CHANS": 1},
         by_name("test_resnet"),
         by_name("test_vit"),
-        {**by_name("dla34"), "DATA.IMG_SIZE": 64},
+        {**by_name("dla46_c"), "DATA.IMG_SIZE": 32},
         {**NAFLEX, **by_name("vit_tiny_patch16_224"), "DATA.NAFLEX.PATCH_SIZE": 16, "MODEL.TIMM.ARGS.depth": 1},
     ],
 )

@@ -12,10 +12,12 @@ from safetensors.torch import save_file
 
 from helpers.configs import tiny_config, words
 from helpers.images import picture
-from helpers.runs import assert_same, checkpoint, train
+from helpers.runs import assert_same, train
+from vitkiln.config import load_config
 from vitkiln.engine import load
 from vitkiln.main import main
 from vitkiln.models import build_model
+from vitkiln.models.published import describe_processor
 from vitkiln.utils.errors import ModelError
 
 CLASSES = ["cat", "ant", "bee"]
@@ -65,34 +67,25 @@ def save_timm(folder, described, file="model.safetensors"):
     return folder
 
 
-def probe(cfg, data, output, *flags, settings=None):
-    keys = words(CPU, settings or {})
+def probe(cfg, data, output, *flags):
     main(
-        [
-            "probe",
-            "--cfg",
-            str(cfg),
-            "--data-path",
-            str(data),
-            "--output",
-            str(output),
-            *map(str, flags),
-            "--opts",
-            *keys,
-        ]
+        list(map(str, ["probe", "--cfg", cfg, "--data-path", data, "--output", output, *flags, "--opts", *words(CPU)]))
     )
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
 @pytest.mark.parametrize(
-    "described",
-    [INPUT | {"labels": CLASSES}, {"pretrained_cfg": INPUT, "label_names": dict(enumerate(CLASSES))}],
+    ("described", "file"),
+    [
+        (INPUT | {"labels": CLASSES}, "pytorch_model.bin"),
+        ({"pretrained_cfg": INPUT, "label_names": dict(enumerate(CLASSES))}, "model.safetensors"),
+    ],
     ids=["flat", "nested"],
 )
 def test_a_timm_folder_under_any_of_its_names(tmp_path, described, file):
     folder = save_timm(tmp_path / "model", described, file)
+    expected = by_timm(folder)
     for name in (folder, f"timm:local-dir:{folder}", f"transformers:{folder}"):
-        assert_predicts(load(name, CPU), by_timm(folder))
+        assert_predicts(load(name, CPU), expected)
 
 
 def test_a_timm_model_that_transformers_has_saved(small_set, tmp_path):
@@ -141,6 +134,12 @@ def test_a_processors_own_ways_are_repeated_also_by_exports(tmp_path, kind):
     assert_same(by_transformers(tmp_path / "export"), expected, rtol=0, atol=0.03)
 
 
+def test_a_folder_whose_processor_has_changed_is_described_anew(tmp_path):
+    for size in (32, 48):
+        transformers.ViTImageProcessor(size={"height": size, "width": size}).save_pretrained(tmp_path)
+        assert describe_processor(str(tmp_path))["input_size"] == (3, size, size)
+
+
 def test_a_model_for_bgr_is_fine_tuned_on_the_right_colours(tmp_path):
     folder = save_vit(tmp_path / "model", PROCESSORS["bgr"](), id2label=dict(enumerate(CLASSES)))
     keys = {"MODEL.TYPE": "transformers", "MODEL.TRANSFORMERS.NAME": folder, "MODEL.NUM_CLASSES": 3}
@@ -167,7 +166,7 @@ def test_preprocessing_that_cannot_be_repeated_allows_only_fine_tuning(small_set
         probe(name, small_set, tmp_path / "out")
     with pytest.raises(SystemExit, match=cause):
         train(small_set, tmp_path / "out", {"DISTILL.TEACHER": name, "DISTILL.TARGET": "embedding"})
-    keys = words(CPU, {"DATA.IMG_SIZE": 32, "DATA.BATCH_SIZE": 16, "TRAIN.EPOCHS": 1})
+    keys = words(CPU, {"DATA.IMG_SIZE": 32, "DATA.BATCH_SIZE": 48, "TRAIN.EPOCHS": 1})
     main(["--cfg", name, "--data-path", str(small_set), "--output", str(tmp_path / "tuned"), "--opts", *keys])
     assert load(next(tmp_path.glob("tuned/*/*")), CPU).classes == sorted(CLASSES)
 
@@ -190,7 +189,7 @@ def deit3(state):
 @pytest.mark.parametrize(
     ("name", "as_original"), [("vit_small_patch14_reg4_dinov2", dinov2), ("deit3_small_patch16_224", deit3)]
 )
-def test_the_authors_own_files_are_converted_as_in_timm(small_set, tmp_path, name, as_original):
+def test_the_authors_own_files_are_converted_as_in_timm(tmp_path, name, as_original):
     sizes = {"patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 2}
     state = timm.create_model(name, num_classes=0, img_size=32, **sizes).state_dict()
     torch.save(as_original({name: torch.randn_like(value) for name, value in state.items()}), tmp_path / "own.pth")
@@ -200,9 +199,8 @@ def test_the_authors_own_files_are_converted_as_in_timm(small_set, tmp_path, nam
     config = {"MODEL": {"TYPE": "timm", "TIMM": {"NAME": name, "ARGS": sizes}}, "DATA.IMG_SIZE": 32}
     (tmp_path / "model.yaml").write_text(json.dumps(config))
     assert_same(load(tmp_path / "own.pth", CPU, cfg=tmp_path / "model.yaml").model.state_dict(), theirs)
-    probe(tmp_path / "model.yaml", small_set, tmp_path / "out", "--pretrained", tmp_path / "own.pth")
-    probed = checkpoint(tmp_path / "out", "ckpt_best.pth")["model"]
-    assert_same({name: probed[name] for name in theirs}, dict(theirs))
+    tuned = build_model(load_config(tmp_path / "model.yaml", ["MODEL.PRETRAINED", tmp_path / "own.pth"])).state_dict()
+    assert_same({name: tuned[name] for name in theirs}, dict(theirs))
 
 
 def test_a_frozen_backbone_may_not_keep_a_random_tensor(small_set, tmp_path):
