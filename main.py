@@ -51,8 +51,7 @@ def run(args: Namespace) -> None:
 
     from vitkiln.engine.checkpoint.stored_config import config_from_weights
     from vitkiln.engine.training.faults import check_same_config
-    from vitkiln.models.timm_models import as_timm_if_wrapped
-    from vitkiln.models.weights.names import run_folder
+    from vitkiln.models.weights.names import as_timm_if_wrapped, run_folder
     from vitkiln.models.weights.read import WeightsReader
     from vitkiln.scripts.job import Job
     from vitkiln.utils.distributed import process_group

@@ -27,7 +27,7 @@ from benchmarks.runs import Run, execute_all, mean_and_each, seeded
 from benchmarks.small_model import BACKBONE, MOBILE, linked, with_wrong_labels
 from vitkiln.config import load_config
 from vitkiln.data import ImageDataset, build_loader
-from vitkiln.data.resolve import open_as_given
+from vitkiln.data.resolve import open_data
 from vitkiln.data.sources.identity import NO_MATCH, with_ids
 from vitkiln.data.sources.index import IDENTITY
 from vitkiln.data.store.manifest import IMAGE_COUNT, MANIFEST
@@ -89,7 +89,7 @@ def config_of(root: Path, with_store: bool) -> Any:
 def generate_store(root: Path) -> None:
     """Each top-up added 1% of the images, and found 0.1% gone. The records are holes in sparse files."""
     config, folder, generator = config_of(root, True), root / "store", np.random.default_rng(0)
-    dataset = open_as_given(config, trains=True).train
+    dataset = open_data(config, trains=True).train
     assert isinstance(dataset, ImageDataset)
     count, step = len(dataset), len(dataset) // 100
     match = generator.permutation(np.append(np.arange(count), np.full(step, NO_MATCH))).astype(np.int32)

@@ -27,9 +27,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also 
 from benchmarks.runs import Run, execute_all, mean_and_each
 from vitkiln.config import load_config
 from vitkiln.data import build_loader
+from vitkiln.data.store.outputs import PATCHES
 from vitkiln.data.store.patches import Projection, patch_record_type
 from vitkiln.engine import load
-from vitkiln.models.outputs import PATCHES, outputs_of
+from vitkiln.models.outputs import outputs_of
 
 TEACHER, TEACHER_SIZE, RECIPE = "transformers:facebook/dinov2-small", 168, "distill/patches.yaml"
 STUDENT = {"MODEL.FACTORY": "benchmarks.patches:six_layers", "MODEL.TIMM.PRETRAINED": False, "MODEL.NAME": "six_layers"}

@@ -29,9 +29,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also 
 from benchmarks.peers import Job, timms
 from benchmarks.timing import compare, config_for, repeat_photos, set_epoch, spread, synthetic_photos
 from vitkiln.data import build_loader
+from vitkiln.engine.advice import LoopAdvice
 from vitkiln.engine.device import Precision, build_precision, kernel_settings, place_model, use_channels_last
 from vitkiln.engine.tasks.classification import Classification
-from vitkiln.engine.training.loop import Loop
+from vitkiln.engine.training.loop import Loop, LoopSettings
 from vitkiln.engine.training.optimizer import build_optimizer, build_scheduler
 from vitkiln.engine.training.state import Best, TrainState
 from vitkiln.models import build_model
@@ -70,7 +71,9 @@ def our_epochs(config: CfgNode, precision: Precision, metrics: Metrics) -> Calla
     loader: Any = build_loader(config)[2]
     model, task = place_model(config, precision, None), Classification()
     state = TrainState(model, None, build_optimizer(config, model), precision.scaler(), loader, Best(*task.best_metric))
-    loop = Loop(config, state, task, build_scheduler(config, state.optimizer, loader.sampler.epoch_length), precision)
+    scheduler = build_scheduler(config, state.optimizer, loader.sampler.epoch_length)
+    advice = LoopAdvice(task, has_random_head=True)
+    loop = Loop(LoopSettings.from_config(config), state, task, scheduler, precision, advice)
 
     def run(epoch: int) -> int:
         state.start_epoch(2 * epoch)  # Never the next epoch, which the workers have read ahead between turns.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, set_value
+from vitkiln.config import config_values, set_value
 from vitkiln.data.augment.views import SMALL_IMAGE, Recipe
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
@@ -20,16 +20,16 @@ from vitkiln.data.loading.loader import SEGMENTS, EvalLoader, Loader, TrainLoade
 from vitkiln.data.loading.parts import BatchPart, Prompts, RequiredLabels, StoredLogits, TeacherInput, TextPart
 from vitkiln.data.loading.prefetch import default_device
 from vitkiln.data.loading.workers import LoaderOptions, start_method_for
-from vitkiln.data.migrations.splits import split_of_state
+from vitkiln.data.migrations.splits import split_of_loader_state
 from vitkiln.data.pack.cache import CachedImages, with_decoded_cache
 from vitkiln.data.render.canvas import NAMED_STATISTICS, InputFormat, Normalisation
 from vitkiln.data.render.frames import EvalCrop
-from vitkiln.data.resolve import SETTLED_BY_DATA, follow_store, open_as_given
+from vitkiln.data.resolve import SETTLED_BY_DATA, follow_store, open_data
 from vitkiln.data.sampling.buckets import BucketEvalSampler, Buckets, BucketStepSampler, bucket_shapes
 from vitkiln.data.sampling.plan import EpochOrder, ShapeSchedule, StepKind, naflex_step_kinds
 from vitkiln.data.sampling.samplers import EvalSampler, StepSampler, SweepSampler
 from vitkiln.data.shapes import Patches, Shape, Square
-from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier, leave_out_trained
+from vitkiln.data.splits.spec import NEW_RUN, DataSpec, PreviousRun
 from vitkiln.data.store.store import LogitStore, open_store
 from vitkiln.utils.config.rules import REGRESSION_AUGMENTATION
 from vitkiln.utils.distributed import rank_and_world
@@ -97,16 +97,15 @@ def build_loader(
     trains = not (config.EVAL_MODE or config.THROUGHPUT_MODE)
     followed, stored_classes = follow_store(config)
 
-    def build(earlier: Earlier, state: dict[str, Any] | None) -> tuple[Any, Images, Any, EvalLoader]:
+    def build(previous: PreviousRun, state: dict[str, Any] | None) -> tuple[Any, Images, Any, EvalLoader]:
         own_sets, fixed = (dataset_train, dataset_val), stored_classes or classes
-        opened = open_as_given(followed, fixed, *own_sets, trains=trains, earlier=earlier)
+        opened = open_data(followed, fixed, *own_sets, trains=trains, previous=previous)
         inspected = opened.inspected()
         if not trains and inspected.config.DATA.WHITE_LEVEL != followed.DATA.WHITE_LEVEL:
             with suppress(DataError), muted():  # Validation alone may use fewer bits than training did.
-                whole = open_as_given(followed, fixed, *own_sets, trains=True).inspected(DECODING_KEYS)
+                whole = open_data(followed, fixed, *own_sets, trains=True).inspected(DECODING_KEYS)
                 inspected = opened.inspected(recorded={WHITE_LEVEL: whole.config.DATA.WHITE_LEVEL})
-        resolved, train, val, earlier = inspected
-        val, settled = leave_out_trained(val, earlier.history, config, earlier), SCHEMA.flatten(resolved)
+        train, val, settled = inspected.train, inspected.without_trained(), config_values(inspected.config)
         for name in (*SETTLED_BY_DATA, *REGRESSION_AUGMENTATION):
             set_value(config, name, settled[name])
         if train is None:
@@ -117,12 +116,13 @@ def build_loader(
 
     def take_split_of(state: dict[str, Any]) -> None:
         """Switch to the split that a state was saved with. The caller holds the loaders, so they change in place."""
-        earlier = split_of_state(state, followed, dataset_train is not None or bool(config.DATA.FACTORY))
-        if earlier and describe_images((rebuilt := build(earlier, state))[0]) == state["plan"]["training images"]:
+        has_own_data = dataset_train is not None or bool(config.DATA.FACTORY)
+        previous = split_of_loader_state(state, DataSpec.from_config(followed), has_own_data)
+        if previous and describe_images((rebuilt := build(previous, state))[0]) == state["plan"]["training images"]:
             for old, new in zip(built, rebuilt, strict=True):
                 vars(old).update(vars(new))
 
-    train, val, loader, val_loader = built = build(NOTHING_EARLIER, state)
+    train, val, loader, val_loader = built = build(NEW_RUN, state)
     if train:
         loader.on_other_images = take_split_of
         loader.load_state_dict(state or {})
@@ -257,28 +257,3 @@ def build_loader_options(config: CfgNode) -> LoaderOptions:
         start_method=start_method_for(data.START_METHOD) if data.NUM_WORKERS else None,
         pin_memory=data.PIN_MEMORY,
     )
-
-
-# Stand-ins, until their callers use the above.
-def teacher_input(teacher: CfgNode, field: str = "teacher_samples") -> TeacherInput:
-    return Preprocessing.from_config(teacher).as_teacher_input(field)
-
-
-def build_eval_crop(config: CfgNode) -> EvalCrop:
-    return Preprocessing.from_config(config).crop
-
-
-def eval_size(config: CfgNode) -> int:
-    return Preprocessing.from_config(config).size
-
-
-def eval_shape(config: CfgNode) -> Shape:
-    return Preprocessing.from_config(config).shape
-
-
-def eval_shapes(config: CfgNode) -> Sequence[Shape]:
-    return Preprocessing.from_config(config).shapes
-
-
-def build_input_format(config: CfgNode) -> InputFormat:
-    return Preprocessing.from_config(config).input_format

@@ -16,9 +16,8 @@ from vitkiln.data.splits.record import SplitRecord
 from vitkiln.data.splits.separation import drop_trained_images
 from vitkiln.data.splits.spec import NEW_RUN, DataSpec, PreviousRun, SchemaBySplit
 from vitkiln.data.splits.user_data import call_factory, open_user_data
-from vitkiln.data.store.manifest import existing_manifest, store_folder, teacher_history
+from vitkiln.data.store.manifest import find_manifest
 from vitkiln.data.store.outputs import DistillTargets
-from vitkiln.data.store.stored_images import list_path
 from vitkiln.utils.config.schema import Values
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
@@ -33,24 +32,16 @@ class OpenedData(NamedTuple):
     val: Images  # It may still hold images that were trained on: see `without_trained`.
     previous: PreviousRun  # With what a logit store adds.
 
-    @property  # Old name.
-    def found(self) -> SchemaBySplit:  # Old name.
-        return self.schemas  # Old name.
-
-    @property  # Old name.
-    def earlier(self) -> PreviousRun:  # Old name.
-        return self.previous  # Old name.
-
     @property
     def schemas(self) -> SchemaBySplit:
         """What had to be detected to read each split."""
         splits = {"train": self.train, "val": self.val}
-        return {name: split.source.found for name, split in splits.items() if isinstance(split, ImageDataset)}
+        return {name: split.source.schema for name, split in splits.items() if isinstance(split, ImageDataset)}
 
     def inspected(self, names: Sequence[str] = CHOSEN_KEYS, recorded: Values | None = None) -> "OpenedData":
         """Set the keys that depend on what the images look like. What a run has `recorded` wins over its store."""
         stored: Values = {}
-        if self.train and (manifest := existing_manifest(self.config)):
+        if self.train and (manifest := find_manifest(self.config.DISTILL.TEACHER_LOGITS_PATH)):
             # A store leaves out the keys that its release lacked, and those of a stage that is off.
             stored = {BACKGROUND: None, WHITE_LEVEL: None} | manifest.content
             if not manifest.framing["keeps_aspect"]:
@@ -91,9 +82,9 @@ def open_data(
     Unless the caller `trains`, there is no training set, and `split` may take the place of validation. `classes` fixes
     the class list. Where the data could be read or split in several ways, that is done as the `previous` run did.
     """
-    spec, manifest = DataSpec.from_config(config, previous, classes), existing_manifest(config)
+    spec, manifest = DataSpec.from_config(config, previous, classes), find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)
     if manifest and trains:
-        history = [*previous.history, *teacher_history(store_folder(config))]
+        history = [*previous.history, *manifest.teacher_history()]
         has_own_data = bool(config.DATA.FACTORY) or train is not None
         if not previous.split and (of_store := split_of_store(manifest, spec, has_own_data)) and of_store.split:
             previous = replace(of_store, schemas=previous.schemas)
@@ -116,8 +107,8 @@ def open_data(
     width = DistillTargets.from_config(config).projection_width(manifest.widths) if manifest else 0
     head_classes = (train or val).classes if trains else classes or val.classes
     values = {"MODEL.NUM_CLASSES": width or len(head_classes) or config.MODEL.NUM_CLASSES}
-    if isinstance(val, ImageDataset) and "holdout" in val.source.found:
-        values["DATA.VAL_HOLDOUT"] = val.source.found["holdout"]
+    if isinstance(val, ImageDataset) and "holdout" in val.source.schema:
+        values["DATA.VAL_HOLDOUT"] = val.source.schema["holdout"]
     return OpenedData(with_values(config, values), train, val, spec.previous)
 
 
@@ -126,17 +117,17 @@ def open_for_training(
     teacher_classes: Sequence[str] | None = None,
     previous: PreviousRun = NEW_RUN,
     recorded: Values | None = None,
-    earlier: PreviousRun | None = None,  # Old name.
 ) -> OpenedData:
     """Open and inspect the data. If it has no labels and the loss needs none, it is read as unlabelled.
 
     Unlabelled images get the `teacher_classes`. `recorded` is as in `OpenedData.inspected`.
     """
-    previous = earlier or previous  # Old name.
     config, stored_classes = follow_store(config)
     teacher_classes = stored_classes or teacher_classes
     uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK or config.DATA.UNLABELLED_PATH
-    is_decided = config.DATA.UNLABELLED is not None or config.DATA.FACTORY or existing_manifest(config)
+    is_decided = (
+        config.DATA.UNLABELLED is not None or config.DATA.FACTORY or find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)
+    )
     if config.DISTILL.ENABLED and not (uses_labels or is_decided):
         try:
             opened = open_data(config, trains=True, previous=previous)
@@ -162,18 +153,10 @@ def follow_store(config: CfgNode) -> tuple[CfgNode, list[str] | None]:
 
     For unlabelled images, also return the store's classes.
     """
-    if (manifest := existing_manifest(config)) is None:
+    if (manifest := find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)) is None:
         return config, None
     # A store that lists its images serves them with labels too, for a loss that needs those.
-    takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and list_path(store_folder(config), 0).exists()
+    takes_labels = config.DISTILL.HARD_LABEL_WEIGHT and manifest.lists_images
     if config.DATA.UNLABELLED is None and manifest.unlabelled and not takes_labels:
         config = with_values(config, {"DATA.UNLABELLED": True})
     return config, manifest.classes if config.DATA.UNLABELLED else None
-
-
-# ---- Old names, until their callers have moved ----
-earlier_run = read_previous_run
-
-
-def open_as_given(*args: Any, earlier: PreviousRun = NEW_RUN, **keywords: Any) -> OpenedData:
-    return open_data(*args, previous=earlier, **keywords)

@@ -1,19 +1,25 @@
 """Advice on a run that is allowed, but probably not what its user wants. Nothing here changes or stops the run."""
 
+import statistics
+
 import torch
-from torch import nn
 from yacs.config import CfgNode
 
+from vitkiln.data.build import Preprocessing
+from vitkiln.data.datasets.images import Images
+from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
+from vitkiln.data.shapes import Square
 from vitkiln.engine.tasks.base import Task
-from vitkiln.engine.tasks.supervised import SupervisedTask
-from vitkiln.models.units import MEAN
 from vitkiln.models.weights.names import starting_weights
+from vitkiln.utils.distributed import rank
 from vitkiln.utils.log import log
 
 _TIMES_GUESSING = 2  # On a balanced set, the first loss of a head of small random weights stays well within this.
 # The model is starved when this many log lines in a row have spent more than this share of their time waiting.
 _STARVED_LINES, _STARVED_WAIT = 3, 0.3
+_IMAGES_MEASURED = 31
+_LEAST_CROP = 0.4  # The usual crop keeps 57% of a 4:3 photo, and 43% at 16:9.
 
 
 def warn_of_settings(config: CfgNode, resumes: bool) -> None:
@@ -31,19 +37,16 @@ def warn_of_settings(config: CfgNode, resumes: bool) -> None:
 class LoopAdvice:
     """Watches the loop for a first loss far above that of guessing, and for a model that waits for its data."""
 
-    def __init__(self, config: CfgNode, task: Task, model: nn.Module) -> None:
-        self._task, self._model, self._num_outputs = task, model, config.MODEL.NUM_CLASSES
-        self._judges_loss = not (config.TRAIN.TASK or config.DISTILL.ENABLED)
-        self._has_random_head = config.MODEL.HEAD_INIT == "random" or bool(config.MODEL.FACTORY)
+    def __init__(self, task: Task | None, has_random_head: bool) -> None:
+        """`task` is None if its loss is not to be judged."""
+        self._task, self._has_random_head = task, has_random_head
         self._losses: torch.Tensor | None = None
         self._starved_lines = 0
 
     @torch.no_grad()
     def note_first_loss(self, loss: torch.Tensor, batch: Batch) -> None:
-        """Keep it on the device, beside the loss of a guess: the same logit for all classes, or each column's mean."""
-        if self._judges_loss and isinstance(self._task, SupervisedTask):
-            zeros = torch.zeros(len(batch.ids), self._num_outputs, device=loss.device)
-            guessing = self._task.loss(zeros + getattr(self._model, MEAN, 0.0), batch)
+        """Keep the loss on the device, beside that of guessing, until the next `review`."""
+        if self._task and (guessing := self._task.guessing_loss(batch)) is not None:
             self._losses = torch.stack([loss, guessing]) / len(batch.ids)
 
     def review(self, data_wait: float) -> None:
@@ -72,3 +75,31 @@ class LoopAdvice:
                 f"The model waits for data {wait:.0%} of the time. Raise DATA.NUM_WORKERS, or set it to auto, if cores "
                 "are idle. If they are not, set DATA.DECODED_CACHE to 320, which decodes each image only once."
             )
+
+
+def warn_of_lost_edges(preprocessing: Preprocessing, val_set: Images) -> None:
+    """Warn if the evaluation crop keeps little of the typical image."""
+    if isinstance(val_set, StreamImages) or rank() != 0:
+        return
+    crop, stretch = preprocessing.crop, 1.0
+    if crop.mode == "center" and isinstance(preprocessing.shapes[0], Square):
+        aspects = map(val_set.aspect, val_set.some_ids(_IMAGES_MEASURED))
+        stretch = statistics.median(max(aspect, 1 / aspect) for aspect in aspects)
+    if (share := min(crop.pct, 1) ** 2 / stretch) < _LEAST_CROP:
+        cause = f", whose aspect is {stretch:.1f} to 1" if stretch > 1 else ""
+        log.warning(
+            f"The evaluation crop keeps only {share:.0%} of the typical image{cause}. "
+            "To use all of it, add --opts TEST.CROP false AUG.CROP_FOLLOWS_ASPECT true"
+        )
+
+
+def log_scored_classes(val_set: Images, present_only: bool) -> None:
+    """Say among which classes a validation set is scored, if it has only some of the model's."""
+    present, known = len(val_set.present_classes()), len(val_set.classes)
+    if present and present_only:
+        log.info(f"Scoring among the {present} of {known} classes that validation has")
+    elif 0 < present < known:
+        log.info(
+            f"Validation has {present} of the model's {known} classes, and is scored among all {known}. Figures for "
+            "subsets such as ImageNet-R and -A are usually published with TEST.PRESENT_CLASSES_ONLY true."
+        )

@@ -11,9 +11,10 @@ from yacs.config import CfgNode
 
 from vitkiln.models import build_model
 from vitkiln.models.batch_norm import synchronise_batch_norm
-from vitkiln.models.build import build_untrained
+from vitkiln.models.build import create_model
 from vitkiln.models.classes import OpenVocabularyModel
-from vitkiln.models.factory import is_timms
+from vitkiln.models.spec import ModelSpec
+from vitkiln.models.timm_models import is_timms
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, world_size
 from vitkiln.utils.errors import RunError
@@ -114,7 +115,10 @@ def place_model(
 ) -> nn.Module:
     """Return a new model on the device, initialised from `SEED`. Unless `untrained`, it has its pretrained weights."""
     torch.manual_seed(config.SEED)
-    model = build_untrained(config, classes) if untrained else build_model(config, classes, reader=reader)
+    if untrained:
+        model = create_model(ModelSpec.from_config(config).without_weights(), classes)
+    else:
+        model = build_model(config, classes, reader=reader)
     model.to(precision.device)
     use_channels_last(model)
     if config.TRAIN.SYNC_BN:

@@ -23,11 +23,12 @@ from vitkiln.data.loading.prefetch import default_device
 from vitkiln.data.shapes import Patches, Square, patch_grid
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.splits.opening import SPLIT_TITLES
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES
+from vitkiln.engine.advice import log_scored_classes, warn_of_lost_edges
 from vitkiln.engine.checkpoint.files import load_exactly
 from vitkiln.engine.checkpoint.stored_config import config_from_weights
 from vitkiln.engine.device import build_precision
 from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evaluate, run_batches
-from vitkiln.engine.inference.input_checks import warn_of_lost_edges
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.resolve import ResolvedRun, resolve_for_evaluation
@@ -35,9 +36,8 @@ from vitkiln.engine.tasks.base import Sums, Task, accuracy_interval, has_predict
 from vitkiln.engine.tasks.build import batch_parts_of, build_knn_task, build_supervised_task, build_task, modules_of
 from vitkiln.engine.teacher.feed import validation_parts
 from vitkiln.models.classes import check_coverage
-from vitkiln.models.example import example_samples
 from vitkiln.models.onnx import OnnxModel
-from vitkiln.models.outputs import EMBEDDING, LOGITS, PATCHES, Outputs, outputs_of, resampled
+from vitkiln.models.outputs import Outputs, outputs_of, resampled
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.config.files import read_flags
 from vitkiln.utils.distributed import wait_for_slow_start
@@ -45,7 +45,6 @@ from vitkiln.utils.errors import DataError, ModelError, code_not_given, unreadab
 from vitkiln.utils.log import library_logging, log
 from vitkiln.utils.storage.places import begin_session
 from vitkiln.utils.storage.urls import without_secrets
-from vitkiln.utils.torch_internals import tree_map
 
 
 class Scored(NamedTuple):
@@ -131,7 +130,7 @@ class Predictor:
         """Return the grid of a square image. With NaFlex or aspect buckets, each image's own is resampled to it."""
         if isinstance(shape := Preprocessing.from_config(self.config).shape, Patches):
             return patch_grid(1, math.isqrt(shape.seq_len) ** 2)
-        samples = tree_map(lambda values: values.to(self._precision.device), example_samples(self.config, 1))
+        samples = self.trained.spec.example(1, device=self._precision.device)
         places = outputs_of(self.model, samples, [PATCHES], self.trained.num_outputs)[PATCHES].places[0]
         return len(places[:, 0].unique()), len(places[:, 1].unique())
 
@@ -157,8 +156,8 @@ class Predictor:
     def _score(self, run: ResolvedRun, split: str) -> Scored:
         config, val_set, trained, device = run.config, run.val_set, self.trained, self._precision.device
         check_coverage(run.classes, val_set.present_classes())
-        _log_scored_classes(val_set, config.TEST.PRESENT_CLASSES_ONLY)
-        warn_of_lost_edges(config, val_set)
+        log_scored_classes(val_set, config.TEST.PRESENT_CLASSES_ONLY)
+        warn_of_lost_edges(Preprocessing.from_config(config), val_set)
         if trained.classifies or not val_set.present_classes():
             task = build_task(config, None, val_set, device)
         else:
@@ -189,17 +188,6 @@ def _log_top1_interval(totals: Sums, val_set: Images) -> tuple[float, float]:
     low, high = accuracy_interval(hits, groups[totals["ids"].numpy()] if len(groups) else None)
     log.info(f"95% interval of top-1: {low:.2f}% to {high:.2f}%{', allowing for groups' if len(groups) else ''}")
     return low, high
-
-
-def _log_scored_classes(val_set: Images, present_only: bool) -> None:
-    present, known = len(val_set.present_classes()), len(val_set.classes)
-    if present and present_only:
-        log.info(f"Scoring among the {present} of {known} classes that validation has")
-    elif 0 < present < known:
-        log.info(
-            f"Validation has {present} of the model's {known} classes, and is scored among all {known}. Figures for "
-            "subsets such as ImageNet-R and -A are usually published with TEST.PRESENT_CLASSES_ONLY true."
-        )
 
 
 def load(

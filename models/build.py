@@ -165,8 +165,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-# STAND-INS
-def build_untrained(config: CfgNode, classes: Sequence[str] | None = None) -> nn.Module:
-    return create_model(ModelSpec.from_config(config).without_weights(), classes)

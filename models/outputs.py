@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitkiln.data.store.outputs import EMBEDDING as EMBEDDING
-from vitkiln.data.store.outputs import LOGITS as LOGITS
-from vitkiln.data.store.outputs import PATCHES as PATCHES
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS, PATCHES
 from vitkiln.data.store.patches import FeatureMap
 from vitkiln.models.classes import OpenVocabularyModel, as_logits
 from vitkiln.models.heads import head_modules, pooled_input

@@ -120,6 +120,16 @@ class ModelSpec:
         """Whether it asks for the weights that timm or transformers publishes under its name."""
         return {"timm": self.timm_pretrained, "transformers": self.transformers_pretrained}.get(self.type, False)
 
+    @property
+    def published_weights(self) -> str:
+        """`timm:NAME` or `transformers:NAME` if it asks for its library's weights, or nothing."""
+        return f"{self.type}:{self.name}" if self.is_published else ""
+
+    @property
+    def starting_weights(self) -> str:
+        """The name of the weights that training starts from, or nothing for random ones."""
+        return self.weights or self.published_weights
+
     def without_weights(self) -> Self:
         arguments = {name: value for name, value in self.arguments.items() if name not in _TIMM_LOADING_ARGUMENTS}
         return replace(self, weights="", timm_pretrained=False, transformers_pretrained=False, arguments=arguments)

@@ -16,7 +16,6 @@ from torch import nn
 from vitkiln.data.shapes import Patches
 from vitkiln.models.published import not_timms
 from vitkiln.models.spec import ModelSpec
-from vitkiln.models.weights.names import as_timm_if_wrapped as as_timm_if_wrapped
 from vitkiln.utils.errors import ModelError
 from vitkiln.utils.log import log, muted
 from vitkiln.utils.user_code import load_function, user_code
@@ -205,8 +204,3 @@ def prewarm_patch_sizes(model: nn.Module, sizes: Sequence[int]) -> None:
     for module in model.modules():
         if isinstance(module, NaFlexVit) and sizes:
             module.prewarm_patch_interpolator(sizes)
-
-
-# STAND-INS
-def check_fills_the_model(config: Any, name: str) -> None:
-    check_published_weights(ModelSpec.from_config(config))

@@ -11,9 +11,10 @@ from torch import nn
 from vitkiln.config import with_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.datasets.streams import StreamImages
-from vitkiln.data.splits.factory import open_test_split
+from vitkiln.data.splits.opening import open_test_split
 from vitkiln.data.splits.record import SplitRecord
 from vitkiln.data.splits.separation import comparable_with
+from vitkiln.data.splits.spec import DataSpec
 from vitkiln.engine.audit.duplicates import find_duplicates
 from vitkiln.engine.audit.findings import (
     FILES,
@@ -89,7 +90,7 @@ def _datasets(probing: Probing, folder: Path) -> dict[str, Images]:
         raise RunError("audit needs validation in training's classes. Hold some images out with DATA.VAL_HOLDOUT.")
     datasets = {"train": train, "val": val}
     if isinstance(train, ImageDataset) and isinstance(val, ImageDataset):
-        if test := open_test_split(probing.config, train, val):
+        if test := open_test_split(DataSpec.from_config(probing.config), train, val):
             datasets["test"] = test
         origins = [each.source.origin for each in datasets.values() if isinstance(each, ImageDataset)]
         if inside := [origin for origin in origins if folder.resolve().is_relative_to(origin.resolve())]:

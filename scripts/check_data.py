@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cv2
@@ -17,7 +18,8 @@ from vitkiln.data.loading.workers import LoaderOptions, run_in_workers
 from vitkiln.data.sources.decode import unzipped
 from vitkiln.data.sources.entries import NoLabels
 from vitkiln.data.sources.jpeg import JPEG_START, jpeg_complaint
-from vitkiln.data.splits.factory import open_data_path, open_test_split
+from vitkiln.data.splits.opening import Purpose, open_data_path, open_test_split
+from vitkiln.data.splits.spec import DataSpec
 from vitkiln.scripts.job import Job
 from vitkiln.utils.distributed import gather_on_first_rank, rank, wait_for_slow_start, world_size
 from vitkiln.utils.errors import RunError
@@ -66,12 +68,13 @@ class _ChunkChecker(Dataset[_Findings]):
 
 
 def run(job: Job) -> None:
+    spec = replace(DataSpec.from_config(job.config, job.previous_run()), reindex=rank() == 0)
     try:
-        train, val = open_data_path(job.config, trains=None, reindex=rank() == 0, earlier=job.earlier())
+        train, val = open_data_path(spec, Purpose.INSPECT)
     except NoLabels as error:
         raise NoLabels(f"{error}\n  To check images that have no labels, add --opts DATA.UNLABELLED true") from None
     config = configure_from_images(job.config, train, val, DECODING_KEYS)
-    splits = {"train": train, "val": val, "test": open_test_split(config, train, val)}
+    splits = {"train": train, "val": val, "test": open_test_split(DataSpec.from_config(config), train, val)}
     datasets = {split: dataset for split, dataset in splits.items() if dataset}
     options = build_loader_options(job.config)
     findings = {split: _decode_all(split, dataset, options) for split, dataset in datasets.items()}

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.data.store.outputs import EMBEDDING, PATCHES
 from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
-from vitkiln.models.outputs import EMBEDDING, PATCHES
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import fail_if_unreadable, maker_from_model, open_output
 from vitkiln.utils.distributed import from_all_ranks, gather_on_first_rank, rank

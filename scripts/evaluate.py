@@ -70,7 +70,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
             return result.metrics, None
         scored = _describe_if_not_the_runs_own(config, trained, val_set)
         if split != "val":
-            scored = _describe_other_split(split, scored, config, trained, val_set)
+            scored = _describe_other_split(split, scored, config.DATA.DATA_PATH, trained, val_set)
         with Metrics(folder, wandb=config if config.USE_WANDB else None) as metrics:
             metrics.write(
                 "val" if split == "train" else split,
@@ -115,10 +115,10 @@ def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_se
 
 
 def _describe_other_split(
-    split: str, scored: dict[str, Any] | None, config: CfgNode, trained: TrainedModel, val_set: Images
+    split: str, scored: dict[str, Any] | None, data_path: str, trained: TrainedModel, val_set: Images
 ) -> dict[str, Any]:
     """Its files go to `eval_test`, unless the weights, the data or a setting are not the run's own either."""
-    facts = {"weights": trained.origin, "data": config.DATA.DATA_PATH, "fingerprint": val_set.fingerprint}
+    facts = {"weights": trained.origin, "data": data_path, "fingerprint": val_set.fingerprint}
     is_plain = not scored or (scored.keys() <= {"report", *facts} and Path(trained.origin).name == BEST)
     return (
         facts

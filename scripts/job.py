@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from yacs.config import CfgNode
 
-from vitkiln.data.splits.separation import NOTHING_EARLIER, Earlier
+from vitkiln.data.splits.spec import NEW_RUN, PreviousRun
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.resolve import continuing
 from vitkiln.engine.tasks.build import build_supervised_task
@@ -34,9 +34,8 @@ class Job:
             flag = "--sizes" if args.sizes else "--patches"
             raise RunError(f"{flag} is not for ONNX files. Use the checkpoint that {trained.origin} was made from.")
 
-    def earlier(self) -> Earlier:
-        """For commands that need no weights, but must split the data as the run of `--resume` did."""
-        resumes = self.config.MODEL.RESUME and not self.args.cfg
-        return (
-            continuing(self.reader.read(self.config.MODEL.RESUME).contents, self.config) if resumes else NOTHING_EARLIER
-        )
+    def previous_run(self) -> PreviousRun:
+        """Return how the run of `--resume` split its data, for commands that need no weights."""
+        if not self.config.MODEL.RESUME or self.args.cfg:
+            return NEW_RUN
+        return continuing(self.reader.read(self.config.MODEL.RESUME).contents, self.config)

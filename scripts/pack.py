@@ -4,20 +4,17 @@ import itertools
 from dataclasses import replace
 from pathlib import Path
 
-from yacs.config import CfgNode
-
 from vitkiln.data.build import build_loader_options
 from vitkiln.data.datasets.custom import CustomImages
 from vitkiln.data.inspection import DECODING_KEYS, SAMPLE, configure_from_images, packed_decoding
-from vitkiln.data.labels.no_labels import Unlabelled
+from vitkiln.data.labels.base import Unlabelled
 from vitkiln.data.loading.workers import LoaderOptions
 from vitkiln.data.pack.shards import DEFAULT_DECODED_SIDE, Conversion, SplitWriter
 from vitkiln.data.pack.splits import Packable, ParquetSplit, find_parquet
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, read_description
-from vitkiln.data.splits.factory import open_data_path, open_test_split
-from vitkiln.data.splits.finding import data_root
-from vitkiln.data.splits.separation import Earlier
+from vitkiln.data.splits.opening import Purpose, open_data_path, open_test_split
+from vitkiln.data.splits.spec import DataSpec
 from vitkiln.scripts.job import Job
 from vitkiln.utils.config.schema import Values
 from vitkiln.utils.distributed import world_size
@@ -41,7 +38,7 @@ def run(job: Job) -> None:
     convert = Conversion(short_side, Decoding.from_config(config), args.decoded, args.quality)
     with writing(args.to, "--to", on_all_ranks=False):
         folder = local_path(args.to)
-        splits, convert = _open_splits(config, convert, job.earlier(), _begun_in(folder))
+        splits, convert = _open_splits(job, convert, _begun_in(folder))
         writers = [
             SplitWriter(split, folder / name, convert, config.DATA.MAX_BAD_IMAGES if name == "train" else 0)
             for name, split in splits.items()
@@ -77,11 +74,10 @@ def _check_room(writers: list[SplitWriter], folder: Path) -> None:
         )
 
 
-def _open_splits(
-    config: CfgNode, convert: Conversion, earlier: Earlier, begun: Values
-) -> tuple[dict[str, Packable], Conversion]:
+def _open_splits(job: Job, convert: Conversion, begun: Values) -> tuple[dict[str, Packable], Conversion]:
     """Return the splits, and `convert` with the decoding that the images need or that the pack was `begun` with."""
-    if files := find_parquet(data_root(config)):
+    config, spec = job.config, DataSpec.from_config(job.config, job.previous_run())
+    if files := find_parquet(spec.root):
         log.info(f"Reading {' and '.join(paths[0].name for paths in files.values())}, and the other files of each")
         splits = {name: ParquetSplit(paths) for name, paths in files.items()}
         if "test" in splits and not splits["test"].has_labels():
@@ -92,10 +88,10 @@ def _open_splits(
         sample = CustomImages(files_of, [], convert.decoding, Unlabelled())
         configure_from_images(config, None, sample, DECODING_KEYS, begun)
         return dict(splits), replace(convert, decoding=sample.decoding)
-    train, val = open_data_path(config, trains=None, earlier=earlier)
+    train, val = open_data_path(spec, Purpose.INSPECT)
     config = configure_from_images(config, train, val, DECODING_KEYS, begun)
     convert = replace(convert, decoding=val.decoding)
-    datasets = {"train": train, "val": val, "test": open_test_split(config, train, val)}
+    datasets = {"train": train, "val": val, "test": open_test_split(DataSpec.from_config(config), train, val)}
     for source in (dataset.source for dataset in datasets.values() if dataset):
         shrunk_with = source.packed if source.packed and source.packed["short_side"] else {}
         if changed := differences(shrunk_with, convert.decoding.describe(), "in the packed data").values():

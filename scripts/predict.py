@@ -5,10 +5,10 @@ import sys
 from contextlib import nullcontext
 
 from vitkiln.data.loading.loader import EvalLoader
+from vitkiln.data.store.outputs import LOGITS
 from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.supervised import Prediction
-from vitkiln.models.outputs import LOGITS
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import fail_if_unreadable, maker_from_model, open_output
 from vitkiln.utils.distributed import gather_on_first_rank, rank

@@ -20,7 +20,8 @@ BATCHES = 4
 
 def run(job: Job) -> None:
     # A few batches are not worth decoding every image.
-    config, dataset, *_ = open_for_training(with_values(job.config, {"DATA.DECODED_CACHE": 0}), earlier=job.earlier())
+    config = with_values(job.config, {"DATA.DECODED_CACHE": 0})
+    config, dataset, *_ = open_for_training(config, previous=job.previous_run())
     assert dataset is not None
     store = open_store(dataset, config)
     loader = build_train_loader(config, store.dataset if store else dataset, store=store)

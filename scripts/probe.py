@@ -8,7 +8,7 @@ from vitkiln.engine.probe.probing import Probing
 from vitkiln.engine.resolve import describe_probe, resolve_for_probing
 from vitkiln.engine.tasks.reports import list_held_out
 from vitkiln.engine.training.state import Best
-from vitkiln.models.linear_head import write_head
+from vitkiln.models.heads import write_head
 from vitkiln.models.weights.names import BEST, list_checkpoints
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import maker_from_backbone

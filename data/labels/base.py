@@ -114,12 +114,6 @@ class Target(ABC):
         """Yield any signs that a split's labels are mistyped, or of another kind."""
         return ()
 
-    def doubts(self, source: Source, data: Any) -> Iterable[Doubt]:  # Callers are moving to `check_labels`.
-        return self.check_labels(source)
-
-    def class_list(self, source: Source, data: Any, dataset: str) -> list[str]:  # They are moving to `find_classes`.
-        return self.find_classes(source, dataset)
-
     def doubts_in(self, classes: Sequence[str], source: Source, train: Source | None) -> Iterable[Doubt]:
         """Yield any signs that `labels_in` would match a split to the wrong classes."""
         return ()

@@ -209,4 +209,4 @@ def check_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
 
 def has_typed_labels(source: Source) -> bool:
     """Return whether each image's label was written out. A folder's name is typed once, and has fewer slips."""
-    return source.found.get("layout") in ("list", "webdataset")
+    return source.schema.get("layout") in ("list", "webdataset")

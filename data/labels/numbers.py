@@ -59,7 +59,7 @@ class Numbers(Target):
         split = [(place, image, _split_numbers(raw, file.is_shards)) for place, image, raw in rows]
         mark = _find_decimal_mark({cell for *_, cells in split for cell in cells}, file)
         width = next((len(cells) for *_, cells in split if not all(map(is_blank, cells))), len(file.titles) or 1)
-        file.scan.found[self.pack_entry] = _output_names(width, file)
+        file.scan.schema[self.pack_entry] = _output_names(width, file)
         for place, image, cells in split:
             try:
                 values = [parse_number(cell, mark) for cell in cells]
@@ -102,7 +102,7 @@ class Numbers(Target):
                 f"DATA.REGRESSION needs a table of numbers, but {source.origin} has classes. Name the table in "
                 "DATA.TABLE.TRAIN or DATA.TABLE.VAL."
             )
-        return list((source.packed or source.found)[self.pack_entry])
+        return list((source.packed or source.schema)[self.pack_entry])
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> NDArray[np.float32]:
         if isinstance(label, Mapping) and label_of.keys() <= set(map(str, label)):
@@ -203,20 +203,20 @@ def _find_decimal_mark(cells: set[str], file: LabelFile) -> str:
     """
     points, commas = ({cell for cell in cells if pattern.fullmatch(cell)} for pattern in _NUMBER.values())
     if points != commas:
-        mark = file.scan.found["decimal mark"] = "," if len(commas) > len(points) else "."
+        mark = file.scan.schema["decimal mark"] = "," if len(commas) > len(points) else "."
         return mark
     unclear = sorted(cell for cell in points if "." in cell or "," in cell)
     if not unclear:
         return "."
     usual, other = (",", ".") if file.separator == ";" else (".", ",")
-    if "decimal mark" not in file.earlier and any(other in cell for cell in unclear):
+    if "decimal mark" not in file.saved_schema and any(other in cell for cell in unclear):
         raise DataError(
             f"{file.origin}: the mark in {unclear[0]} may be a decimal mark or separate thousands. Save the numbers "
             "with decimal points and without separators for thousands, in a file with commas or tabs between its "
             "columns."
         )
-    mark = file.earlier.get("decimal mark", usual)
-    file.scan.found |= {"decimal mark": mark, "decimal mark is assumed": True}
+    mark = file.saved_schema.get("decimal mark", usual)
+    file.scan.schema |= {"decimal mark": mark, "decimal mark is assumed": True}
     return str(mark)
 
 

@@ -224,9 +224,9 @@ def _check_measurements(source: Source) -> Iterator[Doubt]:
         return
     are_fractions = 3 * sum(not is_number(name.removeprefix("-")) for name in numeric) > len(numeric)
     mostly_differ = 2 * len(classes) > len(source)
-    title = words_of(" ".join(source.found.get("label columns", ())))
+    title = words_of(" ".join(source.schema.get("label columns", ())))
     is_titled_so = bool(title & _MEASUREMENT_WORDS) and not title & {"class", "group", "id"}
-    if "table" in source.found:
+    if "table" in source.schema:
         are_measurements = are_fractions or mostly_differ or is_titled_so
     else:
         are_measurements = are_fractions and mostly_differ

@@ -263,13 +263,13 @@ class LabelParser(Generic[ImageT]):
         self, split: Callable[[str], list[str]], meaning: FlagMeaning, multi_label: bool
     ) -> LabelRows[ImageT, list[str]]:
         """Return each row with the classes that it names. `split` divides a cell without brackets."""
-        file, schema = self._file, self._file.scan.found
+        file, schema = self._file, self._file.scan.schema
         self._apply(lambda raw: _parse_raw(raw, file.titles, split))
 
         # Only vectors have scores, and only vectors give one class to an image with several numbers.
         expects_vectors = not multi_label or (meaning.min_score is not None and "score column" not in schema)
         lists = [cell for cell in self._cells if isinstance(cell.value, list) and any(cell.value)]
-        if width := _vector_width(lists, file.earlier.get("cells"), expects_vectors):
+        if width := _vector_width(lists, file.saved_schema.get("cells"), expects_vectors):
             schema["cells"] = width
             self._apply(lambda parsed: _as_vector(parsed, width))
         elif lists and multi_label:
@@ -279,7 +279,7 @@ class LabelParser(Generic[ImageT]):
         dense = [cell for cell in scored if not cell.value.is_sparse]
         if len(dense) < len(scored):
             schema["score column"] = "in the cells"
-        form = _form_of_scores(dense, file.earlier.get("flags"))
+        form = _form_of_scores(dense, file.saved_schema.get("flags"))
         self._apply(lambda parsed: parsed if isinstance(parsed, list) else meaning.select(parsed, form, multi_label))
         if dense:
             schema["flags"] = form

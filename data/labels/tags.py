@@ -135,7 +135,7 @@ def choose_separators(cells: Collection[str], has_row_per_label: bool, file: Lab
         separator = given_separator(file)
     else:
         separator = _find_separator({cell for cell in cells if not is_bracketed(cell)}, has_row_per_label, file)
-    file.scan.found["tag separator"] = separator
+    file.scan.schema["tag separator"] = separator
     return separator
 
 
@@ -145,7 +145,7 @@ def given_separator(file: LabelFile) -> str:
 
 
 def _find_separator(cells: set[str], has_row_per_label: bool, file: LabelFile) -> str:
-    saved = file.earlier.get("tag separator")
+    saved = file.saved_schema.get("tag separator")
     used = [separator for separator in TAG_SEPARATORS if any(separator in cell for cell in cells)]
     if not used and any(" " in cell for cell in cells):
         used = [" "]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import yaml
+from numpy.typing import NDArray
 
 from vitkiln.config import saved_values
 from vitkiln.data.sources.index import IDENTITY
@@ -127,3 +128,12 @@ def upgraded_list(path: Path) -> Path:
             rows["checksum"] = listed["checksum"]
             write_array(path, rows)
     return path
+
+
+def whole_match(folder: Path, fingerprint: str = "*") -> NDArray[np.int32] | None:
+    """Return each stored image's index in the data with that fingerprint, or else in the data that was saved last.
+
+    Earlier releases kept such a whole array for each state of the data, where today's stores keep only the changes.
+    """
+    paths = sorted(folder.glob(f"data_{fingerprint}.match"), key=lambda path: path.stat().st_mtime_ns)
+    return read_array(paths[-1], "<i4") if paths else None

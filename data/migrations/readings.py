@@ -5,13 +5,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from vitkiln.data.labels.cells import TAG_SEPARATORS, split_cell
-from vitkiln.data.labels.flags import FlagMeaning, parse_score
-from vitkiln.data.labels.label_lists import choose_separators, given_separator
 from vitkiln.data.labels.numbers import Numbers
 from vitkiln.data.labels.one_class import OneClass
-from vitkiln.data.labels.tags import Tags, cleaned_tag
-from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label
+from vitkiln.data.labels.parser import TAG_SEPARATORS, FlagMeaning, split_cell
+from vitkiln.data.labels.tags import Tags, choose_separators, cleaned_tag, given_separator
+from vitkiln.data.sources.labels import ImageT, LabelFile, Place, Written, clean_label, parse_score
 from vitkiln.data.sources.layouts import Finder
 
 Rows = Iterable[tuple[Place, ImageT, Written]]
@@ -86,7 +84,7 @@ class _NumbersByPlace(Numbers):
     def read(self, rows: Rows[ImageT], file: LabelFile) -> Iterator[tuple[Place, ImageT, list[float]]]:
         rows = list(rows)
         if not file.has_titles and len(file.titles) > 1:
-            file.titles = file.scan.found["label columns"] = list(map(str, range(len(file.titles))))
+            file.titles = file.scan.schema["label columns"] = list(map(str, range(len(file.titles))))
         return super().read(rows, file)
 
 

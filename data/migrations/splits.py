@@ -266,8 +266,3 @@ def _by_name(source: Source, holdout: Holdout, by_group: bool) -> NDArray[np.boo
         path = canonical(f"{folder}/{index.name(number)}").encode("utf-8", "surrogateescape")
         draws[number] = KeyedRng(f"holdout {path.hex()}", holdout.seed).uniform()
     return holdout.takes(draws)
-
-
-# ---- Old names, until their callers have moved ----
-def split_of_state(state: dict[str, Any], config: Any, has_own_data: bool) -> PreviousRun | None:
-    return split_of_loader_state(state, DataSpec.from_config(config), has_own_data)

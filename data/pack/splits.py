@@ -15,7 +15,7 @@ from vitkiln.data.datasets.images import ImageDataset
 from vitkiln.data.labels.class_names import from_label_texts
 from vitkiln.data.sources.entries import SPLIT_NAMES, is_hidden
 from vitkiln.data.sources.identity import with_ids
-from vitkiln.data.sources.packed import FOUND
+from vitkiln.data.sources.packed import SCHEMA_ENTRIES
 from vitkiln.data.sources.reading import is_images_fault
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import stamp_of
@@ -61,8 +61,8 @@ class PackableSplit:
         self.classes, self._rows, self.description = dataset.target.packed(
             dataset.classes, dataset.group_labels, dataset.source.index
         )
-        found = dataset.source.found
-        self.description |= {key: found[name] for key, name in FOUND.items() if name in found}
+        schema = dataset.source.schema
+        self.description |= {key: schema[name] for key, name in SCHEMA_ENTRIES.items() if name in schema}
         self._packed_ids: Any = with_ids(dataset.source, reads=False).identities if dataset.source.packed else ()
         self.parts, self.captions = math.ceil(self.count / images_per_part), bool(len(dataset.source.index.captions))
 

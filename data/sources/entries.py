@@ -92,7 +92,7 @@ class Scan:
     unreadable: list[str] = field(default_factory=list)  # The skipped images, until `open_source` has checked them.
     notes: list[tuple[int, str]] = field(default_factory=list)
     doubts: list[Doubt] = field(default_factory=list)
-    found: DetectedSchema = field(default_factory=dict)
+    schema: DetectedSchema = field(default_factory=dict)
 
     def note(self, message: str, level: int = logging.WARNING) -> None:
         """Log a message each time that the index is opened."""
@@ -123,7 +123,7 @@ class Listing:
     detail: str = ""  # Whatever else the entries depend on. It is part of the index's cache key.
     packed: dict[str, Any] | None = None  # What `pack` recorded, such as the class list.
     table: Any = None  # The `Table`, if the labels come from one.
-    earlier: DetectedSchema | None = None  # How an earlier run read the split, if its entries follow that.
+    saved_schema: DetectedSchema | None = None  # How an earlier run read the split, if its entries follow that.
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:

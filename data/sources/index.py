@@ -31,7 +31,7 @@ from vitkiln.utils.errors import DataError
 from vitkiln.utils.files import atomic_write, stamp_of
 from vitkiln.utils.log import log
 
-VERSION = 9  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
+VERSION = 10  # Part of the file's name. Raise it when the format, or what a layout lists, changes.
 KEPT_DAYS = 30
 
 RECORD = np.dtype([("container", "<u4"), ("kind", "u1"), ("offset", "<u8"), ("size", "<u4")])

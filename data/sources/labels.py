@@ -46,7 +46,7 @@ class LabelFile:
     titles: list[str] = field(default_factory=list)  # The label columns' names. Shards set them with their first row.
     tag_separator: str = ""
     class_names: dict[str, str] | None = None
-    earlier: DetectedSchema = field(default_factory=dict)  # That of the run that goes on, or of the training split.
+    saved_schema: DetectedSchema = field(default_factory=dict)  # That of a resumed run, or of the training split.
     is_shards: bool = False
     has_titles: bool = True  # Otherwise the columns' names are made up.
     separator: str = ""  # Of a text table's columns.

@@ -25,15 +25,17 @@ from vitkiln.data.sources.folder import list_archive, list_folder, list_imagenet
 from vitkiln.data.sources.labels import SPELLING, LabelReader
 from vitkiln.data.sources.packed import BEGUN, DESCRIPTION, list_packed, read_description
 from vitkiln.data.sources.split_names import KAGGLE_FOLDER, holds_classes, named_for, numbered_shards, split_parts
-from vitkiln.data.sources.tables.finding import (
-    only_one_with_labels,
+from vitkiln.data.sources.tables.reader import columns_of, only_one_with_labels, table_listing
+from vitkiln.data.sources.tables.table import (
+    TABLE_SUFFIXES,
+    Table,
+    download_table,
     other_tables,
     table_at,
     tables_beside_images,
     tables_for,
+    with_keys,
 )
-from vitkiln.data.sources.tables.reader import columns_of, table_listing
-from vitkiln.data.sources.tables.table import TABLE_SUFFIXES, Table, download_table, with_keys
 from vitkiln.data.sources.webdataset import ALL_MEMBERS, Shards, are_shards, label_suffix, list_shards
 from vitkiln.utils.errors import DataError, indented
 
@@ -50,7 +52,7 @@ class Finder:
     name_format: str = "{}.jpeg"
     captions: bool = False
     table_keys: Mapping[str, Any] = field(default_factory=dict)  # Those under `DATA.TABLE`.
-    earlier: Mapping[str, DetectedSchema] = field(default_factory=dict)  # How an earlier run read each split.
+    saved_schema: Mapping[str, DetectedSchema] = field(default_factory=dict)  # How a previous run read each split.
     checks_tables: bool = True
     joins_lines: bool = True  # As in `Table`.
 
@@ -61,8 +63,8 @@ class Finder:
     def following(self, train: DetectedSchema) -> "Finder":
         """Return a finder that takes the other splits' labels to be spelt as training's, where they leave that open."""
         spelling = {name: train[name] for name in SPELLING if name in train}
-        others = {split: self.earlier.get(split, {}) | spelling for split in ("val", "test")}
-        return replace(self, earlier={**self.earlier, **others})
+        others = {split: self.saved_schema.get(split, {}) | spelling for split in ("val", "test")}
+        return replace(self, saved_schema={**self.saved_schema, **others})
 
     def known_table(self, path: Path, split: str) -> Table | None:
         """Return the table that the keys name for the split, or that of a known download."""
@@ -116,8 +118,8 @@ class Finder:
         return table_listing(self._ready_to_read(table))
 
     def _ready_to_read(self, table: Table) -> Table:
-        earlier = self.earlier.get(table.split, {})
-        table = replace(with_keys(table, self.table_keys), target=self.target, earlier=earlier)
+        saved = self.saved_schema.get(table.split, {})
+        table = replace(with_keys(table, self.table_keys), target=self.target, saved_schema=saved)
         if self.layout == "list":  # The user has chosen the table over the folders.
             table = replace(table, labels_a_folder=False)
         return replace(table, is_checked=self.checks_tables, joins_lines=self.joins_lines)
@@ -156,11 +158,11 @@ class Finder:
                 refusals.append(refusal)
         if not candidates:
             raise refusals[0]
-        earlier = self.earlier.get(split, {})
+        saved = self.saved_schema.get(split, {})
         preferences: list[Callable[[Listing], bool]] = [
             lambda listing: listing.layout == self.layout,
-            lambda listing: listing.layout == earlier.get("layout"),
-            lambda listing: listing.origin.name == earlier.get("table"),
+            lambda listing: listing.layout == saved.get("layout"),
+            lambda listing: listing.origin.name == saved.get("table"),
             lambda listing: not listing.table or _may_have_labels(listing.table),  # Places365's lists have none.
         ]
         for is_preferred in preferences:
@@ -241,10 +243,12 @@ class Finder:
             self.target,
             self.table_keys.get("TAG_SEPARATOR", ""),
             self.table_keys.get("GROUP_COLUMN", ""),
-            {name: value for name, value in self.earlier.get(split, {}).items() if name in SPELLING},
+            {name: value for name, value in self.saved_schema.get(split, {}).items() if name in SPELLING},
             is_series,
         )
-        return Listing("webdataset", origin, partial(list_shards, shards), repr(shards), earlier=shards.earlier)
+        return Listing(
+            "webdataset", origin, partial(list_shards, shards), repr(shards), saved_schema=shards.saved_schema
+        )
 
 
 def _may_have_labels(table: Table) -> bool:

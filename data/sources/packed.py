@@ -8,14 +8,14 @@ from typing import Any
 
 from vitkiln.data.sources.entries import MAPPED, NO_CLASS, SPAN, Entry, Scan
 from vitkiln.data.sources.index import from_stored_name
-from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP
+from vitkiln.data.sources.labels import MAY_BE_GROUPS, NO_GROUP
 from vitkiln.utils.errors import DataError, format_too_new
 
 FORMAT_VERSION = 3  # Version 2 added pixels and tags, and 3 numbers. A set is written in the lowest that can hold it.
 DESCRIPTION = "pack.json"
 BEGUN = ".begun.json"  # The same, while the split is being written. In a bucket, pack.json comes last.
 # What pack.json keeps of the original's `DetectedSchema`.
-FOUND = {"group_column": "group column", "possible_groups": MAY_BE_GROUPS}
+SCHEMA_ENTRIES = {"group_column": "group column", "possible_groups": MAY_BE_GROUPS}
 _DESCRIPTION_TYPES: dict[str, Any] = {
     "format_version": int,
     "classes": list,
@@ -68,7 +68,7 @@ def list_packed(split: Path, scan: Scan) -> Iterator[Entry]:
     described = read_description(split)
     decoded, groups = bool(described.get("decoded")), list(map(from_stored_name, described["classes"]))
     kind = MAPPED if decoded else SPAN
-    scan.found |= {name: described[key] for key, name in FOUND.items() if key in described}
+    scan.schema |= {name: described[key] for key, name in SCHEMA_ENTRIES.items() if key in described}
     for number in range(described["shards"]):
         scan.watch(shard := shard_path(split, number, decoded))
         if (index := read_shard_index(shard)) is None:

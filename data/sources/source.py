@@ -53,11 +53,11 @@ class Source:
         origin: Path,
         file: IndexFile,
         packed: dict[str, Any] | None,
-        found: DetectedSchema,
+        schema: DetectedSchema,
         parent: "Source | None" = None,
     ) -> None:
         """`packed` is what `pack` recorded, if it wrote this split. `parent` is the source that it was derived from."""
-        self.origin, self._file, self.packed, self.found, self.parent = origin, file, packed, found, parent
+        self.origin, self._file, self.packed, self.schema, self.parent = origin, file, packed, schema, parent
         self.holdout: Any = parent.holdout if parent else None  # The `Holdout` that chose these images, if any.
         self.fingerprint = file.fingerprint
         self.cache_key = f"{file.path.name}-{file.checksum:x}"  # For caches. It changes whenever the index does.
@@ -184,7 +184,7 @@ class Source:
             return change(self.index)
 
         file = cached_index(index_path(self.origin, f"{self._file.path.name} {purpose}"), build)
-        return Source(self.origin, file, self.packed, dict(self.found), self)
+        return Source(self.origin, file, self.packed, dict(self.schema), self)
 
 
 def open_source(listing: Listing, rebuild: bool = False) -> Source:
@@ -194,16 +194,16 @@ def open_source(listing: Listing, rebuild: bool = False) -> Source:
     key = f"{listing.layout} {listing.detail} {stamp_of(listing.origin)}"
     path = index_path(listing.origin, key)
     file = None if rebuild else open_index(path)
-    if listing.earlier and not (file and file.scan.found.items() <= listing.earlier.items()):
+    if listing.saved_schema and not (file and file.scan.schema.items() <= listing.saved_schema.items()):
         # A new run would read the data in another way than the earlier one did, so the two cannot share an index.
-        file, path = None, index_path(listing.origin, f"{key} {listing.earlier}")
+        file, path = None, index_path(listing.origin, f"{key} {listing.saved_schema}")
     file = file or cached_index(path, partial(_index_and_check, listing), rebuild)
     storage_of(listing.origin).forget_blocks()
     report_skipped(listing.origin, file.scan.skipped)
     for level, note in file.scan.notes:
         log.log(level, note)
-    found = {"layout": listing.layout} | ({"table": listing.origin.name} if listing.table else {})
-    return Source(listing.origin, file, listing.packed, found | file.scan.found)
+    schema = {"layout": listing.layout} | ({"table": listing.origin.name} if listing.table else {})
+    return Source(listing.origin, file, listing.packed, schema | file.scan.schema)
 
 
 def _index_and_check(listing: Listing, scan: Scan) -> Index:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from vitkiln.data.sources.archives import COMPRESSED, compressed_tar_error
 from vitkiln.data.sources.entries import FILE, NO_CLASS, Entry, Listing, Scan
-from vitkiln.data.sources.entries import holds_images as holds_images
 from vitkiln.data.sources.folder import list_without_labels
 from vitkiln.data.sources.index import stored_name
 from vitkiln.data.sources.layouts import Finder

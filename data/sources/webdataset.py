@@ -25,10 +25,17 @@ from vitkiln.data.sources.entries import (
     is_image,
     words_of,
 )
-from vitkiln.data.sources.labels import LabelFile, LabelReader, Written, table_class_names
-from vitkiln.data.sources.tables.columns import LABEL_TITLES
+from vitkiln.data.sources.labels import (
+    MAY_BE_GROUPS,
+    NO_GROUP,
+    LabelFile,
+    LabelReader,
+    Written,
+    group_key,
+    table_class_names,
+)
+from vitkiln.data.sources.tables.columns import LABEL_TITLES, group_columns
 from vitkiln.data.sources.tables.formats import as_cell, parse_json
-from vitkiln.data.sources.tables.groups import MAY_BE_GROUPS, NO_GROUP, group_columns, group_key
 from vitkiln.utils.storage.places import storage_of
 
 ALL_MEMBERS = 1_000_000  # No shard has more.
@@ -52,7 +59,7 @@ class Shards:
     target: LabelReader
     tag_separator: str
     group_field: str = ""
-    earlier: DetectedSchema = field(default_factory=dict, repr=False)
+    saved_schema: DetectedSchema = field(default_factory=dict, repr=False)
     is_series: bool = True  # False for a single shard that was asked for by its name.
 
 
@@ -97,7 +104,7 @@ def are_shards(tars: list[Path]) -> bool:
 
 def list_shards(shards: Shards, scan: Scan) -> Iterator[Entry]:
     names = table_class_names(shards.class_names, scan) if shards.class_names else None
-    file = LabelFile(shards.paths[0].parent, scan, [], shards.tag_separator, names, shards.earlier, is_shards=True)
+    file = LabelFile(shards.paths[0].parent, scan, [], shards.tag_separator, names, shards.saved_schema, is_shards=True)
     first_labels, count = set(), 0
     for count, (_, entry, label) in enumerate(shards.target.read(_written_labels(shards, file), file), 1):
         if count <= _LABELS_INSPECTED:
@@ -196,14 +203,14 @@ def _fields(record: dict[str, Any], wanted: str, labels: LabelFile) -> Written |
 def _likeliest_group_field(record: dict[str, Any], labels: LabelFile) -> str:
     names = [name for name in record if name.lower() not in map(str.lower, labels.titles)]
     if fields := [names[column] for column in group_columns(names, range(len(names)))]:
-        labels.scan.found[MAY_BE_GROUPS] = fields
+        labels.scan.schema[MAY_BE_GROUPS] = fields
     return fields[0] if fields else "none"
 
 
 def _group_of(record: dict[str, Any], field: str, scan: Scan) -> int:
     for name, value in record.items():
         if name.lower() == field.lower():
-            scan.found["group column"] = name
+            scan.schema["group column"] = name
             return group_key(str(as_cell(value)))
     return NO_GROUP
 

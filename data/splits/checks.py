@@ -70,8 +70,8 @@ def check_labels(source: Source, listing: Listing | None, spec: DataSpec) -> Non
 
 def check_decimal_marks(train: Source, val: Source) -> None:
     """Refuse two tables whose ways of writing numbers make those of training ambiguous."""
-    train_mark, val_mark = train.found.get("decimal mark"), val.found.get("decimal mark")
-    if train.found.get("decimal mark is assumed") and val_mark not in (None, train_mark):
+    train_mark, val_mark = train.schema.get("decimal mark"), val.schema.get("decimal mark")
+    if train.schema.get("decimal mark is assumed") and val_mark not in (None, train_mark):
         raise DataError(
             f"{val.origin} has {val_mark!r} as its decimal mark, so {train_mark!r} may separate thousands in "
             f"{train.origin}. Save the numbers of both alike, and without separators for thousands."
@@ -84,7 +84,7 @@ def _refuse_unused_tables(splits: Mapping[str, Source], spec: DataSpec) -> None:
     files = []
     for split, folders in splits.items():
         root = spec.val_root if split == "val" and spec.val_root else spec.root
-        for file in tables_near(folders.origin, split) if folders.found["layout"] == "folder" else ():
+        for file in tables_near(folders.origin, split) if folders.schema["layout"] == "folder" else ():
             with muted():
                 schema = _schema_if_it_contradicts(
                     Table(file, split, root, is_for_all_splits=True), folders, spec.finder
@@ -124,14 +124,14 @@ def _schema_if_it_contradicts(table: Table, folders: Source, finder: Finder) -> 
     except NoLabels:
         return {}
     except DataError:  # It has labels, and a key must say how to read them.
-        return listed.found
+        return listed.schema
     if len(index.classes) == len(index.records):  # Such as captions or dates.
         return {}
     for row, container in np.unique(np.stack([index.group_rows, index.records["container"]], 1), axis=0).tolist():
         label, name = index.groups[row], class_of(index.containers[container])
         labels = [label] if isinstance(label, str) else label
         if not finder.target.has_classes or (name and list(map(plain_spelling, labels)) != [plain_spelling(name)]):
-            return listed.found
+            return listed.schema
     return {}
 
 

@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from vitkiln.data.labels.base import Unlabelled
 from vitkiln.data.sources.entries import (
@@ -14,6 +13,7 @@ from vitkiln.data.sources.entries import (
     NoLabels,
     NoTestSplit,
     as_opts,
+    holds_images,
     visible,
     words_of,
 )
@@ -21,7 +21,7 @@ from vitkiln.data.sources.layouts import Finder, folders_listing
 from vitkiln.data.sources.source import Source, open_source
 from vitkiln.data.sources.split_names import holds_classes, missing_split, named_for, numbered_shards, split_is_deeper
 from vitkiln.data.sources.tables.table import Table, download_table, tables_near
-from vitkiln.data.sources.unlabelled import holds_images, unlabelled_listing
+from vitkiln.data.sources.unlabelled import unlabelled_listing
 from vitkiln.data.splits.grouping import with_groups
 from vitkiln.data.splits.spec import DataSpec
 from vitkiln.utils.errors import DataError
@@ -203,8 +203,3 @@ def advise_tables(spec: DataSpec, split: str) -> list[str]:
             elif file.suffix.lower() in (".csv", ".tsv"):
                 lines.append(f"Not used: {fault}")
     return list(dict.fromkeys(lines))
-
-
-# ---- Old names, until their callers have moved ----
-def data_root(config: Any) -> Path:
-    return DataSpec.from_config(config).root

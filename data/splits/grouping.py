@@ -42,11 +42,11 @@ def with_groups(source: Source, grouping: Grouping, root: Path, required: bool =
     if grouping.pattern:
         key = f"groups {grouping.pattern} {root} {required}"
         source = source.derive(key, lambda index: _group_by_pattern(index, grouping.pattern, root, required))
-        source.found.pop("group column", None)
+        source.schema.pop("group column", None)
     elif grouping.column.lower() == "none" and len(source.index.split_groups):  # A pack keeps its groups.
         source = source.derive("no groups", lambda index: replace(index, split_groups=index.split_groups[:0]))
     elif grouping.is_named and required:
-        wanted, column = grouping.column.strip(), source.found.get("group column", "")
+        wanted, column = grouping.column.strip(), source.schema.get("group column", "")
         if not column or not (is_number(wanted) or wanted.casefold() == column.casefold()):
             raise DataError(
                 f"DATA.TABLE.GROUP_COLUMN: {source.origin} has no column {wanted}. If the images' paths tell their "
@@ -92,9 +92,9 @@ def _group_by_pattern(index: Index, pattern: str, root: Path, required: bool) ->
 
 def check_groups_are_clear(source: Source, root: Path, has_classes: bool) -> None:
     """Refuse a holdout from data that may have groups, unless one column plainly holds them."""
-    used = source.found.get("group column", "").splitlines()
-    columns = source.found.get(MAY_BE_GROUPS) or used
-    if len(columns) == 1 and (plainly_holds_groups(columns[0]) or MAY_BE_GROUPS not in source.found):
+    used = source.schema.get("group column", "").splitlines()
+    columns = source.schema.get(MAY_BE_GROUPS) or used
+    if len(columns) == 1 and (plainly_holds_groups(columns[0]) or MAY_BE_GROUPS not in source.schema):
         log.info(f"Keeping the images of each {columns[0]} on one side. DATA.TABLE.GROUP_COLUMN none turns that off.")
         return
     problem = f"{' and '.join(columns)} may name groups"
@@ -128,7 +128,7 @@ def check_shared_groups(train: Source, scored: Source, title: str, refuses_any: 
     shared = np.flatnonzero(is_in_groups(scored, train.index.split_groups))
     if not len(shared):
         return
-    column = scored.found.get("group column", "")
+    column = scored.schema.get("group column", "")
     problem = (
         f"{len(shared)} of the {len(scored)} {title} images share a {column or 'group'} with training images, such as "
         f"{scored.location(shared[0])}. That makes {title} scores too high."

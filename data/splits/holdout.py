@@ -212,8 +212,3 @@ def hold_out_items(dataset: Any, holdout: Holdout) -> tuple[ItemSubset, ItemSubs
         )
     log.info(f"val: {is_held.sum()} of the {len(is_held)} training items, {holdout} by their {basis}")
     return ItemSubset(dataset, np.flatnonzero(~is_held), holdout), ItemSubset(dataset, np.flatnonzero(is_held), holdout)
-
-
-# ---- Old names, until their callers have moved ----
-def holds_out(config: Any) -> bool:
-    return bool(config.DATA.VAL_HOLDOUT or config.DATA.FOLDS)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -130,8 +130,8 @@ def _open_given(spec: DataSpec, purpose: Purpose) -> _Splits:
         train_listing = require_train(spec) if purpose is TRAIN else find_train(spec)
     _report_layouts(spec.layout, {"train": train_listing, "val": val_listing})
     train = open_source(train_listing, spec.reindex) if train_listing else None
-    if train and not train.found.keys().isdisjoint(SPELLING):
-        val_listing, _ = find_val(spec, spec.finder.following(train.found), may_be_bare=only_scores)
+    if train and not train.schema.keys().isdisjoint(SPELLING):
+        val_listing, _ = find_val(spec, spec.finder.following(train.schema), may_be_bare=only_scores)
         val = None
     val = with_groups(val or open_source(val_listing, spec.reindex), spec.grouping, spec.root)
 
@@ -182,7 +182,7 @@ def _open_test(spec: DataSpec) -> _Splits:
     if train_listing:
         with muted():
             train = with_groups(open_source(train_listing, spec.reindex), spec.grouping, spec.root)
-        listing = find_test(spec, spec.finder.following(train.found), train_listing)
+        listing = find_test(spec, spec.finder.following(train.schema), train_listing)
     log.info("test: %s layout, %s", listing.layout, listing.origin)
     test = with_groups(open_source(listing, spec.reindex), spec.grouping, spec.root)
     check_splits({"test": test}, spec, only_scores=True)
@@ -201,7 +201,7 @@ def _scoring_needs_train(val: Source, spec: DataSpec) -> bool:
     if spec.classes:
         return False
     is_imagenets = spec.dataset != "folder" and val.classes and all_in_imagenet(val.classes)
-    return not (is_imagenets and val.found.keys().isdisjoint(SPELLING))
+    return not (is_imagenets and val.schema.keys().isdisjoint(SPELLING))
 
 
 def _must_spare(val: Listing, spec: DataSpec, purpose: Purpose) -> bool:
@@ -213,7 +213,7 @@ def _must_spare(val: Listing, spec: DataSpec, purpose: Purpose) -> bool:
 def _test_images_if_cheap(spec: DataSpec, listing: Listing | None, train: Source) -> Source | None:
     """Return the test images, unless listing them would slow the start. `--eval` then leaves out their copies."""
     return (
-        open_test_images(spec, listing, train.found) if len(train) <= MOST_READ and not train.makes_requests else None
+        open_test_images(spec, listing, train.schema) if len(train) <= MOST_READ and not train.makes_requests else None
     )
 
 
@@ -252,10 +252,10 @@ def _open_unlabelled(spec: DataSpec, purpose: Purpose, split: str) -> _Splits:
     train = with_groups(open_source(listing, spec.reindex), spec.grouping, spec.root, required=draws_holdout)
     log.info(f"train: every image in {train.origin}, without labels")
     if val and purpose is TRAIN:
-        train, val = separate_given(train, val, open_test_images(spec, listed, train.found), spec)
+        train, val = separate_given(train, val, open_test_images(spec, listed, train.schema), spec)
     elif not val and (spec.holdout or split == "val"):
         holdout = spec.holdout or _default_holdout(spec, len(train), _UNLABELLED_SHARES)
-        test = open_test_images(spec, listed, train.found)
+        test = open_test_images(spec, listed, train.schema)
         train, val = hold_out(train, holdout, test, spec, trains=purpose is not SCORE or split == "train")
     return _Splits(train, val) if val and split != "train" else _Splits(None, train)
 
@@ -281,13 +281,13 @@ def add_unlabelled(train: ImageDataset, val: ImageDataset, path: str, spec: Data
     """
     if not (root := local_path(path).absolute()).exists():
         raise DataError(f"DATA.UNLABELLED_PATH: there is no {path}.")
-    column = val.source.found.get("group column") if val.source.holdout or spec.grouping.is_named else None
+    column = val.source.schema.get("group column") if val.source.holdout or spec.grouping.is_named else None
     if column and not (spec.allow_overlap or spec.previous.split):
         raise DataError(
             f"The images in DATA.UNLABELLED_PATH have no {column}, so they may be of a validation or test group. Give "
             "the groups by DATA.GROUP_PATTERN or, if none of them is, add --opts DATA.ALLOW_OVERLAP true"
         )
-    test = open_test_images(spec, find_train(spec), train.source.found)
+    test = open_test_images(spec, find_train(spec), train.source.schema)
     own, *scored = (with_ids(source, reads=True) for source in (train.source, val.source, test) if source)
     extra = with_groups(open_source(unlabelled_listing([root], _IGNORES_LABELS)), spec.grouping, root)
     extra = with_ids(extra, reads=True)
@@ -376,8 +376,3 @@ def _label_validation(splits: _Splits, classes: list[str], spec: DataSpec) -> Im
 
 def _dataset(source: Source, classes: Sequence[str], target: Target, spec: DataSpec) -> ImageDataset:
     return ImageDataset(source, classes, target.labels_in(classes, source), spec.decoding, target)
-
-
-# ---- Old names, until their callers have moved ----
-def open_datasets(config: Any, trains: bool, split: str = "val") -> Datasets:
-    return open_data_path(DataSpec.from_config(config), TRAIN if trains else SCORE, split)

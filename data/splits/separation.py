@@ -5,10 +5,9 @@ model, its starting weights or its teacher have been trained on.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,8 +31,7 @@ from vitkiln.data.splits.holdout import (
     extend_holdout,
 )
 from vitkiln.data.splits.record import MOST_RECORDED, SplitRecord, item_ids
-from vitkiln.data.splits.record import record_split as new_record_split
-from vitkiln.data.splits.spec import DataSpec, PreviousRun
+from vitkiln.data.splits.spec import DataSpec
 from vitkiln.utils.errors import DataError, indented
 from vitkiln.utils.log import log
 
@@ -109,7 +107,7 @@ def hold_out(
     if not val:
         raise DataError(f"The model was trained on all of the images in {pool.origin}. Score others, or --split train")
     if train:  # Otherwise this is other data, all of which is scored.
-        val.holdout, val.found["holdout"] = holdout, holdout.share
+        val.holdout, val.schema["holdout"] = holdout, holdout.share
         _log_holdout(pool, train, val)
         _check_groups(train, val, test, spec)
     return train, val
@@ -193,7 +191,7 @@ def _training_side(select: Callable[[int], Source], spec: DataSpec) -> Source:
 
 
 def _log_holdout(pool: Source, train: Source, val: Source) -> None:
-    groups = f", by {val.found.get('group column', 'group')}" if len(val.index.split_groups) else ""
+    groups = f", by {val.schema.get('group column', 'group')}" if len(val.index.split_groups) else ""
     log.info(f"val: {len(val)} of the {len(pool)} training images, {val.holdout}{groups}")
     trained, scored = train.index.present_labels(), val.index.present_labels()
     for lacking, problem in (
@@ -261,17 +259,3 @@ def _check_enough_is_left(is_trained: NDArray[np.bool_], scored: Images, title: 
         if len(scored) - count < min(_FEWEST_LEFT, count):
             raise DataError(f"{fact}. Too few are left to score. Use that run's holdout, or other images. {_AS_GIVEN}")
         (log.warning if 2 * count > len(scored) else log.info)(f"{fact}. Scoring the other {len(scored) - count}.")
-
-
-# ---- Old names, until their callers have moved ----
-Earlier = PreviousRun
-NOTHING_EARLIER = PreviousRun()
-SchemaBySplit = Mapping[str, dict[str, Any]]
-
-
-def leave_out_trained(scored: Images, history: Any, config: Any, earlier: PreviousRun) -> Images:
-    return drop_trained_images(scored, history, DataSpec.from_config(config, earlier), "validation")
-
-
-def record_split(train: Images, val: Images, config: Any) -> SplitRecord:
-    return new_record_split(train, val)

@@ -37,8 +37,6 @@ class PreviousRun:
     # A run of an earlier release reads its labels by that release's rules, and checks on its data only warn.
     legacy_rules: str = ""  # Their name in data/migrations/, which checkpoints keep.
     apply_legacy_rules: Callable[[Finder], Finder] | None = None
-    found = property(lambda self: self.schemas)  # Old name.
-    reading = property(lambda self: self.legacy_rules)  # Old name.
 
 
 NEW_RUN = PreviousRun()

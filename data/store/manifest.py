@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from yacs.config import CfgNode
-
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.migrations.files import upgrade_manifest
 from vitkiln.data.sources.identity import with_ids
@@ -172,16 +170,3 @@ def store_differences(stored: Values, wanted: Values) -> list[str]:
         for name in stored | wanted
         if comparable(stored.get(name)) != comparable(wanted.get(name))
     ]
-
-
-# Stand-ins, until their callers use the above.
-def store_folder(config: CfgNode) -> Path:
-    return local_path(config.DISTILL.TEACHER_LOGITS_PATH)
-
-
-def existing_manifest(config: CfgNode) -> Manifest | None:
-    return find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)
-
-
-def teacher_history(folder: Path) -> list[SplitRecord]:
-    return read_manifest(folder).teacher_history()

@@ -40,16 +40,3 @@ class DistillTargets:
     def projection_width(self, teacher_widths: Mapping[str, int]) -> int:
         """Return the width of a head that projects to the teacher's features, or 0 if the head learns classes."""
         return 0 if self.learns_classes else teacher_widths.get(self.outputs[0], 0)
-
-
-# Stand-ins, until their callers use the above.
-def taught_outputs(config: CfgNode) -> list[str]:
-    return DistillTargets.from_config(config).outputs
-
-
-def learns_classes(config: CfgNode) -> bool:
-    return DistillTargets.from_config(config).learns_classes
-
-
-def projection_width(config: CfgNode, teacher_widths: Mapping[str, int]) -> int:
-    return DistillTargets.from_config(config).projection_width(teacher_widths)

@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitkiln.data.datasets.images import ImageDataset
-from vitkiln.data.migrations.files import upgraded_list
-from vitkiln.data.migrations.matches import whole_match
+from vitkiln.data.migrations.files import upgraded_list, whole_match
 from vitkiln.data.sources.identity import MOST_READ, NO_MATCH, Identities, differ, match_images, pair_up, with_ids
 from vitkiln.data.sources.index import IDENTITY
 from vitkiln.utils.arrays import array_length, read_array, write_array

@@ -15,9 +15,7 @@ from vitkiln.data.labels.build import TARGET_KEYS
 from vitkiln.data.render.canvas import NAMED_STATISTICS
 from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.models.published import describe_published
-from vitkiln.models.published import published_run as _published_run
 from vitkiln.models.spec import ModelSpec
-from vitkiln.models.weights.names import published_name as published_name
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.config.validators import AUTO
@@ -198,8 +196,3 @@ def _normalisation_in(recorded: Recorded, channels: int) -> Normalisation | None
     if not set(_STATISTICS) <= recorded.keys():
         return None
     return Normalisation.for_channels(recorded["DATA.MEAN"], recorded["DATA.STD"], channels)
-
-
-# STAND-INS
-def published_run(config: CfgNode) -> dict[str, Any]:
-    return _published_run(ModelSpec.from_config(config))

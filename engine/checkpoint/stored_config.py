@@ -2,7 +2,6 @@
 
 import os
 import re
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,10 @@ from vitkiln.config import (
 from vitkiln.data.build import global_batch
 from vitkiln.data.resolve import SETTLED_BY_DATA
 from vitkiln.engine.checkpoint.files import newest_usable, read_stored_config
+from vitkiln.models.published import read_description, timm_pretrained_cfg
 from vitkiln.models.weights.names import BEST, WEIGHTS_SUFFIXES, find_weights, is_config_file, starting_weights
-from vitkiln.models.weights.read import WeightsReader, read_description, timm_pretrained_cfg
-from vitkiln.utils.config.files import KEYS_THAT_NAME_CONFIGS, output_root, read_config_files, read_flags, shipped_name
+from vitkiln.models.weights.read import WeightsReader
+from vitkiln.utils.config.files import KEYS_THAT_NAME_CONFIGS, output_root, read_config_files, shipped_name
 from vitkiln.utils.config.schema import Fact, Layer, Setting
 from vitkiln.utils.config.validators import MODEL_BY_NAME, as_list, parse_yaml
 from vitkiln.utils.errors import ConfigError, ModelError, differences, indented
@@ -41,13 +41,6 @@ _FOLDER_NAMES = ("MODEL.NAME", "TAG")  # A checkpoint may supply them if they st
 _DECIDED_BY_FOLDER = ("USE_WANDB", "TRAIN.KEEP_CHECKPOINTS")
 # A resumed run takes these from its weights or its data again, unless a recipe sets them.
 _FOLLOW_THE_INPUT = ("DATA.UNLABELLED", "DATA.MEAN_AND_STD_TYPE", "DATA.MEAN", "DATA.STD")
-
-
-def config_of_weights(args: Namespace, reader: WeightsReader) -> tuple[CfgNode, Withheld]:
-    overrides = read_flags(args, SCHEMA)
-    if args.cfg:
-        return config_from_file(args.cfg, overrides), {}
-    return config_from_weights(args.resume, overrides, reader)
 
 
 def config_from_weights(

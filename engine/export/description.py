@@ -9,7 +9,7 @@ from vitkiln.config import SCHEMA, config_values
 from vitkiln.data.build import Preprocessing
 from vitkiln.data.inspection import DECODING_KEYS
 from vitkiln.data.loading.batch import Samples
-from vitkiln.data.resolve import earlier_run
+from vitkiln.data.resolve import read_previous_run
 from vitkiln.data.shapes import Patches, frame_size
 from vitkiln.engine.checkpoint.preprocessing import EXPORTED_KEYS
 from vitkiln.engine.inference.load import TrainedModel
@@ -52,7 +52,7 @@ def vitkiln_section(trained: TrainedModel) -> dict[str, Any]:
         section["bucket_shapes"] = [frame_size(shape, 1) for shape in preprocessing.shapes]
     if preprocessing.crop.rounds_down:
         section["crop_rounds_down"] = True
-    earlier = earlier_run(trained.run, trained.config)
-    if earlier.reading:
-        section["reading"] = earlier.reading
-    return section | {"splits": [record.sketch().describe() for record in earlier.history]}
+    previous = read_previous_run(trained.run, trained.config)
+    if previous.legacy_rules:
+        section["reading"] = previous.legacy_rules
+    return section | {"splits": [record.sketch().describe() for record in previous.history]}

@@ -21,13 +21,13 @@ from vitkiln.config import with_values
 from vitkiln.data.build import build_eval_loader
 from vitkiln.data.datasets.images import Images, Selection
 from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS
 from vitkiln.engine.export.onnx import load_small
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.inference.scored_data import open_for_calibration
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models.onnx import OnnxModel, as_feed
-from vitkiln.models.outputs import EMBEDDING, LOGITS
 from vitkiln.utils.errors import DataError, ModelError, RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns

@@ -9,19 +9,20 @@ from torch import nn
 from yacs.config import CfgNode
 
 from vitkiln.config import config_values, origin_of, with_values
+from vitkiln.data.store.outputs import EMBEDDING
 from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.engine.checkpoint.preprocessing import Recorded, recorded_for, use_recorded_preprocessing
-from vitkiln.engine.inference.input_checks import check_whole_patches
+from vitkiln.engine.inference.input_size import check_whole_patches
 from vitkiln.models.build import create_model
 from vitkiln.models.classes import OpenVocabularyModel
 from vitkiln.models.heads import drop_head, drop_units, use_units
 from vitkiln.models.huggingface import create_huggingface
-from vitkiln.models.outputs import EMBEDDING, outputs_of
+from vitkiln.models.outputs import outputs_of
 from vitkiln.models.published import published_run, timm_classes
 from vitkiln.models.spec import ModelSpec
 from vitkiln.models.timm_models import create_by_name
 from vitkiln.models.weights.load import classes_of_head, load_as_trained, unknown_order
-from vitkiln.models.weights.names import as_timm_if_wrapped, holds_run, published_weights, weights_of
+from vitkiln.models.weights.names import as_timm_if_wrapped, holds_run, weights_of
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.errors import ModelError, RunError, code_not_given, differences, indented
 from vitkiln.utils.log import log
@@ -119,7 +120,7 @@ def load_trained(
     """
     config, overriding = as_timm_if_wrapped(config), overriding or {}
     spec, source = ModelSpec.from_config(config), weights_of(config, role)
-    if source == published_weights(config):
+    if source == spec.published_weights:
         log.info(f"{role}: {spec.type}'s pretrained {spec.name}")
         if config.TEST.USE_EMA:
             raise RunError(f"--ema: {spec.name} holds no EMA weights.")

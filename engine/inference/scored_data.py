@@ -165,11 +165,3 @@ def validated_on(checkpoint: dict[str, Any], val_set: Images) -> bool:
         return "val_identity" not in checkpoint or bool(checkpoint["val_identity"] == val_set.identity)
     recorded, images = recorded_rows(checkpoint, VAL), val_set.source.identities
     return len(recorded) != len(images) or not differ(recorded, images).any()
-
-
-# ---- Old names, until their callers have moved ----
-_recorded = recorded_rows
-
-
-def is_same_path(config: Any, checkpoint: dict[str, Any]) -> bool:
-    return is_runs_path(config.DATA.DATA_PATH, checkpoint)

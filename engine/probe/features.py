@@ -31,9 +31,7 @@ from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.identity import content_keys, with_ids
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import checked_finite, run_batches
-from vitkiln.models.head import head_layers
-from vitkiln.models.linear_head import head_inputs
-from vitkiln.models.units import MEAN, STD
+from vitkiln.models.heads import MEAN, STD, head_inputs, head_layers
 from vitkiln.utils.cache import cache_folder, writing_to_cache
 from vitkiln.utils.distributed import from_first_rank, gather_on_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import DataError, ModelError, too_many_bad_images

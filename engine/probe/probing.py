@@ -6,10 +6,11 @@ from yacs.config import CfgNode
 
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.batch import Samples
+from vitkiln.engine.advice import warn_of_lost_edges
 from vitkiln.engine.checkpoint.preprocessing import recorded_by
 from vitkiln.engine.device import Precision, build_precision, place_model
 from vitkiln.engine.inference.evaluate import Evaluation, evaluate
-from vitkiln.engine.inference.input_checks import check_whole_patches, warn_of_lost_edges
+from vitkiln.engine.inference.input_size import check_whole_patches
 from vitkiln.engine.inference.load import check_same_layers
 from vitkiln.engine.probe.features import Backbone, Features
 from vitkiln.engine.probe.fitting import FeatureBatches, Fit, Pairs, fit_head, ids_to_fit
@@ -18,16 +19,13 @@ from vitkiln.engine.tasks.build import build_task
 from vitkiln.engine.tasks.supervised import SupervisedTask
 from vitkiln.models.batch_norm import has_batch_norm
 from vitkiln.models.classes import check_coverage
-from vitkiln.models.example import example_samples
-from vitkiln.models.head import head_tensors
-from vitkiln.models.linear_head import copy_of_head, head_inputs, write_head
-from vitkiln.models.timm_models import check_fills_the_model
-from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
-from vitkiln.models.weights.names import published_name
+from vitkiln.models.heads import copy_of_head, head_inputs, head_tensors, write_head
+from vitkiln.models.spec import ModelSpec
+from vitkiln.models.timm_models import check_published_weights
+from vitkiln.models.weights.load import load_pretrained
 from vitkiln.utils.distributed import from_first_rank, rank, wait_for_slow_start
 from vitkiln.utils.errors import ModelError, RunError
 from vitkiln.utils.log import log, muted
-from vitkiln.utils.torch_internals import tree_map
 
 _MOST_IMAGES_BEFORE_TRAINING = 10_000
 
@@ -39,11 +37,12 @@ class Probing:
         """`run` is from `resolve_for_probing`."""
         assert run.train_set is not None
         config, classes, pretrained = run.config, run.classes, run.backbone
+        spec = ModelSpec.from_config(config)
         self.config, self.pretrained, self._device = config, pretrained, device
         self.train_set, self.val_set = run.train_set, run.val_set
         check_coverage(classes, self.val_set.present_classes())
-        warn_of_lost_edges(config, self.val_set)
-        if not (pretrained or config.MODEL.FACTORY or published_name(config)):
+        warn_of_lost_edges(spec.preprocessing, self.val_set)
+        if not (pretrained or config.MODEL.FACTORY or spec.is_published):
             log.warning("The backbone has random weights, so its features say little. Is --pretrained missing?")
         task = build_task(config, self.train_set, self.val_set, device)
         assert isinstance(task, SupervisedTask)  # Probing ignores the keys that choose another.
@@ -53,10 +52,10 @@ class Probing:
         recorded = recorded_by(pretrained) if pretrained else {}
         self.model = place_model(config, precision, classes, untrained=bool(pretrained))
         if pretrained:
-            load_for_fine_tuning(self.model, with_class_list(pretrained, config), config, classes, frozen=True)
+            load_pretrained(self.model, pretrained, spec, classes, frozen=True)
             check_same_layers(config, recorded, pretrained.origin)
-        elif config.MODEL.TYPE == "timm" and published_name(config):
-            check_fills_the_model(config, published_name(config))
+        elif spec.type == "timm" and spec.is_published:
+            check_published_weights(spec)
         check_whole_patches(self.model, config, [recorded], device)
 
         task.init_head(self.model, classes, self.train_set.some_labels, pretrained)
@@ -84,13 +83,13 @@ def fit_head_if_asked(model: nn.Module, config: CfgNode, train_set: Images, prec
     if mode in ("random", "zeros") or not tensors or any(tensor.any() for tensor in tensors):
         return
     if mode == "auto":
-        is_pretrained = config.MODEL.PRETRAINED or published_name(config)
+        spec = ModelSpec.from_config(config)
         has_other_loss = config.TRAIN.TASK or config.DISTILL.ENABLED
         # Training changes the statistics of batch norm, and with them the features that the head was fitted to.
-        if not is_pretrained or has_batch_norm(model) or has_other_loss or not isinstance(train_set, ImageDataset):
+        if not spec.starting_weights or has_batch_norm(model) or has_other_loss:
             return
-        example = tree_map(lambda values: values.to(precision.device), example_samples(config, 2))
-        if not _ends_in_its_head(model, example, num_outputs):
+        example = spec.example(2, device=precision.device)
+        if not isinstance(train_set, ImageDataset) or not _ends_in_its_head(model, example, num_outputs):
             return
     elif not train_set.labelled:
         raise RunError("MODEL.HEAD_INIT probe needs labels. Set it to zeros.")

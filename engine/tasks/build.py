@@ -24,7 +24,7 @@ from vitkiln.engine.tasks.image_text import ImageText
 from vitkiln.engine.tasks.multi_label import MultiLabel, MultiLabelDistillation
 from vitkiln.engine.tasks.regression import Regression, RegressionDistillation
 from vitkiln.engine.tasks.supervised import LossOptions, SupervisedTask, TeacherTask, teacher_weights
-from vitkiln.models.example import example_samples
+from vitkiln.models.spec import ModelSpec
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import load_function, user_code
@@ -107,7 +107,7 @@ def build_training_task(config: CfgNode, task: Task, teacher_widths: Mapping[str
         label_share=label_share,
         scales_labels=taught.uses_labels and LOGITS not in taught.outputs,
         num_outputs=config.MODEL.NUM_CLASSES,
-        example=example_samples(config, 2),
+        example=ModelSpec.from_config(config).example(2),
     )
 
 

@@ -13,12 +13,13 @@ from yacs.config import CfgNode
 from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.batch import Samples
+from vitkiln.data.store.outputs import EMBEDDING, PATCHES
 from vitkiln.data.store.patches import FeatureMap, mean_patch
 from vitkiln.engine.tasks.base import BestMetric, EvalResults, PerImage, Sums, Task, weighted_sum
 from vitkiln.engine.tasks.supervised import teacher_weights
 from vitkiln.models.classes import as_logits
-from vitkiln.models.example import example_samples
-from vitkiln.models.outputs import EMBEDDING, PATCHES, Outputs, outputs_of, read_at, recording
+from vitkiln.models.outputs import Outputs, outputs_of, read_at, recording
+from vitkiln.models.spec import ModelSpec
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.torch_internals import tree_map
@@ -96,7 +97,7 @@ class PatchDistillation(NearestNeighbours):
 
     def __init__(self, config: CfgNode) -> None:
         super().__init__(config.MODEL.NUM_CLASSES)
-        self._teacher_weight, self._example = teacher_weights(config)[PATCHES], example_samples(config, 2)
+        self._teacher_weight, self._example = teacher_weights(config)[PATCHES], ModelSpec.from_config(config).example(2)
 
     def own_modules(self, model: nn.Module) -> Mapping[str, nn.Module]:
         self._head = _projections(model, self._example, self._num_outputs, {PATCHES: self._num_outputs})[PATCHES]

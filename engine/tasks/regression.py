@@ -22,8 +22,7 @@ from vitkiln.engine.tasks.base import BestMetric, EvalResults, PerImage, Sums, l
 from vitkiln.engine.tasks.reports import plotting, printable, write_csv, write_mistakes
 from vitkiln.engine.tasks.supervised import LabelCheck, Prediction, SupervisedTask, Table, TeacherTask, teacher_logits
 from vitkiln.models.classes import class_rows
-from vitkiln.models.head import head_tensors
-from vitkiln.models.units import MEAN, STD, use_units
+from vitkiln.models.heads import MEAN, STD, head_tensors, use_units
 from vitkiln.models.weights.read import Weights
 from vitkiln.utils.distributed import from_first_rank
 from vitkiln.utils.errors import DataError, RunError

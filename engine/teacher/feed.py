@@ -115,21 +115,3 @@ def some_labels(train_set: Images, val_set: Images, val_parts: Sequence[BatchPar
     outputs = next(part.store for part in val_parts if isinstance(part, StoredLogits))
     assert isinstance(outputs, ValidationOutputs)
     return np.asarray(outputs.format.decode(outputs.records))
-
-
-# Stand-ins, until their callers use the above.
-def check_has_teacher(config: CfgNode, train_set: Images) -> None:
-    if not (config.DISTILL.ENABLED or config.TRAIN.TASK):
-        require_labels(train_set)
-
-
-def open_teacher_feed(config: CfgNode, online: Teacher | None, val_set: Images) -> TeacherFeed | None:
-    from types import SimpleNamespace
-
-    from vitkiln.data.store.store import StoreSettings
-
-    store: Any = None
-    if config.DISTILL.TEACHER_LOGITS_PATH:
-        settings = StoreSettings.from_config(config)
-        store = SimpleNamespace(settings=settings, manifest=read_manifest(settings.folder))
-    return build_teacher_feed(online, store, val_set) if config.DISTILL.ENABLED else None

@@ -29,8 +29,7 @@ from vitkiln.engine.checkpoint.stored_config import config_from_weights
 from vitkiln.engine.device import use_channels_last
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.models.classes import as_logits
-from vitkiln.models.example import example_samples
-from vitkiln.models.units import MEAN, STD
+from vitkiln.models.heads import MEAN, STD
 from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, is_for_training, starting_weights, weights_of
 from vitkiln.models.weights.read import WeightsReader, hash_of
 from vitkiln.utils.config.files import output_root
@@ -196,7 +195,7 @@ def _test_outputs(member: TrainedModel, device: torch.device) -> str:
             values = (1.5 * torch.sin(60 * steps / steps.numel()) + 0.5 * torch.sin(steps / 7)).float()
         return values.to(device)
 
-    samples = tree_map(pattern, example_samples(member.config, 2))
+    samples = tree_map(pattern, member.spec.example(2))
     # cuDNN would compute convolutions in TF32.
     with user_code("the teacher"), torch.backends.cudnn.flags(enabled=False), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

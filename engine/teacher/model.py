@@ -17,7 +17,7 @@ from vitkiln.data.datasets.images import Images, Selection
 from vitkiln.data.loading.batch import Batch, Samples
 from vitkiln.data.loading.loader import EvalLoader, Loader
 from vitkiln.data.loading.parts import BatchPart, ImageChecks
-from vitkiln.data.store.outputs import DistillTargets
+from vitkiln.data.store.outputs import LOGITS, PATCHES, DistillTargets
 from vitkiln.data.store.patches import mean_patch
 from vitkiln.data.store.records import RecordFormat, Records, record_format
 from vitkiln.data.store.validation import VALIDATION_EPOCH
@@ -29,12 +29,10 @@ from vitkiln.engine.tasks.build import build_knn_task, build_supervised_task
 from vitkiln.engine.tasks.features import width_of
 from vitkiln.engine.teacher.members import JOINER, identity_of
 from vitkiln.models.classes import as_logits, check_coverage, in_classes
-from vitkiln.models.example import example_samples
-from vitkiln.models.outputs import LOGITS, PATCHES, Outputs, recording
+from vitkiln.models.outputs import Outputs, recording
 from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
-from vitkiln.utils.torch_internals import tree_map
 from vitkiln.utils.user_code import user_code
 
 
@@ -89,7 +87,7 @@ class Teacher:
 
         self.widths, self.token_count = {LOGITS: len(self._classes)}, 0
         if self._outputs != [LOGITS]:
-            outputs = self._run([tree_map(lambda values: values.to(precision.device), example_samples(self.config, 1))])
+            outputs = self._run([members[0].spec.example(1, device=precision.device)])
             self.widths = {name: width_of(outputs[name]) for name in self._outputs}
             self.token_count = outputs[PATCHES].tokens.shape[1] if PATCHES in outputs else 0
 

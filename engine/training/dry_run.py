@@ -23,8 +23,9 @@ from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.data.pack.cache import CachedImages
 from vitkiln.engine.training.resume import find_checkpoint
+from vitkiln.engine.training.save_logits import save_missing_logits
 from vitkiln.engine.training.step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
-from vitkiln.engine.training.trainer import Run, prepared_run, save_missing_logits
+from vitkiln.engine.training.trainer import Run, prepared_run
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, world_size
 from vitkiln.utils.errors import RunError, disk_size

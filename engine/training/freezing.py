@@ -2,14 +2,13 @@
 
 import math
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from timm.models import group_parameters
 from torch import nn
-from yacs.config import CfgNode
 
-from vitkiln.models.head import head_layers, head_tensors
+from vitkiln.models.heads import head_layers, head_tensors
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 from vitkiln.utils.torch_internals import BatchNorm
@@ -17,13 +16,21 @@ from vitkiln.utils.torch_internals import BatchNorm
 _FEWEST_LAYERS = 4  # A stem, two blocks and a head. With fewer, the model's `group_matcher` has not found its blocks.
 
 
+class Freezing(NamedTuple):
+    patterns: list[str]
+    epochs: int  # 0 for the whole run.
+    adapts_batch_norm: bool  # Whether frozen batch norms still update their statistics.
+    num_outputs: int  # Of the head, which is recognised by that.
+    zeroes_new_head: bool
+
+
 class Freezer:
     """Freezes and thaws parameters. The optimiser holds frozen ones too, and skips them: they have no gradient."""
 
-    def __init__(self, config: CfgNode, model: nn.Module) -> None:
-        self._epochs, num_outputs = config.TRAIN.FREEZE_EPOCHS or math.inf, config.MODEL.NUM_CLASSES
+    def __init__(self, freezing: Freezing, model: nn.Module) -> None:
+        self._epochs, num_outputs = freezing.epochs or math.inf, freezing.num_outputs
         self._is_frozen = self._keeps_statistics = False
-        names = {name for pattern in config.TRAIN.FREEZE for name in _matching(pattern, model, num_outputs)}
+        names = {name for pattern in freezing.patterns for name in _matching(pattern, model, num_outputs)}
         trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._parameters = {name: parameter for name, parameter in trainable.items() if name in names}
         self._batch_norms = [
@@ -31,7 +38,7 @@ class Freezer:
             for name, layer in model.named_modules()
             if isinstance(layer, BatchNorm) and not names.isdisjoint((f"{name}.running_mean", f"{name}.weight"))
         ]
-        if config.TRAIN.ADAPT_BN and self._epochs < config.TRAIN.EPOCHS:
+        if freezing.adapts_batch_norm:
             self._batch_norms = []
         if not names:
             return
@@ -39,12 +46,12 @@ class Freezer:
         if len(self._parameters) == len(trainable):
             raise RunError("TRAIN.FREEZE leaves no parameter to train.")
         head = [trainable[name] for name in head_tensors(model, num_outputs) if name in self._parameters]
-        if head and config.MODEL.HEAD_INIT != "random" and not any(value.any() for value in head):
+        if head and freezing.zeroes_new_head and not any(value.any() for value in head):
             raise RunError(
                 "TRAIN.FREEZE includes a head of zeros, through which nothing learns. Set MODEL.HEAD_INIT random."
             )
         frozen, total = (sum(map(torch.numel, group.values())) for group in (self._parameters, trainable))
-        span = f"the first {self._epochs} epochs" if config.TRAIN.FREEZE_EPOCHS else "the whole run"
+        span = f"the first {self._epochs} epochs" if freezing.epochs else "the whole run"
         log.info(f"Freezing {frozen:,} of {total:,} parameters for {span}")
 
     def set_epoch(self, epoch: int) -> bool:

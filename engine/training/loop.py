@@ -1,12 +1,13 @@
-"""The training loop: one epoch of optimiser steps, for any task."""
+"""The training loop, for any task. `Loop` takes an epoch's steps. `Epochs` saves, evaluates and stops between them."""
 
 import gc
+import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from timm.scheduler.scheduler import Scheduler
@@ -15,26 +16,29 @@ from torch.nn.parallel import DistributedDataParallel
 from yacs.config import CfgNode
 
 from vitkiln.data import Batch
-from vitkiln.data.loading.loader import TrainLoader
-from vitkiln.data.store.outputs import PATCHES, learns_classes, taught_outputs
+from vitkiln.data.loading.loader import EvalLoader, TrainLoader
+from vitkiln.data.loading.preview import draw_sheet
+from vitkiln.data.store.outputs import PATCHES, DistillTargets
 from vitkiln.engine.advice import LoopAdvice
+from vitkiln.engine.checkpoint.files import CheckpointWriter, checkpoint_name
 from vitkiln.engine.device import Precision
-from vitkiln.engine.inference.evaluate import describe_batch
+from vitkiln.engine.inference.evaluate import describe_batch, evaluate
 from vitkiln.engine.tasks.base import Sums, Task
 from vitkiln.engine.teacher.feed import TeacherFeed
-from vitkiln.engine.training.faults import NonFiniteGuard
-from vitkiln.engine.training.freezing import Freezer
+from vitkiln.engine.training.faults import NonFiniteGuard, list_bad_images
+from vitkiln.engine.training.freezing import Freezer, Freezing
 from vitkiln.engine.training.parallel import TrainStep, parallelize
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.batch_norm import freeze_batch_norm
-from vitkiln.models.naflex import prewarm_patch_sizes
-from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, world_size
-from vitkiln.utils.errors import StorageError, duration
+from vitkiln.models.timm_models import prewarm_patch_sizes
+from vitkiln.models.weights.names import BEST
+from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, wait_for_all_ranks, world_size
+from vitkiln.utils.errors import RunError, StorageError, duration
 from vitkiln.utils.log import log, progress
 from vitkiln.utils.meters import RunningSums, Stopwatch, TimeLeft
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.random import KeyedRng
-from vitkiln.utils.stopping import StorageFailed, agree_on_failure
+from vitkiln.utils.stopping import Stopped, StopRequests, StorageFailed, agree_on_failure
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.torch_internals import allow_recompiles, step_unless
 from vitkiln.utils.user_code import user_code
@@ -56,13 +60,15 @@ class LoopSettings:
     save_steps: int  # 0 for never, as in the next two.
     save_minutes: float
     patience: int
-    frozen_epochs: int  # They do not count against the patience.
+    freezing: Freezing
+    patch_sizes: list[int]  # NaFlex's choices, which are prepared before compiling.
 
     @classmethod
     def from_config(cls, config: CfgNode) -> Self:
         train, finds_unused = config.TRAIN, config.TRAIN.FIND_UNUSED_PARAMETERS
         if finds_unused is None:
-            has_idle_head = taught_outputs(config)[0] == PATCHES and not learns_classes(config)
+            taught = DistillTargets.from_config(config)
+            has_idle_head = taught.outputs[0] == PATCHES and not taught.learns_classes
             finds_unused = has_idle_head or bool(config.MODEL.FACTORY or train.TASK or config.MODEL.TRANSFORMERS.NAME)
         return cls(
             folder=local_path(config.OUTPUT),
@@ -79,7 +85,14 @@ class LoopSettings:
             save_steps=train.SAVE_STEPS,
             save_minutes=train.SAVE_MINUTES,
             patience=train.PATIENCE,
-            frozen_epochs=train.FREEZE_EPOCHS,
+            freezing=Freezing(
+                train.FREEZE,
+                train.FREEZE_EPOCHS,
+                adapts_batch_norm=train.ADAPT_BN and 0 < train.FREEZE_EPOCHS < train.EPOCHS,
+                num_outputs=config.MODEL.NUM_CLASSES,
+                zeroes_new_head=config.MODEL.HEAD_INIT != "random",
+            ),
+            patch_sizes=config.DATA.NAFLEX.PATCH_SIZE_CHOICES,
         )
 
     def evaluates(self, epoch: int) -> bool:
@@ -91,21 +104,22 @@ class Loop:
 
     def __init__(
         self,
-        config: CfgNode,
+        settings: LoopSettings,
         state: TrainState,
         task: Task,
         scheduler: Scheduler,
         precision: Precision,
+        advice: LoopAdvice,
         teacher: TeacherFeed | None = None,
     ) -> None:
-        self.settings = settings = LoopSettings.from_config(config)
+        self.settings = settings
         self.state, self.scheduler, self.precision, self.teacher = state, scheduler, precision, teacher
-        self._advice, self._freezer = LoopAdvice(config, task, state.model), Freezer(config, state.model)
+        self._advice, self._freezer = advice, Freezer(settings.freezing, state.model)
         if settings.compiles:
             # Models of one class share torch's limit. A teacher also sees validation's batches, and one example.
             shapes, teachers = state.loader.sampler.count_batch_shapes(), teacher.models_online if teacher else 0
             allow_recompiles(shapes + teachers * (shapes + 3))
-            prewarm_patch_sizes(state.model, config.DATA.NAFLEX.PATCH_SIZE_CHOICES)
+            prewarm_patch_sizes(state.model, settings.patch_sizes)
         self._freezer.set_epoch(state.epoch)
         self._bare_step = TrainStep(state.model, task, precision.device, settings.compiles, state.task_modules)
         self._step = parallelize(self._bare_step, precision.device, settings.finds_unused_parameters)
@@ -246,3 +260,111 @@ def whole_steps(loader: TrainLoader) -> Iterator[Batch]:
             raise
         yield from taken
     yield from batches  # It has none, but must reach its end to keep what it has read ahead.
+
+
+class Validation(NamedTuple):
+    task: Task
+    loader: EvalLoader
+    precision: Precision
+
+    def score(self, state: TrainState, **options: Any) -> dict[str, float]:
+        """Return the `val` line of the model and its EMA. The `options` are those of `evaluate`."""
+        options |= {"ema": state.ema.module if state.ema else None, "task_modules": state.task_modules}
+        classes = state.loader.dataset.classes
+        return evaluate(self.task, state.model, classes, self.loader, self.precision, **options).metrics
+
+
+@dataclass
+class Epochs:
+    """Runs the loop epoch after epoch, and saves, evaluates and stops between its steps."""
+
+    loop: Loop
+    validation: Validation
+    metrics: Metrics
+    stop: StopRequests
+    writer: CheckpointWriter
+    run_description: dict[str, Any]  # Goes into every checkpoint.
+
+    def run(self) -> dict[str, float]:
+        """Train to the end, and return the last `val` line."""
+        state, settings = self.loop.state, self.loop.settings
+        self._saved_step, self._saved_time = state.step, time.monotonic()
+        try:
+            while True:
+                if not state.epoch_done and state.epoch < settings.epochs:
+                    self.loop.train_epoch(self.metrics, self._after_step)
+                is_last = state.epoch + 1 >= settings.epochs
+                if settings.evaluates(state.epoch):
+                    # The epoch's checkpoint is already saved, so a failure in evaluation loses no training.
+                    result = self._evaluate()
+                    if is_last or self._stops_early():
+                        return result
+                state.start_epoch(state.epoch + 1)
+        except StorageFailed as failure:
+            self._save_before_stopping()
+            wait_for_all_ranks()
+            raise StorageError(
+                f"{failure}\n  The run is saved after step {state.step}. Run the same command to resume."
+            ) from None
+        except Stopped as stopped:
+            self._save_before_stopping()
+            log.warning(f"Stopped by {stopped} after step {state.step}. Run the same command to resume.")
+            wait_for_all_ranks()  # torchrun ends all ranks as soon as one exits, and rank 0 may still be saving.
+            raise SystemExit(stopped.exit_status) from None
+
+    def _save_before_stopping(self) -> None:
+        state = self.loop.state
+        if self._saved_step != state.step:
+            self._save(checkpoint_name(state.epoch, state.step))
+        self.writer.wait()
+
+    def _stops_early(self) -> bool:
+        state, settings = self.loop.state, self.loop.settings
+        counted_from = max(state.best.epoch, settings.freezing.epochs - 1)  # Frozen epochs do not count.
+        if not settings.patience or state.epoch - counted_from < settings.patience:
+            return False
+        log.info(f"Stopping early: {state.best.metric} has not improved since epoch {state.best.epoch}")
+        # With this epoch saved, running the same command again stops here too, without more training.
+        self._save(checkpoint_name(state.epoch))
+        return True
+
+    def _after_step(self, batch: Batch) -> None:
+        state, settings = self.loop.state, self.loop.settings
+        if state.step == 1 and rank() == 0:
+            self.metrics.write_image("train/first_batch", state.step, draw_sheet([batch], state.loader))
+        if state.loader.batches.max_bad_images and (state.step % settings.print_steps == 0 or state.epoch_done):
+            list_bad_images(state.loader, settings.folder / "bad_images.txt")
+
+        self.writer.raise_if_failed()
+        is_due = bool(settings.save_minutes) and time.monotonic() - self._saved_time > 60 * settings.save_minutes
+        agreed = self.stop.poll(wish=is_due)
+
+        epochs_done = state.epoch + 1
+        if state.epoch_done and (epochs_done % settings.save_epochs == 0 or epochs_done == settings.epochs):
+            self._save(checkpoint_name(state.epoch))
+        elif agreed.wish or (settings.save_steps and state.step % settings.save_steps == 0):
+            self.loop.guard.review()
+            # Do not save while steps are non-finite: pruning could delete the last good checkpoint.
+            if not self.loop.guard.skipped_in_a_row:
+                self._save(checkpoint_name(state.epoch, state.step))
+        if agreed.signal:
+            raise Stopped(agreed.signal)
+
+    def _evaluate(self) -> dict[str, float]:
+        state, teacher = self.loop.state, self.loop.teacher
+        result = self.validation.score(state, stop=self.stop)
+        if teacher:
+            teacher.add_accuracy(result)
+        self.metrics.write("val", state.epoch, state.step, result)
+        if state.best.update(result, state.epoch):
+            self._save(BEST)
+        return result
+
+    def _save(self, name: str) -> None:
+        state = self.loop.state
+        if not torch.stack([parameter.isfinite().all() for parameter in state.parameters()]).all():
+            raise RunError(f"The weights are not finite at step {state.step}. Lower TRAIN.BASE_LR.")
+        if rank() == 0:
+            self.writer.save(name, state.state_dict() | self.run_description)
+        if name != BEST:
+            self._saved_step, self._saved_time = state.step, time.monotonic()

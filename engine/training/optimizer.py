@@ -24,8 +24,8 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA
 from vitkiln.data.build import global_batch
 from vitkiln.models.batch_norm import has_batch_norm
-from vitkiln.models.decay import exempt_from_decay
-from vitkiln.models.head import head_layers
+from vitkiln.models.heads import head_layers
+from vitkiln.models.timm_models import exempt_from_decay
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 

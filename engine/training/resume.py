@@ -10,6 +10,7 @@ from vitkiln.config import SCHEMA, config_values, load_config, saved_values
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.sources.identity import differ
 from vitkiln.data.splits.holdout import TRAIN
+from vitkiln.data.splits.record import recorded_rows
 from vitkiln.engine.checkpoint.files import (
     check_resumable,
     is_ours,
@@ -17,10 +18,11 @@ from vitkiln.engine.checkpoint.files import (
     read_if_usable,
     set_aside,
 )
-from vitkiln.engine.inference.scored_data import _recorded, validated_on
+from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.teacher.members import teacher_configs
 from vitkiln.engine.training.state import TrainState
-from vitkiln.models.weights.load import load_for_fine_tuning, with_class_list
+from vitkiln.models.spec import ModelSpec
+from vitkiln.models.weights.load import load_pretrained
 from vitkiln.models.weights.names import (
     BEST,
     find_weights,
@@ -76,7 +78,7 @@ def _check_changes(
 
 def _changed_images(checkpoint: dict[str, Any], run: dict[str, Any], dataset: Images) -> dict[str, str]:
     """Compare two lists of the same names and labels. A shrunk copy has its original's id, but not its size."""
-    before, now = _recorded(checkpoint, TRAIN), _recorded(run, TRAIN)
+    before, now = recorded_rows(checkpoint, TRAIN), recorded_rows(run, TRAIN)
     if len(before) != len(now) or not isinstance(dataset, ImageDataset):
         return {}
     is_changed = differ(before, now) | ((before["size"] != now["size"]) & (before["size"] > 0) & (now["size"] > 0))
@@ -151,7 +153,7 @@ def resume(config: CfgNode, start: Path, state: TrainState, run: dict[str, Any],
         _check_changes(weights.contents, run, dataset, start, config.TRAIN.EPOCHS, config.TRAIN.ALLOW_CHANGES)
         state.load(weights.contents, start)
     else:  # Swin's and TinyViT's optimiser states list the parameters in another order, so they cannot be used.
-        load_for_fine_tuning(state.model, with_class_list(weights, config), config, dataset.classes, needs_head=True)
+        load_pretrained(state.model, weights, ModelSpec.from_config(config), dataset.classes, needs_head=True)
         if state.ema:
             state.ema.set(state.model)
         if isinstance(epoch := weights.contents.get("epoch"), int):

@@ -23,7 +23,7 @@ from vitkiln.data.migrations.stores import list_images
 from vitkiln.data.resolve import open_for_training
 from vitkiln.data.sampling.samplers import SweepSampler
 from vitkiln.data.splits.record import SplitRecord
-from vitkiln.data.splits.separation import Earlier, leave_out_trained
+from vitkiln.data.splits.spec import PreviousRun
 from vitkiln.data.store.manifest import MANIFEST, Manifest, find_manifest, read_manifest
 from vitkiln.data.store.outputs import PATCHES
 from vitkiln.data.store.patches import Projection, patch_record_type, projection_hash, sample_tokens
@@ -44,7 +44,7 @@ from vitkiln.engine.checkpoint.preprocessing import use_pretrained_preprocessing
 from vitkiln.engine.checkpoint.stored_config import restore_config
 from vitkiln.engine.device import kernel_settings
 from vitkiln.engine.inference.evaluate import checked_finite
-from vitkiln.engine.resolve import continuing, pin_of, read_resumed, resolve_for_teacher
+from vitkiln.engine.resolve import continuing, read_resumed, resolve_for_teacher
 from vitkiln.engine.teacher.members import teacher_changes
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.engine.training.step_timer import StepTimer, log_estimate
@@ -315,7 +315,7 @@ def save_missing_logits(
     if resumed := read_resumed(start, reader):
         with muted():  # `resolve_for_training` says the same.
             config = use_pretrained_preprocessing(restore_config(config, resumed, str(start)), start, reader)
-    keeps_images = pin_of(resumed, config) is not None
+    keeps_images = bool(resumed) and not config.TRAIN.ALLOW_CHANGES
     if not any(from_all_ranks(_is_incomplete(config, continuing(resumed, config), keeps_images))):
         return False
     if not config.DISTILL.TEACHER:
@@ -327,7 +327,7 @@ def save_missing_logits(
     return True
 
 
-def _is_incomplete(config: CfgNode, earlier: Earlier, keeps_images: bool) -> bool:
+def _is_incomplete(config: CfgNode, previous: PreviousRun, keeps_images: bool) -> bool:
     """Return whether this machine finds an epoch, a training image or a validation image missing from the store.
 
     A resumed run that `keeps_images` needs no training images beyond those that it began with. No teacher is loaded.
@@ -339,27 +339,12 @@ def _is_incomplete(config: CfgNode, earlier: Earlier, keeps_images: bool) -> boo
     if not set(settings.epochs_to_save()) <= {segment.epoch for segment in segments}:
         return True
     with muted():  # The run opens them again.
-        config, train, val, earlier = open_for_training(config, earlier=earlier)
-        assert train is not None
-        store = LogitStore(train, StoreSettings.from_config(config))
-        val = leave_out_trained(val, earlier.history, config, earlier)
+        opened = open_for_training(config, previous=previous)
+        assert opened.train is not None
+        store, val = LogitStore(opened.train, StoreSettings.from_config(opened.config)), opened.without_trained()
         if not val.labelled and len(StoredValidation(manifest, val).missing):
             return True
         if keeps_images:
             return False
         epochs = settings.epochs_to_save(store.epochs)
         return store.find_images() > 0 or any(plan_segment(store, epoch) for epoch in epochs)
-
-
-# Stand-ins, until their callers use the above.
-def lacks_views(config: CfgNode, is_pinned: bool, earlier: Earlier) -> bool:
-    return any(from_all_ranks(_is_incomplete(config, earlier, is_pinned)))
-
-
-def save_missing(config: CfgNode, device: torch.device, dry_run: bool, start: Path | None) -> None:
-    if not config.DISTILL.TEACHER:
-        raise RunError(
-            f"DISTILL.SAVE_MISSING needs a teacher to fill {config.DISTILL.TEACHER_LOGITS_PATH}. Add --opts "
-            "DISTILL.TEACHER with its checkpoint, such as the one that `probe` writes."
-        )
-    save_store(config, device, WeightsReader(), dry_run, waits=True, start=start)

@@ -14,12 +14,11 @@ from yacs.config import CfgNode
 
 from vitkiln.config import with_assignments, with_values
 from vitkiln.data.build import (
+    Preprocessing,
     build_eval_loader,
     build_loader_options,
     build_shape_schedule,
     build_train_loader,
-    eval_shape,
-    eval_size,
     global_batch,
     keep_copies,
 )
@@ -27,10 +26,9 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader, bytes_in_flight, check_shared_memory
 from vitkiln.data.migrations.files import group_parameters_as_before
 from vitkiln.data.shapes import Shape, Square, frame_size
-from vitkiln.engine.advice import warn_of_settings
+from vitkiln.engine.advice import LoopAdvice, warn_of_lost_edges, warn_of_settings
 from vitkiln.engine.checkpoint.files import CheckpointWriter, check_saveable, save_config
-from vitkiln.engine.checkpoint.preprocessing import recorded_by, use_pretrained_preprocessing
-from vitkiln.engine.checkpoint.stored_config import restore_config
+from vitkiln.engine.checkpoint.preprocessing import recorded_by
 from vitkiln.engine.device import (
     STEPS_IN_BFLOAT16,
     Precision,
@@ -39,9 +37,9 @@ from vitkiln.engine.device import (
     place_model,
     steps_in_bfloat16,
 )
-from vitkiln.engine.inference.input_checks import check_whole_patches, warn_of_lost_edges
+from vitkiln.engine.inference.input_size import check_whole_patches
 from vitkiln.engine.probe.probing import fit_head_if_asked
-from vitkiln.engine.resolve import continuing, describe_run, pin_of, read_resumed, resolve_for_training
+from vitkiln.engine.resolve import describe_run, read_resumed, resolve_for_training
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.build import (
     batch_parts_of,
@@ -51,10 +49,9 @@ from vitkiln.engine.tasks.build import (
     modules_of,
 )
 from vitkiln.engine.tasks.reports import list_held_out
-from vitkiln.engine.teacher.feed import check_has_teacher, open_teacher_feed, some_labels, validation_parts
-from vitkiln.engine.training.epochs import Epochs, Validation
+from vitkiln.engine.teacher.feed import build_teacher_feed, require_labels, some_labels, validation_parts
 from vitkiln.engine.training.faults import check_same_config, check_same_inputs
-from vitkiln.engine.training.loop import Loop
+from vitkiln.engine.training.loop import Epochs, Loop, LoopSettings, Validation
 from vitkiln.engine.training.optimizer import build_optimizer, build_scheduler
 from vitkiln.engine.training.resume import (
     check_spares_its_sources,
@@ -63,17 +60,16 @@ from vitkiln.engine.training.resume import (
     resume,
     take_over_folder,
 )
-from vitkiln.engine.training.save_logits import lacks_views, save_missing
+from vitkiln.engine.training.save_logits import save_missing_logits
 from vitkiln.engine.training.state import Best, TrainState
 from vitkiln.models.batch_norm import synchronise_batch_norm
 from vitkiln.models.classes import check_coverage
-from vitkiln.models.timm_models import as_timm_if_wrapped
-from vitkiln.models.weights.names import WEIGHTS_SUFFIXES
+from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, as_timm_if_wrapped
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
 from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
-from vitkiln.utils.log import library_logging, log, log_to_file, muted
+from vitkiln.utils.log import library_logging, log, log_to_file
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.stopping import StopRequests
@@ -176,7 +172,8 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
     resolved = resolve_for_training(config, device, reader, start)
     config, train_set, val_set, online = resolved.config, resolved.train_set, resolved.val_set, resolved.teacher
     assert train_set is not None
-    check_has_teacher(config, train_set)
+    if not (config.DISTILL.ENABLED or config.TRAIN.TASK):
+        require_labels(train_set)
 
     with kernel_settings(config):
         # 3. The task, and loaders whose batches have what it needs.
@@ -186,16 +183,17 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
         loader = build_train_loader(config, train_set, online.config if online else None, parts, resolved.store)
         wait_for_slow_start()
         _check_batches(loader, task, config.DATA.BATCH_SIZE, global_batch(config))
-        warn_of_lost_edges(config, val_set)
+        preprocessing = Preprocessing.from_config(config)
+        warn_of_lost_edges(preprocessing, val_set)
         check_coverage(loader.dataset.classes, val_set.present_classes())
 
-        teacher = open_teacher_feed(config, online, val_set)
+        teacher = build_teacher_feed(online, resolved.store, val_set) if config.DISTILL.ENABLED else None
         val_parts = [*batch_parts_of(task, val_set, training=False), *validation_parts(config, online, val_set)]
         workers = build_loader_options(config).workers
         # Validation's workers idle for most of the run, and hold on to their shared memory.
         fewer_workers = with_values(config, {"DATA.NUM_WORKERS": max(min(workers, 4), workers // 3)})
         val_loader = build_eval_loader(fewer_workers, val_set, val_parts)
-        shared_memory = _check_shared_memory(loader, val_loader, eval_shape(config), config.DATA.BATCH_SIZE)
+        shared_memory = _check_shared_memory(loader, val_loader, preprocessing.shape, config.DATA.BATCH_SIZE)
         description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
         description["starting_weights"] = starting_weights
         check_same_inputs(description, loader, val_loader, precision)
@@ -217,23 +215,13 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
         if in_bfloat16 or resumed.get(STEPS_IN_BFLOAT16):
             description[STEPS_IN_BFLOAT16] = True
         step_precision = Precision(device, torch.bfloat16) if in_bfloat16 else precision
-        loop = Loop(config, state, training_task, scheduler, step_precision, teacher)
+        advice = LoopAdvice(
+            None if config.TRAIN.TASK or config.DISTILL.ENABLED else task,
+            has_random_head=config.MODEL.HEAD_INIT == "random" or bool(config.MODEL.FACTORY),
+        )
+        loop = Loop(LoopSettings.from_config(config), state, training_task, scheduler, step_precision, advice, teacher)
         del resumed  # It would hold the whole checkpoint in memory until the run ends.
         yield Run(config, loop, Validation(task, val_loader, precision), description, start, shared_memory)
-
-
-def save_missing_logits(
-    config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader, dry_run: bool = False
-) -> bool:
-    """Under `DISTILL.SAVE_MISSING`, save what the store lacks. Return whether it lacked anything."""
-    if not config.DISTILL.SAVE_MISSING:
-        return False
-    if resumed := read_resumed(start, reader):
-        with muted():  # `resolve_for_training` says the same.
-            config = use_pretrained_preprocessing(restore_config(config, resumed, str(start)), start, reader)
-    if is_lacking := lacks_views(config, pin_of(resumed, config) is not None, continuing(resumed, config)):
-        save_missing(config, device, dry_run, start if resumed else None)
-    return is_lacking
 
 
 def _check_batches(loader: TrainLoader, task: Task, batch_size: int, global_batch: int) -> None:
@@ -273,7 +261,7 @@ def _build_model(
     if not config.DATA.NAFLEX.ENABLED:
         schedule, full = build_shape_schedule(config), Square(config.DATA.IMG_SIZE)
         sizes = {frame_size(schedule.scaled(full, scale), 1)[0]: "TRAIN.SIZE_SCHEDULE" for scale in schedule.scales}
-        sizes[eval_size(config)] = "TEST.IMG_SIZE"
+        sizes[Preprocessing.from_config(config).size] = "TEST.IMG_SIZE"
         _check_other_sizes(model, full.size, sizes, config.DATA.IN_CHANS, precision.device)
     if head_classes:
         build_supervised_task(config).init_head(model, head_classes, labels, pretrained)

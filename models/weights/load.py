@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from yacs.config import CfgNode
 
 from vitkiln.models.classes import class_rows, imagenet_classes
 from vitkiln.models.heads import head_tensors
@@ -220,12 +219,3 @@ def _load_body(
 
 def _first_few(names: list[str]) -> str:
     return (", ".join(names[:4]) or "none") + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-# STAND-INS
-def with_class_list(weights: Weights, config: CfgNode) -> Weights:
-    return weights
-
-
-def load_for_fine_tuning(model: nn.Module, weights: Weights, config: CfgNode, classes: Any, **options: bool) -> None:
-    load_pretrained(model, weights, ModelSpec.from_config(config), classes, **options)

@@ -63,7 +63,8 @@ def weights_of(config: CfgNode, role: str = "The config") -> str:
 def backbone_of(config: CfgNode) -> str:
     """Return the weights for `probe` and `audit`, which start where training would, or nothing if none are read."""
     if config.MODEL.RESUME and is_chosen(config, "MODEL.RESUME"):
-        return "" if published_weights(config) == config.MODEL.RESUME else str(config.MODEL.RESUME)
+        is_published = ModelSpec.from_config(config).published_weights == config.MODEL.RESUME
+        return "" if is_published else str(config.MODEL.RESUME)
     if config.MODEL.PRETRAINED and is_chosen(config, "MODEL.PRETRAINED"):
         return str(config.MODEL.PRETRAINED)
     folder = _run_beside(provenance_of(config).file) or (
@@ -74,13 +75,7 @@ def backbone_of(config: CfgNode) -> str:
 
 def starting_weights(config: CfgNode) -> str:
     """Return the name of the weights that training starts from, or nothing for random ones."""
-    return str(config.MODEL.PRETRAINED) or published_weights(config)
-
-
-def published_weights(config: CfgNode) -> str:
-    """Return `timm:NAME` or `transformers:NAME` if the config asks for its library's weights, or nothing."""
-    spec = ModelSpec.from_config(config)
-    return f"{spec.type}:{spec.name}" if spec.is_published else ""
+    return ModelSpec.from_config(config).starting_weights
 
 
 def as_timm_if_wrapped(config: CfgNode) -> CfgNode:
@@ -145,8 +140,3 @@ def list_checkpoints(folder: Path) -> list[Path]:
         if (match := _CHECKPOINT.fullmatch(path.name))
     }
     return sorted(places, key=places.__getitem__)
-
-
-# STAND-INS
-def published_name(config: CfgNode) -> str:
-    return published_weights(config).partition(":")[2]

@@ -25,9 +25,7 @@ from vitkiln.data.sources.labels import read_class_names
 from vitkiln.models.heads import MEAN, STD, unfold_units
 from vitkiln.models.huggingface import Tensors, read_pretrained
 from vitkiln.models.onnx import OnnxModel
-from vitkiln.models.published import describe_processor, not_timms, timm_classes
-from vitkiln.models.published import read_description as read_description
-from vitkiln.models.published import timm_pretrained_cfg as timm_pretrained_cfg
+from vitkiln.models.published import describe_processor, not_timms, read_description, timm_classes, timm_pretrained_cfg
 from vitkiln.models.weights.names import find_weights, is_chosen
 from vitkiln.utils.errors import DataError, ModelError, RunError
 from vitkiln.utils.log import log

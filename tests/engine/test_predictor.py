@@ -130,7 +130,7 @@ def test_weights_that_say_too_little_are_refused(tmp_path):
 def test_the_result_tells_the_last_epoch_from_the_best_also_after_a_resume(data, tmp_path, monkeypatch):
     scores = [10.0, 30.0, 20.0, 20.0]
     monkeypatch.setattr(
-        "vitkiln.engine.training.epochs.evaluate", lambda *_, **__: Evaluation({"acc1": scores.pop(0)}, {})
+        "vitkiln.engine.training.loop.evaluate", lambda *_, **__: Evaluation({"acc1": scores.pop(0)}, {})
     )
     for _ in range(2):
         result = engine.train(tiny_config(data, {"OUTPUT": tmp_path, "TRAIN.EPOCHS": 3}))

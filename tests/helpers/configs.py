@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from vitkiln.config import load_config
+from vitkiln.data.splits.opening import Purpose, open_data_path
+from vitkiln.data.splits.spec import DataSpec
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = str(ROOT / "tests" / "helpers" / "tiny.yaml")
@@ -32,3 +34,8 @@ def words(*settings):
 
 def tiny_config(root, *settings):
     return load_config(TINY, words({"DATA.DATA_PATH": root}, *settings))
+
+
+def open_datasets(config, trains, split="val"):
+    """Return the training set and the set to score of a config's data path."""
+    return open_data_path(DataSpec.from_config(config), Purpose.TRAIN if trains else Purpose.SCORE, split)

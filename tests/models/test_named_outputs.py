@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 from helpers.runs import assert_same
-from vitkiln.models.outputs import EMBEDDING, LOGITS, outputs_of
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS
+from vitkiln.models.outputs import outputs_of
 from vitkiln.utils.errors import ModelError
 
 # Among them: two heads, a norm inside the head, a hidden layer before it, and a convolution as the head.

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from vitkiln.utils.config.schema import Layer, Schema, Setting
-from vitkiln.utils.config.schema import Values as Values
+from vitkiln.utils.config.schema import Layer, Schema, Setting, Values
 from vitkiln.utils.config.validators import as_list, path
 from vitkiln.utils.machine import workers_per_rank
 from vitkiln.utils.storage.urls import is_url

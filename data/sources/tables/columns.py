@@ -103,9 +103,9 @@ def choose_columns(table: Table, rows: Rows, is_path: IsPath, scan: Scan) -> Col
 
     if not table.group_column and (groups := group_columns([each.lower for each in unused], range(len(unused)))):
         group = unused[groups[0]]
-        scan.found[MAY_BE_GROUPS] = [unused[place].name for place in groups]
+        scan.schema[MAY_BE_GROUPS] = [unused[place].name for place in groups]
     if group:
-        scan.found["group column"] = group.name
+        scan.schema["group column"] = group.name
     if not table.score_column and len(labels) == 1 and table.target.has_classes:
         score = next(filter(_holds_scores, unused), None)
         suspects = [] if score else [each for each in unused if _may_hold_scores(each, path, table.target.lists_labels)]
@@ -115,7 +115,7 @@ def choose_columns(table: Table, rows: Rows, is_path: IsPath, scan: Scan) -> Col
 
     chosen = Columns(width, path, split, labels, group, score)
     if score:
-        scan.found["score column"] = score.name
+        scan.schema["score column"] = score.name
         scan.note(
             f"{table.file}: a row whose {score.name} is 0, or below DATA.TABLE.MIN_SCORE, says that its label is "
             "absent. If it does not, set DATA.TABLE.SCORE_COLUMN to none."
@@ -151,7 +151,7 @@ def _optional_column(table: Table, columns: list[Column], key: str, name: str) -
 
 def _saved(table: Table, columns: list[Column], role: str) -> list[Column]:
     """Return the columns that the saved schema has for a role, if the table still has them all."""
-    matches = [[column for column in columns if column.title == title] for title in table.earlier.get(role, [])]
+    matches = [[column for column in columns if column.title == title] for title in table.saved_schema.get(role, [])]
     return [match[0] for match in matches] if all(len(match) == 1 for match in matches) else []
 
 

@@ -115,7 +115,9 @@ class ImageFolders:
         """Return the folder that holds the first of the `cells` that can be found. None if no folder holds any."""
         for cell, tier in itertools.product(cells, self.tiers):
             holding = list({folder.resolve(): folder for folder in tier if _holds(folder, cell)}.values())
-            holding = [each for each in holding if self.relative(each) == self._table.earlier.get("images")] or holding
+            holding = [
+                each for each in holding if self.relative(each) == self._table.saved_schema.get("images")
+            ] or holding
             if len(holding) > 1:
                 raise DataError(f"{self._table.file}: {cell} is in several folders. Choose one:{_options(holding)}")
             if holding:
@@ -188,7 +190,7 @@ class ImageLocator:
             self._bases = list(dict.fromkeys([base, *map(str, self._folders.given)]))
         where = f"under {base}" if base else "found by name"
         self._scan.note(f"{self._table.file}: its images are {where}", logging.INFO)
-        self._scan.found["images"] = self._folders.relative(base) if base else where
+        self._scan.schema["images"] = self._folders.relative(base) if base else where
 
     def _is_in_first_base(self, cell: str) -> bool:
         return bool(self._bases and self._under(self._bases[0], without_server(cell), checks=True)[1])

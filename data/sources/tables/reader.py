@@ -54,7 +54,9 @@ _IMAGE_TITLE_WORDS = {*PATH_WORDS, "id", "name", "photo", "picture", "sample", "
 
 def table_listing(table: Table) -> Listing:
     """Return the split that a table labels. The table is only read if no index is cached."""
-    return Listing("list", table.file, partial(_list_table, table), repr(table), table=table, earlier=table.earlier)
+    return Listing(
+        "list", table.file, partial(_list_table, table), repr(table), table=table, saved_schema=table.saved_schema
+    )
 
 
 def columns_of(table: Table) -> Columns | None:
@@ -71,7 +73,7 @@ def only_one_with_labels(tables: list[Table]) -> Table | None:
     for table in tables:
         with suppress(NoLabels):
             usable += [table] if columns_of(table) else []
-    usable = [table for table in usable if table.file.name == table.earlier.get("table")] or usable
+    usable = [table for table in usable if table.file.name == table.saved_schema.get("table")] or usable
     if len(usable) > 1:
         options = indented(as_opts(f"DATA.TABLE.{table.split.upper()}", table.file) for table in usable)
         raise DataError(f"Several tables could label the {usable[0].split} split. Choose one:{options}")
@@ -85,7 +87,7 @@ def _list_table(table: Table, scan: Scan) -> Iterator[Entry]:
         files.append(hash((entry.container, entry.name)))
         labels.append(hash(str(entry.label)))
         yield entry
-    has_scores = "flags" in scan.found or "score column" in scan.found
+    has_scores = "flags" in scan.schema or "score column" in scan.schema
     if table.target.meaning.min_score is not None and table.split == "train" and files and not has_scores:
         raise DataError(
             f"DATA.TABLE.MIN_SCORE is set, but no scores were read from {table.file}. Name their column in "
@@ -207,11 +209,13 @@ def _label_file(table: Table, rows: Rows, columns: Columns, scan: Scan) -> Label
     if len(set(names)) < len(names):
         raise DataError(f"{table.file} has two label columns with the same title. Rename one.")
     split = [saved_name(columns.split)] if isinstance(columns.split, Column) else []
-    scan.found |= {"path column": [saved_name(columns.path)], "label columns": names, "split column": split}
+    scan.schema |= {"path column": [saved_name(columns.path)], "label columns": names, "split column": split}
     shown = some_of([column.name for column in columns.labels], 20) or "their folders"
     scan.note(f"{table.file}: images from column {columns.path.name}, labels from {shown}", logging.INFO)
 
-    file = LabelFile(table.file, scan, names, table.tag_separator, earlier=table.earlier, separator=rows.separator)
+    file = LabelFile(
+        table.file, scan, names, table.tag_separator, saved_schema=table.saved_schema, separator=rows.separator
+    )
     file.class_names = table_class_names(table.root / table.class_names, scan) if table.class_names else None
     file.has_titles = bool(rows.header)
     return file
@@ -282,7 +286,7 @@ def _rows_of_split(table: Table, rows: Rows, columns: Columns, scan: Scan) -> It
         counts[value] += 1
         if value in wanted:
             yield line, cells
-    scan.found["splits"] = sorted(counts)[:10]
+    scan.schema["splits"] = sorted(counts)[:10]
     _check_split_values(table, wanted, counts, scan)
 
 

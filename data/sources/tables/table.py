@@ -55,7 +55,7 @@ class Table:
 
     # A `Finder` sets these before the table is read.
     target: Any = None  # The `Target`.
-    earlier: DetectedSchema = field(default_factory=dict, repr=False)  # It is followed where it still fits.
+    saved_schema: DetectedSchema = field(default_factory=dict, repr=False)  # It is followed where it still fits.
     is_checked: bool = True  # Otherwise short or clashing rows pass, and the first of several columns is taken.
     joins_lines: bool = True  # Whether a quoted title may run over several lines.
 

@@ -9,14 +9,13 @@ import pytest
 import torch
 
 from helpers import layouts
-from helpers.configs import tiny_config, words
+from helpers.configs import open_datasets, tiny_config, words
 from helpers.regression_data import LEVELS, REGRESSION, TITLES, png, swatch, values_of, write_table
 from helpers.runs import assert_same
 from vitkiln.data.build import build_loader
 from vitkiln.data.labels.numbers import Numbers
 from vitkiln.data.sources.entries import Scan
 from vitkiln.data.sources.labels import LabelFile
-from vitkiln.data.splits.opening import open_datasets
 from vitkiln.main import main
 from vitkiln.utils.errors import DataError
 

@@ -12,14 +12,13 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from helpers import layouts
-from helpers.configs import SGD, tiny_config, words
+from helpers.configs import SGD, open_datasets, tiny_config, words
 from helpers.regression_data import png, swatch
 from helpers.runs import metrics, train
 from vitkiln.data import build_loader
 from vitkiln.data.labels.build import KINDS, target_for
 from vitkiln.data.labels.class_names import plain_spelling
 from vitkiln.data.labels.one_class import OneClass
-from vitkiln.data.splits.opening import open_datasets
 from vitkiln.engine import MultiLabel
 from vitkiln.main import main
 from vitkiln.utils.errors import ConfigError

@@ -8,11 +8,10 @@ import webdataset
 from PIL import Image
 
 from helpers import layouts
-from helpers.configs import tiny_config
+from helpers.configs import open_datasets, tiny_config
 from helpers.images import picture, write_folders
 from helpers.layouts import contents, datasets, expected, labels
 from vitkiln.data import DataError
-from vitkiln.data.splits.factory import open_data
 from vitkiln.main import main
 
 
@@ -114,7 +113,7 @@ def test_hugging_face_parquet(tmp_path):
     train, val = datasets(pack(tmp_path / "hub", tmp_path / "packed"))
     assert train.classes == ["zebra", "ant", "unseen"]
     assert sorted(contents(train) + contents(val)) == sorted((picture(n).tobytes(), n % 2) for n in range(3))
-    test = open_data(tiny_config(tmp_path / "packed"), trains=False, split="test")[1]
+    test = open_datasets(tiny_config(tmp_path / "packed"), trains=False, split="test")[1]
     assert contents(test) == [(picture(3).tobytes(), 1)]
 
     pyarrow.parquet.write_table(table, tmp_path / "hub/data/validation-00000-of-00001.parquet")

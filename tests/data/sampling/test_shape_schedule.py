@@ -19,7 +19,7 @@ from vitkiln.data.shapes import Patches, Square, frame_size, patch_grid
 from vitkiln.engine import Classification
 from vitkiln.main import main
 from vitkiln.models import build_model
-from vitkiln.models.naflex import accept_dropped_tokens
+from vitkiln.models.timm_models import accept_dropped_tokens
 
 DROP = NAFLEX | {"DATA.NAFLEX.TRAIN_SEQ_LENS": [36], "DATA.NAFLEX.TOKEN_DROP": 0.5}
 GROWING = {"TRAIN.SIZE_SCHEDULE": [0.5, 0.7, 1], "TRAIN.EPOCHS": 2}

@@ -14,11 +14,9 @@ from PIL import Image
 from torchvision import datasets as torchvision_sets
 
 from helpers import layouts
-from helpers.configs import tiny_config
+from helpers.configs import open_datasets, tiny_config
 from helpers.images import picture
 from vitkiln.data.build import build_loader
-from vitkiln.data.splits.factory import open_data
-from vitkiln.data.splits.opening import open_datasets
 from vitkiln.utils.errors import DataError
 
 PARTS = ["bolt", "nut", "washer"]
@@ -315,5 +313,5 @@ def test_a_split_column_is_kept_to_whatever_reads_the_table(tmp_path):
     write(tmp_path, files | {"labels.csv": table})
     folders = {"DATA.TABLE.IMAGES": ["part0", "part1"], "DATA.ALLOW": "unknown_splits"}
     for settings in ({}, {"DATA.TABLE.VAL": "labels.csv"}, {"DATA.UNLABELLED": True}):
-        train_set, val_set = open_data(tiny_config(tmp_path, folders, settings), trains=True)
+        train_set, val_set = open_datasets(tiny_config(tmp_path, folders, settings), trains=True)
         assert (len(train_set), len(val_set), truths(val_set)) == (8, 3, NAMED)

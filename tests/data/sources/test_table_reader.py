@@ -148,7 +148,7 @@ def test_a_run_that_has_begun_keeps_its_column_among_several(tmp_path, header):
     row, (first, second) = AMBIGUOUS[header]
     file, scan = write(tmp_path, header, row), Scan()
     labels(file, scan=scan, **offers(file, "several columns")[1])
-    assert labels(file, fields={"earlier": scan.found}) == second
+    assert labels(file, fields={"saved_schema": scan.schema}) == second
     assert labels(file, fields={"is_checked": False}) == first  # As a release that saved no schema read it.
 
 

@@ -39,7 +39,7 @@ def test_a_checkpoint_holds_only_cpu_tensors():
 def test_saving_by_minutes(small_set, tmp_path, monkeypatch):
     saved, now = [], SimpleNamespace(seconds=0)
     monkeypatch.setattr(Loop, "_report", lambda *_: setattr(now, "seconds", now.seconds + 25))
-    monkeypatch.setattr("vitkiln.engine.training.epochs.time", SimpleNamespace(monotonic=lambda: now.seconds))
+    monkeypatch.setattr("vitkiln.engine.training.loop.time", SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(CheckpointWriter, "save", lambda _, name, __: saved.append(name))
     train(small_set, tmp_path, {"TRAIN.SAVE_MINUTES": 1})
     assert [name for name in saved if "step" in name] == ["ckpt_step_3_epoch_0.pth", "ckpt_step_9_epoch_1.pth"]

@@ -14,7 +14,7 @@ from vitkiln.data import build_loader
 from vitkiln.engine.device import Precision
 from vitkiln.engine.probe.features import Backbone
 from vitkiln.models import build_model
-from vitkiln.models.linear_head import copy_of_head, head_inputs, write_head
+from vitkiln.models.heads import copy_of_head, head_inputs, write_head
 from vitkiln.utils.errors import ModelError
 
 

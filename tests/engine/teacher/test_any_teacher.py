@@ -18,10 +18,10 @@ from helpers.teachers import write_teacher
 from vitkiln.config import load_config
 from vitkiln.data.build import build_loader
 from vitkiln.data.resolve import open_for_training
-from vitkiln.engine.checkpoint.preprocessing import published_name
 from vitkiln.engine.tasks.build import build_knn_task
 from vitkiln.engine.teacher.members import teacher_configs
 from vitkiln.main import main
+from vitkiln.models.spec import ModelSpec
 
 CLASSES = ["ant", "bee", "cat", "dog"]
 EMBEDDING = {"DISTILL.TARGET": "embedding"}
@@ -169,7 +169,8 @@ def test_teachers_by_name_need_no_file(tmp_path):
         "DISTILL:\n  TEACHER: [timm:resnet18, 'transformers:a/b', teacher/resnet50.yaml]"
     )
     configs = teacher_configs(load_config(tmp_path / "student.yaml"))
-    assert [published_name(config) for config in configs] == ["resnet18", "a/b", "resnet50.a1_in1k"]
+    assert [ModelSpec.from_config(config).name for config in configs] == ["resnet18", "a/b", "resnet50.a1_in1k"]
+    assert all(ModelSpec.from_config(config).is_published for config in configs)
 
 
 def test_ensemble_weights_that_overflow_get_a_plain_error(teachers, small_set, tmp_path):

@@ -14,7 +14,7 @@ from helpers.processes import launch
 from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from helpers.teachers import write_teacher
 from vitkiln.data.build import build_loader
-from vitkiln.engine.training.freezing import Freezer
+from vitkiln.engine.training.freezing import Freezer, Freezing
 from vitkiln.main import main
 from vitkiln.models.build import build_model
 from vitkiln.utils.errors import RunError
@@ -67,14 +67,16 @@ def test_a_model_whose_order_is_unknown_has_no_first_half(blocks):
     if blocks:
         model.group_matcher = lambda coarse: {"stem": r"^head|^conv1", "blocks": blocks}
     with pytest.raises(RunError, match="cannot tell the order of the layers"):
-        Freezer(tiny_config("", {"TRAIN.FREEZE": "first_half", "MODEL.NUM_CLASSES": 3}), model)
+        Freezer(Freezing(["first_half"], 0, adapts_batch_norm=False, num_outputs=3, zeroes_new_head=False), model)
 
 
 def test_the_first_half_counts_layers_that_are_frozen_already():
     model = timm.create_model("resnet18", num_classes=3)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.startswith(("layer4", "fc")))
-    Freezer(tiny_config("", {"TRAIN.FREEZE": "first_half", "MODEL.NUM_CLASSES": 3}), model).set_epoch(0)
+    Freezer(
+        Freezing(["first_half"], 0, adapts_batch_norm=False, num_outputs=3, zeroes_new_head=False), model
+    ).set_epoch(0)
     assert all(parameter.requires_grad for parameter in model.layer4.parameters())
 
 

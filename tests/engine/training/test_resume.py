@@ -79,7 +79,7 @@ def test_an_evaluation_in_between_leaves_no_step_twice(small_set, tmp_path):
 def test_a_run_that_is_past_its_new_end_trains_no_further(small_set, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
         patch.setattr(
-            "vitkiln.engine.training.epochs.StopRequests.poll",
+            "vitkiln.engine.training.loop.StopRequests.poll",
             MagicMock(side_effect=[Agreed(0, False)] * 8 + [KeyboardInterrupt]),
         )
         train(small_set, tmp_path, {"TRAIN.SAVE_STEPS": 1})

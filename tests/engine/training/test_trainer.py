@@ -176,7 +176,7 @@ def test_weights_that_are_not_finite_replace_no_checkpoint(small_set, tmp_path):
 def test_the_best_checkpoint_survives_a_restart_and_a_rewind(small_set, tmp_path, monkeypatch):
     scores = [10, 20, 90, 30, 40, 40, 5, 5, 5]
     monkeypatch.setattr(
-        "vitkiln.engine.training.epochs.evaluate", lambda *_, **__: Evaluation({"acc1": scores.pop(0)}, {})
+        "vitkiln.engine.training.loop.evaluate", lambda *_, **__: Evaluation({"acc1": scores.pop(0)}, {})
     )
     train(small_set, tmp_path, {"TRAIN.EPOCHS": 3})
     folder = tmp_path / "naflexvit/default"

@@ -1,7 +1,6 @@
-"""Whether a model sees all of its input: the rows and columns that fill no patch, and the edges that a crop cuts."""
+"""Refusing an input size whose last rows and columns would fill no patch, so that the model would not see them."""
 
 import math
-import statistics
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,21 +9,14 @@ import torch
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.data.build import Preprocessing, build_shape_schedule
-from vitkiln.data.datasets.images import Images
-from vitkiln.data.datasets.streams import StreamImages
+from vitkiln.data.build import build_shape_schedule
 from vitkiln.data.sampling.buckets import bucket_shapes
 from vitkiln.data.shapes import Patches, Shape, Square, frame_size
 from vitkiln.engine.checkpoint.preprocessing import Recorded
 from vitkiln.models.build import evaluating
 from vitkiln.models.published import describe_published
 from vitkiln.models.spec import ModelSpec
-from vitkiln.utils.distributed import rank
 from vitkiln.utils.errors import ModelError
-from vitkiln.utils.log import log
-
-_IMAGES = 31
-_LEAST_SHARE = 0.4  # The usual crop keeps 57% of a 4:3 photo, and 43% at 16:9.
 
 
 def check_whole_patches(
@@ -85,20 +77,3 @@ def _ignores_corner(model: nn.Module, images: torch.Tensor) -> bool:
     except (AssertionError, RuntimeError, ValueError):
         return True
     return isinstance(output, torch.Tensor) and not output.isnan().any()
-
-
-def warn_of_lost_edges(config: CfgNode, val_set: Images) -> None:
-    """Warn if the evaluation crop keeps little of the typical image."""
-    if isinstance(val_set, StreamImages) or rank() != 0:
-        return
-    preprocessing = Preprocessing.from_config(config)
-    crop, stretch = preprocessing.crop, 1.0
-    if crop.mode == "center" and isinstance(preprocessing.shapes[0], Square):
-        aspects = map(val_set.aspect, val_set.some_ids(_IMAGES))
-        stretch = statistics.median(max(aspect, 1 / aspect) for aspect in aspects)
-    if (share := min(crop.pct, 1) ** 2 / stretch) < _LEAST_SHARE:
-        cause = f", whose aspect is {stretch:.1f} to 1" if stretch > 1 else ""
-        log.warning(
-            f"The evaluation crop keeps only {share:.0%} of the typical image{cause}. "
-            "To use all of it, add --opts TEST.CROP false AUG.CROP_FOLLOWS_ASPECT true"
-        )
