@@ -89,7 +89,7 @@ def run(args: Namespace) -> None:
 
 
 def choose_command(name: str, config: CfgNode) -> str:
-    """As in Swin and TinyViT, config keys can turn `train` into another command."""
+    """Return the command to run. As in Swin and TinyViT, config keys can turn `train` into another."""
     if name not in ("train", "evaluate"):
         return name
     if config.THROUGHPUT_MODE:
@@ -100,10 +100,7 @@ def choose_command(name: str, config: CfgNode) -> str:
 
 
 def check_withheld_code(name: str, config: CfgNode, withheld: dict[str, str], checkpoint: str) -> str | None:
-    """Refuses to run without code that the checkpoint names, unless something else can stand in.
-
-    That gets a warning.
-    """
+    """Refuse to run without code that the checkpoint names. If something else can stand in, return a warning."""
     missing = {key: value for key, value in withheld.items() if key in COMMANDS[name].imports}
     if name == "evaluate" and config.DATA.UNLABELLED and "DISTILL.TEACHER" in withheld:
         missing["DISTILL.TEACHER"] = withheld["DISTILL.TEACHER"]

@@ -50,7 +50,7 @@ class LoopAdvice:
             self._losses = torch.stack([loss, guessing]) / len(batch.ids)
 
     def review(self, data_wait: float) -> None:
-        """Call this at each log line, which waits for the device anyway. Each piece of advice is given once."""
+        """Give any advice that is due, once each. Call it at a log line, which waits for the device anyway."""
         if self._losses is not None:
             self._review_first_loss(*self._losses.cpu().numpy())
             self._losses = None

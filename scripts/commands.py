@@ -199,7 +199,7 @@ COMMANDS = {
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Namespace:
-    """Every command parses every flag, so that a harmless one that is out of place gets only a warning."""
+    """Parse the command line. Every command takes every flag, so that a harmless, misplaced one only warns."""
     parser = argparse.ArgumentParser("vitkiln", usage=f"{_USAGE}; see vitkiln --help", add_help=False)
     parser.add_argument("command", nargs="?", choices=COMMANDS)
     parser.add_argument("paths", nargs="*")
@@ -234,7 +234,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
 
 
 def useless_flags(args: Namespace, command_name: str) -> list[str]:
-    """The flags that were given and do nothing for the command. It refuses those that are `NEVER_IGNORED`."""
+    """Return the given flags that do nothing for the command. Refuse those that are `NEVER_IGNORED`."""
     defaults = {spellings.split()[0]: options.get("default") for spellings, options in FLAGS.items()}
     defaults |= {flag: None for flag, name in COMMAND_FLAGS.items() if name != command_name}
     given = [

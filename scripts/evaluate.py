@@ -59,7 +59,7 @@ def _score_each_size(job: Job) -> None:
 
 
 def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
-    """The `val` line and, on the first rank, how it differs from the run's own evaluation."""
+    """Score the model. Return the `val` line and, on the first rank, how it differs from the run's own."""
     config, folder, split = job.config, local_path(job.config.OUTPUT), job.args.split
     with lock_folder(folder):
         predictor = Predictor(load_trained(config, job.device, job.reader, also_ema=True), job.device)
@@ -92,7 +92,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
 
 
 def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_set: Images) -> dict[str, Any] | None:
-    """What is being scored, if that differs from the folder's config.yaml. `report` names a subfolder for its files."""
+    """Return what is scored, if that differs from the folder's config.yaml. `report` names a folder for its files."""
     folder = local_path(config.OUTPUT)
     if not (folder / "config.yaml").exists():
         return None
@@ -117,7 +117,7 @@ def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_se
 def _describe_other_split(
     split: str, scored: dict[str, Any] | None, data_path: str, trained: TrainedModel, val_set: Images
 ) -> dict[str, Any]:
-    """Its files go to `eval_test`, unless the weights, the data or a setting are not the run's own either."""
+    """Return what is scored on another split. Its files go to `eval_test`, if all else is the run's own."""
     facts = {"weights": trained.origin, "data": data_path, "fingerprint": val_set.fingerprint}
     is_plain = not scored or (scored.keys() <= {"report", *facts} and Path(trained.origin).name == BEST)
     return (

@@ -22,7 +22,10 @@ _DATA_KEYS = ("DATA.FACTORY", "DATA.TABLE.TRAIN", "DATA.TABLE.LABEL_COLUMN", "DA
 
 
 def maker_from_model(args: Namespace, trained: TrainedModel) -> Maker:
-    """A run's folder may have been emptied and used for other data, so the data that it was trained on counts too."""
+    """Identify a job by its command, its inputs, and the model's run.
+
+    A run's folder may have been emptied and used for other data, so the data that it was trained on counts too.
+    """
     trained_on = saved_values(trained.run.get("config")).get("DATA.DATA_PATH")
     inputs = [os.path.abspath(os.path.expanduser(path)) for path in args.paths]
     return Maker(_digest(args.command, _run_of(trained.origin), trained_on), inputs)
@@ -35,24 +38,27 @@ def maker_from_backbone(command: str, probing: Probing) -> Maker:
 
 
 def _run_of(weights: str) -> str:
-    """All checkpoints of a run stand for that run."""
+    """Return where the weights are. All checkpoints of a run stand for that run."""
     folder, _, name = (location := _location(weights)).rpartition("/")
     return folder if Path(name).match("ckpt_*.pth") else location
 
 
 def _location(name: str) -> str:
-    """The same from any working folder. A URL or a model's name stays as it is."""
+    """Return a path that is the same from any working folder. A URL or a model's name stays as it is."""
     name = with_urls(name)
     return os.path.realpath(name) if os.path.exists(name) else name
 
 
 def _digest(*facts: object) -> str:
-    """A result may be handed to others, so its record does not show where the model was."""
+    """Hash the facts. A result may be handed to others, so its record does not show where the model was."""
     return hashlib.sha256(ascii(facts).encode()).hexdigest()
 
 
 def fail_if_unreadable(loader: EvalLoader, tolerated: int = 0) -> None:
-    """Every rank must call this. None ends before the first has written its result, since torchrun would kill that."""
+    """Raise if more images were unreadable than are `tolerated`.
+
+    Every rank must call this. None ends before the first has written its result, since torchrun would kill that.
+    """
     wait_for_slow_start()
     messages = {index: message for of_rank in from_all_ranks(loader.bad_images) for index, message in of_rank.items()}
     if len(messages) > tolerated:
@@ -61,7 +67,7 @@ def fail_if_unreadable(loader: EvalLoader, tolerated: int = 0) -> None:
 
 @contextmanager
 def open_output(path: Path, maker: Maker, overwrite: bool) -> Iterator[BinaryIO]:
-    """Every rank must enter this. What the others write goes nowhere."""
+    """Open the result's file on the first rank. Every rank must enter this. What the others write goes nowhere."""
     is_stream = path.exists() and not (path.is_file() or path.is_dir())  # Such as /dev/stdout or a pipe.
     if path.is_symlink() and not is_stream:
         path = path.resolve()

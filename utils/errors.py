@@ -35,26 +35,26 @@ class StorageError(VitkilnError, RuntimeError):
 
 
 def escaped(text: str, keeps: str = "\t") -> str:
-    """With control characters spelled out, so that a name neither starts a line nor commands a terminal."""
+    """Spell out control characters, so that a name neither starts a line nor commands a terminal."""
     return _CONTROL.sub(lambda found: found[0] if found[0] in keeps else ascii(found[0])[1:-1], text)
 
 
 def escaped_message(message: str) -> str:
-    """It keeps the line breaks that we write, which are those before and after indented lines."""
+    """Escape a message, but keep the line breaks that we write, before and after indented lines."""
     return "".join(
         escaped(part, "\t\n" if number % 2 else "\t") for number, part in enumerate(_INDENTED_LINES.split(message))
     )
 
 
 def indented(lines: Iterable[str]) -> str:
-    """Each on a line of its own, to follow a colon."""
+    """Put each on a line of its own, to follow a colon."""
     return "".join(f"\n  {escaped(line)}" for line in lines)
 
 
 def differences(
     stored: Mapping[str, Any], current: Mapping[str, Any], where_stored: str, where_current: str = "in this config"
 ) -> dict[str, str]:
-    """For each name whose values differ, a line such as "SEED: 8 in the checkpoint, 4 in this config".
+    """Return a line for each name whose values differ, such as "SEED: 8 in the checkpoint, 4 in this config".
 
     A name that only one side has is skipped: it was added or dropped by another release.
     """
@@ -83,13 +83,13 @@ def too_many_bad_images(messages: list[str], budget: int) -> DataError:
 
 
 def unreadable_images(messages: Mapping[int, str], total: int) -> DataError:
-    """`messages` are by the images' indices."""
+    """Return the error that lists them. `messages` are by the images' indices."""
     listed = indented(messages[index] for index in sorted(messages))
     return DataError(f"Cannot read {len(messages)} of the {total} images:{listed}")
 
 
 def code_not_given(origin: str, keys: Mapping[str, str]) -> ConfigError:
-    """The values come from a file and go into a command line, so they are quoted."""
+    """Return the error for code that only a checkpoint names. Its values go into a command, so they are quoted."""
     opts = shlex.join(word for key, value in keys.items() for word in (key, str(value)))
     in_script = any(str(value).startswith("__main__") for value in keys.values())
     advice = " `__main__` was a script or notebook: put its functions in a module, and name that." if in_script else ""

@@ -18,7 +18,7 @@ _NO_ROOM = re.compile("|".join(map(os.strerror, (errno.ENOSPC, errno.EDQUOT, err
 
 
 def describe_failure(error: Exception) -> str | None:
-    """None for what looks like a bug in vitkiln, which should end in a plain traceback."""
+    """Return the message for an error, or None for what looks like our own bug, which should end in a traceback."""
     if _NO_MEMORY.search(f"{type(error).__name__} {error}") and not isinstance(error, torch.OutOfMemoryError):
         return "Memory has run out. Lower --batch-size or DATA.NUM_WORKERS, or shrink any very large images."
     if report := user_code_report(error):
@@ -37,13 +37,13 @@ def describe_failure(error: Exception) -> str | None:
 
 
 def _in_lines(text: str) -> str:
-    """Only indented lines stay lines in the log."""
+    """Indent all lines but the first, since only indented lines stay lines in the log."""
     first, *others = text.strip().split("\n")
     return first + indented(others)
 
 
 def explain(error: Exception) -> str | None:
-    """The likely cause of a failure of the machine, which torch reports in its own terms."""
+    """Return the likely cause of a failure of the machine, which torch reports in its own terms."""
     text = str(error).strip().partition("\n")[0]
     # A finished batch's memory is fetched from its worker, which may have died since it built the batch.
     lost_in_transit = isinstance(error, ConnectionError | EOFError | FileNotFoundError) and was_receiving_a_tensor(

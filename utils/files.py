@@ -70,7 +70,7 @@ def file_lock(path: Path, waits: bool = True) -> Iterator[bool]:
 
 @contextmanager
 def temporary_lock(path: Path, waits: bool = False) -> Iterator[bool]:
-    """Like `file_lock`, but on a file beside `path` that is deleted afterwards."""
+    """Do as `file_lock`, but on a file beside `path` that is deleted afterwards."""
     lock = path.with_name(f"{path.name}.vitkiln-lock")
     with file_lock(lock, waits) as is_held:
         try:

@@ -6,7 +6,7 @@ _parent: int | None = None
 
 
 def note_launcher() -> None:
-    """Call this before the slow imports: once torchrun has died, its pid cannot be learned."""
+    """Remember torchrun's pid. Call this before the slow imports: once torchrun has died, that cannot be learned."""
     global _parent
     _parent = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 

@@ -18,7 +18,7 @@ log = logging.getLogger("vitkiln")
 
 
 def _escape(record: logging.LogRecord) -> bool:
-    """The names of files and classes in a message may hold anything."""
+    """Escape a message's control characters. The names of files and classes may hold anything."""
     record.msg, record.args = escaped_message(record.getMessage()), ()
     return True
 
@@ -59,7 +59,7 @@ def log_to_console(stream: TextIO, rank: int = 0) -> None:
 
 @contextmanager
 def library_logging() -> Iterator[None]:
-    """For a call from a user's program: logs to the console unless the program has its own logging, then tidies up."""
+    """Log to the console during a call from a user's program, unless that has its own logging."""
     handlers, level, propagate = list(log.handlers), log.level, log.propagate
     if not log.hasHandlers():
         log_to_console(sys.stdout, _rank())
@@ -75,7 +75,7 @@ def library_logging() -> Iterator[None]:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """For a trial whose messages would be repeated, or would be about a reading that is not used."""
+    """Silence the log, for a trial whose messages would be repeated, or be about a reading that is not used."""
     was_disabled, log.disabled = log.disabled, True
     try:
         yield
@@ -92,11 +92,11 @@ def log_to_file(folder: Path) -> None:
 
 
 def fail(cause: object) -> NoReturn:
-    """Ends the process, with the cause on stderr and in this rank's log file."""
+    """End the process, with the cause on stderr and in this rank's log file."""
     log.error("%s", cause)
     sys.exit(f"Error: {escaped_message(str(cause))}")
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    """A bar, on the first rank and only on a terminal."""
+    """Show a progress bar, on the first rank and only on a terminal."""
     return tqdm(items, label, total, leave=False, dynamic_ncols=True, disable=None if _rank() == 0 else True)

@@ -24,7 +24,7 @@ class RunningSums:
             self._sums[name] += value.detach() if isinstance(value, torch.Tensor) else value
 
     def take_totals(self) -> tuple[int, dict[str, torch.Tensor]]:
-        """The number of samples and each sum, over all ranks and on the CPU. It then starts again from zero.
+        """Return the number of samples and each sum, over all ranks and on the CPU. Then start again from zero.
 
         Every rank must call this at the same point.
         """
@@ -36,7 +36,7 @@ class RunningSums:
         return round(float(totals.pop("samples").numpy())), totals
 
     def take_means(self) -> tuple[int, dict[str, float]]:
-        """Like `take_totals`, with each sum divided by the number of samples. Without samples, the means are NaN."""
+        """Do as `take_totals`, and divide each sum by the number of samples. Without samples, the means are NaN."""
         samples, totals = self.take_totals()
         return samples, {
             name: float(total.numpy()) / samples if samples else math.nan for name, total in totals.items()
@@ -51,7 +51,7 @@ class Stopwatch:
         self._start, self._waited_before = time.perf_counter(), waited()
 
     def read(self) -> tuple[float, float]:
-        """Seconds since the last lap, and the share of them spent waiting."""
+        """Return the seconds since the last lap, and the share of them spent waiting."""
         seconds = time.perf_counter() - self._start
         return seconds, min(1.0, (self._waited() - self._waited_before) / seconds)
 
@@ -73,7 +73,7 @@ class TimeLeft:
         return (time.monotonic() - self._start) * left / done
 
     def line_is_due(self) -> bool:
-        """For logs without a terminal, which show no bar."""
+        """Return whether it is time to log the progress again. Logs without a terminal show no bar."""
         is_due = time.monotonic() - self._last_line >= self.SECONDS_BETWEEN_LINES
         if is_due:
             self._last_line = time.monotonic()

@@ -26,7 +26,7 @@ class StorageFailed(StorageError):
 
 
 def agree_on_failure(own: str) -> None:
-    """Every rank must call this, with its error's message or an empty one."""
+    """Raise on all ranks if one has failed. Each must call this, with its error's message or an empty one."""
     has_failed = torch.tensor(int(bool(own)))
     if world_size() > 1:
         dist.all_reduce(has_failed, group=host_group())
@@ -62,7 +62,9 @@ class StopRequests:
         return self._received or (_ORPHANED if launcher_is_gone() else 0)
 
     def poll(self, wish: bool = False) -> Agreed:
-        """Call this on all ranks after every step. `wish` is any other decision that they must take together.
+        """Return what the ranks agree on, after a step.
+
+        All must call this. `wish` is any other decision that they must take together.
 
         Asking the other ranks makes all wait for the slowest, so they only do it about once a second. At each exchange
         they also agree on the number of steps until the next.
@@ -79,7 +81,7 @@ class StopRequests:
         return Agreed(int(number), bool(wishes))
 
     def _largest(self, values: list[float]) -> list[float]:
-        """Each value's maximum over the ranks."""
+        """Return each value's maximum over the ranks."""
         if world_size() == 1:
             return values
         exchanged = torch.tensor(values, dtype=torch.float64)
@@ -87,7 +89,7 @@ class StopRequests:
         return list(exchanged.tolist())
 
     def interruptible(self, items: Iterable[T]) -> Iterator[T]:
-        """For a loop in which ranks do not synchronise.
+        """Yield the items of a loop in which the ranks do not synchronise.
 
         A rank that has had a request leaves it early; then all check.
         """

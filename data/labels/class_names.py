@@ -122,7 +122,7 @@ def labels_in(classes: Sequence[str], source: Source, train: Source | None = Non
 
 
 def check_numbered_classes(classes: Sequence[str], source: Source, train: Source | None) -> Iterator[Doubt]:
-    """Doubt a split that would be matched to named classes by number. Only ImageNet's numbers are agreed on."""
+    """Yield a doubt if classes would be matched by their numbers. Only ImageNet's numbers are agreed on."""
     is_imagenet = len(classes) >= 1000 and WNID.fullmatch(classes[-1])
     if not is_imagenet and _are_indices(classes, *_names_and_numbers(classes, source, train)):
         order = some_of([f"{number} as {name}" for number, name in enumerate(classes)])
@@ -182,7 +182,7 @@ def plain_spelling(name: str) -> str:
 
 
 def check_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:
-    """Doubt labels that may be slips for one another, or stand for a missing one."""
+    """Yield a doubt for labels that may be slips for one another, or stand for a missing one."""
     spellings = defaultdict(list)
     for name in labels:
         spellings[plain_spelling(name)].append(name)

@@ -55,7 +55,7 @@ class Numbers(Target):
         return replace(super().from_config(config), label_column=config.DATA.TABLE.LABEL_COLUMN)
 
     def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, list[float]]:
-        """What a comma means can only be told once all cells have been seen."""
+        """Parse all cells together, since only all of them tell what a comma means."""
         split = [(place, image, _split_numbers(raw, file.is_shards)) for place, image, raw in rows]
         mark = _find_decimal_mark({cell for *_, cells in split for cell in cells}, file)
         width = next((len(cells) for *_, cells in split if not all(map(is_blank, cells))), len(file.titles) or 1)

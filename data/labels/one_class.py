@@ -68,7 +68,7 @@ class OneClass(Target):
         return replace(target, compact=config.DATA.COMPACT_LABELS, may_be_numbers=config.DATA.REGRESSION is None)
 
     def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, str]:
-        """Plain labels are streamed, since there may be millions. Only vectors must all be seen first."""
+        """Stream plain labels, since there may be millions. Only vectors must all be seen first."""
         rows = iter(rows)
         first_rows = list(itertools.islice(rows, SAMPLE_ROWS))
         rows, sample = itertools.chain(first_rows, rows), [raw for *_, raw in first_rows]
@@ -98,7 +98,7 @@ class OneClass(Target):
         return labels_in(classes, source, train)
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> int:
-        """The label may be an index, such as 1, 1.0 or [1], a class's name, or a one-hot vector."""
+        """Parse an index, such as 1, 1.0 or [1], a class's name, or a one-hot vector."""
         label, number = as_python(label), -1
         if isinstance(label, list) and len(label) == 1:
             label = label[0]
@@ -147,7 +147,7 @@ class OneClass(Target):
         return check_numbered_classes(classes, source, train)
 
     def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
-        """A model of a larger ImageNet is validated in ImageNet-1k's classes, if `val` has their wnids or indices."""
+        """Return ImageNet-1k's classes for a model of a larger ImageNet, if `val` has their wnids or indices."""
         if (dataset == "imagenet22k" or len(classes) > 1000) and WNID.fullmatch(classes[0]):
             has_indices = all(is_number(name) and int(name) < 1000 for name in val.classes)
             if has_indices or all_in_imagenet(val.classes):
@@ -191,7 +191,7 @@ def _only_label(raw: Written) -> str:
 
 
 def _check_tag_lists(source: Source) -> Iterator[Doubt]:
-    """Doubt classes that look like lists of tags, each of which would train as a class of its own."""
+    """Yield a doubt if classes look like lists of tags, each of which would train as a class of its own."""
     lists = _find_tag_lists(source.classes, TAG_SEPARATORS)
     if not lists and has_typed_labels(source):
         lists = _find_tag_lists(source.classes, " ")
@@ -217,7 +217,7 @@ def _find_tag_lists(classes: list[str], separators: str) -> list[str]:
 
 
 def _check_measurements(source: Source) -> Iterator[Doubt]:
-    """Doubt classes that look like measurements, each value of which would train as a class of its own."""
+    """Yield a doubt if classes look like measurements, each value of which would train as a class of its own."""
     classes = source.classes
     numeric = [name for name in classes if is_numeric(name)]
     if len(numeric) < max(_FEWEST_MEASUREMENTS, 0.9 * len(classes)):

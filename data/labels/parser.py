@@ -321,7 +321,10 @@ def _vector_width(lists: list[_Cell], saved: int | str | None, expects_vectors: 
         return width
 
     def cannot_list_classes(items: list[str]) -> bool:
-        """A list of class numbers has no repeat, fraction or sign. It would hardly be [1, 0] among only pairs."""
+        """Return whether the lists cannot be class numbers.
+
+        A list of those has no repeat, fraction or sign. It would hardly be [1, 0] among only pairs.
+        """
         values = list(map(parse_score, items))
         is_descending = values == [1, 0] and rows_by_length[2] == total and saved != "names"
         return is_descending or len(set(values)) < len(values) or not all(re.fullmatch(r"\w+", item) for item in items)

@@ -35,7 +35,7 @@ class Tags(Target):
     allows_blanks = lists_labels = True
 
     def read(self, rows: RawRows[ImageT], file: LabelFile) -> LabelRows[ImageT, tuple[str, ...]]:
-        """An image's rows are joined into one."""
+        """Parse the tags, and join an image's rows into one."""
         parser = LabelParser(rows, file)
         split = partial(split_cell, separators=choose_separators(parser.texts, parser.has_row_per_label, file))
         clean = cache(lambda tag: cleaned_tag(tag, file.class_names))
@@ -72,7 +72,7 @@ class Tags(Target):
         return [_as_label(group, label_of) for group in groups]
 
     def from_item(self, label: Any, label_of: Mapping[str, int]) -> tuple[int, ...]:
-        """Class numbers are not taken: [0, 1] could be those or a vector."""
+        """Parse names or a vector. Class numbers are not taken: [0, 1] could be those or a vector."""
         try:
             if not isinstance(label := as_python(label), str | Mapping | list | tuple | set):
                 raise ValueError("it is a single value")
@@ -84,7 +84,7 @@ class Tags(Target):
             ) from None
 
     def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
-        """As in timm, smoothing moves each target towards a half."""
+        """Return the multi-hot targets. As in timm, smoothing moves each towards a half."""
         targets = labels.float() if mix is None else mix_rows(labels.float(), mix)
         return targets * (1 - smoothing) + smoothing / 2, 0.0
 

@@ -203,7 +203,7 @@ class WholeStream(IterableDataset[Fields | VitkilnError]):
         self._builder, self._stream, self._shape, self._batch_size = builder, stream, shape, batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        """Evaluation is the same in every epoch, but training loops call this on both loaders."""
+        """Do nothing. Evaluation is the same in every epoch, but training loops call this on both loaders."""
 
     def __iter__(self) -> Iterator[Fields | VitkilnError]:
         items = enumerate(self._stream.one_pass())

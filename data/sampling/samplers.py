@@ -146,7 +146,7 @@ class EvalSampler(Sampler[BatchRequest]):
         self.shape, self.batch_size = shape, batch_size
 
     def set_epoch(self, epoch: int) -> None:
-        """Evaluation is the same in every epoch, but training loops call this on both loaders."""
+        """Do nothing. Evaluation is the same in every epoch, but training loops call this on both loaders."""
 
     def __len__(self) -> int:
         return math.ceil(len(self.rank_ids) / self.batch_size)

@@ -227,7 +227,7 @@ def _index_and_check(listing: Listing, scan: Scan) -> Index:
 
 
 def _doubt_unconverted_images(index: Index, origin: Path, scan: Scan) -> None:
-    """Doubt the images that we cannot read, unless one of the same name lies beside them, as beside a raw file."""
+    """Note a doubt for images that we cannot read. One with a readable namesake, as a raw file has, is left alone."""
 
     def folder_and_stem(path: str) -> tuple[str, ...]:
         return tuple(os.path.splitext(canonical(path))[0].split("/")[-2:])

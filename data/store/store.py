@@ -208,7 +208,10 @@ class LogitStore:
             )
 
     def require_images(self) -> None:
-        """Call `find_images`, and stop if any are missing. Only a resumed run may go on without some."""
+        """Find the stored images in the data, and stop if any are missing.
+
+        Only a resumed run may go on without some.
+        """
         count = len(self.dataset)
         missing = self.find_images()
         if missing == count or (missing and self.resumed is None):

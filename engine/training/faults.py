@@ -102,7 +102,7 @@ class NonFiniteGuard:
         self.skipped_in_a_row = 0
 
     def note_batch(self, ids: torch.Tensor) -> None:
-        """Call this before the batch's forward pass."""
+        """Remember a batch's images and the batch-norm statistics, before its forward pass."""
         if self._statistics and not self._step_ids:
             self._statistics_before_step = torch.cat(self._statistics)
         self._step_ids.append(ids)

@@ -309,7 +309,7 @@ class _EpochSaver:
 def save_missing_logits(
     config: CfgNode, start: Path | None, device: torch.device, reader: WeightsReader, dry_run: bool = False
 ) -> bool:
-    """Under `DISTILL.SAVE_MISSING`, save what the store lacks. Return whether it lacked anything."""
+    """Save what the store lacks, if `DISTILL.SAVE_MISSING` is set. Return whether it lacked anything."""
     if not config.DISTILL.SAVE_MISSING:
         return False
     if resumed := read_resumed(start, reader):

@@ -29,7 +29,7 @@ class Best:
     line: dict[str, float] = field(default_factory=dict)  # That epoch's `val` line.
 
     def update(self, result: dict[str, float], epoch: int = 0) -> bool:
-        """Takes a `val` line. Returns whether the model or its EMA has set a new best."""
+        """Take a `val` line, and return whether the model or its EMA has set a new best."""
         if self.metric not in result:
             raise RunError(f"The task's best_metric is {self.metric}, but its evaluation gives {', '.join(result)}.")
         earlier = self.value
@@ -48,12 +48,12 @@ class Best:
         }
 
     def value_in(self, checkpoint: dict[str, Any]) -> float | None:
-        """The best value that a checkpoint records, if it is of this metric."""
+        """Return the best value that a checkpoint records, if it is of this metric."""
         stored = checkpoint.get("best", {})
         return stored["value"] if (stored.get("metric"), stored.get("mode")) == (self.metric, self.mode) else None
 
     def shown(self, value: float | None) -> str:
-        """A value of the metric, with its name."""
+        """Format a value of the metric, with its name."""
         if value is None:
             return f"{self.metric}: none was a number"
         figure = f"{value:.2f}%" if self.metric in ("acc1", "acc5", *PERCENTAGES) else f"{value:.4f}"
@@ -104,7 +104,7 @@ class TrainState:
         return {**contents, "scaler": self.scaler.state_dict(), **loader_state, **counters, **self.best.state_dict()}
 
     def load(self, checkpoint: dict[str, Any], path: Path) -> None:
-        """The caller has checked that any change to the run is allowed."""
+        """Restore the state from a checkpoint. The caller has checked that any change to the run is allowed."""
         load_exactly(self.model, checkpoint["model"], path)
         load_exactly(self.task_modules, checkpoint.get("task_modules", {}), path)
         if self.ema:

@@ -22,7 +22,7 @@ class StepTimer:
         self.steps, self.seconds_a_step, self.data_wait = 0, 0.0, 0.0
 
     def step(self) -> bool:
-        """Returns whether enough has been timed."""
+        """Count a step, and return whether enough have been timed."""
         torch.get_device_module(self._device).synchronize()
         self.steps += 1
         if (timed := self.steps - self._untimed) <= 0:
@@ -34,7 +34,7 @@ class StepTimer:
 
 
 def log_estimate(model: str, seconds: dict[str, float], data_wait: float, disk: str = "see above") -> None:
-    """The result of any command's dry run. `seconds` has each part of the work."""
+    """Log the result of any command's dry run. `seconds` has each part of the work."""
     parts = ", ".join(f"{name} {duration(of_part)}" for name, of_part in seconds.items())
     log.info(
         f"Dry run: the config, data and {model} are in order.\n"

@@ -39,21 +39,21 @@ def text(raw: Any) -> str:
 
 
 def path(raw: Any) -> str:
-    """Or a URL, which loses any credentials here."""
+    """Parse a path, or a URL, which loses any credentials here."""
     if is_none(raw):
         return ""
     return without_secrets(text(raw)) if is_url(raw) else str(Path(text(raw)).expanduser())
 
 
 def paths(raw: Any) -> list[str]:
-    """One path or a list. Only brackets make a list, since a path may hold commas and spaces."""
+    """Parse one path or a list. Only brackets make a list, since a path may hold commas and spaces."""
     if isinstance(raw, str):
         raw = parse_yaml(raw, "--opts") if raw.lstrip().startswith("[") else [raw]
     return [name for name in list_of(path)(raw) if name]
 
 
 def configs(raw: Any) -> str | list[str]:
-    """One config file or model name, or a list of several."""
+    """Parse one config file or model name, or a list of several."""
     if isinstance(raw, str) and raw.lstrip().startswith("["):
         raw = parse_yaml(raw, "--opts")
     names = []
@@ -68,7 +68,7 @@ def configs(raw: Any) -> str | list[str]:
 
 
 def as_list(value: str | list[str]) -> list[str]:
-    """For the value of `configs` or `one_or_more`."""
+    """Return the value of `configs` or `one_or_more` as a list."""
     return value if isinstance(value, list) else [value] if value else []
 
 
@@ -111,7 +111,7 @@ def boolean(raw: Any) -> bool:
 
 
 def number(low: float = 0, high: float = math.inf, *, above: bool = False, below: bool = False) -> Validator:
-    """From `low` to `high`. `above` excludes `low` itself, and `below` excludes `high`."""
+    """Accept a number from `low` to `high`. `above` excludes `low` itself, and `below` excludes `high`."""
     expected = f"a number {'above' if above else 'of at least'} {low:g}"
     if high < math.inf:
         expected += f" and {'below' if below else 'at most'} {high:g}"
@@ -162,7 +162,7 @@ def choice(*choices: Any) -> Validator:
 
 
 def one_or_more(*choices: str) -> Validator:
-    """A single choice stays a string, as in `configs`."""
+    """Accept one or more of the choices. A single one stays a string, as in `configs`."""
 
     def parse(raw: Any) -> str | list[str]:
         with suppress(ValueError):
@@ -222,7 +222,7 @@ def augment_policy(raw: Any) -> str:
 
 
 def optimizer_name(raw: Any) -> str:
-    """Also take Swin's names for apex's fused optimisers. The last of the rules checks that timm knows the name."""
+    """Parse a name, or Swin's for one of apex's optimisers. The last of the rules checks that timm knows it."""
     name = text(raw).strip().lower()
     return {"fused_adam": "adamw", "fused_lamb": "lamb"}.get(name, name)
 
@@ -235,14 +235,14 @@ def loss_name(raw: Any) -> str:
 
 
 def focusing_exponent(raw: Any) -> float:
-    """Between 0 and 1, the gradient is infinite for a sample that is certain and right."""
+    """Accept 0, or 1 and more. In between, the gradient is infinite for a sample that is certain and right."""
     if 0 < (value := float(number()(raw))) < 1:
         raise ValueError("0, or a number of at least 1")
     return value
 
 
 def class_weights(raw: Any) -> str | list[float] | list[list[Any]]:
-    """A mapping becomes pairs, because a config's keys cannot be any text."""
+    """Parse the classes' weights. A mapping becomes pairs, because a config's keys cannot be any text."""
     if isinstance(raw, str) and raw.lstrip().startswith(("{", "[[")):
         raw = parse_yaml(raw, "--opts")
     try:
@@ -260,7 +260,7 @@ def name_patterns(raw: Any) -> list[str]:
 
 
 def _literal(raw: Any) -> Any:
-    """A value for code that is not ours. Its type is unknown, so it is inferred from how the value is written."""
+    """Parse a value for code that is not ours. Its type is inferred from how it is written."""
     if isinstance(raw, dict):
         return {name: _literal(item) for name, item in raw.items()}
     if isinstance(raw, list):

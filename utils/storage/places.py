@@ -6,7 +6,7 @@ list of the process's mirrors, by which it finds a path's URL again.
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -139,10 +139,6 @@ def storage_of(path: str | Path) -> Storage:
     return mirror.storage
 
 
-def keep_copies(storage: Storage, paths: Iterable[str]) -> None:
-    storage.keep_copies(paths)
-
-
 def cache_limit() -> float:
     """Return the bytes that copies of remote objects may take on this machine."""
     return room_for_copies(remote_folder(), _session.cache_gigabytes)
@@ -219,10 +215,6 @@ def put_folder(folder: Path, last: str = "") -> None:
     """
     if working := _working_folder_of(folder):
         working.put_folder(folder, last)
-
-
-def publish(folder: Path) -> None:
-    put_folder(folder, last="*.logits" if any(folder.glob("epoch_*")) else "manifest.json")
 
 
 def remove(path: Path) -> None:
