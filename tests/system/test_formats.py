@@ -158,6 +158,7 @@ def test_a_run_begun_on_measurements_keeps_them_as_its_classes(among_the_runs):
 def test_a_run_begun_from_a_shipped_recipe_keeps_its_values(among_the_runs):
     """Its command names finetune.yaml, which may have changed since."""
     before, after = (yaml.safe_load(saved["config"]) for saved in finish("finetune"))
+    del before["TRAIN"]["ALLOW_CHANGES"]  # A saved config no longer has it.
     for group in ("AUG", "TRAIN"):
         values = {key: value for key, value in before[group].items() if not isinstance(value, dict)}
         assert {key: after[group][key] for key in values} == values
