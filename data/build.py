@@ -114,15 +114,15 @@ def build_loader(
         train = store.dataset if store else train
         return train, val, build_train_loader(config, train, teacher, store=store), build_eval_loader(config, val)
 
-    def take_split_of(state: dict[str, Any]) -> None:
+    def take_split_of(loader: TrainLoader, state: dict[str, Any]) -> None:
         """Switch to the split that a state was saved with. The caller holds the loaders, so they change in place."""
         has_own_data = dataset_train is not None or bool(config.DATA.FACTORY)
         previous = split_of_loader_state(state, DataSpec.from_config(followed), has_own_data)
         if previous and describe_images((rebuilt := build(previous, state))[0]) == state["plan"]["training images"]:
-            for old, new in zip(built, rebuilt, strict=True):
+            for old, new in zip((train, val, loader, val_loader), rebuilt, strict=True):
                 vars(old).update(vars(new))
 
-    train, val, loader, val_loader = built = build(NEW_RUN, state)
+    train, val, loader, val_loader = build(NEW_RUN, state)
     if train:
         loader.on_other_images = take_split_of
         loader.load_state_dict(state or {})

@@ -141,7 +141,8 @@ EvalLoader = Loader[EvalSampler | WholeStream]
 class TrainLoader(Loader[StepSampler]):
     """A loader that can resume in the middle of an epoch."""
 
-    on_other_images: Callable[[dict[str, Any]], None] | None = None  # May give the loader the images of a state.
+    # May give the loader the images of a state. It must not hold the loader: a cycle would keep the workers alive.
+    on_other_images: Callable[["TrainLoader", dict[str, Any]], None] | None = None
     _consumed = 0  # The position after the last whole step that the caller was given. The workers are further ahead.
     _batches_given = 0  # Over all epochs.
     # The workers' iterator, if it has run on into the next epoch, with that epoch and the sampler's count of passes.
@@ -226,7 +227,7 @@ class TrainLoader(Loader[StepSampler]):
         if not state:
             return
         if self.on_other_images and state["plan"]["training images"] != describe_images(self.dataset):
-            self.on_other_images(state)
+            self.on_other_images(self, state)
         if changes := differences(state["plan"], self.describe_plan(), "in the state"):
             advice = f" {_PASS_STATE}" if self.store else ""
             raise DataError(

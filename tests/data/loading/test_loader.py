@@ -1,6 +1,8 @@
+import gc
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import shutil
 from multiprocessing.reduction import ForkingPickler
@@ -275,3 +277,17 @@ def test_a_second_iterator_takes_nothing_from_the_first(small_set):
             if number == 1:
                 assert next(iter(loader)).ids.tolist() == expected[0]
         assert seen == expected == [batch.ids.tolist() for batch in loader]
+
+
+def test_a_dropped_loader_ends_its_workers_at_once(small_set):
+    """In a reference cycle they would live until a collection, in which torch waits five seconds for each."""
+    loader = build_loader(tiny_config(small_set, {"DATA.NUM_WORKERS": 1}))[2]
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        assert len(list(loader)) == len(loader)
+        (worker,) = set(multiprocessing.active_children()) - before
+        del loader
+        assert not worker.is_alive()
+    finally:
+        gc.enable()
