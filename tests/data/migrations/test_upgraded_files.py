@@ -3,6 +3,7 @@
 import torch
 
 from helpers.configs import tiny_config
+from helpers.runs import assert_same, checkpoint, train
 from vitkiln.config import dump_config, saved_values
 from vitkiln.data.migrations.files import upgrade_checkpoint
 from vitkiln.engine.checkpoint.stored_config import config_from_weights
@@ -24,3 +25,13 @@ def test_only_a_released_checkpoint_is_changed(tmp_path):
     upgraded = upgrade_checkpoint(contents | {"format_version": 1}, tmp_path / "old.pth")
     assert upgraded["best"]["value"] == 50.0 and saved_values(upgraded["config"])["DATA.BACKGROUND"] is None
     assert upgrade_checkpoint(today := contents | {"format_version": 2}, tmp_path / "new.pth") is today
+
+
+def test_read_version_is_accepted_and_does_nothing(small_set, tmp_path, capsys):
+    keys = {"DATA.VAL_HOLDOUT": 0.3, "TRAIN.EPOCHS": 1}
+    train(small_set, tmp_path / "plain", keys)
+    train(small_set, tmp_path / "named", keys, {"DATA.READ_VERSION": 1})
+    assert "DATA.READ_VERSION is accepted, and does nothing" in "".join(capsys.readouterr())
+    plain, named = (checkpoint(tmp_path / name, "ckpt_best.pth") for name in ("plain", "named"))
+    assert_same(named["model"], plain["model"])
+    assert named["splits"] == plain["splits"]

@@ -190,3 +190,10 @@ def test_the_closing_line_leads_with_the_last_epoch(small_set, tmp_path, capsys)
     closing = capsys.readouterr().out.splitlines()[-1]
     assert f"Done. Last epoch: loss {losses[-1]}. Best epoch ({losses.index(best)}), picked by" in closing
     assert f"this same score: loss {best}." in closing
+
+
+def test_a_checkpoints_holdout_does_not_carry_over_to_other_data(small_set, tmp_path):
+    main(run_args(small_set / "train", tmp_path / "out", {"TRAIN.EPOCHS": 1, "DATA.VAL_HOLDOUT": 0.4}))
+    for data in ([], ["--data-path", str(small_set)]):
+        main(["--eval", "--resume", str(next(tmp_path.glob("out/*/*/ckpt_best.pth"))), *data])
+    assert [line["samples"] for line in metrics(tmp_path / "out", "val")] == [23, 23, 10]

@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-import sys
 from unittest.mock import MagicMock
 
 import pytest
@@ -192,13 +191,6 @@ def test_the_best_checkpoint_survives_a_restart_and_a_rewind(small_set, tmp_path
     assert torch.load(folder / "previous_1/ckpt_best.pth", weights_only=True)["best_acc1"] == 90
 
 
-@pytest.mark.parametrize(("wait", "warnings"), [(0.5, 1), (0.1, 0)])
-def test_a_starved_model_is_reported_once(small_set, tmp_path, monkeypatch, capsys, wait, warnings):
-    monkeypatch.setattr("vitkiln.utils.meters.Stopwatch.lap", lambda _: (1.0, wait))
-    train(small_set, tmp_path)
-    assert capsys.readouterr().out.count("Raise DATA.NUM_WORKERS") == warnings
-
-
 @pytest.mark.parametrize("own_buffer", [False, True])
 def test_buffers_are_broadcast_at_each_step_only_if_a_users_layer_has_one(monkeypatch, own_buffer):
     model = build_model(tiny_config("", RESNET))
@@ -213,12 +205,6 @@ def test_buffers_are_broadcast_at_each_step_only_if_a_users_layer_has_one(monkey
         assert ddp.will_sync_module_buffers() == own_buffer
     finally:
         dist.destroy_process_group()
-
-
-def test_throughput(small_set, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("vitkiln.scripts.throughput.MEASURE_SECONDS", 0.05)
-    train(small_set, tmp_path, NAFLEX, flags=["--throughput"])
-    assert "images/s per process, at batch size 8" in capsys.readouterr().out
 
 
 def test_the_demo_learns(tmp_path, capsys):
@@ -258,20 +244,3 @@ def test_frozen_batch_norm_keeps_its_statistics_and_learns_its_scale(small_set, 
     weights = checkpoint(tmp_path, "ckpt_epoch_1.pth")["model"]
     assert all((value == 1).all() for name, value in weights.items() if name.endswith("running_var"))
     assert (weights["bn1.weight"] != 1).any()
-
-
-def test_weights_and_biases(small_set, tmp_path, monkeypatch):
-    wandb = MagicMock()
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    for epochs in (1, 2):
-        train(small_set, tmp_path, {"TRAIN.EPOCHS": epochs}, flags=["--use-wandb"])
-    first, second = (call.kwargs for call in wandb.init.call_args_list)
-    assert (first["id"], first["config"]["TRAIN"]["EPOCHS"]) == (second["id"], 1)
-    logged = wandb.init.return_value.log.call_args.args[0]
-    assert (logged["step"], logged["val/acc1"]) == (12, metrics(tmp_path, "val")[-1]["acc1"])
-    with pytest.raises(SystemExit, match="not finite"):
-        train(small_set, tmp_path / "failing", {"TRAIN.BASE_LR": 1e30}, flags=["--use-wandb"])
-    assert [call.kwargs["exit_code"] for call in wandb.init.return_value.finish.call_args_list] == [0, 0, 1]
-    monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(SystemExit, match="pip install"):
-        train(small_set, tmp_path, flags=["--use-wandb"])

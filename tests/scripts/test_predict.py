@@ -1,10 +1,12 @@
+"""The command `predict`: its formats, and its mistakes."""
+
 import csv
 import io
 
 import pytest
 
 from helpers.images import write_folders
-from helpers.runs import assert_same, checkpoint, metrics, run_args, train
+from helpers.runs import run_args
 from vitkiln.main import main
 
 
@@ -35,20 +37,3 @@ def test_predict_formats_and_mistakes(tmp_path, capsys):
     ):
         with pytest.raises(SystemExit, match=message):
             predictions(capsys, *resume, *args)
-
-
-def test_a_checkpoints_holdout_does_not_carry_over_to_other_data(small_set, tmp_path):
-    main(run_args(small_set / "train", tmp_path / "out", {"TRAIN.EPOCHS": 1, "DATA.VAL_HOLDOUT": 0.4}))
-    for data in ([], ["--data-path", str(small_set)]):
-        main(["--eval", "--resume", str(next(tmp_path.glob("out/*/*/ckpt_best.pth"))), *data])
-    assert [line["samples"] for line in metrics(tmp_path / "out", "val")] == [23, 23, 10]
-
-
-def test_read_version_is_accepted_and_does_nothing(small_set, tmp_path, capsys):
-    keys = {"DATA.VAL_HOLDOUT": 0.3, "TRAIN.EPOCHS": 1}
-    train(small_set, tmp_path / "plain", keys)
-    train(small_set, tmp_path / "named", keys, {"DATA.READ_VERSION": 1})
-    assert "DATA.READ_VERSION is accepted, and does nothing" in "".join(capsys.readouterr())
-    plain, named = (checkpoint(tmp_path / name, "ckpt_best.pth") for name in ("plain", "named"))
-    assert_same(named["model"], plain["model"])
-    assert named["splits"] == plain["splits"]

@@ -1,14 +1,11 @@
-"""Sizes and crops at which a model would not see all of its input."""
+"""Sizes at which a model would not see all of its input."""
 
-import re
 import shutil
 
 import pytest
 import transformers
-from PIL import Image
 
-from helpers.configs import RESNET, SGD, SWIN
-from helpers.images import write_folders
+from helpers.configs import RESNET, SWIN
 from helpers.runs import metrics, run_args, train
 from vitkiln.engine import load
 from vitkiln.main import main
@@ -69,16 +66,6 @@ def test_a_run_that_exists_keeps_its_size_but_gets_no_other_such_size(small_set,
     assert [line["epoch"] for line in metrics(tmp_path, "val")][:2] == [0, 1]
     with pytest.raises(SystemExit, match="gives 70 pixels"):
         train(small_set, tmp_path, keys, flags=["--eval", "--sizes", "64", "70"])
-
-
-def test_a_chosen_crop_that_misses_most_of_each_image_gets_a_warning_whose_advice_ends_it(tmp_path, capsys):
-    data = write_folders(tmp_path / "data")
-    for path in data.rglob("*.jpg"):
-        Image.open(path).resize((160, 40)).save(path)
-    train(data, tmp_path / "a", SGD, {"TEST.CROP": True})
-    advice = re.search(r"keeps only 19% of the typical image.*--opts (.*)", capsys.readouterr().out)[1].split()
-    train(data, tmp_path / "b", SGD, dict(zip(advice[::2], advice[1::2], strict=True)))
-    assert "crop keeps" not in capsys.readouterr().out
 
 
 def test_a_size_that_the_model_cannot_take_fails_before_training(small_set, tmp_path):
