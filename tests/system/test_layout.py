@@ -1,6 +1,7 @@
 """The rules that keep the tree readable: the order of imports, and one name for each module."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 
@@ -13,7 +14,6 @@ ORDER = [
     "data.shapes",
     "data.sources",
     "data.migrations.files",
-    "data.migrations.matches",
     "data.labels",
     "data.datasets",
     "data.splits",
@@ -30,6 +30,18 @@ ORDER = [
     "data.adapters",
     "data",
     "models",
+    "engine.checkpoint",
+    "engine.device",
+    "engine.tasks",
+    "engine.advice",
+    "engine.inference",
+    "engine.teacher",
+    "engine.resolve",
+    "engine.predictor",
+    "engine.probe",
+    "engine.audit",
+    "engine.export",
+    "engine.training",
     "engine",
     "scripts",
     "main",
@@ -54,12 +66,21 @@ def test_imports_follow_the_order_of_the_pipeline():
     assert len(SOURCE) > 100
     for path in SOURCE:
         importer = part_of(".".join(["vitkiln", *path.relative_to(ROOT).with_suffix("").parts]))
-        assert importer != "data" or path == ROOT / "data/__init__.py", f"{path} belongs in a stage's folder"
+        assert importer not in ("data", "engine") or path.name == "__init__.py", f"{path} has no place in ORDER"
         for module in imports_of(path):
             assert module.split(".")[0] not in TOP_LEVEL, f"{path} imports {module} by a bare name"
             if module.startswith("vitkiln."):
                 imported = part_of(module)
                 assert ORDER.index(imported) <= ORDER.index(importer), f"{path} imports {module}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    names = {".".join(["vitkiln", *path.relative_to(ROOT).with_suffix("").parts]): path for path in SOURCE}
+    graph = {
+        name: {each.rpartition(".")[0] for each in imports_of(path)} & names.keys() for name, path in names.items()
+    }
+    assert "vitkiln.engine.resolve" in graph["vitkiln.engine.training.trainer"]
+    graphlib.TopologicalSorter(graph).prepare()  # It raises an error that lists the circle.
 
 
 def test_the_package_links_to_every_top_level_name():
