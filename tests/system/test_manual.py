@@ -37,3 +37,16 @@ def test_links_and_named_configs_exist(page):
 
 def test_the_readme_links_to_every_page():
     assert {page.resolve() for page in PAGES[1:]} <= {target for target, _ in links(PAGES[0])}
+
+
+def test_the_architecture_names_only_files_and_code_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text().partition("Some tests skip")[0]
+    folders = ("data", "engine", "models", "scripts", "utils")
+    source = [*ROOT.glob("*.py"), *(path for name in folders for path in (ROOT / name).rglob("*.py"))]
+    paths = [*source, *ROOT.glob("tests/**/*.py"), *ROOT.glob("configs/*"), *ROOT.glob("vitkiln/*")]
+    for name in re.findall(r"`([a-z_/]+(?:\.py|/))`", text):
+        assert any(f"/{name}" in str(path) for path in paths), name
+    defined = set(re.findall(r"(?:def|class) (\w+)", "".join(path.read_text() for path in source)))
+    names = re.findall(r"`([A-Z][a-z]\w+|[a-z]+_[a-z_]+)(?!\.py)(?:\.(\w+))?`", text)
+    assert len(names) > 20
+    assert {word for pair in names for word in pair} - defined <= {"", "DataLoader"}
