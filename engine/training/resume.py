@@ -50,7 +50,8 @@ def _check_changes(
         difference = class_difference(checkpoint["classes"], run["classes"], "in the checkpoint")
         raise RunError(f"{path} was trained on other classes: {difference}. Use another --tag for a new run.")
 
-    changes = differences(_what_is_learned(checkpoint), _what_is_learned(run), "in the checkpoint")
+    # A key that is newer than the checkpoint was at its default. Otherwise data/migrations/ has filled it in.
+    changes = differences(SCHEMA.defaults() | _what_is_learned(checkpoint), _what_is_learned(run), "in the checkpoint")
     if "training images" not in changes:
         changes |= _changed_images(checkpoint, run, dataset)
     if run["compares_samples"]:

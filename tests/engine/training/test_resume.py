@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from helpers.images import write_folders
@@ -113,3 +114,16 @@ def test_images_that_changed_under_the_same_names_are_refused(tmp_path):
     with pytest.raises(SystemExit, match=r"1 of 12 images have changed, such as .*bee_002\.bmp"):
         train(root, tmp_path / "out")
     train(root, tmp_path / "out", flags=["--allow-changes"])
+
+
+def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(small_set, tmp_path):
+    train(small_set, tmp_path, {"TRAIN.EPOCHS": 1})
+    (path,) = tmp_path.glob("*/*/ckpt_epoch_0.pth")
+    contents = torch.load(path)
+    config = yaml.safe_load(contents["config"])
+    del config["AUG"]["GRAYSCALE_PROB"]
+    torch.save(contents | {"config": yaml.safe_dump(config)}, path)
+    with pytest.raises(SystemExit, match=r"AUG\.GRAYSCALE_PROB: 0\.0 in the checkpoint, 0\.5 in this config"):
+        train(small_set, tmp_path, {"AUG.GRAYSCALE_PROB": 0.5})
+    train(small_set, tmp_path)
+    assert metrics(tmp_path, "val")[-1]["epoch"] == 1
