@@ -24,10 +24,11 @@ from vitkiln.engine.checkpoint.files import CheckpointWriter, checkpoint_name
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import describe_batch, evaluate
 from vitkiln.engine.tasks.base import Sums, Task
+from vitkiln.engine.tasks.build import checked_train_sums
 from vitkiln.engine.teacher.feed import TeacherFeed
 from vitkiln.engine.training.faults import NonFiniteGuard, list_bad_images
 from vitkiln.engine.training.freezing import Freezer, Freezing
-from vitkiln.engine.training.parallel import TrainStep, parallelize
+from vitkiln.engine.training.parallel import parallelize
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.batch_norm import freeze_batch_norm
 from vitkiln.models.timm_models import prewarm_patch_sizes
@@ -99,6 +100,24 @@ class LoopSettings:
         return epoch + 1 >= self.epochs or (epoch + 1) % self.evaluate_epochs == 0
 
 
+class TaskForward(nn.Module):
+    """The task's `train_step` as a module: it takes a batch through the model, and gives the loss and other sums.
+
+    DDP wraps this and not the model. It therefore sees one forward pass per batch, however the task uses the model.
+    """
+
+    def __init__(
+        self, model: nn.Module, task: Task, device: torch.device, compiled: bool, task_modules: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.task_modules = task_modules
+        self.model, self.name, self._device = model, f"{type(task).__name__}.train_step", device
+        self._train_step = partial(task.train_step, task.compile(model) if compiled else model)
+
+    def forward(self, batch: Batch) -> Sums:
+        return checked_train_sums(self._train_step(batch), self.name, self._device)
+
+
 class Loop:
     """Takes the optimiser steps of an epoch."""
 
@@ -121,10 +140,10 @@ class Loop:
             allow_recompiles(shapes + teachers * (shapes + 3))
             prewarm_patch_sizes(state.model, settings.patch_sizes)
         self._freezer.set_epoch(state.epoch)
-        self._bare_step = TrainStep(state.model, task, precision.device, settings.compiles, state.task_modules)
-        self._step = parallelize(self._bare_step, precision.device, settings.finds_unused_parameters)
+        self._bare_forward = TaskForward(state.model, task, precision.device, settings.compiles, state.task_modules)
+        self._forward = parallelize(self._bare_forward, precision.device, settings.finds_unused_parameters)
         listing = settings.folder / "non_finite_images.txt"
-        self.guard = NonFiniteGuard(self._bare_step, state.loader.dataset, settings.max_skipped_steps, listing)
+        self.guard = NonFiniteGuard(self._bare_forward, state.loader.dataset, settings.max_skipped_steps, listing)
         self._clock: TimeLeft | None = None
         self._clock_started_at = 0.0  # In epochs.
         self._reads_remotely = any(from_all_ranks(state.loader.makes_requests))
@@ -133,10 +152,12 @@ class Loop:
         """Run what is left of the loader's epoch. Nothing but a log line waits for the device."""
         state, loader, sampler = self.state, self.state.loader, self.state.loader.sampler
         if self._freezer.set_epoch(state.epoch):
-            del self._step  # DDP only exchanges the gradients of the parameters that learned when it was made.
+            del self._forward  # DDP only exchanges the gradients of the parameters that learned when it was made.
             gc.collect()
-            self._step = parallelize(self._bare_step, self.precision.device, self.settings.finds_unused_parameters)
-        self._step.train()
+            self._forward = parallelize(
+                self._bare_forward, self.precision.device, self.settings.finds_unused_parameters
+            )
+        self._forward.train()
         self._freezer.keep_statistics()
         if self.settings.freezes_batch_norm:
             freeze_batch_norm(state.model)
@@ -183,14 +204,14 @@ class Loop:
     def _forward_and_backward(self, batch: Batch) -> Sums:
         if self.teacher:
             self.teacher.add_outputs(batch)
-        accumulating = isinstance(self._step, DistributedDataParallel) and not batch.ends_step
-        where = f"step {self.state.step + 1}, in {self._bare_step.name}"
+        accumulating = isinstance(self._forward, DistributedDataParallel) and not batch.ends_step
+        where = f"step {self.state.step + 1}, in {self._bare_forward.name}"
         with (
-            self._step.no_sync() if accumulating else nullcontext(),  # type: ignore[operator]
+            self._forward.no_sync() if accumulating else nullcontext(),  # type: ignore[operator]
             user_code(partial(describe_batch, where, batch, self.state.loader.dataset)),
         ):
             with self.precision.autocast():
-                sums: Sums = self._step(batch)
+                sums: Sums = self._forward(batch)
             # DDP averages gradients over ranks. This factor turns that into the mean over the step's samples.
             factor = world_size() / batch.step.size
             # An infinite loss can have a finite gradient. Make it NaN, so that every rank skips the step.
@@ -217,7 +238,7 @@ class Loop:
             scaler.step(optimizer)
             scaler.update()
         else:
-            step_unless(optimizer, fault)
+            step_unless(optimizer, fault)  # This is `optimizer.step()`, without a wait for the device.
         optimizer.zero_grad()
         if state.ema:
             state.ema.update(state.model, state.step)

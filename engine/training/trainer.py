@@ -199,6 +199,7 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
         check_same_inputs(description, loader, val_loader, precision)
 
         # 4. The model and its optimiser, new or as the checkpoint left them.
+        # `task` scores the model. To train, it may get further losses on the teacher's features.
         training_task = build_training_task(config, task, resolved.teacher_widths)
         labels = partial(some_labels, train_set, val_set, val_parts)
         model = _build_model(config, task, loader.dataset, labels, precision, reader, start)
