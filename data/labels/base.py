@@ -41,16 +41,21 @@ class Target(ABC):
     class for each image. To add a kind:
 
     1. In a new file of this folder, subclass the nearest of `OneClass`, `Tags` and `Numbers`. Set `name` and `key`,
-       and override what differs. For ordinal grades, that is `find_classes`, which puts the grades in order.
+       and override what differs.
     2. Add the class to `KINDS` in build.py, and its key to config.py.
+    3. Give it its tasks: see `SupervisedTask` in engine/tasks/supervised.py.
 
-    A kind that has settings reads them in `from_config`. Their fields have `compare=False`, because two targets of
-    one kind must be equal.
+    `find_classes` and `unnamed_classes` are only asked if no checkpoint, teacher or data set brings a class list. So
+    a kind to which the order of its classes matters, as it does to grades, must also check that in its task's `setup`.
+
+    A kind reads its settings in `from_config`, and raises a `ConfigError` there for any that do not suit it. Their
+    fields have `compare=False`, because two targets of one kind must be equal. `targets` decides whether it smooths.
     """
 
     name: ClassVar[str]  # In messages and in resolved.json.
     key: ClassVar[str] = ""  # The key under `DATA` that chooses this kind, if it is true or not empty.
-    stored_as: ClassVar[str] = "logits"  # What a logit store calls a teacher's outputs.
+    # How a store keeps a teacher's outputs: "logits" for the top K, "values" as floats, and any other name as int8.
+    stored_as: ClassVar[str] = "logits"
     pack_entry: ClassVar[str] = ""  # The entry of pack.json that has the classes, and marks a pack of this kind.
     has_labels: ClassVar[bool] = True
     has_classes: ClassVar[bool] = True

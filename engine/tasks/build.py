@@ -131,7 +131,7 @@ def _build_users_task(config: CfgNode, kind: type[SupervisedTask], taught: Disti
         raise RunError(f"TRAIN.TASK: {reference} must return a vitkiln.engine.Task, not {type(task).__name__}.")
     evaluates_one_class = type(task).eval_step in (Task.eval_step, Distillation.eval_step)
     if evaluates_one_class and kind is not Classification and not isinstance(task, kind):
-        raise RunError(f"{reference} evaluates one label an image. Subclass vitkiln.engine.{kind.__name__} instead.")
+        raise RunError(f"{reference} evaluates one label an image. Subclass vitkiln's {kind.__name__} instead.")
     # If the teacher gives only features beside the labels, `build_training_task` adds their loss to any task.
     must_distil = config.DISTILL.ENABLED and (LOGITS in taught.outputs or not taught.learns_classes)
     if must_distil and not isinstance(task, TeacherTask | EmbeddingDistillation):

@@ -51,7 +51,7 @@ class Classification(SupervisedTask):
     def build_criterion(self, options: LossOptions, train_set: Images, device: torch.device) -> Loss | None:
         if options.is_default:
             return None
-        weights = options.weights_for(train_set, _weights_from_counts, device)
+        weights = options.weights_for(train_set, weights_from_counts, device)
         options.check_bce_threshold(least_target=options.smoothing / len(train_set.classes))
         if options.name == "bce":
             bce = BinaryCrossEntropy(options.smoothing, options.bce_threshold, reduction="none")
@@ -130,7 +130,8 @@ class Distillation(TeacherTask, Classification):
         return {"agreement": top_k_hits(logits, teacher_logits(batch).argmax(1))}
 
 
-def _weights_from_counts(counts: torch.Tensor, images: int, power: float) -> torch.Tensor:
+def weights_from_counts(counts: torch.Tensor, images: int, power: float) -> torch.Tensor:
+    """Return each class's weight, which falls with its count to that `power`."""
     weights = compute_class_weights(counts, images, "inv_freq", power)[1]
     return weights * (images / (weights * counts).sum())  # The mean over samples is 1, so the rate still fits.
 

@@ -1,6 +1,6 @@
 """What the engine needs of a kind of label: a `SupervisedTask`, and a `TeacherTask` that distils the same outputs.
 
-Each kind has a file with a subclass of each, and a row in `build.py`. No other code asks which kind a run has.
+Each kind has a file with a subclass of each, and a row in `build.py`. Other code asks those, and not the kind.
 """
 
 from abc import ABC, abstractmethod
@@ -91,7 +91,7 @@ class LossOptions:
             weights = torch.tensor(given)
             pairs = ", ".join(f"{name} {weight:g}" for name, weight in zip(classes[:20], given, strict=False))
             log.warning(
-                f"TRAIN.CLASS_WEIGHTS follows the sorted classes: {pairs}. To be sure, give it as {{name: weight}}."
+                f"TRAIN.CLASS_WEIGHTS follows the class list: {pairs}. To be sure, give it as {{name: weight}}."
             )
         if not weights.any() or not weights.isfinite().all():
             raise RunError("TRAIN.CLASS_WEIGHTS must be ordinary numbers, and not all 0.")
@@ -105,7 +105,8 @@ class SupervisedTask(Task, ABC):
 
     Besides the abstract methods, a kind usually has its own `eval_step`, with `metric_names`, `best_metric` and
     `lower_is_better` to match, and its own `activate`, with `onnx_activation` to match. The head has an output for
-    each name in the data set's `classes`, so the kind's `Target` sets its width.
+    each name in the data set's `classes`, so the kind's `Target` sets its width. A kind with a loss of its own
+    overrides both `loss` and `build_criterion`, or class weights would bring its parent's loss back.
 
     A run may train with another task, such as a user's. So the methods from `build_criterion` on are called on
     `build_supervised_task(config)`, which has seen no data and no model.
