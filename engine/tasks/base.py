@@ -149,8 +149,9 @@ class Task:
         )
 
     def score_by_agreement(self) -> None:
-        """Let agreement with the teacher choose the best epoch, in place of a metric that needs labels."""
-        if self.best_metric[0] in self.metric_names and self.best_metric[0] != "loss":
+        """Let agreement with the teacher choose the best epoch, unless a user's subclass has chosen a metric."""
+        ours: Any = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("vitkiln."))
+        if self.best_metric == ours.best_metric:
             self.best_metric = ("agreement", "max")
         self.metric_names = ("loss", "agreement")
 

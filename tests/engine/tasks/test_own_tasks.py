@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from helpers.runs import assert_same, checkpoint, metrics, run_args, train
 from vitkiln import VitkilnError, engine
 from vitkiln.data import build_loader
 from vitkiln.engine.tasks.build import checked_train_sums
+from vitkiln.engine.tasks.classification import Distillation
 
 LINEAR = {"MODEL.FACTORY": "helpers.programs.own_code:linear"}
 FAILING = {
@@ -183,3 +185,15 @@ def test_a_tasks_own_modules_are_trained_on_all_ranks_resumed_and_left_out_of_ex
     assert (
         load_file(tmp_path / "exported/model.safetensors").keys() == checkpoint(tmp_path / "one", last)["model"].keys()
     )
+
+
+class ByBalancedAccuracy(Distillation):
+    best_metric = ("balanced_acc", "max")
+
+
+def test_agreement_replaces_only_the_usual_best_metric():
+    config, unlabelled = tiny_config(""), SimpleNamespace(labelled=False, classes=["a", "b"])
+    tasks = Distillation(config), ByBalancedAccuracy(config)
+    for task in tasks:
+        task.setup(None, unlabelled, torch.device("cpu"))
+    assert [task.best_metric[0] for task in tasks] == ["agreement", "balanced_acc"]
