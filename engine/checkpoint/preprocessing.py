@@ -17,7 +17,7 @@ from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.models.published import describe_published
 from vitkiln.models.spec import ModelSpec
 from vitkiln.models.weights.read import Weights, WeightsReader
-from vitkiln.utils.config.schema import Layer
+from vitkiln.utils.config.schema import Layer, Values
 from vitkiln.utils.config.validators import AUTO
 from vitkiln.utils.errors import ModelError, differences
 from vitkiln.utils.log import log
@@ -57,9 +57,7 @@ def recorded_by(weights: Weights) -> Recorded:
     is_checkpoint = isinstance(contents.get("config"), str) and (is_ours(weights) or "plan" in contents)
     sections = {name: contents[name] for name in ("pretrained_cfg", "vitkiln") if isinstance(contents.get(name), dict)}
     if is_checkpoint:
-        values = saved_values(contents["config"])
-        if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
-            values |= {"DATA.MEAN": values["DATA.MEAN"] or named[0], "DATA.STD": values["DATA.STD"] or named[1]}
+        values = with_statistics(saved_values(contents["config"]))
     else:
         values = _from_timms_terms(sections.get("pretrained_cfg", {}) | sections.get("vitkiln", {}))
     if weights.units:
@@ -68,6 +66,13 @@ def recorded_by(weights: Weights) -> Recorded:
         values[_PREDICTS_NUMBERS] = bool(values.get("DATA.REGRESSION"))
     recorded = {name: value for name, value in values.items() if value is not None or name in DECODING_KEYS}
     return recorded | SCHEMA.checked({name: recorded[name] for name in _STATISTICS if name in recorded}, weights.origin)
+
+
+def with_statistics(values: Values) -> Values:
+    """Return a saved config's values with the `DATA.MEAN` and `DATA.STD` that were in effect."""
+    if named := NAMED_STATISTICS.get(str(values.get("DATA.MEAN_AND_STD_TYPE"))):
+        return values | {"DATA.MEAN": values["DATA.MEAN"] or [*named[0]], "DATA.STD": values["DATA.STD"] or [*named[1]]}
+    return values
 
 
 def _from_timms_terms(described: dict[str, Any]) -> Recorded:

@@ -18,6 +18,7 @@ from vitkiln.engine.checkpoint.files import (
     read_if_usable,
     set_aside,
 )
+from vitkiln.engine.checkpoint.preprocessing import with_statistics
 from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.teacher.members import teacher_configs
 from vitkiln.engine.training.state import TrainState
@@ -93,7 +94,8 @@ def _what_is_learned(run: dict[str, Any]) -> dict[str, Any]:
     Paths and the split of a step into ranks are not among the keys. The plan and the teacher's identity stand in for
     them, with the data's fingerprint, the global batch and a hash of the teacher's weights.
     """
-    keys = {name: value for name, value in saved_values(run["config"]).items() if not SCHEMA.has(name, Fact.MAY_CHANGE)}
+    values = with_statistics(saved_values(run["config"]))
+    keys = {name: value for name, value in values.items() if not SCHEMA.has(name, Fact.MAY_CHANGE)}
     teacher = {f"the teacher's {name}": value for name, value in run.get("teacher", {}).items() if name != "name"}
     return {**keys, **run["plan"], **teacher}
 

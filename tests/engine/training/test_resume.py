@@ -127,3 +127,12 @@ def test_a_key_that_is_newer_than_the_checkpoint_counts_as_its_default(small_set
         train(small_set, tmp_path, {"AUG.GRAYSCALE_PROB": 0.5})
     train(small_set, tmp_path)
     assert metrics(tmp_path, "val")[-1]["epoch"] == 1
+
+
+@pytest.mark.parametrize("key", ["DATA.MEAN", "DATA.STD"])
+def test_a_run_that_sets_only_one_statistic_resumes_with_its_own_command(small_set, tmp_path, key):
+    train(small_set, tmp_path, {key: [0.1, 0.2, 0.3], "TRAIN.EPOCHS": 1})
+    with pytest.raises(SystemExit, match=f"changes the run.*\n  {key}"):
+        train(small_set, tmp_path, {key: [0.3, 0.2, 0.1]})
+    train(small_set, tmp_path, {key: [0.1, 0.2, 0.3]})
+    assert metrics(tmp_path, "val")[-1]["epoch"] == 1
