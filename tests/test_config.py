@@ -267,3 +267,12 @@ def test_a_saved_config_keeps_the_users_own_keys(tmp_path):
     config = load(tmp_path, "TRAIN.TASK: my.tasks:build\nCUSTOM: {Width: 3}", ["CUSTOM.depth", "0.5"])
     assert config.CUSTOM == {"Width": 3, "depth": 0.5}
     assert load(tmp_path, dump_config(config)) == config
+
+
+def test_a_saved_config_keeps_a_teacher_that_was_named_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("output/teacher", "output/student"):
+        (tmp_path / folder).mkdir(parents=True)
+    saved = tmp_path / "output/student/config.yaml"
+    saved.write_text(dump_config(load(tmp_path, "", ["DISTILL.TEACHER", "output/teacher"])))
+    assert (tmp_path / load_config(saved).DISTILL.TEACHER) == tmp_path / "output/teacher"

@@ -89,13 +89,18 @@ def _parse_tree(tree: dict[str, Any], path: Path, schema: Schema) -> list[Settin
                     raise ConfigError(f"{path}: duplicate key {key}")
                 value = earlier | value
             if value and key in KEYS_THAT_NAME_CONFIGS:
-                names = [
-                    name if MODEL_BY_NAME.fullmatch(name) or is_url(name) else str(_relative_to(path, name).resolve())
-                    for name in as_list(value)
-                ]
+                names = [_named_in(path, name, layer) for name in as_list(value)]
                 value = names if isinstance(value, list) else names[0]
             settings[key] = Setting(key, value, origin, layer)
     return list(settings.values())
+
+
+def _named_in(config_file: Path, name: str, layer: Layer) -> str:
+    """Return where the teacher or overlay that a file names is. A saved config has it as it was typed in `--opts`."""
+    if MODEL_BY_NAME.fullmatch(name) or is_url(name):
+        return name
+    path = _relative_to(config_file, name)
+    return name if layer == Layer.SAVED and not path.exists() else str(path.resolve())
 
 
 def _without_run_folder(settings: list[Setting]) -> list[Setting]:
