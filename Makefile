@@ -11,9 +11,9 @@ demo: $(VENV)/.requirements
 test: $(VENV)/.requirements-dev
 	$(PYTEST) --ignore tests/guides
 
-# Skips each test that trains or starts a process.
+# Skips each test that trains, saves logits, traces a model or starts a process.
 quick: $(VENV)/.requirements-dev
-	$(PYTEST) --ignore tests/guides --quick
+	$(PYTEST) --ignore tests/guides --quick -rfE
 
 # Runs every command and snippet of the README and the guides.
 guides: $(VENV)/.requirements-dev

@@ -8,8 +8,10 @@ import torch
 
 from helpers.bucket import environment_for
 from helpers.images import write_folders
+from vitkiln.utils.torch_internals import keep_freed_memory
 
 torch.set_num_threads(1)
+os.fsync = lambda _: None  # Only a power cut could tell, and the tests write tens of thousands of files.
 # Without an endpoint and keys, a client would ask the cloud's metadata address, or use the developer's own account.
 # So every test has dummy keys, and a closed port on loopback.
 os.environ.update(environment_for(9))
@@ -59,7 +61,7 @@ def no_stale_log_handlers():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--quick", action="store_true", help="skip each test that trains or starts a process")
+    parser.addoption("--quick", action="store_true", help="skip each test that does slow work")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -67,11 +69,14 @@ def skip_slow_work(request):
     """A test is skipped at the moment when it would start, so that no test needs a mark."""
 
     def skip(*_, **__):
-        pytest.skip("--quick neither trains nor starts a process")
+        pytest.skip("--quick does not train, save logits, trace a model or start a process")
 
     with pytest.MonkeyPatch.context() as patch:
         if request.config.getoption("--quick"):
             patch.setattr("vitkiln.engine.training.trainer.prepared_run", skip)
+            patch.setattr("torch.optim.Optimizer.__init__", skip)
+            patch.setattr("vitkiln.engine.training.save_logits.resolve_for_teacher", skip)
+            patch.setattr("torch.onnx.export", skip)
             patch.setattr("multiprocessing.process.BaseProcess.start", skip)
             patch.setattr("subprocess.Popen.__init__", skip)
         yield
@@ -79,6 +84,8 @@ def skip_slow_work(request):
 
 def pytest_collection_finish():
     gc.freeze()  # The imported libraries hold a million objects, which every full collection would walk.
+    gc.set_threshold(20_000)
+    keep_freed_memory()
 
 
 def pytest_runtest_setup(item):

@@ -20,11 +20,15 @@ SHIPPED = sorted(
     str(path.relative_to(ROOT / "configs")) for path in (ROOT / "configs").rglob("*.yaml") if path.parent.name != "base"
 )
 CLIP = {"MODEL.TIMM.ARGS": "{embed_dim: 32, depth: 1, num_heads: 2}"}
-# Each recipe keeps its input size, windows and widths, but has few blocks. `SHRUNK` goes by a part of its name.
+# Each recipe keeps its input size and windows, but has few blocks. `SHRUNK` goes by a part of its name.
 SHALLOW = {"MODEL.NAFLEXVIT.DEPTH": 1} | {f"MODEL.{kind}.DEPTHS": [1] * 4 for kind in ("TINY_VIT", "SWIN", "SWINV2")}
+NARROW = {"MODEL.TINY_VIT.EMBED_DIMS": [12, 24, 48, 72]}
 SHRUNK = {
     "clip": {"MODEL.TIMM.ARGS.depth": 1},
     "deit3": {"MODEL.TIMM.ARGS.depth": 1},
+    "small_fast": {"MODEL.NAFLEXVIT.EMBED_DIM": 48},  # Muon works in bfloat16, which many CPUs only emulate.
+    "21m_384": NARROW,
+    "21m_512": NARROW,
     "resnet50": {"MODEL.TIMM.ARGS.layers": [1] * 4},
 }
 
@@ -102,7 +106,7 @@ def test_the_tinyvit_chain_from_shipped_configs(tmp_path, capsys):
     layouts.write(tmp_path / "ImageNet", layouts.folder(layouts.image_set()))
     layouts.write(tmp_path / "22k", layouts.tinyvit_22k(layouts.image_set(layouts.WNIDS)))
     toy = {"OUTPUT": tmp_path / "out", "TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 4, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True,
-           "DATA.IMG_SIZE": 64, "MODEL.TINY_VIT.DEPTHS": [1] * 4}  # fmt: skip
+           "DATA.IMG_SIZE": 64, "MODEL.TINY_VIT.DEPTHS": [1] * 4, **NARROW}  # fmt: skip
     clip = CLIP | {"DATA.IMG_SIZE": 56}  # A whole number of its patches.
     teacher = build_model(
         load_config("teacher/clip_vit_large14_22k.yaml", words(toy, clip, {"MODEL.NUM_CLASSES": 21841}))

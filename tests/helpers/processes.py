@@ -17,7 +17,13 @@ from helpers.configs import ROOT
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["vitkiln.scripts.train", "torch.distributed.run", "tensorboard.compat.proto.event_pb2"]
+    [
+        "vitkiln.scripts.train",
+        "vitkiln.scripts.evaluate",
+        "matplotlib.figure",
+        "torch.distributed.run",
+        "tensorboard.compat.proto.event_pb2",
+    ]
 )
 
 
