@@ -51,7 +51,7 @@ def start(checkout: Path, data: str, cache: Path) -> tuple[float, int]:
             sys.executable,
             "main.py",
             "--cfg",
-            "tests/helpers/tiny.yaml",
+            "tests/tiny.yaml",
             "--data-path",
             data,
             "--output",

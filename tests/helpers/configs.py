@@ -7,7 +7,7 @@ from vitkiln.data.splits.opening import Purpose, open_data_path
 from vitkiln.data.splits.spec import DataSpec
 
 ROOT = Path(__file__).resolve().parents[2]
-TINY = str(ROOT / "tests" / "helpers" / "tiny.yaml")
+TINY = str(ROOT / "tests" / "tiny.yaml")
 NAFLEX = {"DATA.NAFLEX.ENABLED": True}
 PLAIN = {"AUG.MIXUP": 0, "AUG.CUTMIX": 0, "AUG.REPROB": 0}
 
