@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.forkserver
 import os
 import signal
+import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -59,7 +60,14 @@ def run_in_workers(
 def start_worker(_: int) -> None:
     cv2.setNumThreads(0)  # The workers already fill the cores.
     keep_freed_memory()
+    sys.excepthook = _report_unless_hung_up
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _report_unless_hung_up(kind: type[BaseException], *details: Any) -> None:
+    """Print an exception, unless Ctrl-C has only stopped the main process while it fetched a batch's memory."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
 
 
 def start_worker_ignoring_signals(worker_id: int) -> None:
