@@ -8,6 +8,7 @@ import torch
 
 from helpers.bucket import environment_for
 from helpers.images import write_folders
+from helpers.teachers import Project
 from vitkiln.utils.torch_internals import keep_freed_memory
 
 torch.set_num_threads(1)
@@ -44,6 +45,20 @@ def photos(outside_data):
 def small_set(tmp_path_factory):
     """51 training and 10 validation images in three classes. Tests must not change it."""
     return write_folders(tmp_path_factory.mktemp("small"), train=17, val=(4, 3, 3))
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """A small data set with its teacher and store. A test that changes any of them takes the copy in `saved`."""
+    project = Project.create(tmp_path_factory.mktemp("saved"), train=7, suffix=".bmp")
+    project.run("save-logits")
+    return project
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    """Store and data, both moved since they were saved."""
+    return original.copy_to(tmp_path / "moved")
 
 
 @pytest.fixture

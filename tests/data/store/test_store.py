@@ -11,25 +11,11 @@ from torch.utils.data import DataLoader
 
 import vitkiln.data.sources.decode
 from helpers.configs import NAFLEX, tiny_config
-from helpers.teachers import Project
 from vitkiln.config import SCHEMA
 from vitkiln.data import DataError, DistillDataset, build_loader
 from vitkiln.data.augment.views import Recipe
 from vitkiln.data.render import ops
 from vitkiln.data.sampling.plan import epoch_content
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("saved"), train=7, suffix=".bmp")
-    project.run("save-logits")
-    return project
-
-
-@pytest.fixture
-def saved(original, tmp_path):
-    """Store and data, both moved since they were saved."""
-    return original.copy_to(tmp_path / "moved")
 
 
 @pytest.mark.parametrize(

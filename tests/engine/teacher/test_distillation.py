@@ -20,19 +20,6 @@ from vitkiln.engine.tasks.classification import Distillation
 from vitkiln.models.classes import SelectClasses
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("saved"), train=7, suffix=".bmp")
-    project.run("save-logits")
-    return project
-
-
-@pytest.fixture
-def saved(original, tmp_path):
-    """Store and data, both moved since they were saved."""
-    return original.copy_to(tmp_path / "moved")
-
-
 def mismatch(project):
     """For each record: how far the teacher, shown the NaFlex student's pixels, is from its stored output."""
     settings = {**NAFLEX, "DATA.NAFLEX.TRAIN_SEQ_LENS": [100], "DATA.BATCH_SIZE": 2, "SEED": 3, "AUG.REMODE": "const"}

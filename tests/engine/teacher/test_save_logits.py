@@ -13,19 +13,6 @@ from vitkiln.data import DataError
 from vitkiln.data.store.records import TopKFormat
 
 
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    project = Project.create(tmp_path_factory.mktemp("saved"), train=7, suffix=".bmp")
-    project.run("save-logits")
-    return project
-
-
-@pytest.fixture
-def saved(original, tmp_path):
-    """Store and data, both moved since they were saved."""
-    return original.copy_to(tmp_path / "moved")
-
-
 def test_a_job_killed_inside_a_write_goes_on_with_other_ranks(saved):
     saved.run("save-logits")  # Indexes the data and takes its checksums, so that the records are the only writes.
     (saved.store / "epoch_1.logits").unlink()
