@@ -117,11 +117,10 @@ class Teacher:
 
     def identity(self) -> dict[str, Any]:
         """Return what a store or checkpoint records to recognise this teacher."""
-        identities = list(map(identity_of, self._members))
-        joined = {name: JOINER.join(identity[name] for identity in identities) for name in identities[0]}
-        if len(identities) > 1:
-            joined["shares"] = JOINER.join(f"{share:.6g}" for share in self._shares)
-        return joined
+        identity = identity_of(*self._members)
+        if len(self._members) > 1:
+            identity["shares"] = JOINER.join(f"{share:.6g}" for share in self._shares)
+        return identity
 
     def accuracy(self, val_set: Images) -> dict[str, float]:
         """Return its `val` line, which is empty under `--skip-eval` or without labels."""
