@@ -169,7 +169,7 @@ def _open_data(
     """Open the data as the `resumed` run did. Also return what it, its teacher and its `sources` were trained on."""
     resumed.update(with_recorded_split(resumed, config))  # For the resume check too.
     chosen = _choices_of_teacher(members) if is_new else _choices_of_run(resumed, config.TRAIN.ALLOW_CHANGES)
-    opened = open_for_training(config, classes_of(members), continuing(resumed, config), chosen)
+    opened = open_for_training(config, classes_of(members), previous_run_for_resume(resumed, config), chosen)
     if members and is_new:
         _check_teachers_decoding(members[0], config_values(config), config_values(opened.config))
     _warn_of_other_reading(opened.previous.schemas, opened)
@@ -178,7 +178,7 @@ def _open_data(
     return opened, [*opened.previous.history, *inherited]
 
 
-def continuing(checkpoint: dict[str, Any], config: CfgNode) -> PreviousRun:
+def previous_run_for_resume(checkpoint: dict[str, Any], config: CfgNode) -> PreviousRun:
     """Return how a resumed run splits its data: as before, unless the config asks for another holdout.
 
     `--allow-changes` takes in the images that the run has left unused.

@@ -8,7 +8,7 @@ from yacs.config import CfgNode
 
 from vitkiln.data.splits.spec import NEW_RUN, PreviousRun
 from vitkiln.engine.inference.load import TrainedModel
-from vitkiln.engine.resolve import continuing
+from vitkiln.engine.resolve import previous_run_for_resume
 from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models.onnx import OnnxModel
 from vitkiln.models.weights.read import WeightsReader
@@ -38,4 +38,4 @@ class Job:
         """Return how the run of `--resume` split its data, for commands that need no weights."""
         if not self.config.MODEL.RESUME or self.args.cfg:
             return NEW_RUN
-        return continuing(self.reader.read(self.config.MODEL.RESUME).contents, self.config)
+        return previous_run_for_resume(self.reader.read(self.config.MODEL.RESUME).contents, self.config)

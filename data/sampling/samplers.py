@@ -56,9 +56,8 @@ class StepSampler(Sampler[BatchRequest]):
         self.epoch, self.position = 0, 0
         self.started = False  # Whether iteration has begun since `set_epoch`.
         self.skipped_workers = 0  # This many empty requests come first, so that the epoch starts at a later worker.
-        self.reads_ahead = (
-            False  # Whether the next pass continues into the following epochs, for workers to read ahead.
-        )
+        # Whether the next pass continues into the following epochs, for workers to read ahead.
+        self.reads_ahead = False
         self.passes = 0  # How often iteration has begun.
         self.set_epoch(0)
 

@@ -54,7 +54,6 @@ class Purpose(Enum):
     INSPECT = auto()  # For `check-data` and `pack`. The training split is optional, and keeps its copies.
 
 
-TRAIN, SCORE, INSPECT = Purpose.TRAIN, Purpose.SCORE, Purpose.INSPECT
 Datasets = tuple[ImageDataset | None, ImageDataset]
 
 
@@ -67,7 +66,7 @@ class _Splits(NamedTuple):
 def open_data_path(spec: DataSpec, purpose: Purpose, split: str = "val") -> Datasets:
     """Return the training set and the set to score, labelled in one class list.
 
-    To `SCORE`, `split` may also be "train" or "test".
+    With `Purpose.SCORE`, `split` may also be "train" or "test".
     """
     try:
         if spec.unlabelled:
@@ -80,15 +79,16 @@ def open_data_path(spec: DataSpec, purpose: Purpose, split: str = "val") -> Data
             splits = splits._replace(train=splits.train and for_debugging(splits.train), val=for_debugging(splits.val))
         return _without_labels(splits, spec, purpose) if spec.unlabelled else _with_labels(splits, spec, purpose, split)
     except (NoLabels, NoTestSplit, WrongLevel) as error:
-        advice = advise_tables(spec, split if purpose is SCORE else "train")
+        advice = advise_tables(spec, split if purpose is Purpose.SCORE else "train")
         advice = [line for line in advice if line.removeprefix("Not used: ") not in str(error)]
         raise type(error)(f"{error}{indented(advice)}") from None
 
 
 def open_test_split(spec: DataSpec, train: ImageDataset | None, val: ImageDataset) -> ImageDataset | None:
     """Return the test split as it is given, or None if the data has no usable one of its own."""
+    as_given = replace(spec, allow_overlap=True, classes=(train or val).classes)
     try:
-        test = open_data_path(replace(spec, allow_overlap=True, classes=(train or val).classes), SCORE, "test")[1]
+        test = open_data_path(as_given, Purpose.SCORE, "test")[1]
     except NoTestSplit:
         return None
     except DataError as error:
@@ -113,21 +113,21 @@ def _open_labelled(spec: DataSpec, purpose: Purpose) -> _Splits:
     try:
         return _open_given(spec, purpose)
     except NoValidationSplit:
-        listing = None if purpose is SCORE else find_train(spec)
+        listing = None if purpose is Purpose.SCORE else find_train(spec)
         if not (listing and open_test_images(spec, listing, {})):
             raise
     return _open_with_holdout(spec, purpose, listing)
 
 
 def _open_given(spec: DataSpec, purpose: Purpose) -> _Splits:
-    only_scores = purpose is SCORE
+    only_scores = purpose is Purpose.SCORE
     val_listing, val_is_borrowed = find_val(spec, spec.finder, may_be_bare=only_scores)
     if _must_spare(val_listing, spec, purpose):
         raise NoValidationSplit(f"{spec.root} has no val split. Set DATA.VAL_HOLDOUT.")
     val = open_source(val_listing, spec.reindex) if only_scores else None
     train_listing = None
     if val is None or _scoring_needs_train(val, spec):
-        train_listing = require_train(spec) if purpose is TRAIN else find_train(spec)
+        train_listing = require_train(spec) if purpose is Purpose.TRAIN else find_train(spec)
     _report_layouts(spec.layout, {"train": train_listing, "val": val_listing})
     train = open_source(train_listing, spec.reindex) if train_listing else None
     if train and not train.schema.keys().isdisjoint(SPELLING):
@@ -144,7 +144,7 @@ def _open_given(spec: DataSpec, purpose: Purpose) -> _Splits:
         return _Splits(None, val, val_is_borrowed)
 
     train = with_groups(train, spec.grouping, spec.root, required=not only_scores)
-    if purpose is TRAIN:
+    if purpose is Purpose.TRAIN:
         test = None if spec.allow_overlap else _test_images_if_cheap(spec, train_listing, train)
         train, val = separate_given(train, val, test, spec)
     elif train.cache_key != val.cache_key and not spec.allow_overlap:
@@ -155,20 +155,20 @@ def _open_given(spec: DataSpec, purpose: Purpose) -> _Splits:
 def _open_with_holdout(spec: DataSpec, purpose: Purpose, listing: Listing) -> _Splits:
     _report_layouts(spec.layout, {"train": listing})
     pool = open_source(listing, spec.reindex)
-    check_splits({"train": pool}, spec, purpose is SCORE)
+    check_splits({"train": pool}, spec, purpose is Purpose.SCORE)
     check_labels(pool, listing, spec)
-    test = None if purpose is INSPECT else _test_images_if_cheap(spec, listing, pool)
+    test = None if purpose is Purpose.INSPECT else _test_images_if_cheap(spec, listing, pool)
     if not spec.holdout:
         log.info(f"{spec.root} has no validation split. Its test split is kept for --eval --split test.")
     holdout = spec.holdout or _default_holdout(spec, len(pool), _LABELLED_SHARES)
     pool = with_groups(pool, spec.grouping, spec.root, required=not spec.previous.split)
-    return _Splits(*hold_out(pool, holdout, test, spec, trains=purpose is not SCORE))
+    return _Splits(*hold_out(pool, holdout, test, spec, trains=purpose is not Purpose.SCORE))
 
 
 def _open_train(spec: DataSpec) -> Source:
     """Open the training split, to be scored."""
     listing = require_train(spec, may_be_bare=True)
-    if spec.holdout and (train := _open_with_holdout(spec, INSPECT, listing).train):
+    if spec.holdout and (train := _open_with_holdout(spec, Purpose.INSPECT, listing).train):
         return train
     train = with_groups(open_source(listing, spec.reindex), spec.grouping, spec.root)
     check_splits({"train": train}, spec, only_scores=True)
@@ -206,7 +206,7 @@ def _scoring_needs_train(val: Source, spec: DataSpec) -> bool:
 
 def _must_spare(val: Listing, spec: DataSpec, purpose: Purpose) -> bool:
     """Return whether `val` is really a download's test split, on which a new run must not choose its checkpoint."""
-    is_chosen = purpose is SCORE or spec.allow_overlap or spec.val_path or spec.previous.split
+    is_chosen = purpose is Purpose.SCORE or spec.allow_overlap or spec.val_path or spec.previous.split
     return bool(val.table and is_official_test(val.table) and not is_chosen)
 
 
@@ -242,21 +242,21 @@ def _open_unlabelled(spec: DataSpec, purpose: Purpose, split: str) -> _Splits:
     elif split == "val" and not spec.holdout and (val_paths or listed or spec.val_path or spec.table_keys["VAL"]):
         val = _open_val_beside_unlabelled(spec, purpose, val_paths)
     if val:
-        check_splits({split: val}, spec, purpose is SCORE)
+        check_splits({split: val}, spec, purpose is Purpose.SCORE)
         val = with_groups(val, spec.grouping, spec.root)
-        if purpose is SCORE:
+        if purpose is Purpose.SCORE:
             return _Splits(None, val)
 
     listing = without_classes(listed, _IGNORES_LABELS) if listed else unlabelled_listing(train_paths, _IGNORES_LABELS)
     draws_holdout = val is None and split == "val" and not spec.previous.split
     train = with_groups(open_source(listing, spec.reindex), spec.grouping, spec.root, required=draws_holdout)
     log.info(f"train: every image in {train.origin}, without labels")
-    if val and purpose is TRAIN:
+    if val and purpose is Purpose.TRAIN:
         train, val = separate_given(train, val, open_test_images(spec, listed, train.schema), spec)
     elif not val and (spec.holdout or split == "val"):
         holdout = spec.holdout or _default_holdout(spec, len(train), _UNLABELLED_SHARES)
         test = open_test_images(spec, listed, train.schema)
-        train, val = hold_out(train, holdout, test, spec, trains=purpose is not SCORE or split == "train")
+        train, val = hold_out(train, holdout, test, spec, trains=purpose is not Purpose.SCORE or split == "train")
     return _Splits(train, val) if val and split != "train" else _Splits(None, train)
 
 
@@ -316,12 +316,12 @@ def _with_labels(splits: _Splits, spec: DataSpec, purpose: Purpose, split: str) 
     if any(each and NO_CLASS in each.classes and not len(each.index.captions) for each in (train, val)):
         raise NoLabels(f"{(train or val).origin} was packed without labels. Only distillation can train on it.")
     if train and NO_CLASS in train.classes:
-        return _with_captions(None if purpose is SCORE else train, val, spec)
+        return _with_captions(None if purpose is Purpose.SCORE else train, val, spec)
 
     dataset = "imagenet" if splits.val_is_borrowed and not train else spec.dataset
     classes = list(spec.classes or target.find_classes(train or val, dataset))
     val_set = _label_validation(splits, classes, spec)
-    train_set = _dataset(train, classes, target, spec) if train and purpose is not SCORE else None
+    train_set = _dataset(train, classes, target, spec) if train and purpose is not Purpose.SCORE else None
 
     counts = f"{len(train_set)} training and " if train_set else ""
     note = "; validation in ImageNet-1k's, matched by wnid" if val_set.classes != classes else ""
@@ -356,7 +356,7 @@ def _without_labels(splits: _Splits, spec: DataSpec, purpose: Purpose) -> Datase
     else:
         classes = classes or spec.target.find_classes(val, spec.dataset)
         val_set = _label_validation(_Splits(None, val), classes, spec)
-    train_set = _dataset(train, classes, Unlabelled(), spec) if train and purpose is not SCORE else None
+    train_set = _dataset(train, classes, Unlabelled(), spec) if train and purpose is not Purpose.SCORE else None
     kind = "labelled" if val_set.labelled else "unlabelled"
     log.info(f"Data: {len(train_set or ())} unlabelled training and {len(val)} {kind} validation images")
     return train_set, val_set

@@ -35,7 +35,7 @@ def write_csv(path: Path, header: list[str], rows: Iterable[Sequence[Any]]) -> N
 
 def write_picture(path: Path, picture: Image.Image) -> None:
     with write_run_file(path) as file:
-        picture.save(file, "PNG", compress_level=1)  # Photos hardly shrink further, and that takes far longer.
+        picture.save(file, "PNG", compress_level=1)  # Higher levels take far longer, and hardly shrink photos.
 
 
 @contextmanager

@@ -51,7 +51,7 @@ def _check_changes(
         difference = class_difference(checkpoint["classes"], run["classes"], "in the checkpoint")
         raise RunError(f"{path} was trained on other classes: {difference}. Use another --tag for a new run.")
 
-    # A key that is newer than the checkpoint was at its default. Otherwise data/migrations/ has filled it in.
+    # A key that the checkpoint lacks counts as its default. Where that is wrong, data/migrations/ has added the key.
     changes = differences(SCHEMA.defaults() | _what_is_learned(checkpoint), _what_is_learned(run), "in the checkpoint")
     if "training images" not in changes:
         changes |= _changed_images(checkpoint, run, dataset)

@@ -44,7 +44,7 @@ from vitkiln.engine.checkpoint.preprocessing import use_pretrained_preprocessing
 from vitkiln.engine.checkpoint.stored_config import restore_config
 from vitkiln.engine.device import kernel_settings
 from vitkiln.engine.inference.evaluate import checked_finite
-from vitkiln.engine.resolve import continuing, read_resumed, resolve_for_teacher
+from vitkiln.engine.resolve import previous_run_for_resume, read_resumed, resolve_for_teacher
 from vitkiln.engine.teacher.members import teacher_changes
 from vitkiln.engine.teacher.model import Teacher
 from vitkiln.engine.training.step_timer import StepTimer, log_estimate
@@ -316,7 +316,7 @@ def save_missing_logits(
         with muted():  # `resolve_for_training` says the same.
             config = use_pretrained_preprocessing(restore_config(config, resumed, str(start)), start, reader)
     keeps_images = bool(resumed) and not config.TRAIN.ALLOW_CHANGES
-    if not any(from_all_ranks(_is_incomplete(config, continuing(resumed, config), keeps_images))):
+    if not any(from_all_ranks(_is_incomplete(config, previous_run_for_resume(resumed, config), keeps_images))):
         return False
     if not config.DISTILL.TEACHER:
         raise RunError(
