@@ -18,9 +18,14 @@ class Result(NamedTuple):
     cpu_seconds: float  # From the interpreter's start to its end, with an empty cache.
 
 
-def _measure(command: list[Any], output: Path, top1: Callable[[Path, str], float]) -> Result:
-    """A finished command is not run again, so an interrupted benchmark goes on where it was."""
-    words = [sys.executable, *map(str, command)]
+def measure(
+    command: list[Any], output: Path, score: Callable[[Path, str], Any], python: Path | str = sys.executable
+) -> tuple[Any, float]:
+    """Return the score of what a command wrote and printed, and its CPU seconds.
+
+    A finished command is not run again, so an interrupted benchmark goes on where it was.
+    """
+    words = list(map(str, [python, *command]))
     saved = output.resolve() / f"{hashlib.sha256(repr(words[2:]).encode()).hexdigest()[:12]}.json"
     if saved.exists():
         print(f"Taking an earlier result from {saved}. After a change to the code, delete it.", file=sys.stderr)
@@ -34,13 +39,13 @@ def _measure(command: list[Any], output: Path, top1: Callable[[Path, str], float
             if status:
                 raise RuntimeError(f"{' '.join(words)} failed:\n{printed}")
             output.mkdir(parents=True, exist_ok=True)
-            saved.write_text(json.dumps([top1(Path(scratch), printed), usage.ru_utime + usage.ru_stime]))
-    return Result(*json.loads(saved.read_text()))
+            saved.write_text(json.dumps([score(Path(scratch), printed), usage.ru_utime + usage.ru_stime]))
+    return tuple(json.loads(saved.read_text()))
 
 
 def with_timm(data: Path, model: str, recipe: str, seed: int, bfloat16: bool, output: Path) -> Result:
     command = [ROOT / "benchmarks/timm_trainer.py", data.resolve(), model, recipe, seed, *["--bfloat16"] * bfloat16]
-    return _measure(command, output, lambda _, printed: float(printed.split()[-1]))
+    return Result(*measure(command, output, lambda _, printed: float(printed.split()[-1])))
 
 
 def with_vitkiln(
@@ -55,4 +60,5 @@ def with_vitkiln(
     keys = {"MODEL.TIMM.NAME": model, "SEED": seed, "DATA.SEED": seed, "DATA.NUM_WORKERS": 0, "ONLY_CPU": True}
     keys |= {"TEST.FREQ": 1000, "SAVE_FREQ": 1000} | ({"AMP_DTYPE": "bfloat16"} if bfloat16 else {"AMP_ENABLE": False})
     opts = [word for pair in (keys | settings).items() for word in pair]
-    return _measure([ROOT / "main.py", "--cfg", recipe, "--data-path", data.resolve(), "--opts", *opts], output, top1)
+    command = [ROOT / "main.py", "--cfg", recipe, "--data-path", data.resolve(), "--opts", *opts]
+    return Result(*measure(command, output, top1))
