@@ -20,9 +20,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from vitkiln.data.labels.class_names import from_label_texts
-from vitkiln.data.render.frames import EvalCrop, render_square, resize
+from vitkiln.data.render.choice import probe_chart
+from vitkiln.data.render.frames import EvalCrop, eval_frame, render_frame, resize
+from vitkiln.data.shapes import Square
 from vitkiln.data.sources.entries import canonical
-from vitkiln.data.store.probes import probe_chart
 from vitkiln.models.spec import ModelSpec
 from vitkiln.utils.errors import ModelError
 
@@ -199,7 +200,8 @@ def _is_repeated(processor: Any, described: dict[str, Any]) -> bool:
     chart = resize(probe_chart(), 360, 480, "bicubic")
     theirs = _run(processor, PIL.Image.fromarray(chart))[..., :: -1 if described["bgr"] else 1]
     crop = EvalCrop(described["crop_pct"], described["crop_mode"], rounds_down=True)
-    ours = render_square(chart, described["input_size"][1], described["interpolation"], crop)
+    square = Square(described["input_size"][1])
+    ours = render_frame(eval_frame(chart, chart.shape[:2], square, crop, described["interpolation"]))
     theirs = 255 * (theirs * described["std"] + described["mean"])
     return bool(theirs.shape == ours.shape and np.abs(theirs - ours).mean() <= 4)
 

@@ -18,8 +18,8 @@ from vitkiln.data.labels.base import Label
 from vitkiln.data.loading.batch import RESERVED_FIELDS, Fields
 from vitkiln.data.loading.parts import BatchPart, StoredLogits
 from vitkiln.data.render.canvas import Canvas, InputFormat
-from vitkiln.data.render.frames import EvalCrop, cut, eval_region, paint_for_evaluation
-from vitkiln.data.render.paint import Crop, paint
+from vitkiln.data.render.frames import EvalCrop, cut, eval_region
+from vitkiln.data.render.paint import Crop, paint, paint_for_evaluation
 from vitkiln.data.sampling.plan import Step
 from vitkiln.data.sampling.samplers import BatchRequest
 from vitkiln.data.shapes import Box, Patches, Region, Shape, frame_size

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
+from vitkiln.data.augment.views import draw_kept_tokens
+from vitkiln.data.render.frames import Frame, mix_frames, render_frame
 from vitkiln.data.render.ops import to_grey
 from vitkiln.data.shapes import Image, Patches, Shape, frame_size, patch_positions, write_patches
 from vitkiln.utils.errors import DataError
@@ -94,7 +97,7 @@ def empty_uint8(*shape: int, allocate: Callable[[int], torch.Tensor] = shared_by
 
 
 class Canvas:
-    """Collects rendered frames into `Pixels`. A frame's `slot` is its index in the batch."""
+    """Renders frames into `Pixels`. A frame's `slot` is its index in the batch."""
 
     def __init__(
         self,
@@ -105,51 +108,66 @@ class Canvas:
     ) -> None:
         self.shape, self.interpolation = shape, input_format.interpolation
         self.normalisation = input_format.normalisation
-        if isinstance(shape, Patches):
-            sample: tuple[int, ...] = (shape.kept or shape.seq_len, shape.patch_size, shape.patch_size)
-        else:
-            sample = frame_size(shape, 1)
-        self._values = empty_uint8(count, *sample, len(self.normalisation.mean), allocate=allocate)
-        self._out = self._values.numpy()
+        self._patch_size = shape.patch_size if isinstance(shape, Patches) else 1
+        sides = (shape.kept or shape.seq_len, *[shape.patch_size] * 2) if isinstance(shape, Patches) else None
+        self._batch_shape = (count, *(sides or frame_size(shape, 1)), len(self.normalisation.mean))
+        self._allocate = allocate
         self._sizes = np.empty((count, 2), np.int64)
         self._kept: dict[int, NDArray[np.int64]] = {}
         self._erased: list[Image] = []
         self._fills: list[Image] = []
 
-    def frame_buffer(self, slot: int) -> Image | None:
-        """Return the slot's own memory, if it has a frame's layout. `put` then has nothing to copy."""
-        return self._out[slot] if self._out.shape[3:] == (3,) else None
+    @cached_property
+    def _values(self) -> Any:
+        return empty_uint8(*self._batch_shape, allocate=self._allocate)
 
-    def put(self, slot: int, frame: Image, kept: NDArray[np.int64] | None = None) -> None:
-        """Copy a frame into its slot. With token dropping, `kept` has the patches to keep, counted row by row."""
-        self._sizes[slot] = frame.shape[:2]
-        if self._out.shape[-1] == 1:
-            frame = to_grey(frame)[..., None]
-        if not isinstance(self.shape, Patches):
-            self._out[slot] = frame
-        elif kept is None:
-            write_patches(frame, self._out[slot])
-        else:
-            side = self.shape.patch_size
-            patches = frame.reshape(len(frame) // side, side, -1, side, frame.shape[2])
-            rows, columns = np.divmod(kept, patches.shape[2])
-            self._out[slot], self._kept[slot] = patches[rows, :, columns], kept
+    def draw(self, first_slot: int, frames: Sequence[Frame]) -> None:
+        """Add one frame, or a pair that may be mixed."""
+        for slot, frame in enumerate(frames, first_slot):
+            self._sizes[slot] = frame.size
+            if isinstance(self.shape, Patches) and self.shape.kept:
+                patches = math.prod(frame.size) // self._patch_size**2
+                self._kept[slot] = draw_kept_tokens(*frame.view.place, patches, self.shape.kept)
+        self._draw(first_slot, frames)
+
+    def _draw(self, first_slot: int, frames: Sequence[Frame]) -> None:
+        self._render(first_slot, frames, self._values.numpy()[first_slot:])
+
+    def _render(self, first_slot: int, frames: Sequence[Frame], samples: Image) -> None:
+        unmixed = list(map(render_frame, frames))
+        for index, (frame, pixels, out) in enumerate(zip(frames, unmixed, samples, strict=False)):
+            if frame.view.mix:  # If the slot has a frame's layout, mix straight into it.
+                pixels = mix_frames(pixels, unmixed[1 - index], frame.view.mix, out if out.shape[2:] == (3,) else None)
+            if out.shape[-1] == 1:
+                pixels = to_grey(pixels)[..., None]
+            if not isinstance(self.shape, Patches):
+                out[:] = pixels
+            elif (kept := self._kept.get(first_slot + index)) is None:
+                write_patches(pixels, out)
+            else:
+                side = self._patch_size
+                patches = pixels.reshape(len(pixels) // side, side, -1, side, pixels.shape[2])
+                rows, columns = np.divmod(kept, patches.shape[2])
+                out[:] = patches[rows, :, columns]
 
     def erase(self, slot: int, offsets: Image, fills: Image) -> None:
         """Note pixels for the prefetcher to erase. `offsets` count those of the whole frame, dropped patches too."""
         if (kept := self._kept.get(slot)) is not None:
-            per_patch = math.prod(self._out.shape[2:-1])
-            new_index = np.full(kept[-1] + 1, -1)
+            per_patch = self._patch_size**2
+            new_index = np.full(kept.max() + 1, -1)
             new_index[kept] = np.arange(len(kept))
             patch = new_index[offsets // per_patch]
             offsets, fills = (patch * per_patch + offsets % per_patch)[patch >= 0], fills[patch >= 0]
-        self._erased.append(offsets + slot * math.prod(self._out.shape[1:-1]))
+        self._erased.append(offsets + slot * math.prod(self._batch_shape[1:-1]))
         self._fills.append(fills)
 
     def finish(self) -> Pixels:
-        pixels = Pixels(self._values, self.normalisation)
+        return self._described(self._values)
+
+    def _described(self, values: Any) -> Pixels:
+        pixels = Pixels(values, self.normalisation)
         if isinstance(self.shape, Patches):
-            grids = self._sizes // self.shape.patch_size
+            grids = self._sizes // self._patch_size
             if self.shape.kept:
                 kept = np.stack([self._kept[slot] for slot in range(len(grids))])
                 coord, valid = np.stack(np.divmod(kept, grids[:, 1:]), axis=-1), np.ones(kept.shape, bool)
@@ -158,6 +176,6 @@ class Canvas:
                 coord, valid = patch_positions(grids, self.shape.seq_len)
             pixels = pixels._replace(patch_coord=coord, patch_valid=valid, flat=self.shape.flat)
         if self._erased:
-            erased = np.concatenate(self._erased, dtype=np.int32 if self._out.size < 2**31 else np.int64)
+            erased = np.concatenate(self._erased, dtype=np.int32 if math.prod(self._batch_shape) < 2**31 else np.int64)
             pixels = pixels._replace(erased=erased, fills=np.concatenate(self._fills, dtype=np.int16))
         return pixels

@@ -1,8 +1,9 @@
-"""Rendering one frame: augmented as its view says, or cropped for evaluation as timm and torchvision do."""
+"""A frame says how one image becomes one sample's pixels. Here workers render it, as timm and torchvision would."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -11,49 +12,48 @@ import torch
 import torch.nn.functional as F
 
 from vitkiln.data.augment.views import Mix, View
-from vitkiln.data.render.canvas import Canvas
-from vitkiln.data.render.ops import apply_op, translate
-from vitkiln.data.shapes import FILL, Box, Image, Region, Shape, Square, frame_size
+from vitkiln.data.render.ops import apply_op, shift_in_pixels, window
+from vitkiln.data.shapes import Box, Image, Region, Shape, Square, frame_size
+
+PILLOW_FILTERS = ("lanczos", "hamming")  # torch has neither, so only workers can resize with them.
+_UNCHANGED, _BLACK = View(Box()), (0, 0, 0)
 
 
-def resize(image: Image, height: int, width: int, interpolation: str) -> Image:
-    """Resize with antialiasing. torch's uint8 kernel is the fastest that has it, which `cv2.resize` does not."""
-    if image.shape[:2] == (height, width):
-        return image
-    if interpolation in ("lanczos", "hamming"):
-        return np.array(PIL.Image.fromarray(image).resize((width, height), PIL.Image.Resampling[interpolation.upper()]))
-    channels_last = torch.from_numpy(image)[None].permute(0, 3, 1, 2)
-    resized = F.interpolate(channels_last, (height, width), mode=interpolation, antialias=True)
-    return resized[0].permute(1, 2, 0).contiguous().numpy()
+class Axis(NamedTuple):
+    """One direction of a frame. The image's `crop` is resized to `resized` pixels, and `size` of them are shown."""
+
+    crop: range
+    resized: int
+    size: int
+    start: int = 0  # The first that is shown. What lies outside the resized crop gets the frame's `fill`.
 
 
-def cut(image: Image, box: Box) -> Image:
-    return image[box.pixels(image.shape[0], image.shape[1], least=1)]
+class Frame(NamedTuple):
+    """Everything that decides a sample's pixels. Both renderers work from it."""
+
+    image: Image
+    rows: Axis
+    columns: Axis
+    interpolation: str
+    view: View = _UNCHANGED  # Its crop and shift are in the axes. Its flips, operations and mixing come after them.
+    fill: Sequence[int] = _BLACK
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows.size, self.columns.size
 
 
-def render_view(crop: Image, view: View, height: int, width: int, interpolation: str) -> Image:
-    """Return the frame for the pixels of a view's `crop`, before mixing and erasing."""
+def crop_of(box: Box, height: int, width: int) -> tuple[range, range]:
+    rows, columns = box.pixels(height, width, least=1)
+    return range(height)[rows], range(width)[columns]
+
+
+def training_frame(image: Image, box: Box, view: View, height: int, width: int, interpolation: str) -> Frame:
+    """Return the frame of a view, whose crop lies at `box` in `image`."""
     if interpolation == "random":
         interpolation = "bilinear" if view.prefers_bilinear else "bicubic"
-    frame = resize(crop, height, width, interpolation)
-    if any(view.shift):
-        frame = translate(frame, *view.shift, fill=(0, 0, 0))
-    if view.hflip or view.vflip:
-        frame = cv2.flip(frame, -1 if view.hflip and view.vflip else int(view.hflip))
-    for name, value in view.ops:
-        frame = apply_op(frame, name, value, cubic=interpolation != "bilinear")
-    return frame
-
-
-def mix_frames(frame: Image, partner: Image, mix: Mix, out: Image | None = None) -> tuple[Image, float]:
-    """Return the mixed frame, and the share of it that comes from `frame`. CutMix counts that in whole pixels."""
-    if mix.box is None:
-        return cv2.addWeighted(frame, mix.weight, partner, 1 - mix.weight, 0, out), mix.weight
-    region = mix.box.pixels(frame.shape[0], frame.shape[1])
-    mixed = np.empty_like(frame, order="C") if out is None else out
-    mixed[:] = frame
-    mixed[region] = partner[region]
-    return mixed, 1 - partner[region].size / frame.size
+    (rows, columns), (down, across) = crop_of(box, *image.shape[:2]), shift_in_pixels(*view.shift, height, width)
+    return Frame(image, Axis(rows, height, height, down), Axis(columns, width, width, across), interpolation, view)
 
 
 @dataclass(frozen=True)
@@ -76,52 +76,95 @@ def eval_region(shape: Shape, crop: EvalCrop, aspect: float) -> Region:
     return Region(Box(), height, width)
 
 
-def paint_for_evaluation(canvas: Canvas, slot: int, image: Image, size: tuple[int, int], crop: EvalCrop) -> None:
-    """Crop and resize an image into its slot. `size` is the original's, since a smaller decode rounds the aspect."""
-    interpolation = canvas.interpolation.replace("random", "bilinear")
-    if border := min(round(crop.border * len(image) / size[0]), (min(image.shape[:2]) - 1) // 2):
-        image = image[border:-border, border:-border]
-        size = image.shape[0], image.shape[1]
-    if isinstance(canvas.shape, Square):
-        mean = canvas.normalisation.mean
-        mean_colour = [round(255 * value) for value in mean] * (3 // len(mean))
-        canvas.put(slot, render_square(image, canvas.shape.size, interpolation, crop, mean_colour, size))
-        return
-    # Other shapes follow the image's aspect, so every mode is the same: keep the central share of each side.
-    kept = min(crop.pct, 1)
-    centre = cut(image, Box((1 - kept) / 2, (1 - kept) / 2, kept, kept))
-    canvas.put(slot, resize(centre, *frame_size(canvas.shape, size[1] / size[0]), interpolation))
+def eval_frame(
+    image: Image, size: Sequence[int], shape: Shape, crop: EvalCrop, interpolation: str, mean: Sequence[float] = (0,)
+) -> Frame:
+    """Return the frame for evaluation. `size` is the original's, since a smaller decode rounds the aspect.
 
+    The `mean` colour pads the `border` mode. The others get black, if `pct` is above 1.
+    """
+    interpolation = interpolation.replace("random", "bilinear")
+    border = min(round(crop.border * image.shape[0] / size[0]), (min(image.shape[:2]) - 1) // 2)
+    spans = [range(border, side - border) for side in image.shape[:2]]
+    size = list(map(len, spans)) if border else size
+    if not isinstance(shape, Square):
+        # Other shapes follow the image's aspect, so every mode is the same: keep the central share of each side.
+        kept, (height, width) = min(crop.pct, 1), frame_size(shape, size[1] / size[0])
+        rows, columns = Box((1 - kept) / 2, (1 - kept) / 2, kept, kept).pixels(len(spans[0]), len(spans[1]), least=1)
+        return Frame(image, Axis(spans[0][rows], height, height), Axis(spans[1][columns], width, width), interpolation)
 
-def render_square(
-    image: Image,
-    size: int,
-    interpolation: str,
-    crop: EvalCrop,
-    fill: Sequence[int] = FILL,
-    original: Sequence[int] | None = None,
-) -> Image:
-    """Return the evaluation crop. `fill` pads the `border` mode. The others get black, if `pct` is above 1."""
-    scaled, original = math.floor(size / crop.pct), original or image.shape[:2]
+    scaled = math.floor(shape.size / crop.pct)
     if crop.mode == "squash":
-        height, width = scaled, scaled
+        resized = [scaled, scaled]
     elif crop.mode == "border":
-        height, width = (max(1, round(side / (max(original) / scaled))) for side in original)
+        resized = [max(1, round(side / (max(size) / scaled))) for side in size]
     else:
         # First trim a very long image to eight times its short side, so that resizing it cannot take gigabytes.
-        short = min(image.shape[:2])
-        top, left = (max(0, (side - 8 * short) // 2) for side in image.shape[:2])
-        if top or left:
-            image = image[top : image.shape[0] - top, left : image.shape[1] - left]
-            original = image.shape[:2]
-        height, width = (int(scaled * side / min(original)) for side in original)
-    frame = resize(image, height, width, interpolation)
+        trims = [max(0, (len(span) - 8 * min(map(len, spans))) // 2) for span in spans]
+        if any(trims):
+            spans = [span[trim : len(span) - trim] for span, trim in zip(spans, trims, strict=True)]
+            size = list(map(len, spans))
+        resized = [int(scaled * side / min(size)) for side in size]
 
-    if height < size or width < size:
-        rows, columns = max(0, size - height), max(0, size - width)
-        margins = (rows // 2, rows - rows // 2, columns // 2, columns - columns // 2)
-        colour = fill if crop.mode == "border" else (0, 0, 0)
-        frame = cv2.copyMakeBorder(frame, *margins, cv2.BORDER_CONSTANT, value=colour)
-    rounded = math.floor if crop.rounds_down else round
-    top, left = (int(rounded((side - size) / 2)) for side in frame.shape[:2])
-    return frame[top : top + size, left : left + size]
+    def centred(span: range, side: int) -> Axis:
+        rounded = math.ceil if side < shape.size else math.floor if crop.rounds_down else round
+        return Axis(span, side, shape.size, rounded((side - shape.size) / 2))
+
+    fill = [round(255 * value) for value in mean] * (3 // len(mean)) if crop.mode == "border" else _BLACK
+    return Frame(image, centred(spans[0], resized[0]), centred(spans[1], resized[1]), interpolation, fill=fill)
+
+
+def resize(image: Image, height: int, width: int, interpolation: str) -> Image:
+    """Resize with antialiasing. torch's uint8 kernel is the fastest that has it, which `cv2.resize` does not."""
+    if image.shape[:2] == (height, width):
+        return image
+    if interpolation in PILLOW_FILTERS:
+        return np.array(PIL.Image.fromarray(image).resize((width, height), PIL.Image.Resampling[interpolation.upper()]))
+    channels_last = torch.from_numpy(image)[None].permute(0, 3, 1, 2)
+    resized = F.interpolate(channels_last, (height, width), mode=interpolation, antialias=True)
+    return resized[0].permute(1, 2, 0).contiguous().numpy()
+
+
+def cut(image: Image, box: Box) -> Image:
+    return image[box.pixels(image.shape[0], image.shape[1], least=1)]
+
+
+def render_axes(frame: Frame) -> Image:
+    """Return the frame's pixels before its flips and operations."""
+    rows, columns = frame.rows, frame.columns
+    crop = np.asarray(frame.image[rows.crop.start : rows.crop.stop, columns.crop.start : columns.crop.stop])
+    resized = resize(crop, rows.resized, columns.resized, frame.interpolation)
+    return window(resized, rows.start, columns.start, *frame.size, frame.fill)
+
+
+def render_frame(frame: Frame) -> Image:
+    """Return the frame's pixels before mixing and erasing."""
+    pixels, view = render_axes(frame), frame.view
+    if view.hflip or view.vflip:
+        pixels = cv2.flip(pixels, -1 if view.hflip and view.vflip else int(view.hflip))
+    for name, value in view.ops:
+        pixels = apply_op(pixels, name, value, cubic=frame.interpolation != "bilinear")
+    return pixels
+
+
+def partners_part(mix: Mix, height: int, width: int) -> tuple[float, slice, slice]:
+    """Return the partner's weight in a mixed frame, and the rows and columns in which it has that weight."""
+    return (1.0, *mix.box.pixels(height, width)) if mix.box else (1 - mix.weight, slice(0, height), slice(0, width))
+
+
+def own_share(frame: Frame) -> float:
+    """Return the share of the frame that is not its partner's. CutMix counts that in whole pixels."""
+    if not frame.view.mix:
+        return 1.0
+    weight, rows, columns = partners_part(frame.view.mix, *frame.size)
+    return float(1 - weight * (rows.stop - rows.start) * (columns.stop - columns.start) / math.prod(frame.size))
+
+
+def mix_frames(own: Image, partner: Image, mix: Mix, out: Image | None = None) -> Image:
+    weight, *region = partners_part(mix, own.shape[0], own.shape[1])
+    if mix.box is None:
+        return cv2.addWeighted(own, mix.weight, partner, weight, 0, out)
+    mixed = np.empty_like(own, order="C") if out is None else out
+    mixed[:] = own
+    mixed[*region] = partner[*region]
+    return mixed

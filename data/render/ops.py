@@ -1,22 +1,119 @@
-"""Pixel operations on `[H, W, 3]` uint8 RGB, each matching the Pillow operation that timm uses.
+"""What each pixel operation means, and how a worker applies it to `[H, W, 3]` uint8 RGB.
 
-Geometry is defined on the unit square, so that a view shows the same content on a square and on a NaFlex grid.
+Each matches the Pillow operation that timm uses. The tables, weights and maps in the first half are its definition,
+which the device uses too. Geometry is defined on the unit square, so that a view shows the same content on a square
+and on a NaFlex grid.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
 from vitkiln.data.shapes import FILL, Image
 
-_LEVELS = np.arange(256)
-_SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+LEVELS = np.arange(256)
+LUMA = (0.299, 0.587, 0.114)
+
+# The operations that map each level to another, by a table that depends on nothing but their value.
+TABLES: dict[str, Callable[[float], NDArray[np.generic]]] = {
+    "invert": lambda _: 255 - LEVELS,
+    "posterize": lambda bits: LEVELS & 0xFF00 >> min(max(int(bits), 0), 8),
+    "solarize": lambda threshold: np.where(threshold > LEVELS, LEVELS, 255 - LEVELS),
+    "solarize_add": lambda added: np.minimum(np.where(LEVELS < 128, LEVELS + added, LEVELS), 255),
+    "brightness": lambda factor: np.minimum(LEVELS * factor, 255),
+}
+
+
+def autocontrast_table(counts: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
+    """Stretch the levels that occur over the whole range. The last axis of `counts` is one channel's histogram."""
+    so_far = counts.cumsum(-1)
+    lowest, highest = (so_far == 0).sum(-1, True), (so_far < so_far[..., -1:]).sum(-1, True)
+    span = highest - lowest
+    return torch.where(span > 0, (levels - lowest) * 255 // span.clamp(min=1), levels)
+
+
+def equalize_table(counts: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
+    """Give each level about as many pixels. Those of the highest level that occurs do not count."""
+    so_far = counts.cumsum(-1)
+    per_level = (so_far * (so_far < so_far[..., -1:])).amax(-1, True) // 255
+    return torch.where(per_level > 0, (per_level // 2 + so_far - counts) // per_level.clamp(min=1), levels)
+
+
+def contrast_table(mean_grey: torch.Tensor, factor: torch.Tensor | float, levels: torch.Tensor) -> torch.Tensor:
+    mean = (mean_grey + 0.5).floor()
+    return mean + factor * (levels - mean)
+
+
+# The operations whose table depends on the image's histogram. Like `contrast_table`'s, it may leave 0 to 255.
+HISTOGRAM_TABLES = {"autocontrast": autocontrast_table, "equalize": equalize_table}
+WARPS, SHIFTS = ("rotate", "shear_x", "shear_y"), ("translate_x", "translate_y")
+
+
+def neighbour_weight(sharpness: float) -> float:
+    """Return the weight of each of a pixel's eight neighbours. Pillow does not filter the frame's border."""
+    return (1 - sharpness) / 13
+
+
+def blur_weights(sigma: float, side: int) -> NDArray[np.generic]:
+    """Return the Gaussian along a side of the frame. Beyond the frame's edge, it sees the mirror image."""
+    return cv2.getGaussianKernel(round(6 * sigma * side + 1) | 1, sigma * side).ravel()
+
+
+def shift_in_pixels(across: float, down: float, height: int, width: int) -> tuple[int, int]:
+    """Return how far the content moves up and left. It moves by whole pixels, so nothing is resampled."""
+    return round(down * height), round(across * width)
+
+
+def source_map(op: str, value: float, height: int, width: int) -> NDArray[np.float64]:
+    """Return the matrix that takes a pixel's x, y and 1 to the x and y that it comes from."""
+    if op in SHIFTS:
+        down, across = shift_in_pixels(value * (op == SHIFTS[0]), value * (op == SHIFTS[1]), height, width)
+        return np.array([[1.0, 0, across], [0, 1, down]])
+    if op == "rotate":
+        cos, sin = math.cos(math.radians(value)), math.sin(math.radians(value))
+        a, b, c, d, e, f = cos, -sin, (1 - cos + sin) / 2, sin, cos, (1 - cos - sin) / 2
+    else:
+        a, b, c, d, e, f = (1, value, 0, 0, 1, 0) if op == "shear_x" else (1, 0, 0, value, 1, 0)
+    b, d = b * width / height, d * height / width
+    # That map is of the unit square, which counts from the frame's corner. Pixels count from their centres.
+    return np.array([[a, b, c * width + (a + b - 1) / 2], [d, e, f * height + (d + e - 1) / 2]])
+
+
+def apply_op(image: Image, name: str, value: float, cubic: bool = True) -> Image:
+    """Return the changed image. No operation writes to its input."""
+    height, width = image.shape[:2]
+    if name in TABLES:
+        return _look_up(image, TABLES[name](value))
+    if name in HISTOGRAM_TABLES:
+        histograms = [cv2.calcHist([image], [channel], None, [256], [0, 256]).ravel() for channel in range(3)]
+        counts, levels = torch.from_numpy(np.array(histograms, np.int64)), torch.from_numpy(LEVELS)
+        return _look_up(image, HISTOGRAM_TABLES[name](counts, levels).numpy().T)
+    if name in WARPS:
+        return _warp(image, source_map(name, value, height, width), cubic)
+    if name in SHIFTS:
+        left, top = map(int, source_map(name, value, height, width)[:, 2])
+        return window(image, top, left, height, width, FILL)
+    return {"contrast": _contrast, "color": _color, "sharpness": _sharpness, "blur": _blur}[name](image, value)
 
 
 def to_grey(image: Image) -> Image:
     return cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
+
+
+def window(image: Image, top: int, left: int, height: int, width: int, fill: Sequence[int]) -> Image:
+    """Return that rectangle of the image, with `fill` where it lies outside."""
+    inside = image[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
+    if inside.shape[:2] == (height, width):
+        return inside
+    if not inside.size:
+        return np.full((height, width, 3), fill, np.uint8)
+    above, before = max(-top, 0), max(-left, 0)
+    margins = above, height - above - inside.shape[0], before, width - before - inside.shape[1]
+    return cv2.copyMakeBorder(inside, *margins, cv2.BORDER_CONSTANT, value=fill)
 
 
 def _look_up(image: Image, table: Image) -> Image:
@@ -24,27 +121,9 @@ def _look_up(image: Image, table: Image) -> Image:
     return cv2.LUT(image, np.ascontiguousarray(table.clip(0, 255), np.uint8).reshape(256, 1, -1))
 
 
-def _by_histogram(image: Image, make_table: Callable[[Image, Image], Image]) -> Image:
-    tables = []
-    for channel in range(3):
-        counts = cv2.calcHist([image], [channel], None, [256], [0, 256]).ravel().astype(np.int64)
-        used = np.flatnonzero(counts)
-        tables.append(make_table(counts, used) if len(used) > 1 else _LEVELS)
-    return _look_up(image, np.stack(tables, axis=1))
-
-
-def _autocontrast_table(counts: Image, used: Image) -> Image:
-    return np.asarray((_LEVELS - used[0]) * 255 // (used[-1] - used[0]))
-
-
-def _equalize_table(counts: Image, used: Image) -> Image:
-    per_level = (counts.sum() - counts[used[-1]]) // 255
-    return (per_level // 2 + np.cumsum(counts) - counts) // per_level if per_level else _LEVELS
-
-
 def _contrast(image: Image, factor: float) -> Image:
-    mean = int(cv2.mean(to_grey(image))[0] + 0.5)
-    return _look_up(image, mean + factor * (_LEVELS - mean))
+    mean = torch.tensor(cv2.mean(to_grey(image))[0], dtype=torch.float64)
+    return _look_up(image, contrast_table(mean, factor, torch.from_numpy(LEVELS)).numpy())
 
 
 def _color(image: Image, factor: float) -> Image:
@@ -53,68 +132,23 @@ def _color(image: Image, factor: float) -> Image:
 
 
 def _sharpness(image: Image, factor: float) -> Image:
-    kernel = _SMOOTH * np.float32(1 - factor)
-    kernel[1, 1] += factor
+    kernel = np.full((3, 3), neighbour_weight(factor), np.float32)
+    kernel[1, 1] = 1 - 8 * neighbour_weight(factor)
     result = cv2.filter2D(image, -1, kernel)
-    result[[0, -1]], result[:, [0, -1]] = image[[0, -1]], image[:, [0, -1]]  # Pillow does not filter the border.
+    result[[0, -1]], result[:, [0, -1]] = image[[0, -1]], image[:, [0, -1]]
     return result
 
 
 def _blur(image: Image, sigma: float) -> Image:
-    return cv2.GaussianBlur(image, (0, 0), sigmaX=sigma * image.shape[1], sigmaY=sigma * image.shape[0])
-
-
-def translate(image: Image, across: float, down: float, fill: tuple[int, int, int] = FILL) -> Image:
-    """Shift the content left and up by fractions of the frame. It moves by whole pixels, so nothing is resampled."""
     height, width = image.shape[:2]
-    x = min(max(round(across * width), -width), width)
-    y = min(max(round(down * height), -height), height)
-    kept = image[max(y, 0) : height + min(y, 0), max(x, 0) : width + min(x, 0)]
-    if not kept.size:
-        return np.full_like(image, fill)
-    return cv2.copyMakeBorder(kept, max(-y, 0), max(y, 0), max(-x, 0), max(x, 0), cv2.BORDER_CONSTANT, value=fill)
+    taps = len(blur_weights(sigma, width)), len(blur_weights(sigma, height))
+    return cv2.GaussianBlur(image, taps, sigmaX=sigma * width, sigmaY=sigma * height)
 
 
-def _inverse_affine(op: str, value: float) -> tuple[float, ...]:
-    """Return the affine map of the unit square that says where each output point comes from."""
-    if op == "rotate":
-        cos, sin = math.cos(math.radians(value)), math.sin(math.radians(value))
-        return cos, -sin, (1 - cos + sin) / 2, sin, cos, (1 - cos - sin) / 2
-    return (1, value, 0, 0, 1, 0) if op == "shear_x" else (1, 0, 0, value, 1, 0)
-
-
-def _warp(image: Image, op: str, value: float, cubic: bool) -> Image:
-    height, width = image.shape[:2]
-    a, b, c, d, e, f = _inverse_affine(op, value)
-    b, d = b * width / height, d * height / width
-    # OpenCV counts from pixel centres, the unit square from the frame's corner.
-    matrix = np.array([[a, b, c * width + (a + b - 1) / 2], [d, e, f * height + (d + e - 1) / 2]])
-    flags = cv2.WARP_INVERSE_MAP | (cv2.INTER_CUBIC if cubic else cv2.INTER_LINEAR)
+def _warp(image: Image, matrix: NDArray[np.float64], cubic: bool) -> Image:
+    size, flags = image.shape[1::-1], cv2.WARP_INVERSE_MAP | (cv2.INTER_CUBIC if cubic else cv2.INTER_LINEAR)
     if not cubic:
-        return cv2.warpAffine(image, matrix, (width, height), flags=flags, borderValue=FILL)
+        return cv2.warpAffine(image, matrix, size, flags=flags, borderValue=FILL)
     # OpenCV's cubic kernel is a third faster on floats, even with both conversions.
-    warped = cv2.warpAffine(image.astype(np.float32), matrix, (width, height), flags=flags, borderValue=FILL)
+    warped = cv2.warpAffine(image.astype(np.float32), matrix, size, flags=flags, borderValue=FILL)
     return cv2.convertScaleAbs(cv2.threshold(warped, 0, 0, cv2.THRESH_TOZERO, warped)[1])
-
-
-WARPS = ("rotate", "shear_x", "shear_y")
-OPS: dict[str, Callable[[Image, float], Image]] = {
-    "autocontrast": lambda image, _: _by_histogram(image, _autocontrast_table),
-    "equalize": lambda image, _: _by_histogram(image, _equalize_table),
-    "invert": lambda image, _: ~image,
-    "posterize": lambda image, bits: image & np.uint8(0xFF00 >> min(max(int(bits), 0), 8) & 0xFF),
-    "solarize": lambda image, threshold: _look_up(image, np.where(threshold > _LEVELS, _LEVELS, 255 - _LEVELS)),
-    "solarize_add": lambda image, added: _look_up(image, np.where(_LEVELS < 128, _LEVELS + added, _LEVELS)),
-    "brightness": lambda image, factor: _look_up(image, _LEVELS * factor),
-    "contrast": _contrast,
-    "color": _color,
-    "sharpness": _sharpness,
-    "blur": _blur,
-    "translate_x": lambda image, share: translate(image, share, 0),
-    "translate_y": lambda image, share: translate(image, 0, share),
-}
-
-
-def apply_op(image: Image, name: str, value: float, cubic: bool = True) -> Image:
-    """Return a new image. No operation writes to its input."""
-    return _warp(image, name, value, cubic) if name in WARPS else OPS[name](image, value)

@@ -1,4 +1,4 @@
-"""Puts the stages of rendering a training view together: frames, mixing and erasing.
+"""Puts the stages of rendering together: frames, mixing and erasing.
 
 For random erasing, workers list the pixels and their fill, and the prefetcher writes them after normalising.
 The fill is looked up in a fixed table of normal noise, so it replays exactly and needs no generator on the device.
@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vitkiln.data.augment.views import Erase, Recipe, View, draw_kept_tokens
+from vitkiln.data.augment.views import Erase, Recipe, View
 from vitkiln.data.render.canvas import Canvas
-from vitkiln.data.render.frames import mix_frames, render_view
-from vitkiln.data.shapes import Image, Patches, Shape, frame_size
+from vitkiln.data.render.frames import EvalCrop, eval_frame, own_share, training_frame
+from vitkiln.data.shapes import Box, Image, Patches, Shape, frame_size
 from vitkiln.utils.random import KeyedRng
 
 NOISE_ROWS = 1 << 15  # A power of two, so that a mask can stand in for the much slower remainder.
@@ -62,11 +62,12 @@ def erased_pixels(erase: Erase, mode: str, height: int, width: int, shape: Shape
 
 
 class Crop(NamedTuple):
-    """A view with the pixels inside its crop."""
+    """A view with the pixels of its crop."""
 
     pixels: Image
     image_aspect: float  # Of the whole image.
     view: View
+    box: Box = Box()  # Where the crop lies in `pixels`. Repeated views share the whole image.
 
 
 def paint(canvas: Canvas, slot: int, crops: Sequence[Crop], recipe: Recipe) -> list[float]:
@@ -79,20 +80,16 @@ def paint(canvas: Canvas, slot: int, crops: Sequence[Crop], recipe: Recipe) -> l
     if any(view.mix for view in views):
         aspects = [math.sqrt(aspects[0] * aspects[1])] * 2  # Frames that are mixed need the same NaFlex grid.
     frames = [
-        render_view(crop.pixels, crop.view, *frame_size(canvas.shape, aspect), canvas.interpolation)
+        training_frame(crop.pixels, crop.box, crop.view, *frame_size(canvas.shape, aspect), canvas.interpolation)
         for crop, aspect in zip(crops, aspects, strict=True)
     ]
-    mix_weights = []
-    for index, view in enumerate(views):
-        frame, weight = frames[index], 1.0
-        if view.mix:
-            frame, weight = mix_frames(frame, frames[1 - index], view.mix, canvas.frame_buffer(slot + index))
-        height, width = frame.shape[:2]
-        kept = None
-        if isinstance(canvas.shape, Patches) and canvas.shape.kept:
-            kept = draw_kept_tokens(*view.place, height * width // canvas.shape.patch_size**2, canvas.shape.kept)
-        canvas.put(slot + index, frame, kept)
-        if view.erase and recipe.erasing:
-            canvas.erase(slot + index, *erased_pixels(view.erase, recipe.erasing.mode, height, width, canvas.shape))
-        mix_weights.append(weight)
-    return mix_weights
+    canvas.draw(slot, frames)
+    for index, frame in enumerate(frames, slot):
+        if frame.view.erase and recipe.erasing:
+            canvas.erase(index, *erased_pixels(frame.view.erase, recipe.erasing.mode, *frame.size, canvas.shape))
+    return list(map(own_share, frames))
+
+
+def paint_for_evaluation(canvas: Canvas, slot: int, image: Image, size: tuple[int, int], crop: EvalCrop) -> None:
+    """Crop and resize an image into its slot. `size` is the original's."""
+    canvas.draw(slot, [eval_frame(image, size, canvas.shape, crop, canvas.interpolation, canvas.normalisation.mean)])

@@ -14,7 +14,9 @@ from torch import nn
 
 from vitkiln.data.build import Preprocessing
 from vitkiln.data.render.canvas import Canvas
-from vitkiln.data.render.frames import paint_for_evaluation, resize
+from vitkiln.data.render.frames import resize
+from vitkiln.data.render.ops import LUMA
+from vitkiln.data.render.paint import paint_for_evaluation
 from vitkiln.data.shapes import Image, Patches
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
@@ -31,7 +33,6 @@ _OPSET = 20
 _IR_VERSION = 9  # The lowest for that opset. torch writes 10, which older runtimes refuse.
 _CHECKED_SIZES = ((301, 402), (333, 250), (37, 61))
 _MOST_LEVELS = 1.0  # By which the graph's pixels may differ from the loader's, on average.
-_LUMA = (0.299, 0.587, 0.114)
 
 
 def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
@@ -207,7 +208,7 @@ class EvalTransform(nn.Module):
         padding = mean.round() if crop.mode == "border" else torch.zeros(())
         frame = torch.where(row_is_inside & column_is_inside.T, frame, padding)
         if len(normalisation.mean) == 1:
-            frame = (frame * _by_channel(_LUMA)).sum(1, keepdim=True).round()
+            frame = (frame * _by_channel(LUMA)).sum(1, keepdim=True).round()
         return (frame - mean) / std
 
     def _resized_sides(self, sides: torch.Tensor) -> torch.Tensor:

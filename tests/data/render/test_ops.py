@@ -13,9 +13,9 @@ from helpers.images import picture
 from vitkiln.data import build_loader
 from vitkiln.data.augment.policy import op_at_level
 from vitkiln.data.augment.views import View
-from vitkiln.data.render.frames import EvalCrop, cut, render_square, render_view, resize
+from vitkiln.data.render.frames import EvalCrop, eval_frame, render_frame, resize, training_frame
 from vitkiln.data.render.ops import apply_op
-from vitkiln.data.shapes import FILL, Box
+from vitkiln.data.shapes import FILL, Box, Square
 
 IMAGE = picture(0, 224, 224)
 
@@ -36,6 +36,10 @@ TOLERANCES = {
 class Coin:
     def __init__(self, heads):
         self.chance = lambda _: heads
+
+
+def render_view(image, view, *size_and_filter):
+    return render_frame(training_frame(image, view.crop, view, *size_and_filter))
 
 
 def difference(ours, theirs):
@@ -91,7 +95,7 @@ def test_crop_and_flips_match_torchvision(hflip, vflip):
     theirs = reference.hflip(theirs) if hflip else theirs
     theirs = reference.vflip(theirs) if vflip else theirs
     view = View(Box(0.25, 0.2, 0.5, 0.6), hflip=hflip, vflip=vflip)
-    assert difference(render_view(cut(image, view.crop), view, 64, 64, "bicubic"), theirs).max() <= 1
+    assert difference(render_view(image, view, 64, 64, "bicubic"), theirs).max() <= 1
 
 
 def test_small_image_shift_is_pad_and_crop():
@@ -106,7 +110,7 @@ def test_evaluation_crop_matches_torchvision(shape):
     theirs = reference.center_crop(
         reference.resize(Image.fromarray(image), 256, reference.InterpolationMode.BICUBIC), 224
     )
-    assert difference(render_square(image, 224, "bicubic", EvalCrop()), theirs).max() <= 1
+    assert difference(render_frame(eval_frame(image, shape, Square(224), EvalCrop(), "bicubic")), theirs).max() <= 1
 
 
 @pytest.mark.parametrize(

@@ -90,9 +90,10 @@ def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
 
     monkeypatch.setattr(vitkiln.data.sources.decode, "_decode_any", nudged(vitkiln.data.sources.decode._decode_any))
     monkeypatch.setattr("vitkiln.data.render.frames.resize", nudged(vitkiln.data.render.frames.resize))
-    monkeypatch.setattr(ops, "OPS", {name: nudged(op) for name, op in ops.OPS.items()})
+    for module in ("render.frames", "store.probes"):
+        monkeypatch.setattr(f"vitkiln.data.{module}.apply_op", nudged(ops.apply_op))
     assert len(original.loader()) == 2
-    decode, brightness = vitkiln.data.sources.decode._decode_any, ops.OPS["brightness"]
+    decode, brightness = vitkiln.data.sources.decode._decode_any, ops.TABLES["brightness"]
     for target, drifted, message in [
         (
             "vitkiln.data.sources.decode._decode_any",
@@ -100,11 +101,11 @@ def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
             "decoding and resizing",
         ),
         (
-            "vitkiln.data.render.ops.OPS",
-            ops.OPS | {"brightness": lambda image, factor: brightness(image, factor * 1.2)},
+            "vitkiln.data.render.ops.TABLES",
+            ops.TABLES | {"brightness": lambda factor: brightness(factor * 1.2)},
             "brightness",
         ),
-        ("vitkiln.data.render.paint.mix_frames", lambda own, partner, *_: (partner, 0), "view"),
+        ("vitkiln.data.render.canvas.mix_frames", lambda own, partner, *_: partner, "view"),
         ("vitkiln.data.augment.views.ERASE_AREA", (0.02, 0.3), "the random draws differ"),
     ]:
         with monkeypatch.context() as patch, pytest.raises(DataError, match=f"rendered differently.*{message}"):
