@@ -82,7 +82,8 @@ key("AMP_ENABLE", True, boolean, SAFE | MAY_CHANGE, flag="disable_amp", help="Mi
 key("AMP_DTYPE", "auto", choice("auto", "bfloat16", "float16"), SAFE | MAY_CHANGE,
     help="`auto`: bfloat16 if the GPU has it, else float16 with a loss scaler. On a CPU float32, or bfloat16 for "
          "the training steps where that is faster.")
-key("COMPILE", False, boolean, SAFE | MAY_CHANGE, help="Train through `torch.compile`.")
+key("COMPILE", False, auto_or(boolean), SAFE | MAY_CHANGE,
+    help="Compile the model's blocks with `torch.compile`. `auto` does so for timm's models on CUDA.")
 key("ONLY_CPU", False, boolean, SAFE | MAY_CHANGE | TEACHER_INHERITS, flag="only_cpu",
     help="Stay on the CPU even if there is an accelerator.")
 key("SAVE_FREQ", 1, integer(), SAFE | MAY_CHANGE, help="Epochs between checkpoints. The last epoch is always saved.")

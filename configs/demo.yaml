@@ -1,6 +1,7 @@
 # The overlay that vit_naflex.yaml merges when it has no data: a small model on synthetic JPEGs.
 TAG: demo
 PRINT_FREQ: 20
+COMPILE: false
 
 MODEL:
   NAME: naflexvit_demo

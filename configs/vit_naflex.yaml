@@ -1,6 +1,7 @@
 # NaFlex ViT-S/16 on ImageNet-1k, with the DeiT/Swin recipe: 300 epochs of AdamW, RandAugment, Mixup and erasing.
 # Meant for 8 GPUs. We have not trained it to the end, so it comes with no accuracy figure.
 DEMO: demo.yaml
+COMPILE: auto
 
 MODEL:
   TYPE: naflexvit

@@ -157,7 +157,7 @@ def build_train_loader(
         if teacher:
             parts.append(Preprocessing.from_config(teacher).as_teacher_input())
     if config.TEXT.ENABLED:
-        parts.append(TextPart(build_prompts(config, dataset.classes), recipe.seed, few_shapes=config.COMPILE))
+        parts.append(TextPart(build_prompts(config, dataset.classes), recipe.seed, few_shapes=config.COMPILE is True))
     elif not dataset.added_unlabelled:
         parts.append(RequiredLabels(dataset))
     sampler = _build_step_sampler(config, dataset, order, reusable)

@@ -8,6 +8,7 @@ from vitkiln.config import with_values
 from vitkiln.data import build_loader
 from vitkiln.data.build import Preprocessing
 from vitkiln.engine.device import build_precision, place_model
+from vitkiln.models.compiling import CompiledBlocks, compiles
 from vitkiln.scripts.job import Job
 from vitkiln.utils.log import log
 from vitkiln.utils.user_code import user_code
@@ -22,8 +23,8 @@ def run(job: Job) -> None:
     loader = build_loader(config)[3]
     model = place_model(config, precision, loader.dataset.classes, untrained=True)
     model.eval()
-    if config.COMPILE:
-        model.compile()
+    if compiles(config.COMPILE, model, job.device):
+        CompiledBlocks(model).install()
     batch = next(iter(loader), None)
     if batch is None:  # With very few images, a rank may get none.
         return

@@ -62,9 +62,21 @@ def copy_all(targets: list[torch.Tensor], sources: Sequence[torch.Tensor]) -> No
     torch._foreach_copy_(targets, list(sources))
 
 
-def allow_recompiles(count: int) -> None:
-    """Let `torch.compile` make this many graphs of one function. Past its limit it falls back to eager mode."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+def prepare_to_compile() -> None:
+    """Allow a graph for each kind of block at each batch shape, and compile its backward pass at once.
+
+    Past its limit, torch falls back to eager mode. And a failure in the midst of a backward pass could not be caught.
+    """
+    import torch._functorch.config as autograd_config
+
+    dynamo_config = torch._dynamo.config
+    dynamo_config.recompile_limit = max(dynamo_config.recompile_limit, dynamo_config.accumulated_recompile_limit)
+    autograd_config.force_non_lazy_backward_lowering = True
+
+
+def compile_error() -> type[Exception]:
+    """Return the class of all that `torch.compile` raises when it cannot compile."""
+    return torch._dynamo.exc.TorchDynamoException
 
 
 def step_unless(optimizer: torch.optim.Optimizer, skip: torch.Tensor) -> None:

@@ -1,7 +1,6 @@
 # NaFlex ViT-S in a fraction of the time of vit_small.yaml. Untried on ImageNet: its rate and length are first guesses.
 # Muon and the decoded cache helped in our benchmarks.
 BASE: vit_small.yaml
-COMPILE: true
 MODEL: {NAME: naflexvit_small_fast}
 DATA:
   DECODED_CACHE: 320  # About 250 GB for ImageNet-1k, in $VITKILN_CACHE on each machine.

@@ -1,5 +1,6 @@
 # ViT-S as in "DeiT III" (Touvron, Cord and Jegou, 2022), with the rate and decay of the authors' published command.
 # We have not reproduced its result. Their global batch is 2,048, at which BASE_LR gives their peak rate of 4e-3.
+COMPILE: auto
 MODEL:
   TYPE: timm
   NAME: deit3_small

@@ -1,5 +1,6 @@
 # Procedure A2 of "ResNet strikes back" (Wightman, Touvron and Jegou, 2021). We have not reproduced its result.
 # The paper's global batch is 2,048, at which BASE_LR gives its peak rate of 5e-3.
+COMPILE: auto
 MODEL:
   TYPE: timm
   NAME: resnet50_a2

@@ -82,9 +82,6 @@ class BucketStepSampler(StepSampler):
         self.buckets = buckets
         super().__init__(*args)
 
-    def count_batch_shapes(self) -> int:
-        return super().count_batch_shapes() * len(self.buckets.shapes)
-
     def plan(self, epoch: int) -> tuple[list[Step], NDArray[np.int64]]:
         # A unit is the position of one image or, with mixing, the two positions of a pair, which must stay together.
         unit = 2 if self.pair else 1

@@ -91,10 +91,6 @@ class StepSampler(Sampler[BatchRequest]):
             return steps, None
         return steps, reshuffled_positions(self.epoch_length, self.seed, epoch, pair=self.pair)
 
-    def count_batch_shapes(self) -> int:
-        """Return an upper bound for this rank. A step that does not divide evenly among the ranks has two sizes."""
-        return 2 * len(self.kinds) * len(set(self.shape_schedule.scales))
-
     def __len__(self) -> int:
         return sum(map(self._batch_count, self.steps))
 

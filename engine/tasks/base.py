@@ -68,11 +68,6 @@ class Task:
         """Return what this task's batches need besides images and labels. It is called for each data set."""
         return ()
 
-    def compile(self, model: nn.Module) -> Any:
-        """Return what `train_step` gets in place of the model under `COMPILE`."""
-        # The schedule has few batch shapes, and a graph for each is faster than one graph for any shape.
-        return torch.compile(model, dynamic=False)
-
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         """Return sums over the batch. The loop minimises the one named `loss`, and logs the mean of each.
 

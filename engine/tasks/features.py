@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -136,9 +135,6 @@ class WithFeatures(Task):
     def own_modules(self, model: nn.Module) -> Mapping[str, nn.Module]:
         self._model, self._heads = model, _projections(model, self.example, self.num_outputs, self.widths)
         return {**self.task.own_modules(model), **{f"{name}_head": head for name, head in self._heads.items()}}
-
-    def compile(self, model: nn.Module) -> Any:
-        return self.task.compile(model)
 
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         weights = torch.ones_like(batch.ids) if batch.weights is None else batch.weights

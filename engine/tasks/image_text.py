@@ -1,7 +1,6 @@
 """Contrastive image-text training. It is evaluated as a classifier, by each image's nearest class prompt."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +10,6 @@ from torch.distributed.nn.functional import all_reduce
 from vitkiln.data import Batch
 from vitkiln.engine.tasks.base import Sums, Task
 from vitkiln.utils.distributed import rank, world_size
-from vitkiln.utils.torch_internals import allow_recompiles
-
-_TEXT_SHAPES = 64  # Under COMPILE, the number and the length of a batch's distinct texts are powers of two.
 
 
 class ImageText(Task):
@@ -38,13 +34,6 @@ class ImageText(Task):
             loss = F.cross_entropy(torch.cat([image_to_text, text_to_image]), targets.repeat(2, 1), reduction="sum") / 2
         nearest_is_positive = positives.gather(1, image_to_text.argmax(1, keepdim=True))
         return {"loss": loss, "acc1": 100 * nearest_is_positive.sum(), "temperature": weights.sum() / scale}
-
-    def compile(self, model: Any) -> Any:
-        """Compile each tower by itself, or every shape of the images would meet every shape of the texts."""
-        allow_recompiles(_TEXT_SHAPES)
-        model.image.compile(dynamic=False)
-        model.text.compile(dynamic=False)
-        return model
 
 
 def _gather(rows: torch.Tensor, step_size: int) -> torch.Tensor:

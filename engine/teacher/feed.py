@@ -33,10 +33,6 @@ class TeacherFeed:
     accuracy: dict[str, float]  # Its `val` line.
     online: Teacher | None = None
 
-    @property
-    def models_online(self) -> int:
-        return 1 + len(self.online.other_inputs) if self.online else 0
-
     def add_outputs(self, batch: Batch) -> None:
         """Put an online teacher's outputs into the batch. A store's have already come with it."""
         if self.online:

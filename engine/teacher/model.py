@@ -29,6 +29,7 @@ from vitkiln.engine.tasks.build import build_knn_task, build_supervised_task
 from vitkiln.engine.tasks.features import width_of
 from vitkiln.engine.teacher.members import JOINER, identity_of
 from vitkiln.models.classes import as_logits, check_coverage, in_classes
+from vitkiln.models.compiling import CompiledBlocks, compiles
 from vitkiln.models.outputs import Outputs, recording
 from vitkiln.utils.distributed import from_all_ranks
 from vitkiln.utils.errors import RunError
@@ -73,8 +74,8 @@ class Teacher:
         self._other_crops = [other.crop for other in others]
         self.other_inputs = [other.as_teacher_input(f"teacher_samples_{n}") for n, other in enumerate(others, 1)]
         for member in members:
-            if student.COMPILE or member.config.COMPILE:
-                member.model.compile(dynamic=False)
+            if compiles(student.COMPILE or member.config.COMPILE is True, member.model, precision.device):
+                CompiledBlocks(member.model).install()
 
         self._task: Task
         if LOGITS in self._outputs:

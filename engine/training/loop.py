@@ -31,7 +31,7 @@ from vitkiln.engine.training.freezing import Freezer, Freezing
 from vitkiln.engine.training.parallel import parallelize
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.batch_norm import freeze_batch_norm
-from vitkiln.models.timm_models import prewarm_patch_sizes
+from vitkiln.models.compiling import CompiledBlocks, compiles
 from vitkiln.models.weights.names import BEST
 from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, wait_for_all_ranks, world_size
 from vitkiln.utils.errors import RunError, StorageError, duration
@@ -41,7 +41,7 @@ from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.stopping import Stopped, StopRequests, StorageFailed, agree_on_failure
 from vitkiln.utils.storage.places import local_path
-from vitkiln.utils.torch_internals import allow_recompiles, step_unless
+from vitkiln.utils.torch_internals import step_unless
 from vitkiln.utils.user_code import user_code
 
 
@@ -52,7 +52,7 @@ class LoopSettings:
     epochs: int
     clip_grad: float | None
     freezes_batch_norm: bool
-    compiles: bool
+    compile: bool | str
     finds_unused_parameters: bool
     max_skipped_steps: int
     print_steps: int
@@ -62,7 +62,6 @@ class LoopSettings:
     save_minutes: float
     patience: int
     freezing: Freezing
-    patch_sizes: list[int]  # NaFlex's choices, which are prepared before compiling.
 
     @classmethod
     def from_config(cls, config: CfgNode) -> Self:
@@ -77,7 +76,7 @@ class LoopSettings:
             epochs=train.EPOCHS,
             clip_grad=train.CLIP_GRAD,
             freezes_batch_norm=train.EVAL_BN_WHEN_TRAINING,
-            compiles=config.COMPILE,
+            compile=config.COMPILE,
             finds_unused_parameters=finds_unused,
             max_skipped_steps=train.MAX_SKIPPED_STEPS,
             print_steps=config.PRINT_FREQ,
@@ -93,7 +92,6 @@ class LoopSettings:
                 num_outputs=config.MODEL.NUM_CLASSES,
                 zeroes_new_head=config.MODEL.HEAD_INIT != "random",
             ),
-            patch_sizes=config.DATA.NAFLEX.PATCH_SIZE_CHOICES,
         )
 
     def evaluates(self, epoch: int) -> bool:
@@ -107,12 +105,12 @@ class TaskForward(nn.Module):
     """
 
     def __init__(
-        self, model: nn.Module, task: Task, device: torch.device, compiled: bool, task_modules: nn.Module | None = None
+        self, model: nn.Module, task: Task, device: torch.device, task_modules: nn.Module | None = None
     ) -> None:
         super().__init__()
         self.task_modules = task_modules
         self.model, self.name, self._device = model, f"{type(task).__name__}.train_step", device
-        self._train_step = partial(task.train_step, task.compile(model) if compiled else model)
+        self._train_step = partial(task.train_step, model)
 
     def forward(self, batch: Batch) -> Sums:
         return checked_train_sums(self._train_step(batch), self.name, self._device)
@@ -134,13 +132,10 @@ class Loop:
         self.settings = settings
         self.state, self.scheduler, self.precision, self.teacher = state, scheduler, precision, teacher
         self._advice, self._freezer = advice, Freezer(settings.freezing, state.model)
-        if settings.compiles:
-            # Models of one class share torch's limit. A teacher also sees validation's batches, and one example.
-            shapes, teachers = state.loader.sampler.count_batch_shapes(), teacher.models_online if teacher else 0
-            allow_recompiles(shapes + teachers * (shapes + 3))
-            prewarm_patch_sizes(state.model, settings.patch_sizes)
+        is_compiled = compiles(settings.compile, state.model, precision.device)
+        self._compiled = CompiledBlocks(state.model).installed if is_compiled else nullcontext
         self._freezer.set_epoch(state.epoch)
-        self._bare_forward = TaskForward(state.model, task, precision.device, settings.compiles, state.task_modules)
+        self._bare_forward = TaskForward(state.model, task, precision.device, state.task_modules)
         self._forward = parallelize(self._bare_forward, precision.device, settings.finds_unused_parameters)
         listing = settings.folder / "non_finite_images.txt"
         self.guard = NonFiniteGuard(self._bare_forward, state.loader.dataset, settings.max_skipped_steps, listing)
@@ -150,6 +145,10 @@ class Loop:
 
     def train_epoch(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
         """Run what is left of the loader's epoch. Nothing but a log line waits for the device."""
+        with self._compiled():
+            self._take_steps(metrics, after_step)
+
+    def _take_steps(self, metrics: Metrics, after_step: Callable[[Batch], None]) -> None:
         state, loader, sampler = self.state, self.state.loader, self.state.loader.sampler
         if self._freezer.set_epoch(state.epoch):
             del self._forward  # DDP only exchanges the gradients of the parameters that learned when it was made.

@@ -1,4 +1,4 @@
-"""What makes a step faster must not change what it learns: mixed precision, compiling, fused kernels and a GPU."""
+"""What makes a step faster must not change what it learns: mixed precision, fused kernels and a GPU."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,6 @@ from helpers.configs import NAFLEX, RESNET, SGD
 from helpers.images import write_folders
 from helpers.processes import launch
 from helpers.runs import assert_same, checkpoint, metrics, run_args, train
-from helpers.teachers import write_teacher
 
 # On `tinted_set` the loss falls through both epochs. Erasing is by a colour, since each device has its own noise.
 LEARNING = SGD | NAFLEX | {"TRAIN.EPOCHS": 2, "TRAIN.BASE_LR": 2, "TRAIN.LR_SCHEDULER.NAME": "step"}
@@ -77,18 +76,6 @@ def test_a_cpu_with_bfloat16_trains_in_it_unless_the_run_began_otherwise(small_s
     assert types_in("off", True, {"AMP_ENABLE": False}) == full
 
 
-def test_compiled_training_follows_eager(small_set, tmp_path, monkeypatch):
-    graphs, compile = [], torch.compile
-    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, backend=backend, **options))
-    for compiled in (False, True):
-        train(small_set, tmp_path / str(compiled), SGD, {"COMPILE": compiled})
-    assert graphs
-    assert_same(
-        *(checkpoint(tmp_path / name, "ckpt_epoch_0.pth")["model"] for name in ("False", "True")), rtol=1e-4, atol=1e-5
-    )
-
-
 def test_channels_last_and_the_fused_optimiser_change_no_result(small_set, tmp_path, monkeypatch):
     settings = RESNET, {"TRAIN.EPOCHS": 1, "TRAIN.BASE_LR": 0.01, "TRAIN.OPTIMIZER.EPS": 1e-3}
     train(small_set, tmp_path / "tuned", *settings)
@@ -99,47 +86,18 @@ def test_channels_last_and_the_fused_optimiser_change_no_result(small_set, tmp_p
     assert_same(tuned, plain, rtol=1e-2, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"DATA.NAFLEX.PATCH_SIZE_CHOICES": [4, 6], "DATA.NAFLEX.TRAIN_SEQ_LENS": [16]}]
-)
-def test_naflex_compiles_each_of_its_two_shapes_once(small_set, tmp_path, monkeypatch, settings):
-    graphs, compile = [], torch.compile
-    torch._dynamo.reset()
-    monkeypatch.setattr(
-        torch,
-        "compile",
-        lambda model, **options: compile(model, backend=lambda graph, _: graphs.append(graph) or graph, **options),
-    )
-    as_on_a_gpu = {"COMPILE": True, "MODEL.TIMM.ARGS.pos_embed_use_grid_sample": True}
-    train(small_set, tmp_path, NAFLEX, as_on_a_gpu, settings, {"TRAIN.EPOCHS": 3, "DATA.BATCH_SIZE": 4})
-    assert len(graphs) == 2
-
-
-def test_a_compiled_online_teacher_stays_within_the_limit_at_five_lengths(small_set, tmp_path, monkeypatch):
-    write_teacher(tmp_path, ["ant", "bee", "cat"])
-    compile = torch.compile
-    torch._dynamo.reset()
-    monkeypatch.setattr(torch, "compile", lambda model, **options: compile(model, **options | {"backend": "eager"}))
-    settings = {"COMPILE": True, "MODEL.TIMM.ARGS.pos_embed_use_grid_sample": True, "MODEL.NAFLEXVIT.DEPTH": 1}
-    settings |= {"DATA.NAFLEX.TRAIN_SEQ_LENS": [9, 12, 18, 25, 36], "DISTILL.TEACHER": tmp_path / "teacher.yaml"}
-    with torch._dynamo.config.patch(recompile_limit=8, fail_on_recompile_limit_hit=True):
-        train(
-            small_set,
-            tmp_path,
-            NAFLEX,
-            settings,
-            {"TRAIN.EPOCHS": 3, "DATA.BATCH_SIZE": 3, "AUG.MIXUP": 0, "AUG.CUTMIX": 0},
-        )
-    assert len(metrics(tmp_path, "val")) == 3
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize(("ranks", "compiled"), [(1, False), (1, True), (2, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "compiled"), [(1, False), (1, "auto"), (2, False), (2, "auto")])
 def test_a_gpu_run_follows_the_cpu_and_resumes(tinted_set, tmp_path, ranks, compiled):
     if torch.cuda.device_count() < ranks:
         pytest.skip("NCCL needs a GPU for each rank")
     train(tinted_set, tmp_path / "cpu", LEARNING)
-    on_gpu = {"ONLY_CPU": False, "COMPILE": compiled, "DATA.BATCH_SIZE": 8 // ranks, "DATA.NUM_WORKERS": 2}
+    on_gpu = {
+        "ONLY_CPU": False,
+        "COMPILE": compiled,
+        "DATA.BATCH_SIZE": 8 // ranks,
+        "DATA.NUM_WORKERS": 2,
+    }
     for _ in ("whole", "resumed"):
         launch(*run_args(tinted_set, tmp_path / "gpu", LEARNING, on_gpu), ranks=ranks)
         assert_learns_alike(tmp_path / "gpu", tmp_path / "cpu")

@@ -94,7 +94,7 @@ def test_copying_many_tensors():
 def test_more_shapes_are_compiled_than_by_default():
     graphs = []
     double = torch.compile(lambda x: x * 2, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
-    torch_internals.allow_recompiles(12)
+    torch_internals.prepare_to_compile()
     for size in range(2, 14):
         double(torch.ones(size))
     assert len(graphs) == 12

@@ -201,7 +201,7 @@ def test_buffers_are_broadcast_at_each_step_only_if_a_users_layer_has_one(monkey
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         cpu = torch.device("cpu")
-        ddp = parallelize(TaskForward(model, Classification(), cpu, compiled=False), cpu, find_unused=False)
+        ddp = parallelize(TaskForward(model, Classification(), cpu), cpu, find_unused=False)
         assert ddp.will_sync_module_buffers() == own_buffer
     finally:
         dist.destroy_process_group()
