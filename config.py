@@ -247,6 +247,8 @@ key("DATA.NAFLEX.TRAIN_SEQ_LENS", [128, 256, 576, 784, 1024], list_of(integer(1,
     help="Each training step draws one of these sequence lengths.")
 key("DATA.NAFLEX.EVAL_SEQ_LEN", 576, integer(1, 65536), SAFE | MAY_CHANGE | SCORED,
     help="Sequence length in evaluation.")
+key("DATA.NAFLEX.FILL", False, boolean, SAFE,
+    help="Training images cover the whole sequence and lose the few patches over, so that attention needs no mask.")
 key("DATA.NAFLEX.TOKEN_DROP", 0.0, below_one, SAFE,
     help="The share of each training image's sequence length to drop at random, as in NaViT.")
 key("DATA.NAFLEX.PATCH_SIZE", 16, integer(1, 256), SAFE, help="Patch side in pixels. Must equal the model's.")

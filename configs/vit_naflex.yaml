@@ -20,6 +20,7 @@ DATA:
   NUM_WORKERS: auto
   NAFLEX:
     ENABLED: true
+    FILL: true
     PATCH_SIZE: 16
     TRAIN_SEQ_LENS: [128, 256, 576]
     EVAL_SEQ_LEN: 576

@@ -236,7 +236,7 @@ def build_shape_schedule(config: CfgNode) -> ShapeSchedule:
     elif config.MODEL.TYPE == "clip_vit_large14_224" or re.search("(?i)dinov2|patch14", config.MODEL.TRANSFORMERS.NAME):
         multiple = 14
     scales = tuple(config.TRAIN.SIZE_SCHEDULE or [1.0])
-    return ShapeSchedule(scales, config.TRAIN.EPOCHS, multiple, config.DATA.NAFLEX.TOKEN_DROP)
+    return ShapeSchedule(scales, config.TRAIN.EPOCHS, multiple, config.DATA.NAFLEX.TOKEN_DROP, config.DATA.NAFLEX.FILL)
 
 
 def build_prompts(config: CfgNode, classes: Sequence[str]) -> Prompts:

@@ -37,7 +37,7 @@ class Patches:
     seq_len: int
     patch_size: int
     flat: bool = True
-    # With token dropping, each image is rendered at `seq_len` and then only this many of its patches are kept.
+    # With token dropping or `FILL`, each image gets at least this many patches, and then only so many are kept.
     kept: int | None = field(default=None, repr=False)
 
 

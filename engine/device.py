@@ -90,8 +90,9 @@ def kernel_settings(config: CfgNode) -> Iterator[None]:
     before = cuda.cudnn_sdp_enabled(), cudnn.benchmark, cuda.matmul.fp32_precision
     # With a mask, cuDNN's attention can give NaN gradients if the length modulo 128 is 64, as 576 is
     # (github.com/pytorch/pytorch/issues/196678). Register tokens and texts make the length hard to foresee, so any run
-    # with masks leaves them to torch's other kernels.
-    if data.NAFLEX.ENABLED or config.TEXT.ENABLED:
+    # that may train with masks leaves them to torch's other kernels. A user's code may make one for any batch.
+    is_maskless = (data.NAFLEX.FILL or data.NAFLEX.TOKEN_DROP) and not (config.MODEL.FACTORY or config.TRAIN.TASK)
+    if (data.NAFLEX.ENABLED and not is_maskless) or config.TEXT.ENABLED:
         cuda.enable_cudnn_sdp(False)
     # Timing the convolution kernels for each new shape only pays if the same shapes keep coming.
     cudnn.benchmark = not (data.NAFLEX.ENABLED or data.ASPECT_BUCKETS)

@@ -14,12 +14,14 @@ from yacs.config import CfgNode
 
 from vitkiln.config import is_set, layer_of
 from vitkiln.data import Normalisation
+from vitkiln.data.shapes import Patches
 from vitkiln.models.classes import imagenet_classes
 from vitkiln.models.huggingface import create_huggingface
 from vitkiln.models.image_text import ImageTextModel
+from vitkiln.models.naflex import adapt_naflex
 from vitkiln.models.published import describe_published
 from vitkiln.models.spec import ModelSpec
-from vitkiln.models.timm_models import accept_dropped_tokens, create_by_name, create_by_type, is_timms
+from vitkiln.models.timm_models import create_by_name, create_by_type, is_timms
 from vitkiln.models.weights.load import load_head, load_pretrained, load_whole, match_timms_head, start_new_head
 from vitkiln.models.weights.read import Weights, WeightsReader
 from vitkiln.utils.config.schema import Layer
@@ -138,8 +140,8 @@ def _adapt(model: Any, spec: ModelSpec) -> None:
             raise ModelError(f"MODEL.DROP_PATH_UNIFORM: {type(model).__name__} has no layers called drop_path.")
         for name in names:
             model.set_submodule(name, DropPath(spec.drop_path_rate))
-    if spec.drops_tokens:
-        accept_dropped_tokens(model)
+    if isinstance(spec.preprocessing.shape, Patches):
+        adapt_naflex(model, spec.fills_sequence, spec.drops_tokens)
     if spec.grad_checkpointing:
         try:
             model.set_grad_checkpointing(True)

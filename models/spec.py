@@ -46,7 +46,6 @@ class ModelSpec:
     drop_path_rate: float
     uniform_drop_path: bool
     grad_checkpointing: bool
-    only_cpu: bool
 
     size: int  # The side that it is built for.
     channels: int
@@ -54,6 +53,7 @@ class ModelSpec:
     size_schedule: list[float]
     varies_patch_size: bool
     drops_tokens: bool
+    fills_sequence: bool
 
     weights: str  # `MODEL.PRETRAINED`.
     timm_pretrained: bool
@@ -81,13 +81,13 @@ class ModelSpec:
             drop_path_rate=model.DROP_PATH_RATE,
             uniform_drop_path=model.DROP_PATH_UNIFORM,
             grad_checkpointing=config.TRAIN.USE_CHECKPOINT,
-            only_cpu=config.ONLY_CPU,
             size=config.DATA.IMG_SIZE,
             channels=config.DATA.IN_CHANS,
             preprocessing=Preprocessing.from_config(config),
             size_schedule=config.TRAIN.SIZE_SCHEDULE,
             varies_patch_size=bool(naflex.PATCH_SIZE_CHOICES),
             drops_tokens=bool(naflex.TOKEN_DROP),
+            fills_sequence=naflex.ENABLED and naflex.FILL,
             weights=model.PRETRAINED,
             timm_pretrained=model.TIMM.PRETRAINED,
             transformers_pretrained=model.TRANSFORMERS.PRETRAINED,

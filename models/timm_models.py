@@ -1,10 +1,9 @@
-"""timm's models: any by its name, the `MODEL.TYPE`s that have keys of their own, and our change to its NaFlex ViT.
+"""timm's models: any by its name, and the `MODEL.TYPE`s that have keys of their own.
 
 Those types are plain timm models too, so timm can load their exports.
 """
 
 import difflib
-from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,6 +13,7 @@ from timm.models.naflexvit import NaFlexVit
 from torch import nn
 
 from vitkiln.data.shapes import Patches
+from vitkiln.models.naflex import MasklessNaFlexVit
 from vitkiln.models.published import not_timms
 from vitkiln.models.spec import ModelSpec
 from vitkiln.utils.errors import ModelError
@@ -26,7 +26,7 @@ _SWIN_SIZES = ("patch_size", "embed_dim", "depths", "num_heads", "window_size", 
 
 
 def is_timms(model: nn.Module) -> bool:
-    return type(model).__module__.startswith("timm.") or type(model) is TokenDropNaFlexVit
+    return type(model).__module__.startswith("timm.") or type(model) is MasklessNaFlexVit
 
 
 def exempt_from_decay(model: Any) -> set[str]:
@@ -139,7 +139,6 @@ def _architecture(spec: ModelSpec) -> tuple[str, Arguments]:
     """Return a model of that type in timm, and the arguments that give it our sizes."""
     sizes = spec.sizes
     if spec.type == "naflexvit":
-        accelerator = None if spec.only_cpu else torch.accelerator.current_accelerator(check_available=True)
         same_names = ("patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "reg_tokens", "global_pool")
         return "naflexvit_base_patch16_gap", {
             **{name: sizes[name] for name in same_names},
@@ -150,10 +149,7 @@ def _architecture(spec: ModelSpec) -> tuple[str, Arguments]:
             "enable_patch_interpolator": spec.varies_patch_size,
             "use_key_only_attn_mask": True,
             "pos_embed_grid_size": tuple(sizes["pos_grid"]),
-            # timm has two ways to resample the position table, which agree without antialiasing. The default reads each
-            # image's grid back from the device. `grid_sample` is slow on a CPU, and has no backward pass on MPS.
             "pos_embed_antialias": False,
-            "pos_embed_use_grid_sample": accelerator is not None and accelerator.type != "mps",
         }
     if spec.type == "clip_vit_large14_224":
         # TinyViT's teacher. Its projection and head are two linear maps in a row, which load as one.
@@ -168,39 +164,3 @@ def _architecture(spec: ModelSpec) -> tuple[str, Arguments]:
     if spec.type == "swinv2":
         return "swinv2_tiny_window8_256", arguments | {"pretrained_window_sizes": sizes["pretrained_window_sizes"]}
     return "swin_tiny_patch4_window7_224", arguments
-
-
-class TokenDropNaFlexVit(NaFlexVit):
-    """Also takes batches from which tokens were dropped. Its parameters are those of timm's class."""
-
-    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(x, dict) and "patch_grid" in x):
-            return super().forward(x, *args, **kwargs)
-        # timm's default way to look positions up ignores the coordinates: it takes the tokens to be the grid's first.
-        usual, self.embeds.pos_embed_use_grid_sample = self.embeds.pos_embed_use_grid_sample, True
-        # Nothing is padded, so no mask is needed, and attention can use its fastest kernel. `forward` insists on one.
-        features: Any = self.forward_features(x["patches"], x["patch_coord"])
-        self.embeds.pos_embed_use_grid_sample = usual
-        return self.forward_head(features["patches"])
-
-
-def accept_dropped_tokens(model: nn.Module) -> None:
-    """Let each of timm's NaFlex ViTs in `model` take batches from which tokens were dropped."""
-    for module in model.modules():
-        if not isinstance(module, NaFlexVit):
-            continue
-        if module.rope is not None:
-            raise ModelError("DATA.NAFLEX.TOKEN_DROP: timm's rotary positions ignore which tokens were dropped.")
-        if module is model and type(module) is NaFlexVit:
-            module.__class__ = TokenDropNaFlexVit
-        # A user's code may call the module in any way. And with antialiasing, timm's default way would give
-        # evaluation other positions than training had.
-        if type(module) is not TokenDropNaFlexVit or module.embeds.pos_embed_antialias:
-            module.embeds.pos_embed_use_grid_sample = True
-
-
-def prewarm_patch_sizes(model: nn.Module, sizes: Sequence[int]) -> None:
-    """Fill timm's cache of a matrix for each patch size. Filling it under `compile` would double the graphs."""
-    for module in model.modules():
-        if isinstance(module, NaFlexVit) and sizes:
-            module.prewarm_patch_interpolator(sizes)

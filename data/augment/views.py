@@ -211,12 +211,16 @@ def draw_crop(recipe: Recipe, epoch: int, position: int, aspect: float) -> Box:
 
 
 def draw_kept_tokens(seed: int, epoch: int, position: int, count: int, kept: int) -> NDArray[np.int64]:
-    """Draw which of an image's `count` patches survive token dropping, in rising order.
+    """Draw which of an image's `count` patches are kept. The last always is, because timm infers the grid from it.
 
-    The last one always does, because timm infers an image's grid from the largest coordinates that it sees.
+    A patch stays at its own index if it can, and later ones fill the gaps. A model that ignores the coordinates, as
+    timm's does by default, then misplaces only those.
     """
-    others = KeyedRng("tokens", seed, epoch, position).permutation(count - 1)[: kept - 1]
-    return np.append(np.sort(others), count - 1)
+    chosen = np.append(KeyedRng("tokens", seed, epoch, position).permutation(count - 1)[: kept - 1], count - 1)
+    patches, is_gap = np.arange(kept), np.ones(kept, bool)
+    is_gap[chosen[chosen < kept]] = False
+    patches[is_gap] = np.sort(chosen[chosen >= kept])
+    return patches
 
 
 def _draw_crop(recipe: Recipe, aspect: float, draws: KeyedRng) -> Box:

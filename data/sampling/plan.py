@@ -161,12 +161,13 @@ def split_positions(start: int, size: int, part: int, parts: int, *, pair: bool 
 
 @dataclass(frozen=True)
 class ShapeSchedule:
-    """`TRAIN.SIZE_SCHEDULE` and `DATA.NAFLEX.TOKEN_DROP`. They change no view, so resumes and stores are unaffected."""
+    """`TRAIN.SIZE_SCHEDULE`, and NaFlex's `TOKEN_DROP` and `FILL`. They change no view, so stores are unaffected."""
 
     scales: tuple[float, ...]  # Factors on the input's side, each for an equal share of the run.
     epochs: int
     side_multiple: int
     token_drop: float
+    fills: bool = False
 
     def at(self, shape: Shape, epochs_done: float) -> Shape:
         stage = min(int(epochs_done / self.epochs * len(self.scales)), len(self.scales) - 1)
@@ -181,5 +182,5 @@ class ShapeSchedule:
         if isinstance(shape, Rectangle):
             return Rectangle(side(shape.height), side(shape.width))
         seq_len = max(1, round(shape.seq_len * scale**2))
-        kept = max(1, round(seq_len * (1 - self.token_drop))) if self.token_drop else None
+        kept = max(1, round(seq_len * (1 - self.token_drop))) if self.token_drop or self.fills else None
         return replace(shape, seq_len=seq_len, kept=kept)

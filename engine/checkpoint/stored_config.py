@@ -230,6 +230,7 @@ def restore_config(config: CfgNode, checkpoint: dict[str, Any], origin: str) -> 
     then, now = checkpoint.get("resolved", {}), describe_origins(config)
     if stored.get("MODEL.NAME") != config.MODEL.NAME or then.get("recipe") not in (None, "", now["recipe"]):
         return config
+    stored = SCHEMA.defaults() | stored  # A run from before a key had its default, whatever today's recipe says.
     recipe = [setting for setting in provenance.settings if setting.layer == Layer.RECIPE]
     of_recipe = config_values(merge(provenance.file, recipe, {}))
     # The smallest kind of step has the global batch, which another batch size may give on another number of ranks.

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,19 @@ from torch import nn
 
 from vitkiln.data.build import Preprocessing
 from vitkiln.data.render.canvas import Canvas
+from vitkiln.data.render.choice import probe_chart
+from vitkiln.data.render.filters import resize_weights
 from vitkiln.data.render.frames import resize
 from vitkiln.data.render.ops import LUMA
 from vitkiln.data.render.paint import paint_for_evaluation
 from vitkiln.data.shapes import Image, Patches
 from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
-from vitkiln.data.store.probes import probe_chart
 from vitkiln.engine.export.description import Reloaded, in_timms_terms, vitkiln_section
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.models.heads import units_of
+from vitkiln.models.naflex import MatrixPositions
 from vitkiln.models.onnx import INNER_OUTPUT, OnnxModel, named_inputs, start_session
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
@@ -40,8 +41,8 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
     spec, shapes = trained.spec, trained.spec.preprocessing.shapes
     module: Any
     for module in trained.model.modules():
-        if isinstance(shapes[0], Patches) and hasattr(module, "pos_embed_use_grid_sample"):
-            _make_positions_traceable(module)
+        if hasattr(module, "pos_embed_use_grid_sample") and not isinstance(module, MatrixPositions):
+            module.pos_embed_use_grid_sample = True  # timm's other way fixes the batch size and the grids.
         if hasattr(module, "attention_bias_cache"):  # TinyViT caches these in eval mode. The trace must not keep them.
             module.train()
             module.eval()
@@ -110,48 +111,6 @@ class _TensorInputs(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self.model(inputs[0] if len(inputs) == 1 else dict(zip(self.names, inputs, strict=True)))
-
-
-def _make_positions_traceable(embeds: Any) -> None:
-    """Change how timm's NaFlex embedding resamples its position table, but not the result.
-
-    Its default way loops over the batch in Python, which fixes the batch size and the grids. Its other way,
-    `grid_sample`, does not antialias, and so would give a pretrained ViT other positions than it was trained with.
-    """
-    if not embeds.pos_embed_use_grid_sample and embeds.pos_embed_antialias and embeds.pos_embed_type == "learned":
-        embeds._apply_learned_naflex_pos_embed_grid_sample = partial(_add_positions, embeds)
-    embeds.pos_embed_use_grid_sample = True
-
-
-def _add_positions(embeds: Any, x: torch.Tensor, patch_coord: torch.Tensor) -> None:
-    table, grid = embeds.pos_embed[0], patch_coord.amax(1, keepdim=True) + 1
-    if embeds.pos_embed_ar_preserving:
-        grid = grid.amax(2, keepdim=True).expand(-1, -1, 2)
-    weights = []
-    for axis, old in enumerate(table.shape[:2]):
-        places, new = patch_coord[..., axis, None], grid[..., axis, None]
-        weights.append(_resize_weights(torch.arange(old), torch.tensor(old), places, new, embeds.pos_embed_interp_mode))
-    rows, columns = weights
-    x += (rows[..., :, None] * columns[..., None, :]).flatten(2) @ table.flatten(0, 1)
-
-
-def _resize_weights(
-    sources: torch.Tensor, old: torch.Tensor, targets: torch.Tensor, new: torch.Tensor, interpolation: str
-) -> torch.Tensor:
-    """Return what each target takes from each source, along the last axis, in an antialiased resize as Pillow's.
-
-    They are places along a side of `old` pixels that becomes one of `new`. Sources outside it get no weight.
-    """
-    # The distances between centres are found in integers, so that a runtime may compute the rest in 16 bits.
-    unit = 2 * torch.maximum(old, new)
-    distances = ((2 * sources + 1) * new - (2 * targets + 1) * old).abs()
-    x = torch.minimum(distances, 2 * unit).float() / unit.float()
-    if interpolation == "bicubic":  # Keys' cubic, with Pillow's constant of -0.5.
-        weights = torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, -0.5 * (x - 1) * (x - 2) * (x - 2))
-    else:
-        weights = (1 - x).relu()
-    weights = weights * ((sources >= 0) & (sources < old)).float()
-    return weights / weights.sum(-1, keepdim=True)
 
 
 class EvalTransform(nn.Module):
@@ -229,7 +188,7 @@ class EvalTransform(nn.Module):
         wanted = torch.arange(size)[:, None] + start
         targets = torch.minimum(torch.maximum(wanted, torch.tensor(0)), new - 1)
         interpolation = self.preprocessing.input_format.interpolation
-        return _resize_weights(sources, old, targets, new, interpolation), targets == wanted
+        return resize_weights(sources, old, targets, new, interpolation), targets == wanted
 
     def example(self, height: int, width: int) -> tuple[Any, Image]:
         """Return an input for the graph, and the pixels that decoding makes of it."""

@@ -36,7 +36,7 @@ def test_compiled_training_follows_eager(small_set, tmp_path, graphs):
     assert_same(*weights, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{}, {"DATA.NAFLEX.PATCH_SIZE_CHOICES": [4, 6]}])
+@pytest.mark.parametrize("settings", [{"DATA.NAFLEX.FILL": True}, {"DATA.NAFLEX.PATCH_SIZE_CHOICES": [4, 6]}])
 def test_all_blocks_share_the_graphs_of_a_length(small_set, tmp_path, graphs, settings):
     deep = {"MODEL.NAFLEXVIT.DEPTH": 6, "MODEL.DROP_PATH_RATE": 0.3, "TRAIN.EPOCHS": 1, "DATA.BATCH_SIZE": 4}
     train(small_set, tmp_path, NAFLEX, COMPILE, deep, settings)

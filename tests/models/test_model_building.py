@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from helpers.configs import NAFLEX, TINY_VIT, tiny_config
 from vitkiln.data import build_loader
@@ -43,17 +42,6 @@ def test_models_take_the_loaders_batches(small_set, settings):
         assert logits.shape == (len(targets), 3)
         logits.sum().backward()
     assert all(parameter.grad is not None for parameter in model.get_classifier().parameters())
-
-
-def test_both_ways_to_resample_positions_agree_and_padding_is_ignored(small_set):
-    config = tiny_config(small_set, NAFLEX)
-    samples, _ = next(iter(build_loader(config)[3]))
-    model = build_model(config).eval()
-    model.embeds.pos_embed.data.normal_()
-    expected = model(samples)
-    model.embeds.pos_embed_use_grid_sample = True
-    samples["patches"][~samples["patch_valid"]] = 9
-    torch.testing.assert_close(model(samples), expected)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import math
 from unittest.mock import MagicMock
 
 import pytest
-import torch
 import torch.nn.functional as F
 from torch import nn
 
@@ -19,7 +18,6 @@ from vitkiln.data.shapes import Patches, Square, frame_size, patch_grid
 from vitkiln.engine import Classification
 from vitkiln.main import main
 from vitkiln.models import build_model
-from vitkiln.models.timm_models import accept_dropped_tokens
 
 DROP = NAFLEX | {"DATA.NAFLEX.TRAIN_SEQ_LENS": [36], "DATA.NAFLEX.TOKEN_DROP": 0.5}
 GROWING = {"TRAIN.SIZE_SCHEDULE": [0.5, 0.7, 1], "TRAIN.EPOCHS": 2}
@@ -33,14 +31,13 @@ def test_a_dropped_batch_gives_the_logits_of_the_whole_one_with_those_patches_ma
     assert dropped["patches"].shape[1] == 18 and dropped["patch_valid"].all()
     same_place = (whole["patch_coord"][:, :, None] == dropped["patch_coord"][:, None]).all(-1)
     kept = same_place.any(-1) & whole["patch_valid"]
-    assert_same(whole["patches"][kept], dropped["patches"].flatten(0, 1))
+    assert_same(whole["patches"].take_along_dim(same_place.int().argmax(1)[..., None], 1), dropped["patches"])
     assert len({tuple(row) for row in kept.tolist()}) == 8
 
     ours, timms = (build_model(config).eval() for config in configs)
     nn.init.normal_(ours.embeds.pos_embed)
     nn.init.normal_(ours.head.weight)
     timms.load_state_dict(ours.state_dict())
-    timms.embeds.pos_embed_use_grid_sample = True
     expected = timms(whole | {"patch_valid": kept})
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention := MagicMock(wraps=F.scaled_dot_product_attention))
     assert_same(ours(dropped), expected, atol=1e-4, rtol=1e-4)
@@ -113,15 +110,6 @@ def test_one_store_serves_both(small_set, tmp_path):
 
 def test_a_small_drop_keeps_a_square_image_nearly_square():
     assert patch_grid(1, 128, at_least=122) in ((11, 12), (12, 11))
-
-
-def test_a_wrapped_naflex_vit_looks_up_the_positions_of_kept_tokens(small_set):
-    config = tiny_config(small_set, NAFLEX, {"DATA.NAFLEX.TOKEN_DROP": 0.5})
-    samples = next(iter(build_loader(config)[2])).samples
-    inner = build_model(tiny_config(small_set, NAFLEX)).eval()
-    accept_dropped_tokens(torch.nn.Sequential(inner))
-    patches, coord, valid = (samples[name] for name in ("patches", "patch_coord", "patch_valid"))
-    assert not torch.allclose(inner(patches, coord, valid), inner(patches, coord.flip(1), valid), atol=1e-6)
 
 
 def test_dinov2_from_transformers_grows_by_whole_patches():

@@ -17,7 +17,6 @@ from vitkiln.engine.device import build_precision, kernel_settings
 from vitkiln.engine.training.faults import NonFiniteGuard
 from vitkiln.engine.training.loop import Loop
 from vitkiln.main import main
-from vitkiln.models import build_model
 
 
 def watch_steps(monkeypatch, watcher):
@@ -94,18 +93,14 @@ def test_apple_silicon_has_bfloat16_from_macos_14(macos, dtype, monkeypatch):
     assert build_precision(tiny_config("", {"AMP_ENABLE": True}), torch.device("mps")).dtype == dtype
 
 
-@pytest.mark.parametrize(("settings", "enabled"), [({}, True), (NAFLEX, False)])
+@pytest.mark.parametrize(
+    ("settings", "enabled"), [({}, True), (NAFLEX, False), (NAFLEX | {"DATA.NAFLEX.FILL": True}, True)]
+)
 def test_masks_never_go_to_cudnn_attention(small_set, tmp_path, monkeypatch, settings, enabled):
     seen = []
     monkeypatch.setattr(Loop, "_report", lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled()))
     train(small_set, tmp_path, settings, {"TRAIN.EPOCHS": 1})
     assert (set(seen), torch.backends.cuda.cudnn_sdp_enabled()) == ({enabled}, True)
-
-
-@pytest.mark.parametrize(("accelerator", "expected"), [("cuda", True), ("mps", False)])
-def test_grid_sample_is_not_used_on_mps(monkeypatch, accelerator, expected):
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(accelerator))
-    assert build_model(tiny_config("", {"ONLY_CPU": False})).embeds.pos_embed_use_grid_sample == expected
 
 
 def test_gpus_that_torch_cannot_use_are_refused(small_set, tmp_path, monkeypatch):
