@@ -183,6 +183,8 @@ key("DATA.REMOTE_CACHE_GB", None, optional(number()), MAY_CHANGE | PER_MACHINE,
          "of what would be free without them. It does not bound the shards of `hf://`.")
 key("DATA.DECODED_CACHE", 0, integer(0, 8192), SAFE,
     help="Decode the training images once, at this short side, into the cache. 320 suits 224 pixels; 0 turns it off.")
+key("DATA.RENDER", "auto", choice("auto", "workers", "device"), SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
+    help="Who resizes and augments the images. `auto` takes the device on an accelerator, if it passes a comparison.")
 key("DATA.START_METHOD", "default", choice("default", "fork", "spawn", "forkserver"),
     SAFE | MAY_CHANGE | PER_MACHINE | TEACHER_INHERITS,
     help="How loader processes start.")

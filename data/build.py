@@ -256,4 +256,5 @@ def build_loader_options(config: CfgNode) -> LoaderOptions:
         workers=min(data.NUM_WORKERS, usable_cores()),
         start_method=start_method_for(data.START_METHOD) if data.NUM_WORKERS else None,
         pin_memory=data.PIN_MEMORY,
+        render=data.RENDER,
     )

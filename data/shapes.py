@@ -69,6 +69,7 @@ class Region(NamedTuple):
     box: Box
     height: float
     width: float
+    takes_planes: bool = False  # Whether decoded pixels may come as `Planes`, for the device to convert.
 
 
 # Gives the region that is wanted of an image with this aspect. A decoder then need not decode the rest, nor any more

@@ -295,6 +295,7 @@ def describe_run(run: ResolvedRun, task: Task, loader: TrainLoader, teacher: dic
     """Return what every checkpoint records of its run. `teacher` is the teacher's identity, or empty without one."""
     return _describe_model_and_data(run) | {
         "plan": loader.describe_plan(),
+        "rendered_by": loader.rendered_by,
         "teacher": teacher,
         "compares_samples": task.compares_samples,
     }

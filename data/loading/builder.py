@@ -5,19 +5,20 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
 from torch.utils.data import Dataset, IterableDataset
 
 from vitkiln.data.augment.views import Recipe, draw_crop, draw_uncropped_views
-from vitkiln.data.datasets.images import Images, Sample
+from vitkiln.data.datasets.images import ImageDataset, Images, Sample
 from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.labels.base import Label
 from vitkiln.data.loading.batch import RESERVED_FIELDS, Fields
 from vitkiln.data.loading.parts import BatchPart, StoredLogits
 from vitkiln.data.render.canvas import Canvas, InputFormat
+from vitkiln.data.render.crops import CropBuffer, DeviceCanvas
 from vitkiln.data.render.frames import EvalCrop, cut, eval_region
 from vitkiln.data.render.paint import Crop, paint, paint_for_evaluation
 from vitkiln.data.sampling.plan import Step
@@ -31,32 +32,40 @@ from vitkiln.utils.user_code import user_code
 _PAIR_STRETCH = 1.16
 
 
+def _whole_planes(_: float) -> Region:
+    return Region(Box(), math.inf, math.inf, takes_planes=True)
+
+
 @dataclass(frozen=True)
 class TrainRenderer:
     recipe: Recipe
     bad_image_hint: ClassVar[str] = "Replace it, or set DATA.MAX_BAD_IMAGES to train without it."
 
     @property
-    def decodes_regions(self) -> bool:
+    def shares_images(self) -> bool:
         """With repeats, one decode of the whole image serves several crops."""
-        return self.recipe.repeats == 1
+        return self.recipe.repeats > 1
 
-    def load(self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None) -> Iterator[Sample]:
+    def load(
+        self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None, takes_planes: bool = False
+    ) -> Iterator[Sample]:
         """Decode each sample's crop, finely enough for all of `shapes`. Without `shapes`, decode the whole image."""
         ids = request.ids.tolist()
         if shapes is None:
+            whole = partial(dataset.sample, needed=_whole_planes) if takes_planes else dataset.sample
             # The views of an image are neighbours, with at most its partner's in between, so two cached images suffice.
-            return map(lru_cache(2)(dataset.sample) if self.recipe.repeats > 1 else dataset.sample, ids)
+            return map(lru_cache(2)(whole) if self.shares_images else whole, ids)
+        stretch = 1.0
+        if self.recipe.mixing and any(isinstance(shape, Patches) for shape in shapes):
+            stretch = math.inf if self.recipe.follow_aspect else _PAIR_STRETCH
 
+        @cache  # The decoded cache asks once to read, and once to cut.
         def wanted(position: int, aspect: float) -> Region:
             box = draw_crop(self.recipe, request.epoch, position, aspect)
             heights, widths = zip(
                 *[frame_size(shape, aspect * box.width / box.height) for shape in shapes], strict=True
             )
-            stretch = 1.0
-            if self.recipe.mixing and any(isinstance(shape, Patches) for shape in shapes):
-                stretch = math.inf if self.recipe.follow_aspect else _PAIR_STRETCH
-            return Region(box, stretch * max(heights), stretch * max(widths))
+            return Region(box, stretch * max(heights), stretch * max(widths), takes_planes)
 
         return map(dataset.sample, ids, (partial(wanted, position) for position in request.positions.tolist()))
 
@@ -76,7 +85,10 @@ class TrainRenderer:
                     view = replace(view, crop=draw_crop(self.recipe, *view.place[1:], sample.aspect))
                 if group[0].error or group[-1].error:  # Never mix the blank of an unreadable image into its partner.
                     view = replace(view, mix=None)
-                crops.append(Crop(cut(sample.image, view.crop) if whole else sample.image, sample.aspect, view))
+                if self.shares_images:
+                    crops.append(Crop(sample.image, sample.aspect, view, view.crop))
+                else:
+                    crops.append(Crop(cut(sample.image, view.crop) if whole else sample.image, sample.aspect, view))
             mix_weights += paint(canvases[0], slot, crops, self.recipe)
             for canvas in canvases[1:]:
                 paint(canvas, slot, crops, self.recipe)
@@ -87,14 +99,17 @@ class TrainRenderer:
 class EvalRenderer:
     crops: Sequence[EvalCrop]  # One for each rendering of the batch. The last also serves any further ones.
     bad_image_hint: ClassVar[str] = "Replace or remove it: evaluation skips no image."
-    decodes_regions: ClassVar[bool] = True
+    shares_images: ClassVar[bool] = False
 
-    def load(self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None) -> Iterator[Sample]:
+    def load(
+        self, dataset: Images, request: BatchRequest, shapes: Sequence[Shape] | None, takes_planes: bool = False
+    ) -> Iterator[Sample]:
         """Decode each whole image, finely enough for all of `shapes`. Without `shapes`, decode it at its full size."""
 
         def wanted(aspect: float) -> Region:
             regions = [eval_region(shape, self._crop(number), aspect) for number, shape in enumerate(shapes or ())]
-            return Region(Box(), max(region.height for region in regions), max(region.width for region in regions))
+            height, width = max(region.height for region in regions), max(region.width for region in regions)
+            return Region(Box(), height, width, takes_planes)
 
         return (dataset.sample(index, wanted if shapes else None) for index in request.ids.tolist())
 
@@ -119,20 +134,29 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
     renderer: TrainRenderer | EvalRenderer
     parts: Sequence[BatchPart] = ()
     max_bad_images: int = 0
+    on_device: bool = False  # Whether the prefetcher renders, and the batch holds only its crops.
 
     def __getitem__(self, request: BatchRequest) -> Fields | VitkilnError:
         if not len(request.ids):
             return {}
         shapes = None if self._needs_whole_images else [shape for shape, _ in self._renderings(request).values()]
+        # A user's subclass or part may look at the pixels, and then needs RGB.
+        is_plain = type(self.dataset).sample is ImageDataset.sample
+        takes_planes = self.on_device and is_plain and not any(part.needs_whole_image for part in self.parts)
         try:
             with self.dataset.fetching(request.ids.tolist()):
-                return self.build(request, self.renderer.load(self.dataset, request, shapes))
+                return self.build(request, self.renderer.load(self.dataset, request, shapes, takes_planes))
         except StorageError as error:
             return error
 
     @property
     def _needs_whole_images(self) -> bool:
-        return not self.renderer.decodes_regions or any(part.needs_whole_image for part in self.parts)
+        return self.renderer.shares_images or any(part.needs_whole_image for part in self.parts)
+
+    @property
+    def interpolations(self) -> tuple[str, ...]:
+        of_parts = [input_format for part in self.parts for _, input_format in part.renderings().values()]
+        return tuple(sorted({input_format.interpolation for input_format in (self.input_format, *of_parts)}))
 
     def _renderings(self, request: BatchRequest) -> dict[str, tuple[Shape, InputFormat]]:
         renderings = {"samples": (request.step.shape, self.input_format)}
@@ -164,13 +188,18 @@ class BatchBuilder(Dataset[Fields | VitkilnError]):
                         values.append(part.keep(sample))
                 yield sample
 
-        allocate = pool_of(os.getpid()).take
-        canvases = {
-            name: Canvas(len(request.ids), *rendering, allocate)
-            for name, rendering in self._renderings(request).items()
-        }
-        fields = self.renderer.render(request, noted_samples(), list(canvases.values()), self._needs_whole_images)
-        fields |= {name: canvas.finish() for name, canvas in canvases.items()}
+        count, renderings, allocate = len(request.ids), self._renderings(request), pool_of(os.getpid()).take
+        canvases: list[Canvas]
+        if self.on_device:
+            shapes = [shape for shape, _ in renderings.values()]
+            buffer = CropBuffer(count, shapes, self.renderer.shares_images, allocate)
+            canvases = [DeviceCanvas(count, *rendering, buffer) for rendering in renderings.values()]
+        else:
+            canvases = [Canvas(count, *rendering, allocate) for rendering in renderings.values()]
+        fields = self.renderer.render(request, noted_samples(), canvases, self._needs_whole_images)
+        pixels = {name: canvas.finish() for name, canvas in zip(renderings, canvases, strict=True)}
+        # The prefetcher replaces the crops with all renderings.
+        fields |= dict.fromkeys(pixels) | {"samples": buffer.finish(pixels)} if self.on_device else pixels
         fields["labels"] = self.dataset.target.collate(labels, len(self.dataset.classes))
         fields |= {"ids": request.ids, "positions": request.positions}
         fields |= {"step": request.step, "ends_step": request.ends_step}

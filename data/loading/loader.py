@@ -20,6 +20,8 @@ from vitkiln.data.loading.builder import BatchBuilder, TrainRenderer, WholeStrea
 from vitkiln.data.loading.parts import StoredLogits
 from vitkiln.data.loading.prefetch import Prefetcher
 from vitkiln.data.loading.workers import LoaderOptions, run_in_workers, start_worker, start_worker_ignoring_signals
+from vitkiln.data.render.choice import renders_on_device
+from vitkiln.data.render.crops import buffer_bytes
 from vitkiln.data.sampling.buckets import BucketStepSampler
 from vitkiln.data.sampling.plan import replayed_epoch
 from vitkiln.data.sampling.samplers import BatchRequest, EvalSampler, StepSampler
@@ -47,6 +49,7 @@ class Loader(Prefetcher, Generic[SamplerT]):
     def __init__(
         self, batches: BatchBuilder, sampler: SamplerT, options: LoaderOptions, smoothing: float = 0.0
     ) -> None:
+        batches.on_device = renders_on_device(options.render, options.device, batches.interpolations)
         jobs, requests = (sampler, None) if isinstance(sampler, WholeStream) else (batches, sampler)
         self._new_loader = partial(
             run_in_workers,
@@ -69,6 +72,11 @@ class Loader(Prefetcher, Generic[SamplerT]):
     @property
     def dataset(self) -> Images:
         return self.batches.dataset
+
+    @property
+    def rendered_by(self) -> str:
+        """What `DATA.RENDER` has come to: `workers` or `device`."""
+        return "device" if self.batches.on_device else "workers"
 
     @property
     def store(self) -> StoreReader | None:
@@ -251,6 +259,8 @@ def bytes_in_flight(loader: Loader[Any], batch_size: int, shape: Shape) -> int:
     batches = _BATCHES_A_WORKER * workers
     if hasattr(sampler, "__len__") and not isinstance(sampler, StepSampler):  # Training reads on into the next epoch.
         batches = min(batches, len(sampler))
+    if loader.batches.on_device:
+        return int(batches * buffer_bytes(batch_size, shapes))
     channels = len(loader.batches.input_format.normalisation.mean)
     return int(batches * batch_size * channels * sum(map(_pixels, shapes)))
 

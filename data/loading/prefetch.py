@@ -1,4 +1,4 @@
-"""The prefetcher: moves batches to the device as uint8, and normalises and erases them there."""
+"""The prefetcher: moves batches to the device as uint8, and finishes them there."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vitkiln.data.render.canvas import Normalisation, Pixels
+from vitkiln.data.render.device import Crops, render
 from vitkiln.data.render.paint import fill_table
 from vitkiln.utils.errors import DataError, VitkilnError
 from vitkiln.utils.torch_internals import tree_leaves, tree_map
@@ -91,6 +92,8 @@ class Prefetcher:
         with nullcontext() if self._stream is None else self._backend.stream(self._stream):
             if self._image_fields:
                 return self._prepare_fields(raw)
+            if isinstance(raw, dict) and isinstance(raw.get("samples"), Crops):
+                raw = raw | render(raw["samples"], self._move)
             return tree_map(self._prepare, raw, is_leaf=lambda node: isinstance(node, Pixels))
 
     def _prepare_fields(self, raw: Any) -> Any:
@@ -151,12 +154,13 @@ class Prefetcher:
         row = math.prod(shape[2:])
         scale, offset = _affine(pixels.normalisation, row // shape[-1], self.device)
         values = self._move(pixels.values)
-        on_cpu = self.device.type == "cpu"
+        if self.device.type != "cpu":  # One kernel converts and scales.
+            return torch.addcmul(offset, values.contiguous().view(-1, row), scale).view(shape)
         # NumPy asks for huge pages, which saves most of a new batch's page faults.
-        out = torch.from_numpy(np.empty(shape, np.float32)) if on_cpu else torch.empty(shape, device=self.device)
+        out = torch.from_numpy(np.empty(shape, np.float32))
         at_once = max(1, len(values))
         # Several threads would wait for each other after every part, which is slow while workers keep the cores busy.
-        if on_cpu and torch.get_num_threads() == 1:
+        if torch.get_num_threads() == 1:
             at_once = max(1, _VALUES_IN_CPU_CACHE // max(1, math.prod(shape[1:])))
         for part, source in zip(out.split(at_once), values.split(at_once), strict=True):
             rows = part.copy_(source).view(-1, row)

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from vitkiln.data.render.canvas import Pixels
+from vitkiln.data.render.device import Crops
 from vitkiln.utils.shared_buffers import pool_of
 from vitkiln.utils.storage.places import is_remote
 from vitkiln.utils.torch_internals import keep_freed_memory
@@ -22,13 +23,14 @@ from vitkiln.utils.torch_internals import keep_freed_memory
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """How batches get from the workers to the device. None of this changes what a batch shows."""
+    """How batches get from the workers to the device. Beyond rounding, none of this changes what a batch shows."""
 
     device: torch.device
     dtype: torch.dtype = torch.float32
     workers: int = 0
     start_method: str | None = None
     pin_memory: bool = True
+    render: str = "workers"
 
 
 def start_method_for(asked: str) -> str | None:
@@ -93,6 +95,6 @@ def _ready_to_send(result: Any) -> Any:
         return result
     lend = pool_of(os.getpid()).lend
     return {
-        name: value._replace(values=lend(value.values)) if isinstance(value, Pixels) else value
+        name: value._replace(values=lend(value.values)) if isinstance(value, Pixels | Crops) else value
         for name, value in result.items()
     }

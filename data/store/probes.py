@@ -12,6 +12,7 @@ import numpy as np
 from vitkiln.data.augment.views import Recipe, View, draw_view
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.render.canvas import Canvas, InputFormat, Normalisation
+from vitkiln.data.render.choice import probe_chart
 from vitkiln.data.render.frames import cut, resize
 from vitkiln.data.render.ops import apply_op
 from vitkiln.data.render.paint import Crop, paint
@@ -78,13 +79,6 @@ def find_drift(stored: dict[str, Any], fresh: dict[str, Any]) -> str | None:
         if gap > (VIEW_TOLERANCE if name.startswith("view") else STAGE_TOLERANCE):
             return f"{name} differs by {gap:.0f} levels"
     return None
-
-
-def probe_chart() -> Image:
-    """Return a smooth test image with a wide histogram, on which no operation magnifies a small difference much."""
-    y, x = np.mgrid[:72, :96]
-    waves = [np.sin(x / 7 + y / 19), np.sin(y / 6 - x / 23), np.sin(x / 11) * np.cos(y / 5)]
-    return np.asarray(np.stack(waves, axis=2) * 100 + 125.5, np.uint8)
 
 
 def _as_numbers(view: View) -> list[float]:

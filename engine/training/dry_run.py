@@ -22,13 +22,14 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader, TrainLoader
 from vitkiln.data.pack.cache import CachedImages
+from vitkiln.data.render.choice import why_not_on
 from vitkiln.engine.training.resume import find_checkpoint
 from vitkiln.engine.training.save_logits import save_missing_logits
 from vitkiln.engine.training.step_timer import SECONDS_TO_MEASURE, StepTimer, log_estimate
 from vitkiln.engine.training.trainer import Run, prepared_run
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, world_size
-from vitkiln.utils.errors import RunError, disk_size
+from vitkiln.utils.errors import RunError, disk_size, indented
 from vitkiln.utils.files import free_bytes, nearest_existing
 from vitkiln.utils.log import log
 from vitkiln.utils.metrics import Metrics
@@ -103,6 +104,8 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
                 seconds_a_step, wait = _time_steps(run, start, Path(scratch))
                 training += seconds_a_step * steps_an_epoch * (end - start)
                 waits.append(wait)
+        if len(waits) > 1:
+            _log_both_renderers(run, start, Path(scratch), (seconds_a_step, wait))
         evaluations = sum(run.loop.settings.evaluates(epoch) for epoch in range(first_epoch, total))
         evaluation = evaluations * max(from_all_ranks(_time_evaluation(run)))
         _log_traffic(state.loader, run.validation.loader)
@@ -142,6 +145,22 @@ def _time_steps(run: Run, start: float, scratch: Path) -> tuple[float, float]:
             loader.sampler.set_epoch(epoch, position)
             loop.train_epoch(metrics, after_step)
     return timer.seconds_a_step, timer.data_wait
+
+
+def _log_both_renderers(run: Run, start: float, scratch: Path, chosen: tuple[float, float]) -> None:
+    """Time the same steps with the renderer that the run does not use. `chosen` has the times of the one it does."""
+    loader = run.loop.state.loader
+    batches, times = loader.batches, {loader.rendered_by: chosen}
+    reasons = from_all_ranks("" if batches.on_device else why_not_on(loader.device, batches.interpolations))
+    if any(reasons):
+        log.info(f"DATA.RENDER device was not timed, because {max(reasons)}.")
+        return
+    batches.on_device = not batches.on_device
+    with loader.outliving_signals():  # New workers get the changed builder.
+        times[loader.rendered_by] = _time_steps(run, start, scratch)
+    batches.on_device = not batches.on_device
+    lines = [f"{way}: {1000 * seconds:.0f} ms, data wait {wait:.0%}" for way, (seconds, wait) in times.items()]
+    log.info(f"A step with each DATA.RENDER, of which this run takes the first:{indented(lines)}")
 
 
 def _time_evaluation(run: Run) -> float:

@@ -193,7 +193,9 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
         # Validation's workers idle for most of the run, and hold on to their shared memory.
         fewer_workers = with_values(config, {"DATA.NUM_WORKERS": max(min(workers, 4), workers // 3)})
         val_loader = build_eval_loader(fewer_workers, val_set, val_parts)
-        shared_memory = _check_shared_memory(loader, val_loader, preprocessing.shape, config.DATA.BATCH_SIZE)
+        shared_memory = _check_shared_memory(
+            loader, val_loader, preprocessing.shape, config.DATA.BATCH_SIZE, config.DATA.RENDER
+        )
         description = describe_run(resolved, task, loader, teacher.identity if teacher else {})
         description["starting_weights"] = starting_weights
         check_same_inputs(description, loader, val_loader, precision)
@@ -237,11 +239,21 @@ def _check_batches(loader: TrainLoader, task: Task, batch_size: int, global_batc
         )
 
 
-def _check_shared_memory(loader: TrainLoader, val_loader: EvalLoader, val_shape: Shape, batch_size: int) -> int:
-    smallest_step = min(loader.sampler.kinds, key=lambda kind: kind.size)  # It has the images of `BATCH_SIZE`.
-    return check_shared_memory(
-        [bytes_in_flight(loader, batch_size, smallest_step.shape), bytes_in_flight(val_loader, batch_size, val_shape)]
-    )
+def _check_shared_memory(loader: TrainLoader, val_loader: EvalLoader, val_shape: Shape, batch: int, render: str) -> int:
+    shape = min(loader.sampler.kinds, key=lambda kind: kind.size).shape  # That step has the images of `BATCH_SIZE`.
+
+    def check() -> int:
+        return check_shared_memory(
+            [bytes_in_flight(loader, batch, shape), bytes_in_flight(val_loader, batch, val_shape)]
+        )
+
+    if render == "auto" and loader.batches.on_device:
+        try:
+            return check()
+        except RunError as error:
+            log.warning(f"The workers render the batches after all, because crops take more room. {error}")
+            loader.batches.on_device = val_loader.batches.on_device = False
+    return check()
 
 
 def _build_model(

@@ -99,6 +99,7 @@ def test_a_gpu_run_follows_the_cpu_and_resumes(tinted_set, tmp_path, ranks, comp
         "DATA.NUM_WORKERS": 2,
     }
     for _ in ("whole", "resumed"):
-        launch(*run_args(tinted_set, tmp_path / "gpu", LEARNING, on_gpu), ranks=ranks)
+        printed = launch(*run_args(tinted_set, tmp_path / "gpu", LEARNING, on_gpu), ranks=ranks)
+        assert "Compiling failed" not in printed and "Batches are rendered on cuda" in printed
         assert_learns_alike(tmp_path / "gpu", tmp_path / "cpu")
         next(tmp_path.glob("gpu/*/*/ckpt_epoch_1.pth")).unlink()

@@ -40,6 +40,7 @@ OPTIONS = [
     {"TRAIN.EMA_DECAY": 0.9},
     {"TRAIN.ACCUMULATION_STEPS": 2, "DATA.BATCH_SIZE": 4},
     {"DATA.DECODED_CACHE": 48},
+    {"DATA.RENDER": "device"},
     {"TRAIN.FREEZE": "backbone", "TRAIN.FREEZE_EPOCHS": 1},
     {"TRAIN.SIZE_SCHEDULE": [0.7, 1]},
     {"TRAIN.LAYER_LR_DECAY": 0.8, "TRAIN.LR_SCALING": "sqrt"},

@@ -72,6 +72,7 @@ def steps_on_fake_gpu(config, monkeypatch):
     monkeypatch.setattr("vitkiln.data.build.default_device", lambda: CUDA)
     monkeypatch.setattr("torch.autograd.backward", backward)
     # These read values on purpose: at the start, after an error, at a log line, and at the end of an evaluation.
+    monkeypatch.setattr("vitkiln.data.render.choice.largest_difference", lambda _: 0)
     monkeypatch.setattr("vitkiln.engine.teacher.model.identity_of", lambda _: {})
     monkeypatch.setattr("vitkiln.engine.teacher.members._test_outputs", lambda *_: "")
     for module in ("training.loop", "inference.evaluate"):  # Reading the ids would hide a step's own error.
@@ -82,6 +83,7 @@ def steps_on_fake_gpu(config, monkeypatch):
 
     with FakeGpu(), prepared_run(config, CUDA, WeightsReader()) as run:
         state = run.loop.state
+        assert state.loader.rendered_by == config.DATA.RENDER.replace("auto", "device")
         # The model has been built for CUDA. The optimiser must not find one, or it would ask for its stream.
         monkeypatch.setattr("torch.accelerator.current_accelerator", lambda *_, **__: None)
         for layer in state.model.modules():
