@@ -160,7 +160,7 @@ class ImageDataset(Images):
         return len(self.source)
 
     def sample(self, index: int, needed: Wanted | None = None) -> Sample:
-        sample = self.decoded(index, self.label(index), lambda: self._read_for_decoding(index), needed)
+        sample = self.decoded(index, self.label(index), lambda: self._read_for_decoding(index, needed), needed)
         if sample.error or not len(self.source.index.captions):
             return sample
         return sample._replace(caption=with_retries(lambda: self.source.caption(index)))
@@ -179,7 +179,7 @@ class ImageDataset(Images):
     def label(self, index: int) -> Label:
         return self.target.label_at(self.group_labels, self.source.index, index)
 
-    def _read_for_decoding(self, index: int) -> Encoded:
+    def _read_for_decoding(self, index: int, needed: Wanted | None) -> Encoded:
         return self.source.read(index)
 
     def name(self, index: int) -> str:

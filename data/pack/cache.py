@@ -25,7 +25,8 @@ from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.loading.workers import LoaderOptions
 from vitkiln.data.pack import shards
 from vitkiln.data.pack.shards import ESTIMATED_FROM, Conversion, write_in_workers
-from vitkiln.data.sources.copies import Encoded, unreadable_copy
+from vitkiln.data.shapes import Wanted
+from vitkiln.data.sources.copies import PIXELS_HEADER, Encoded, spans_to_read, unreadable_copy
 from vitkiln.data.sources.identity import Identities, content_keys, id_and_checksum, with_ids
 from vitkiln.data.sources.reading import is_images_fault
 from vitkiln.utils.arrays import read_array, write_array
@@ -40,10 +41,40 @@ ENTRY = np.dtype([("key", "<u8"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<
 _PLACE = np.dtype([("shard", "<i4"), ("offset", "<u8"), ("size", "<u4"), ("sum", "<u8")])
 
 
+_BLOCK = 2048  # A copy is checked in blocks of this many bytes, so that a crop needs to read only its own rows.
+
+
 def checksum(stored: bytes) -> int:
     """Return the sum of the 64-bit words. It runs for every image that is loaded, and is far faster than a CRC."""
     words = np.frombuffer(stored, "<u8", len(stored) // 8)
     return (int(words.sum()) + int.from_bytes(stored[words.nbytes :], "little") + len(stored)) % 2**64
+
+
+def _sums_size(size: Any) -> Any:
+    return 8 * (size // _BLOCK + 2)
+
+
+def _with_sums(copy: bytes) -> tuple[bytes, int]:
+    """Return the copy after the running sums of its blocks, and the checksum of those sums and the copy's header."""
+    blocks = np.frombuffer(copy.ljust((len(copy) // _BLOCK + 1) * _BLOCK, b"\0"), "<u8").reshape(-1, _BLOCK // 8)
+    sums = bytes(8) + blocks.sum(1).cumsum().tobytes()
+    return sums + copy, checksum(sums + copy[: PIXELS_HEADER.size])
+
+
+def _read_checked(file: int, offset: int, size: int, expected: int, needed: Wanted | None) -> memoryview | None:
+    """Return a copy in which only the header and the needed rows are filled in, or None if any of that is damaged."""
+    start = _sums_size(size)
+    if checksum(head := os.pread(file, start + PIXELS_HEADER.size, offset)) != expected:
+        return None
+    words, sums = np.zeros((size // _BLOCK + 1, _BLOCK // 8), "<u8"), memoryview(head)[:start].cast("Q")
+    copy = words.data.cast("B")[:size]
+    copy[: PIXELS_HEADER.size] = head[start:]
+    for begin, end in spans_to_read(head[start:], size, needed):
+        first, last = begin // _BLOCK, (end - 1) // _BLOCK + 1
+        os.preadv(file, [copy[first * _BLOCK : last * _BLOCK]], offset + start + first * _BLOCK)
+        if int(words[first:last].sum()) != (sums[last] - sums[first]) % 2**64:
+            return None
+    return copy
 
 
 @dataclass(frozen=True)
@@ -74,7 +105,8 @@ def write_shard(folder: Path, decode: Decoder, job: tuple[Sequence[int], Identit
             stored, source = decode(image)
             if source != original["checksum"]:
                 raise DataError(f"{decode.dataset.name(image)} changed while this run was starting.")
-            entry["offset"], entry["size"], entry["sum"] = file.tell(), file.write(stored), checksum(stored)
+            entry["offset"], entry["size"], (summed, entry["sum"]) = file.tell(), len(stored), _with_sums(stored)
+            file.write(summed)
     _write_index(path, entries)
 
 
@@ -91,7 +123,8 @@ def _read_index(shard: Path) -> tuple[NDArray[Any], bool] | None:
     except (FileNotFoundError, DataError):
         return None
     entries, is_touched = np.frombuffer(contents[:-8], ENTRY), contents[-8:] != status.st_ctime_ns.to_bytes(8, "little")
-    return (entries, is_touched) if len(entries) and entries["size"].sum() == status.st_size else None
+    size = (entries["size"] + _sums_size(entries["size"])).sum()
+    return (entries, is_touched) if len(entries) and size == status.st_size else None
 
 
 class CachedImages(ImageDataset):
@@ -104,15 +137,17 @@ class CachedImages(ImageDataset):
     def fetching(self, ids: Sequence[int]) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def _read_for_decoding(self, index: int) -> Encoded:
+    def _read_for_decoding(self, index: int, needed: Wanted | None) -> Encoded:
         shard, offset, size, expected = self._places[index].item()
         with suppress(FileNotFoundError), open(self._paths[shard], "rb", 0) as file:
-            if checksum(stored := os.pread(file.fileno(), size, offset)) == expected:
-                return stored
+            if copy := _read_checked(file.fileno(), offset, size, expected, needed):
+                return copy
         stored, _ = self._decode(index)
-        if checksum(stored) == expected:  # Otherwise the source has changed too, and the next run's start sees to it.
+        summed, found = _with_sums(stored)
+        # Otherwise the source has changed too, and the next run's start sees to it.
+        if (len(stored), found) == (size, expected):
             with suppress(OSError), open(self._paths[shard], "r+b", 0) as file:
-                os.pwrite(file.fileno(), stored, offset)
+                os.pwrite(file.fileno(), summed, offset)
                 log.warning(f"The decoded cache was damaged in {self._paths[shard]}, and has been repaired there.")
         return stored
 
@@ -195,7 +230,7 @@ def _find(folder: Path, wanted: Identities, decode: Decoder) -> tuple[list[Path]
         if is_touched:
             cached = CachedImages(decode, paths, places)
             for image in images[is_live].tolist():
-                cached._read_for_decoding(image)  # That repairs it.
+                cached._read_for_decoding(image, None)  # That repairs it.
             _write_index(path, entries)
     return paths, places[firsts[of_image]]  # Copies share their pixels.
 

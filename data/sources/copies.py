@@ -97,6 +97,19 @@ def unreadable_copy(cause: str) -> bytes:
     return PIXELS_HEADER.pack(_PIXELS_START, _UNREADABLE, 0, 0, 1, 1, 0) + cause.encode(errors="replace")
 
 
+def spans_to_read(header: bytes, size: int, wanted: Wanted | None) -> list[tuple[int, int]]:
+    """Return where the bytes begin and end that `read_pixels` touches after the header, in a copy of that size."""
+    _, kind, height, width, full_height, full_width, _ = PIXELS_HEADER.unpack(header)
+    if kind == _UNREADABLE or not wanted:
+        return [(0, size)]
+    rows, start = wanted(full_width / full_height).box.pixels(height, width, least=1)[0], PIXELS_HEADER.size
+    if kind == _GREY:
+        return [(start + rows.start * width, start + rows.stop * width)]
+    top, bottom, width = rows.start // 2, (rows.stop + 1) // 2, width + width % 2
+    colour = start + (height + height % 2) * width
+    return [(start + 2 * top * width, start + 2 * bottom * width), (colour + top * width, colour + bottom * width)]
+
+
 def read_pixels(encoded: Encoded, wanted: Wanted | None) -> tuple[Image, tuple[int, int]]:
     """Return the wanted region, and the original's height and width. Only the region's bytes are touched."""
     _, kind, height, width, full_height, full_width, _ = PIXELS_HEADER.unpack_from(encoded)

@@ -1,5 +1,6 @@
 """Shards of pixels, from `pack --decoded` and in `DATA.DECODED_CACHE`."""
 
+import os
 import random
 import re
 import shutil
@@ -130,6 +131,28 @@ def test_damage_in_the_cache_changes_no_batch_and_is_repaired(small_set, tmp_pat
         assert_same([(batch.ids, batch.samples, batch.targets) for batch in loader], expected)
     assert_same(train_batches(small_set, CACHE), expected)
     assert zeroed.read_bytes() == good
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_the_cache_reads_and_checks_only_the_rows_of_a_crop(tmp_path, monkeypatch, caplog, grey):
+    root = write_folders(tmp_path / "data", train=1, classes="ab")
+    Image.fromarray(picture(0, 301, 257)).convert("L" if grey else "RGB").save(root / "train/a/a_000.jpg")
+    dataset = build_loader(tiny_config(root, {"DATA.DECODED_CACHE": 320, "DATA.BATCH_SIZE": 2}))[2].dataset
+    whole, read, preadv, rng = dataset[0][0], [], os.preadv, random.Random(0)
+    monkeypatch.setattr(os, "preadv", lambda *args: read.append(preadv(*args)))
+
+    def crop(box):
+        read.clear()
+        assert np.array_equal(dataset.sample(0, lambda _: Region(box, 1, 1)).image, cut(whole, box))
+        return sum(read)
+
+    for box in [Box(*(rng.random() / 2 for _ in range(4))) for _ in range(40)]:
+        assert crop(box) < (box.height + 0.08) * crop(Box())
+    with next(tmp_path.glob("cache/*/*.pixels")).open("r+b") as shard:
+        shard.seek(5000)  # In the first rows.
+        shard.write(b"damage")
+    assert crop(Box(top=0.5, height=0.5)) and "repaired" not in caplog.text
+    assert crop(Box(height=0.5)) and "repaired" in caplog.text
 
 
 def test_a_second_run_on_changed_data_does_not_end_the_first(tmp_path):
