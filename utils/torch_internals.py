@@ -32,14 +32,14 @@ def shared_bytes(count: int) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(storage)
 
 
-def keep_freed_memory() -> bool:
-    """Make malloc reuse blocks of up to 32 MB, and return whether it agreed.
+def keep_freed_memory(most: int = 32 << 20) -> bool:
+    """Make malloc keep up to `most` freed bytes, in blocks of up to 32 MB, and return whether it agreed.
 
-    By default glibc returns each decoded image's memory to the kernel, and faults it in again for the next image.
+    By default glibc returns each decoded image's or activation's memory to the kernel, and faults it in again.
     """
     if platform.libc_ver()[0] != "glibc":
         return False
-    return all(_LIBC.mallopt(option, 32 << 20) for option in (_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD))
+    return bool(_LIBC.mallopt(_M_MMAP_THRESHOLD, 32 << 20) and _LIBC.mallopt(_M_TRIM_THRESHOLD, most))
 
 
 def kill_workers(loader: DataLoader[Any]) -> None:

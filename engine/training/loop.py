@@ -41,7 +41,7 @@ from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.random import KeyedRng
 from vitkiln.utils.stopping import Stopped, StopRequests, StorageFailed, agree_on_failure
 from vitkiln.utils.storage.places import local_path
-from vitkiln.utils.torch_internals import step_unless
+from vitkiln.utils.torch_internals import keep_freed_memory, step_unless
 from vitkiln.utils.user_code import user_code
 
 
@@ -132,6 +132,8 @@ class Loop:
         self.settings = settings
         self.state, self.scheduler, self.precision, self.teacher = state, scheduler, precision, teacher
         self._advice, self._freezer = advice, Freezer(settings.freezing, state.model)
+        if precision.device.type == "cpu":
+            keep_freed_memory(2**31 - 1)  # Each step needs the same activations again.
         is_compiled = compiles(settings.compile, state.model, precision.device)
         self._compiled = CompiledBlocks(state.model).installed if is_compiled else nullcontext
         self._freezer.set_epoch(state.epoch)
