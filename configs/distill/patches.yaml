@@ -4,5 +4,4 @@ BASE: any_images.yaml
 TAG: patches
 DISTILL:
   TEACHER: transformers:facebook/dinov2-small
-  TARGET: [embedding, patches]
   SAVE_MISSING: true
