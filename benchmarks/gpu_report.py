@@ -19,7 +19,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 REPORT = Path("output/gpu_report.txt")
-SECONDS_OF_TESTS, SECONDS_IN_ALL = 280, 460
+SECONDS_OF_TESTS, SECONDS_IN_ALL = 300, 1200
 
 
 def run_until(deadline: float, *command: str) -> tuple[str, int | None]:
@@ -74,7 +74,7 @@ def main() -> None:
             report.write(f"\n# {title}: {ending}\n\n{printed}\n")
         print(f"{title}: {ending}", flush=True)
         statuses.append(status)
-    print(f"The report is {REPORT}")
+    print(f"The report is {REPORT}. It ends with:", *printed.splitlines()[-3:], sep="\n")
     # The speeds that were measured in time are still of use, but a test that has not run proves nothing.
     sys.exit(statuses[0] != 0 or bool(statuses[1]))
 

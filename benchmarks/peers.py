@@ -57,6 +57,7 @@ def timms(job: Job) -> Any:
     common: dict[str, Any] = {
         "batch_size": job.batch,
         "num_workers": job.workers,
+        "persistent_workers": job.workers > 0,
         "is_training": job.trains,
         "interpolation": "bicubic",
     }
@@ -131,7 +132,7 @@ class Dali:
             yield self._mixup(self._erase(images), labels[:, 0].long())
 
 
-def ffcvs(job: Job, images: Any, file: Path) -> Any:
+def ffcvs(job: Job, images: Any, file: Path, normalises: bool = True) -> Any:
     """FFCV's random resized crop, flip and normalisation, from a file of the raw pixels of `images`."""
     from ffcv import DatasetWriter, Loader, fields, transforms
     from ffcv.fields import decoders
@@ -143,7 +144,7 @@ def ffcvs(job: Job, images: Any, file: Path) -> Any:
     image_steps = [
         decoders.RandomResizedCropRGBImageDecoder((job.size, job.size)),
         transforms.RandomHorizontalFlip(),
-        transforms.NormalizeImage(mean, std, np.float32),
+        *[transforms.NormalizeImage(mean, std, np.float32)] * normalises,
         transforms.ToTensor(),
     ]
     pipelines = {"image": image_steps, "label": [decoders.IntDecoder(), transforms.ToTensor()]}

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from scipy.stats import ttest_ind
 
 import vitkiln.main
 
@@ -74,6 +75,14 @@ def seeded(seed: int) -> dict[str, int]:
 
 def mean_and_each(scores: Sequence[float]) -> str:
     return f"{statistics.mean(scores):.1f} ({', '.join(f'{score:.1f}' for score in scores)})"
+
+
+def difference(scores: Sequence[float], others: Sequence[float]) -> str:
+    """Return the difference of the means, with Welch's 95% interval."""
+    if scores is others:
+        return ""
+    low, high = ttest_ind(scores, others, equal_var=False).confidence_interval()
+    return f"{(low + high) / 2:+.1f} ({low:+.1f} to {high:+.1f})"
 
 
 def subset(data: Path, target: Path, train: Sequence[int], val: int) -> Path:

@@ -70,7 +70,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
             part.set_epoch(epoch)
 
 
-def rate_of_epoch(loader: Any, epoch: int, seconds: float = 2.0) -> float:
+def rate_of_epoch(loader: Any, epoch: int, seconds: float = 2.0, workers_only: bool = False) -> float:
     """Images for each CPU second of all processes: from an epoch's second batch on, for `seconds` or to its end.
 
     `loader` may also be a function that makes one. Epoch 0 only warms up, so it is cut short.
@@ -78,22 +78,22 @@ def rate_of_epoch(loader: Any, epoch: int, seconds: float = 2.0) -> float:
     set_epoch(loader, 2 * epoch)  # Never the next epoch: what was read ahead of it between turns would count as free.
     batches = iter(loader() if callable(loader) else loader)
     next(batches), next(batches)
-    images, start, used = 0, time.perf_counter(), cpu_seconds()
+    images, start, used = 0, time.perf_counter(), cpu_seconds(workers_only)
     for count, batch in enumerate(batches, 1):
         images += len(batch["ids"] if isinstance(batch, dict) else tuple(batch)[1])
         # Two workers deliver their batches together, so stop after an even number.
         if count % 2 == 0 and (not epoch or time.perf_counter() - start > seconds):
             break
-    rate = images / (cpu_seconds() - used)
+    rate = images / (cpu_seconds(workers_only) - used)
     del batches
     torch.set_num_threads(1)  # FFCV raises it for the whole process, and the next loader would pay for that.
     _wait_until_idle()
     return rate
 
 
-def cpu_seconds() -> float:
-    """Of this process and its descendants, including those that have ended."""
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+def cpu_seconds(workers_only: bool = False) -> float:
+    """Of this process and its descendants, including those that have ended. Or only of its running descendants."""
+    family = [psutil.Process()] * (not workers_only) + psutil.Process().children(recursive=True)
     return float(sum(sum(process.cpu_times()[:4]) for process in family if process.is_running()))
 
 

@@ -1,6 +1,7 @@
 """`make gpu` must end in time, and leave its report whatever happens."""
 
 import ast
+import re
 import sys
 import time
 from contextlib import suppress
@@ -53,14 +54,16 @@ def test_the_report_says_how_each_part_ended(tmp_path, monkeypatch, statuses, fa
 @pytest.mark.parametrize("is_imagenet", [False, True])
 def test_the_speed_part_runs_with_and_without_photos(monkeypatch, capsys, request, is_imagenet):
     photos = [str(request.getfixturevalue("photos"))] if is_imagenet else []
-    case = training.Case(training.NAFLEX, 16, 4, (16,), training.SMALL | training.DECODED)
+    variants = {"All": training.DEVICE["The device renders"] | training.DECODED["Decoded cache"]}
+    case = training.Case(training.NAFLEX, 16, 4, (16,), training.SMALL, variants)
     monkeypatch.setattr(training, "ON_CPU", {"Small": case})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(sys, "argv", ["training.py", *photos, "--rounds", "1", "--workers", "1"])
     monkeypatch.setenv("VITKILN_CACHE", "")  # The benchmark sets its own, and this puts the tests' back afterwards.
     training.main()
-    cells = capsys.readouterr().out.splitlines()[-1].split(" | ")
-    assert cells[0] == "| Small" and cells[2].endswith("%") and float(cells[-1].strip("| ")) > 0
+    *_, row, _, _, conclusion = capsys.readouterr().out.splitlines()
+    assert row.startswith("| Small | All | ") and float(row.split("|")[-2]) > 0
+    assert re.fullmatch(r"Small: \d+ images a second, with [12] cores", conclusion)
 
 
 def test_a_benchmark_finds_the_checkout_before_it_imports_from_it():
