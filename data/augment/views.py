@@ -216,6 +216,8 @@ def draw_kept_tokens(seed: int, epoch: int, position: int, count: int, kept: int
     A patch stays at its own index if it can, and later ones fill the gaps. A model that ignores the coordinates, as
     timm's does by default, then misplaces only those.
     """
+    if count == kept:
+        return np.arange(kept)
     chosen = np.append(KeyedRng("tokens", seed, epoch, position).permutation(count - 1)[: kept - 1], count - 1)
     patches, is_gap = np.arange(kept), np.ones(kept, bool)
     is_gap[chosen[chosen < kept]] = False

@@ -113,9 +113,9 @@ class Canvas:
         self._batch_shape = (count, *(sides or frame_size(shape, 1)), len(self.normalisation.mean))
         self._allocate = allocate
         self._sizes = np.empty((count, 2), np.int64)
+        self._places: dict[int, tuple[int, int, int]] = {}
         self._kept: dict[int, NDArray[np.int64]] = {}
-        self._erased: list[Image] = []
-        self._fills: list[Image] = []
+        self._erasures: dict[int, Callable[[], tuple[Image, Image]]] = {}
 
     @cached_property
     def _values(self) -> Any:
@@ -124,11 +124,15 @@ class Canvas:
     def draw(self, first_slot: int, frames: Sequence[Frame]) -> None:
         """Add one frame, or a pair that may be mixed."""
         for slot, frame in enumerate(frames, first_slot):
-            self._sizes[slot] = frame.size
-            if isinstance(self.shape, Patches) and self.shape.kept:
-                patches = math.prod(frame.size) // self._patch_size**2
-                self._kept[slot] = draw_kept_tokens(*frame.view.place, patches, self.shape.kept)
+            self._sizes[slot], self._places[slot] = frame.size, frame.view.place
         self._draw(first_slot, frames)
+
+    def _kept_in(self, slot: int) -> NDArray[np.int64] | None:
+        """Return the patches that the slot keeps, counted row by row, if it drops any."""
+        if slot not in self._kept and isinstance(self.shape, Patches) and self.shape.kept:
+            count = int(self._sizes[slot].prod()) // self._patch_size**2
+            self._kept[slot] = draw_kept_tokens(*self._places[slot], count, self.shape.kept)
+        return self._kept.get(slot)
 
     def _draw(self, first_slot: int, frames: Sequence[Frame]) -> None:
         self._render(first_slot, frames, self._values.numpy()[first_slot:])
@@ -142,7 +146,7 @@ class Canvas:
                 pixels = to_grey(pixels)[..., None]
             if not isinstance(self.shape, Patches):
                 out[:] = pixels
-            elif (kept := self._kept.get(first_slot + index)) is None:
+            elif (kept := self._kept_in(first_slot + index)) is None:
                 write_patches(pixels, out)
             else:
                 side = self._patch_size
@@ -150,16 +154,22 @@ class Canvas:
                 rows, columns = np.divmod(kept, patches.shape[2])
                 out[:] = patches[rows, :, columns]
 
-    def erase(self, slot: int, offsets: Image, fills: Image) -> None:
-        """Note pixels for the prefetcher to erase. `offsets` count those of the whole frame, dropped patches too."""
-        if (kept := self._kept.get(slot)) is not None:
+    def erase(self, slot: int, pixels: Callable[[], tuple[Image, Image]]) -> None:
+        """Note what the prefetcher must erase. `pixels` gives their offsets in the whole frame, and their fills.
+
+        It is called at the end, since such small work is several times slower between decodes, with cold CPU caches.
+        """
+        self._erasures[slot] = pixels
+
+    def _erased_in(self, slot: int) -> tuple[Image, Image]:
+        offsets, fills = self._erasures[slot]()
+        if (kept := self._kept_in(slot)) is not None:
             per_patch = self._patch_size**2
-            new_index = np.full(kept.max() + 1, -1)
-            new_index[kept] = np.arange(len(kept))
-            patch = new_index[offsets // per_patch]
-            offsets, fills = (patch * per_patch + offsets % per_patch)[patch >= 0], fills[patch >= 0]
-        self._erased.append(offsets + slot * math.prod(self._batch_shape[1:-1]))
-        self._fills.append(fills)
+            moves = np.full(kept.max() + 1, -(1 << 40))  # How far each patch has moved. A dropped one is gone.
+            moves[kept] = (np.arange(len(kept)) - kept) * per_patch
+            offsets = offsets + moves[offsets // per_patch]
+            offsets, fills = offsets[offsets >= 0], fills[offsets >= 0]
+        return offsets + slot * math.prod(self._batch_shape[1:-1]), fills
 
     def finish(self) -> Pixels:
         return self._described(self._values)
@@ -169,13 +179,14 @@ class Canvas:
         if isinstance(self.shape, Patches):
             grids = self._sizes // self._patch_size
             if self.shape.kept:
-                kept = np.stack([self._kept[slot] for slot in range(len(grids))])
+                kept = np.array([self._kept_in(slot) for slot in range(len(grids))])
                 coord, valid = np.stack(np.divmod(kept, grids[:, 1:]), axis=-1), np.ones(kept.shape, bool)
                 pixels = pixels._replace(patch_grid=grids)
             else:
                 coord, valid = patch_positions(grids, self.shape.seq_len)
             pixels = pixels._replace(patch_coord=coord, patch_valid=valid, flat=self.shape.flat)
-        if self._erased:
-            erased = np.concatenate(self._erased, dtype=np.int32 if math.prod(self._batch_shape) < 2**31 else np.int64)
-            pixels = pixels._replace(erased=erased, fills=np.concatenate(self._fills, dtype=np.int16))
+        if self._erasures:
+            offsets, fills = zip(*map(self._erased_in, self._erasures), strict=True)
+            erased = np.concatenate(offsets, dtype=np.int32 if math.prod(self._batch_shape) < 2**31 else np.int64)
+            pixels = pixels._replace(erased=erased, fills=np.concatenate(fills, dtype=np.int16))
         return pixels

@@ -6,7 +6,7 @@ The fill is looked up in a fixed table of normal noise, so it replays exactly an
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -86,7 +86,8 @@ def paint(canvas: Canvas, slot: int, crops: Sequence[Crop], recipe: Recipe) -> l
     canvas.draw(slot, frames)
     for index, frame in enumerate(frames, slot):
         if frame.view.erase and recipe.erasing:
-            canvas.erase(index, *erased_pixels(frame.view.erase, recipe.erasing.mode, *frame.size, canvas.shape))
+            mode = recipe.erasing.mode
+            canvas.erase(index, partial(erased_pixels, frame.view.erase, mode, *frame.size, canvas.shape))
     return list(map(own_share, frames))
 
 
