@@ -11,7 +11,7 @@ from torch import nn
 
 from vitkiln.models.timm_models import is_timms
 from vitkiln.utils.log import log
-from vitkiln.utils.torch_internals import compile_error, prepare_to_compile
+from vitkiln.utils.torch_internals import compile_error, has_hooks, prepare_to_compile
 
 
 def compiles(asked: bool | str, model: nn.Module, device: torch.device) -> bool:
@@ -33,12 +33,13 @@ class CompiledBlocks:
 
     def __init__(self, model: nn.Module) -> None:
         prepare_to_compile()
-        self._has_failed, self._working = False, set[nn.Module]()
+        self._has_failed, self._working, self._hooked = False, set[nn.Module](), set[nn.Module]()
+        blocks = [block for block in blocks_of(model) or [model] if "forward" not in vars(block)]
+        self._layers = {block: list(block.modules())[1:] for block in blocks}
         self._forwards: dict[nn.Module, Callable[..., Any]] = {
             # A run has few batch shapes, and a graph for each is faster than one graph for any shape.
             block: partial(self._run, block, block.forward, torch.compile(block.forward, dynamic=False))
-            for block in blocks_of(model) or [model]
-            if "forward" not in vars(block)
+            for block in blocks
         }
         self._drop_paths: list[Any] = [
             layer for layer in model.modules() if type(layer) is DropPath and layer.drop_prob and layer.scale_by_keep
@@ -67,8 +68,10 @@ class CompiledBlocks:
                 del layer.keep
 
     def _run(self, block: nn.Module, eager: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # A block that has run compiled stays so, since activation checkpointing must run it the same way again.
-        if self._has_failed and block not in self._working:
+        if any(map(has_hooks, self._layers[block])):  # torch would give it another block's graph, without the hooks.
+            self._hooked.add(block)
+        # A block stays as it has run, since activation checkpointing must run it the same way again.
+        if block in self._hooked or (self._has_failed and block not in self._working):
             return eager(*args, **kwargs)
         try:
             result = compiled(*args, **kwargs)

@@ -74,6 +74,12 @@ def prepare_to_compile() -> None:
     autograd_config.force_non_lazy_backward_lowering = True
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
 def compile_error() -> type[Exception]:
     """Return the class of all that `torch.compile` raises when it cannot compile."""
     return torch._dynamo.exc.TorchDynamoException

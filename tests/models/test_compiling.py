@@ -49,6 +49,15 @@ def test_an_online_teacher_is_compiled_too(small_set, tmp_path, graphs):
     assert len(graphs) > 1
 
 
+def test_a_hook_inside_one_block_is_called(graphs):
+    model, seen = build_model(tiny_config("", {"MODEL.DROP_PATH_RATE": 0})), []
+    with CompiledBlocks(model).installed():
+        for step in range(3):
+            with model.blocks[1].mlp.register_forward_hook(lambda *_, step=step: seen.append(step)):
+                model(torch.zeros(2, 3, 48, 48))
+    assert seen == [0, 1, 2] and len(graphs) == 1
+
+
 def test_drop_path_keeps_its_rate_and_scale_and_the_model_is_plain_afterwards(graphs):
     model = build_model(tiny_config("", {"MODEL.DROP_PATH_RATE": 0.25}))
     with CompiledBlocks(model).installed():
