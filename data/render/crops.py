@@ -31,9 +31,18 @@ def _longest_side(shape: Patches) -> int:
     return LONGEST_FRAME * math.ceil(math.sqrt(shape.seq_len)) * shape.patch_size
 
 
+def _longest_crop(shapes: Sequence[Shape]) -> list[int]:
+    return [LONGEST_CROP * max(sides) for sides in zip(*(frame_size(shape, 1) for shape in shapes), strict=True)]
+
+
+def _margin(shapes: Sequence[Shape]) -> int:
+    """Return the bytes after the last crop. The device reads each row as if it were the widest."""
+    return 3 * (max(_longest_crop(shapes)) + 4)
+
+
 def buffer_bytes(count: int, shapes: Sequence[Shape]) -> int:
     sizes = list(map(_most_bytes, shapes))
-    return count * (sum(sizes) + int(_SPARE * max(sizes)))
+    return count * (sum(sizes) + int(_SPARE * max(sizes))) + _margin(shapes)
 
 
 class _Copy(NamedTuple):
@@ -55,10 +64,8 @@ class CropBuffer:
         """`shares_images` says that several views show one image, which is then sent whole."""
         self._tensor = empty_uint8(buffer_bytes(count, shapes), allocate=allocate)
         self._bytes, self._used = self._tensor.numpy(), 0
-        self._spare = len(self._bytes) - count * sum(map(_most_bytes, shapes))
-        self._limits: list[int] = [
-            LONGEST_CROP * max(sides) for sides in zip(*(frame_size(each, 1) for each in shapes), strict=True)
-        ]
+        self._limits, self._margin = _longest_crop(shapes), _margin(shapes)
+        self._spare = len(self._bytes) - count * sum(map(_most_bytes, shapes)) - self._margin
         self._shares_images = shares_images
         self._recent: list[tuple[Image, tuple[range, range], _Copy]] = []
 
@@ -106,7 +113,7 @@ class CropBuffer:
         return offset
 
     def finish(self, renderings: dict[str, Pixels]) -> Crops:
-        return Crops(self._tensor[: self._used], *pack(renderings))
+        return Crops(self._tensor[: self._used + self._margin], *pack(renderings))
 
 
 def _needed(axis: Axis) -> range:

@@ -123,22 +123,17 @@ def _axis(source: Source, base: int, number: int) -> tuple[float, ...]:
 
 def render(crops: Crops, move: Callable[[Any], torch.Tensor]) -> dict[str, Pixels]:
     """Return each rendering as a worker would have sent it, but on the device to which `move` copies."""
-    numbers = move(crops.numbers)
+    values, numbers = move(crops.values), move(crops.numbers)
 
     def unpacked(leaf: Any) -> Any:
         if not isinstance(leaf, _Packed):
             return leaf
         return numbers[leaf.offset : leaf.offset + leaf.size].view(getattr(torch, leaf.dtype)).view(leaf.shape)
 
-    renderings: dict[str, Pixels] = tree_map(unpacked, crops.renderings)
-    plans: list[Any] = [pixels.values for pixels in renderings.values()]
-    # Each row is read as if it were the widest, so the last needs room after it.
-    room = 3 * max(part.widest for plan in plans for part in plan.parts)
-    values = numbers.new_empty(len(crops.values) + room)
-    values[:-room].copy_(crops.values, non_blocking=True)
+    renderings: dict[str, Any] = tree_map(unpacked, crops.renderings)
     return {
-        name: pixels._replace(values=_rendered(values, plan, pixels.patch_coord))
-        for (name, pixels), plan in zip(renderings.items(), plans, strict=True)
+        name: pixels._replace(values=_rendered(values, pixels.values, pixels.patch_coord))
+        for name, pixels in renderings.items()
     }
 
 

@@ -97,7 +97,7 @@ def test_unreadable_images_and_autocast_and_parts_of_a_batch(tmp_path, monkeypat
 
 
 def bytes_sent(loader):
-    return sum(len(fields["samples"].values) for fields in loader.loader)
+    return sum(len(fields["samples"].values) - 3 * (3 * 64 + 4) for fields in loader.loader)  # Less the margin.
 
 
 def test_a_teacher_and_repeated_views_take_the_same_copy(small_set):
