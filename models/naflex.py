@@ -76,14 +76,15 @@ def adapt_naflex(model: nn.Module, fills: bool, drops_tokens: bool) -> None:
     for module in model.modules():
         if not isinstance(module, NaFlexVit):
             continue
-        if module.rope is not None and (fills or drops_tokens):
-            key = "TOKEN_DROP" if drops_tokens else "FILL"
-            raise ModelError(f"DATA.NAFLEX.{key}: timm's rotary positions ignore which tokens were dropped.")
+        embeds = module.embeds
         if type(module) is NaFlexVit:
             module.__class__ = MasklessNaFlexVit
-        embeds = module.embeds
         if type(embeds) is NaFlexEmbeds and _resamples_as_usual(embeds):
             embeds.__class__ = MatrixPositions
         # Of timm's own ways, only this one heeds the coordinates. Stored runs with dropped tokens learned its values.
-        if drops_tokens or (fills and type(embeds) is not MatrixPositions):
-            embeds.pos_embed_use_grid_sample = True
+        embeds.pos_embed_use_grid_sample |= drops_tokens
+        if module.rope is not None and (fills or drops_tokens):
+            key = "TOKEN_DROP" if drops_tokens else "FILL"
+            raise ModelError(f"DATA.NAFLEX.{key}: timm's rotary positions ignore which tokens were dropped.")
+        if fills and not (type(embeds) is MatrixPositions or embeds.pos_embed_use_grid_sample):
+            raise ModelError("DATA.NAFLEX.FILL: this model's positions need timm's argument pos_embed_use_grid_sample.")

@@ -150,6 +150,7 @@ def _architecture(spec: ModelSpec) -> tuple[str, Arguments]:
             "use_key_only_attn_mask": True,
             "pos_embed_grid_size": tuple(sizes["pos_grid"]),
             "pos_embed_antialias": False,
+            "pos_embed_use_grid_sample": spec.drops_tokens,
         }
     if spec.type == "clip_vit_large14_224":
         # TinyViT's teacher. Its projection and head are two linear maps in a row, which load as one.

@@ -91,6 +91,8 @@ def test_a_recipe_fills_only_for_its_own_model(small_set):
     assert not any(map(fills, [by_name, {"MODEL.FACTORY": "mine:build"}, {"MODEL.TIMM.ARGS.rope_type": "axial"}]))
     with pytest.raises(ModelError, match="FILL: timm's rotary positions"):
         adapt_naflex(timms(rope_type="axial"), fills=True, drops_tokens=False)
+    with pytest.raises(ModelError, match="need timm's argument pos_embed_use_grid_sample"):
+        adapt_naflex(timms(pos_embed_align_corners=True), fills=True, drops_tokens=False)
 
 
 def test_a_run_from_before_the_key_goes_on_with_its_padding(small_set, tmp_path):

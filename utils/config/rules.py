@@ -57,8 +57,9 @@ def fill_dependent_defaults(values: Values, given: Mapping[str, Setting]) -> Non
         values["AUG.CROP_FOLLOWS_ASPECT"] = True
 
     if (fill := given.get("DATA.NAFLEX.FILL")) and fill.layer == Layer.RECIPE:
-        # A recipe speaks for its own model. Another, or one with rotary positions, may need whole grids.
-        values["DATA.NAFLEX.FILL"] &= model_type == "naflexvit" and "rope_type" not in values["MODEL.TIMM.ARGS"]
+        # A recipe speaks for its own model. Another, or one with other positions, may need whole grids.
+        has_other_positions = any(name.startswith(("rope", "pos_embed")) for name in values["MODEL.TIMM.ARGS"])
+        values["DATA.NAFLEX.FILL"] &= model_type == "naflexvit" and not has_other_positions
     # In each of these pairs, setting one key sets the other too.
     for pair in ((f"MODEL.{model_type.upper()}.IN_CHANS", "DATA.IN_CHANS"), ("TEXT.MODEL", "TEXT.TOKENIZER")):
         for follower, leader in (pair, pair[::-1]):
