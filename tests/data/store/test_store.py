@@ -82,8 +82,8 @@ def test_an_image_replaced_in_a_large_set_is_refused_when_it_is_used(saved, monk
 
 def test_drift_is_noticed_and_one_level_is_tolerated(original, monkeypatch):
     def nudged(function):
-        def call(*args):
-            image = function(*args)
+        def call(*args, **kwargs):
+            image = function(*args, **kwargs)
             return (image + np.random.default_rng(0).integers(-1, 2, image.shape)).clip(0, 255).astype(np.uint8)
 
         return call
