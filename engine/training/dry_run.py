@@ -104,10 +104,10 @@ def dry_run(config: CfgNode, device: torch.device, reader: WeightsReader) -> Non
                 seconds_a_step, wait = _time_steps(run, start, Path(scratch))
                 training += seconds_a_step * steps_an_epoch * (end - start)
                 waits.append(wait)
-        if len(waits) > 1:
-            _log_both_renderers(run, start, Path(scratch), (seconds_a_step, wait))
         evaluations = sum(run.loop.settings.evaluates(epoch) for epoch in range(first_epoch, total))
         evaluation = evaluations * max(from_all_ranks(_time_evaluation(run)))
+        if len(waits) > 1:
+            _log_both_renderers(run, start, Path(scratch), (seconds_a_step, wait))
         _log_traffic(state.loader, run.validation.loader)
         with tempfile.TemporaryFile() as file:  # It has no name, so even a kill leaves nothing of it.
             torch.save(state.state_dict() | run.description, file)
