@@ -1,20 +1,21 @@
-"""Does our augmentation train as well as timm's? A small model from scratch, by both of our renderers and by timm.
+"""Does our augmentation train as well as timm's? A small model from scratch, through both trainers.
 
 python benchmarks/quality.py FLOWERS    # a folder with train/ and val/, of class folders
 """
 
 import argparse
+import statistics
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from scipy.stats import ttest_ind
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
-from functools import partial
-
-from benchmarks.runs import difference, mean_and_each
+from benchmarks.fine_tuning import top1
 from benchmarks.timm_trainer import RECIPES
-from benchmarks.trainers import with_timm, with_vitkiln
+from benchmarks.trainers import Result, with_timm, with_vitkiln
 
 MODEL, THEIRS = "test_resnet", RECIPES["scratch"]
 # The default augmentation, with timm's optimiser and schedule. Our rates are for a batch of 512, and this one has 32.
@@ -38,23 +39,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("flowers", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("output/quality"))
     args = parser.parse_args()
 
-    def run(name: str, seed: int) -> float:
-        if name == "timm":
-            return with_timm(args.flowers, MODEL, "scratch", seed, False, args.output).top1
-        settings = SETTINGS | {"DATA.RENDER": name}
-        return with_vitkiln(args.flowers, MODEL, "timm/resnet18.yaml", seed, False, args.output, settings).top1
+    def run(is_ours: bool, seed: int) -> Result:
+        if is_ours:
+            return with_vitkiln(args.flowers, MODEL, "timm/resnet18.yaml", seed, False, args.output, SETTINGS)
+        return with_timm(args.flowers, MODEL, "scratch", seed, False, args.output)
 
-    print("| Trainer | Top-1, mean and each seed | Difference from the workers' |\n|---|---|---|")
-    with ThreadPoolExecutor(args.jobs) as pool:
-        runs = {name: pool.map(partial(run, name), range(args.seeds)) for name in ("workers", "device", "timm")}
-        scores = {}
-        for name, results in runs.items():
-            scores[name] = own = list(results)
-            print(f"| {name} | {mean_and_each(own)} | {difference(own, scores['workers'])} |", flush=True)
+    with ThreadPoolExecutor(2) as pool:
+        runs = [[pool.submit(run, is_ours, seed) for seed in range(args.seeds)] for is_ours in (False, True)]
+    theirs, ours = ([each.result() for each in side] for side in runs)
+    print("| Trainer | Top-1 | CPU s |\n|---|---|---|")
+    for name, side in (("vitkiln", ours), ("timm", theirs)):
+        print(f"| {name} | {top1(side)} | {statistics.mean(each.cpu_seconds for each in side):.0f} |")
+    scores = [[each.top1 for each in side] for side in (ours, theirs)]
+    low, high = ttest_ind(*scores, equal_var=False).confidence_interval()
+    print(f"\nThe difference is {(low + high) / 2:+.1f} points, with Welch's 95% interval {low:+.1f} to {high:+.1f}.")
 
 
 if __name__ == "__main__":
