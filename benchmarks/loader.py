@@ -63,9 +63,10 @@ def contenders(work: str, job: Job) -> dict[str, Any]:
 
     seq_lens = (128, 256, 576) if work == NAFLEX else ()
     job = replace(job, trains=work != EVALUATION, seq_lens=seq_lens, only_crops_and_flips=work == CROP_AND_FLIP)
-    loaders = {"vitkiln": ours(job)}
+    padded = {"DATA.NAFLEX.FILL": False}  # As timm's batches are.
+    loaders = {"vitkiln": ours(job, padded)}
     if job.trains:
-        loaders["vitkiln, decoded"] = decoded = ours(job, {"DATA.DECODED_CACHE": 320})
+        loaders["vitkiln, decoded"] = decoded = ours(job, padded | {"DATA.DECODED_CACHE": 320})
     if work == FIXED:
         shrunk = job.root.with_name("shrunk")
         packing = ["pack", "--cfg", "vit_naflex.yaml", "--data-path", str(job.root), "--to", str(shrunk)]

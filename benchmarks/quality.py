@@ -9,11 +9,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scipy.stats import ttest_ind
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # So that it also runs as a plain script.
 
 from benchmarks.fine_tuning import top1
+from benchmarks.runs import difference
 from benchmarks.timm_trainer import RECIPES
 from benchmarks.trainers import Result, with_timm, with_vitkiln
 
@@ -54,8 +53,7 @@ def main() -> None:
     for name, side in (("vitkiln", ours), ("timm", theirs)):
         print(f"| {name} | {top1(side)} | {statistics.mean(each.cpu_seconds for each in side):.0f} |")
     scores = [[each.top1 for each in side] for side in (ours, theirs)]
-    low, high = ttest_ind(*scores, equal_var=False).confidence_interval()
-    print(f"\nThe difference is {(low + high) / 2:+.1f} points, with Welch's 95% interval {low:+.1f} to {high:+.1f}.")
+    print(f"\nThe difference, with Welch's 95% interval: {difference(*scores)}")
 
 
 if __name__ == "__main__":
