@@ -31,7 +31,7 @@ from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.distributed import from_all_ranks, from_first_rank, world_size
 from vitkiln.utils.errors import RunError, disk_size, indented
 from vitkiln.utils.files import free_bytes, nearest_existing
-from vitkiln.utils.log import log
+from vitkiln.utils.log import log, muted
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.storage.files import merged_runs
 from vitkiln.utils.storage.places import cache_limit, local_path
@@ -156,7 +156,7 @@ def _log_both_renderers(run: Run, start: float, scratch: Path, chosen: tuple[flo
         log.info(f"DATA.RENDER device was not timed, because {max(reasons)}.")
         return
     batches.on_device = not batches.on_device
-    with loader.outliving_signals():  # New workers get the changed builder.
+    with loader.outliving_signals(), muted():  # New workers get the changed builder. Advice would not be for the run.
         times[loader.rendered_by] = _time_steps(run, start, scratch)
     batches.on_device = not batches.on_device
     lines = [f"{way}: {1000 * seconds:.0f} ms, data wait {wait:.0%}" for way, (seconds, wait) in times.items()]
