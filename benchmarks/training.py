@@ -71,7 +71,6 @@ ON_GPU = {
 }
 ON_CPU = {
     "NaFlex ViT-S at 128": Case(NAFLEX, 24, 8, (128,), {}, AS_SHIPPED),
-    "NaFlex ViT-S at 576": Case(NAFLEX, 8, 8, (576,), {}, AS_SHIPPED),
     "TinyViT-5M": Case(TINY_VIT, 16, 8, (), {}, AS_SHIPPED),
     "Fine-tuning ViT-Tiny": Case("finetune.yaml", 32, 16, (), VIT_TINY, AS_SHIPPED),
     "One-block ViT": Case(NAFLEX, 1024, 32, (), SMALL, AS_SHIPPED | DECODED),
