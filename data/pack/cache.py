@@ -55,7 +55,7 @@ def _sums_size(size: Any) -> Any:
 
 
 def _with_sums(copy: bytes) -> tuple[bytes, int]:
-    """Return the copy after the running sums of its blocks, and the checksum of those sums and the copy's header."""
+    """Return the bytes to store, which are running sums of blocks and then the copy, and their index's checksum."""
     blocks = np.frombuffer(copy.ljust((len(copy) // _BLOCK + 1) * _BLOCK, b"\0"), "<u8").reshape(-1, _BLOCK // 8)
     sums = bytes(8) + blocks.sum(1).cumsum().tobytes()
     return sums + copy, checksum(sums + copy[: PIXELS_HEADER.size])
@@ -144,7 +144,7 @@ class CachedImages(ImageDataset):
                 return copy
         stored, _ = self._decode(index)
         summed, found = _with_sums(stored)
-        # Otherwise the source has changed too, and the next run's start sees to it.
+        # If these differ, the source has changed too, and the next run's start renews the copy.
         if (len(stored), found) == (size, expected):
             with suppress(OSError), open(self._paths[shard], "r+b", 0) as file:
                 os.pwrite(file.fileno(), summed, offset)

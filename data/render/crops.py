@@ -13,10 +13,10 @@ from vitkiln.data.render.frames import Axis, Frame, render_axes
 from vitkiln.data.shapes import Image, Patches, Shape, frame_size
 from vitkiln.data.sources.copies import Planes
 
-# The device pads each crop and frame to the largest of its batch, so these limits bound its memory. A worker resizes a
-# crop that has a longer side, in sides of the frame, and finishes a NaFlex frame that has, in sides of a square one.
-LONGEST_CROP, LONGEST_FRAME = 3, 2
-_SPARE = 1.5  # The buffer has room for all frames, and for this many times the largest more. Past that, workers resize.
+# The device pads each crop and frame to the largest of its batch, so these limits bound its memory.
+LONGEST_CROP = 3  # A worker resizes a crop whose side is over this many times its frame's.
+LONGEST_FRAME = 2  # A worker renders a NaFlex frame whose side is over this many times a square frame's.
+_SPARE = 1.5  # The buffer's room for each image beyond its frames, in largest frames. When it is full, workers resize.
 _PIXELS_AT_ONCE = 1 << 24  # The device renders a larger batch in parts.
 
 

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from vitkiln.data.render.canvas import Pixels
-from vitkiln.data.render.device_ops import Step, counting, grey_of, plan_steps, resample
+from vitkiln.data.render.device_ops import Step, cached_arange, grey_of, plan_steps, resample
 from vitkiln.data.render.filters import filter_weights
 from vitkiln.data.render.frames import Frame
 from vitkiln.data.sources.copies import TO_UV, TO_Y
@@ -34,7 +34,7 @@ class Source(NamedTuple):
     origins: tuple[int, int]  # The crop's first row and column, counted likewise. Its unused edges are not sent.
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
     """The plan for some frames. Their crops' rows are padded to `widest`, and stacked in one table."""
 
     height: int
@@ -50,7 +50,7 @@ class Part(NamedTuple):
 
 
 class Plan(NamedTuple):
-    parts: list[Part]
+    parts: list[Chunk]
     shape: tuple[int, ...]  # Of the result.
     finished: Array | None  # The slots that the worker has rendered itself, and their offsets.
 
@@ -85,11 +85,11 @@ def pack(renderings: dict[str, Pixels]) -> tuple[NDArray[np.uint8], Any]:
     return np.concatenate(chunks), notes
 
 
-def plan_frames(sources: Sequence[Source], patch_size: int) -> Part:
+def plan_frames(sources: Sequence[Source], patch_size: int) -> Chunk:
     frames = [source.frame for source in sources]
     height, width = (max(patch_size, *sides) for sides in zip(*(frame.size for frame in frames), strict=True))
     offsets, colours, strides, rows, columns = np.array(
-        [(*source[1:4], source.spans[0].stop, source.spans[1].stop) for source in sources]
+        [(each.offset, each.colour_offset, each.stride, each.spans[0].stop, each.spans[1].stop) for each in sources]
     ).T
     is_nv12, widest = colours > 0, int(columns.max() + 1) & ~1
     rows += rows % 2 * is_nv12
@@ -102,7 +102,7 @@ def plan_frames(sources: Sequence[Source], patch_size: int) -> Part:
     axes = np.moveaxis(np.array(numbers, np.float32), 2, 0)[..., None, None]
     filters, taps = sorted({frame.interpolation for frame in frames}), math.ceil(2 * axes[2].max())
     steps = plan_steps(frames, height, width)
-    return Part(height, width, widest, starts[0], starts[1], starts[2], taps, axes, filters, steps)
+    return Chunk(height, width, widest, starts[0], starts[1], starts[2], taps, axes, filters, steps)
 
 
 def _row_starts(offsets: Array, counts: Array, strides: Array) -> Array:
@@ -158,7 +158,7 @@ def _rendered(values: torch.Tensor, plan: Plan, coordinates: Array | None) -> to
     return batch
 
 
-def _table(values: torch.Tensor, part: Part) -> torch.Tensor:
+def _table(values: torch.Tensor, part: Chunk) -> torch.Tensor:
     """Return the rows of all crops as RGB, `[rows, widest, 3]`, in the form that `resample` takes.
 
     What lies past a row's end belongs to other rows, and gets no weight.
@@ -183,10 +183,10 @@ def _from_yuv(device: torch.device) -> tuple[torch.Tensor, ...]:
     return torch.tensor(np.array([*matrix.T, 0.5 - matrix @ to_yuv[:, 3]]), dtype=torch.float32).to(device).unbind()
 
 
-def _taps(part: Part) -> tuple[torch.Tensor, torch.Tensor]:
+def _taps(part: Chunk) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the sources of an antialiased resize and their weights, for both axes: `[2, B, longer side, taps]`."""
     first_centre, step, reach, narrowing, lowest, highest, base, is_cubic = part.axes
-    pixels, taps = (counting(count, base.device) for count in (max(part.height, part.width), part.taps))
+    pixels, taps = (cached_arange(count, base.device) for count in (max(part.height, part.width), part.taps))
     # Pixels outside a frame are never shown. The clamp gives them a source, so that their weights are finite.
     centres = torch.addcmul(first_centre, step, pixels[:, None]).clamp_(lowest - 0.5, highest + 0.5)
     places = (centres - reach).ceil_() + taps
@@ -204,5 +204,5 @@ def _patches(frames: torch.Tensor, coordinates: torch.Tensor, side: int, has_sta
     rows, columns = coordinates.unbind(2)
     if has_stand_ins:  # Their coordinates lie outside the grid.
         rows, columns = rows % grid.shape[1], columns % grid.shape[3]
-    patches: torch.Tensor = grid[counting(len(frames), frames.device, torch.int64)[:, None], rows, :, columns]
+    patches: torch.Tensor = grid[cached_arange(len(frames), frames.device, torch.int64)[:, None], rows, :, columns]
     return patches

@@ -76,7 +76,7 @@ def _mask(boxes: Sequence[tuple[int, int, int, int]], height: int, width: int) -
 
 
 @lru_cache(maxsize=1024)
-def counting(count: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+def cached_arange(count: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.arange(count, dtype=dtype, device=device)
 
 
@@ -155,11 +155,11 @@ def _look_up(
     frames: Tensor, tables: Tensor, starts: Tensor, counts: list[int], factors: Tensor, inside: Mask | None
 ) -> Tensor:
     """Map levels through a table for each frame and channel. Those of the first frames come from their histograms."""
-    places, levels = frames + starts, counting(256, frames.device, torch.int64)
+    places, levels = frames + starts, cached_arange(256, frames.device, torch.int64)
     if measured := sum(counts):
         counted, bins = places[:measured], starts.new_zeros(measured * 768 + 1)  # The last bin takes the padding.
         counted = torch.where(inside[0] & inside[1], counted, measured * 768) if inside else counted
-        bins.index_add_(0, counted.flatten(), counting(2, frames.device, torch.int32)[1].expand(counted.numel()))
+        bins.index_add_(0, counted.flatten(), cached_arange(2, frames.device, torch.int32)[1].expand(counted.numel()))
         *histograms, of_contrast = bins[:-1].view(-1, 3, 256).split(counts)
         made = [
             make(each, levels)
@@ -203,7 +203,7 @@ def _plan_blur(group: _Group) -> tuple[Any, ...]:
 
 def _blur(frames: Tensor, weights: Tensor, numbers: Tensor) -> Tensor:
     (periods, bases), (_, height, width, _), taps = numbers, frames.shape, weights.shape[3]
-    pixels, offsets = (counting(count, frames.device, torch.int32) for count in (max(height, width), taps))
+    pixels, offsets = (cached_arange(count, frames.device, torch.int32) for count in (max(height, width), taps))
     places = (pixels[:, None] + offsets - taps // 2) % periods
     sources = torch.minimum(places, periods - places) + bases
     table = frames.half().add_(0.5).flatten(0, 1)
@@ -225,7 +225,7 @@ def _plan_linear_warp(group: _Group) -> tuple[Any, ...]:
 
 def _warp(frames: Tensor, maps: Tensor, mode: str, inside: Mask | None) -> Tensor:
     (of_x, of_y, offsets), fill = maps, _constant(FILL, frames.device)
-    y, x = (counting(side, frames.device) for side in frames.shape[1:3])
+    y, x = (cached_arange(side, frames.device) for side in frames.shape[1:3])
     grid = torch.addcmul(torch.addcmul(offsets, of_x, x[:, None]), of_y, y[:, None, None])
     if inside:
         frames = torch.where(inside[0] & inside[1], frames, fill.byte())
