@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from vitkiln.data.render.canvas import Pixels
-from vitkiln.data.render.device_ops import Step, cached_arange, grey_of, plan_steps, resample
+from vitkiln.data.render.device_ops import PlannedOp, cached_arange, grey_of, plan_steps, resample
 from vitkiln.data.render.filters import filter_weights
 from vitkiln.data.render.frames import Frame
 from vitkiln.data.sources.copies import TO_UV, TO_Y
@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
     taps: int  # The most source pixels that any pixel is made from, along one axis.
     axes: Array  # `[8, 2, B, 1, 1]`: the numbers from `_axis`, for the rows and the columns of each frame.
     filters: list[str]
-    steps: list[Step]
+    steps: list[PlannedOp]
 
 
 class Plan(NamedTuple):

@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 Mask = tuple[Any, Any]  # `[n, H, 1, 1]` and `[n, 1, W, 1]`. Their product marks a rectangle in each frame.
 
 
-class Step(NamedTuple):
+class PlannedOp(NamedTuple):
     """A function that changes some frames, or without `slots` all of them."""
 
     function: Callable[..., Tensor]
@@ -54,7 +54,7 @@ class _Group(NamedTuple):
         return _mask([(0, height, 0, width) for height, width in self.sizes], self.height, self.width)
 
 
-def plan_steps(frames: Sequence[Frame], height: int, width: int) -> list[Step]:
+def plan_steps(frames: Sequence[Frame], height: int, width: int) -> list[PlannedOp]:
     """Return all that follows the resize."""
     steps = _plan_fill(frames, height, width)
     for layer in zip_longest(*(frame.view.ops for frame in frames)):
@@ -65,7 +65,7 @@ def plan_steps(frames: Sequence[Frame], height: int, width: int) -> list[Step]:
         for plan, slots in kinds.items():
             group = _Group([layer[slot] for slot in slots], [frames[slot].size for slot in slots], height, width)
             function, *arguments = plan(group)
-            steps.append(Step(function, np.array(slots), tuple(arguments)))
+            steps.append(PlannedOp(function, np.array(slots), tuple(arguments)))
     return steps + _plan_mixing(frames, height, width)
 
 
@@ -110,7 +110,7 @@ def resample(table: Tensor, sources: Tensor, weights: Tensor, height: int, width
     return filtered(filtered(table, 0, height), 1, width).byte()
 
 
-def _plan_fill(frames: Sequence[Frame], height: int, width: int) -> list[Step]:
+def _plan_fill(frames: Sequence[Frame], height: int, width: int) -> list[PlannedOp]:
     """Plan to colour what lies outside the resized crop."""
 
     def covered(start: int, resized: int, size: int, flips: bool) -> tuple[int, int]:
@@ -125,7 +125,7 @@ def _plan_fill(frames: Sequence[Frame], height: int, width: int) -> list[Step]:
     if all(box == (0, frame.rows.size, 0, frame.columns.size) for box, frame in zip(boxes, frames, strict=True)):
         return []
     colours = np.array([frame.fill for frame in frames], np.uint8)[:, None, None]
-    return [Step(_fill, None, (_mask(boxes, height, width), colours))]
+    return [PlannedOp(_fill, None, (_mask(boxes, height, width), colours))]
 
 
 def _fill(frames: Tensor, covered: Mask, colours: Tensor) -> Tensor:
@@ -243,14 +243,14 @@ _KINDS: dict[str, Callable[[_Group], tuple[Any, ...]]] = {
 }
 
 
-def _plan_mixing(frames: Sequence[Frame], height: int, width: int) -> list[Step]:
+def _plan_mixing(frames: Sequence[Frame], height: int, width: int) -> list[PlannedOp]:
     if not any(frame.view.mix for frame in frames):
         return []
     nothing = 0.0, slice(0, 0), slice(0, 0)
     parts = [partners_part(frame.view.mix, *frame.size) if frame.view.mix else nothing for frame in frames]
     rows, columns = _mask([(y.start, y.stop, x.start, x.stop) for _, y, x in parts], height, width)
     weights = np.array([weight for weight, _, _ in parts], np.float16)
-    return [Step(_mix, None, (rows * weights[:, None, None, None], columns))]
+    return [PlannedOp(_mix, None, (rows * weights[:, None, None, None], columns))]
 
 
 def _mix(frames: Tensor, of_rows: Tensor, of_columns: Tensor) -> Tensor:
