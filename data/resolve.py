@@ -124,11 +124,8 @@ def open_for_training(
     """
     config, stored_classes = follow_store(config)
     teacher_classes = stored_classes or teacher_classes
-    uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK or config.DATA.UNLABELLED_PATH
-    is_decided = (
-        config.DATA.UNLABELLED is not None or config.DATA.FACTORY or find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)
-    )
-    if config.DISTILL.ENABLED and not (uses_labels or is_decided):
+    is_decided = config.DATA.FACTORY or find_manifest(config.DISTILL.TEACHER_LOGITS_PATH)
+    if DataSpec.from_config(config).may_lack_labels and not is_decided:
         try:
             opened = open_data(config, trains=True, previous=previous)
             if opened.train and (config.DATA.VAL_HOLDOUT or config.DATA.FOLDS):

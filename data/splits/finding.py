@@ -1,6 +1,7 @@
 """Where the training, validation and test splits of a data path lie."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +9,12 @@ from pathlib import Path
 from vitkiln.data.labels.base import Unlabelled
 from vitkiln.data.sources.entries import (
     SPLIT_NAMES,
+    SPLIT_WORDS,
     DetectedSchema,
     Listing,
     NoLabels,
     NoTestSplit,
+    NoValidationSplit,
     as_opts,
     holds_images,
     visible,
@@ -26,6 +29,8 @@ from vitkiln.data.splits.grouping import with_groups
 from vitkiln.data.splits.spec import DataSpec
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import muted
+
+_LIKE_VALIDATION = re.compile(r"(^|[\W_])(e?val|dev|holdout)")
 
 
 def find_train(spec: DataSpec, may_be_bare: bool = False) -> Listing | None:
@@ -85,8 +90,23 @@ def find_val(spec: DataSpec, finder: Finder, may_be_bare: bool = False) -> tuple
     if may_be_bare and not has_splits:
         return finder.as_split(root, "val"), True
     if not root.is_dir():
-        raise NoLabels(f"{root} is one split. Pass --data-path its folder, or set DATA.VAL_PATH or DATA.VAL_HOLDOUT.")
+        error = NoLabels if named_for(root.parent, "val") else NoValidationSplit
+        raise error(f"{root} is one split. Pass --data-path its folder, or set DATA.VAL_PATH or DATA.VAL_HOLDOUT.")
     raise missing_split(root, "val")
+
+
+def find_images_to_split(spec: DataSpec) -> Listing | None:
+    """Return the images of data without a validation split, if some may be held out without being asked for."""
+    train = find_train(spec)
+    if train and open_test_images(spec, train, {}):
+        return train
+    if spec.may_lack_labels:  # Its folders may be years or cameras, and all of its images can teach.
+        return None
+    names = [child.name.lower() for child in visible(spec.root)] if spec.root.is_dir() else []
+    # The owner may have meant a folder as a split, under a name that we do not know or beside the classes.
+    if any(_LIKE_VALIDATION.search(name) if train else name in SPLIT_WORDS for name in names):
+        return None
+    return train or find_train(spec, may_be_bare=True)
 
 
 def _val_under(path: Path, finder: Finder) -> Listing | None:

@@ -22,6 +22,7 @@ from vitkiln.data.sources.unlabelled import unlabelled_listing, without_classes
 from vitkiln.data.splits.checks import check_decimal_marks, check_labels, check_splits, raise_or_warn
 from vitkiln.data.splits.finding import (
     advise_tables,
+    find_images_to_split,
     find_test,
     find_train,
     find_training_list,
@@ -113,8 +114,7 @@ def _open_labelled(spec: DataSpec, purpose: Purpose) -> _Splits:
     try:
         return _open_given(spec, purpose)
     except NoValidationSplit:
-        listing = None if purpose is Purpose.SCORE else find_train(spec)
-        if not (listing and open_test_images(spec, listing, {})):
+        if purpose is Purpose.SCORE or not (listing := find_images_to_split(spec)):
             raise
     return _open_with_holdout(spec, purpose, listing)
 
@@ -159,7 +159,8 @@ def _open_with_holdout(spec: DataSpec, purpose: Purpose, listing: Listing) -> _S
     check_labels(pool, listing, spec)
     test = None if purpose is Purpose.INSPECT else _test_images_if_cheap(spec, listing, pool)
     if not spec.holdout:
-        log.info(f"{spec.root} has no validation split. Its test split is kept for --eval --split test.")
+        of_test = " Its test split is kept for --eval --split test." if test else ""
+        log.info(f"{spec.root} has no validation split, so some of its images are held out.{of_test}")
     holdout = spec.holdout or _default_holdout(spec, len(pool), _LABELLED_SHARES)
     pool = with_groups(pool, spec.grouping, spec.root, required=not spec.previous.split)
     return _Splits(*hold_out(pool, holdout, test, spec, trains=purpose is not Purpose.SCORE))

@@ -57,6 +57,7 @@ class DataSpec:
     table_keys: Mapping[str, Any]
     captions: bool
     unlabelled: bool
+    may_lack_labels: bool  # Whether a teacher alone would do, and the config leaves it to the data.
     target: Target
     decoding: Decoding
     allowed_checks: Sequence[str]  # Those that only warn.
@@ -74,6 +75,7 @@ class DataSpec:
         cls, config: CfgNode, previous: PreviousRun = NEW_RUN, classes: Sequence[str] | None = None
     ) -> "DataSpec":
         data = config.DATA
+        uses_labels = config.DISTILL.HARD_LABEL_WEIGHT or config.TRAIN.TASK or data.UNLABELLED_PATH
         return cls(
             path=data.DATA_PATH,
             val_path=data.VAL_PATH,
@@ -84,6 +86,7 @@ class DataSpec:
             table_keys=dict(data.TABLE),
             captions=config.TEXT.ENABLED,
             unlabelled=bool(data.UNLABELLED),
+            may_lack_labels=config.DISTILL.ENABLED and not uses_labels and data.UNLABELLED is None,
             target=target_for(config),
             decoding=Decoding.from_config(config),
             allowed_checks=data.ALLOW,

@@ -213,7 +213,7 @@ def test_without_data_or_validation_the_message_names_the_way_out(tmp_path):
     with pytest.raises(DataError, match="--data-path"):
         datasets("")
     with pytest.raises(DataError, match=r"no val split.*VAL_HOLDOUT"):
-        datasets(write(tmp_path, {"train/a/1.jpg": JPEG}))
+        datasets(write(tmp_path, {"train/a/1.jpg": JPEG, "eval/a/1.jpg": JPEG}))
 
 
 def test_accents_in_an_ascii_locale(tmp_path):

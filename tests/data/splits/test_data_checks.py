@@ -199,7 +199,8 @@ def test_a_table_with_a_fault_is_not_passed_over(tmp_path):
     rows = "".join(f"day{n % 2}/{n}.jpg,caf\u00e9\n" for n in range(24))
     write(tmp_path, [f"day{n % 2}/{n}.jpg" for n in range(24)], {"survey.csv": rows.encode("latin-1")})
     offers(tmp_path, "not UTF-8", HOLDOUT, offers(tmp_path, "survey.csv may give", HOLDOUT)[0])
-    offers(tmp_path, "Not used: .*survey.csv is not UTF-8")
+    offers(tmp_path, "survey.csv may give")
+    offers(tmp_path, "Not used: .*survey.csv is not UTF-8", {"DATA.VAL_PATH": write(tmp_path / "val", ["1.jpg"], {})})
 
 
 def test_numbered_folders_are_matched_only_to_imagenets_classes(tmp_path, caplog):

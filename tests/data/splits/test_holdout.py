@@ -40,6 +40,45 @@ def test_an_id_is_the_start_of_the_md5_in_any_layout(tmp_path):
         assert sorted(split(root)[0].source.identities[["id", "checksum"]].tolist()) == expected, root
 
 
+NAMES = [f"{name}/{name}{number}.jpg" for name in "abc" for number in range(100)]
+TABLE = "file,label\n" + "".join(f"{Path(name).name},{name[0]}\n" for name in NAMES)
+
+
+@pytest.mark.parametrize("layout", ["classes", "train", "table", "zip"])
+def test_data_without_splits_holds_out_a_fifth_and_says_so(tmp_path, caplog, layout):
+    files = {name: name.encode() for name in NAMES}
+    root = write(tmp_path, {
+        "classes": files,
+        "train": {f"train/{name}": data for name, data in files.items()},
+        "table": {f"images/{Path(name).name}": data for name, data in files.items()} | {"labels.csv": TABLE.encode()},
+        "zip": {"pets.zip": layouts.zip_bytes(files)},
+    }[layout])  # fmt: skip
+    root = root / "pets.zip" if layout == "zip" else root
+    with caplog.at_level("INFO"):
+        opened = open_data(tiny_config(root), trains=True)
+    assert "has no validation split, so some of its images are held out" in caplog.text
+    assert opened.config.DATA.VAL_HOLDOUT == 0.2 and 45 < len(opened.val) == 300 - len(opened.train) < 75
+    assert file_names(opened.val) == file_names(split(root, {"DATA.VAL_HOLDOUT": 0.2})[1])
+
+
+@pytest.mark.parametrize(
+    ("prefix", "other"), [("train/", "dev/a/1.jpg"), ("train/", "evaluation/a/1.jpg"), ("", "test/1.jpg")]
+)
+def test_nothing_is_held_out_unasked_beside_a_folder_that_may_be_a_split(tmp_path, prefix, other):
+    with pytest.raises(DataError, match="has no val split"):
+        split(write(tmp_path, {name: name.encode() for name in [other, *(prefix + name for name in NAMES)]}))
+
+
+def test_a_run_on_a_plain_folder_resumes_and_is_scored_on_its_holdout(tmp_path):
+    root = write_folders(tmp_path / "data", train=12) / "train"
+    root = root.rename(tmp_path / "pets")
+    train(root, tmp_path / "out", {"TRAIN.EPOCHS": 1})
+    train(root, tmp_path / "out")
+    train(root, tmp_path / "out", flags=["--eval"])
+    *_, last, scored = lines = metrics(tmp_path / "out", "val")
+    assert len(lines) == 3 and "scored" not in scored and 0 < scored["samples"] == last["samples"] < 18
+
+
 def test_no_image_changes_sides_when_others_come_or_go(tmp_path):
     rng, names = random.Random(0), [f"{name}/{name}{number}.jpg" for name in "abcd" for number in range(150)]
     side_of = {}
