@@ -9,6 +9,7 @@ from typing import Any
 
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.storage.urls import is_url
+from vitkiln.utils.version import __version__
 
 _USAGE = "vitkiln [COMMAND] [FLAGS]"
 
@@ -204,6 +205,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     parser.add_argument("command", nargs="?", choices=COMMANDS)
     parser.add_argument("paths", nargs="*")
     parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--version", action="version", version=f"vitkiln {__version__}")
     for flag in COMMAND_FLAGS:
         parser.add_argument(flag, action="store_true")
     for spellings, options in (FLAGS | HIDDEN_FLAGS).items():
@@ -258,7 +260,8 @@ def _general_help() -> str:
     commands = "".join(f"\n  {name:<14}{command.summary}" for name, command in COMMANDS.items())
     return (
         f"usage: {_USAGE}\n\nTrain, distil, evaluate and export vision models.\n\ncommands:{commands}\n\n"
-        "`vitkiln COMMAND --help` lists a command's flags. For example: vitkiln --cfg vit_naflex.yaml\n"
+        "`vitkiln COMMAND --help` lists a command's flags, and `vitkiln --version` gives the version.\n"
+        "For example: vitkiln --cfg vit_naflex.yaml\n"
         "For several ranks, use `torchrun --nproc_per_node N -m vitkiln`. In a checkout, `main.py` does the same."
     )
 
