@@ -10,11 +10,13 @@ from typing import NoReturn, TextIO, TypeVar
 from termcolor import colored
 from tqdm import tqdm
 
-from vitkiln.utils.errors import escaped_message
+from vitkiln.utils.errors import escaped, escaped_message
 
 T = TypeVar("T")
 
 log = logging.getLogger("vitkiln")
+# The `extra` of a line that a terminal does not show, since a progress bar or a row of a table stands for it there.
+DETAIL = {"is_detail": True}
 
 
 def _escape(record: logging.LogRecord) -> bool:
@@ -31,6 +33,7 @@ class _Console(logging.Handler):
         super().__init__()
         self.stream = stream
         self.addFilter(lambda record: record.levelno < logging.ERROR)  # `fail` prints errors, on every rank.
+        self.addFilter(lambda record: not (hasattr(record, "is_detail") and stream.isatty()))
 
     def emit(self, record: logging.LogRecord) -> None:
         stamp = colored(logging.Formatter().formatTime(record, "%H:%M:%S"), "green")
@@ -97,6 +100,24 @@ def fail(cause: object) -> NoReturn:
     sys.exit(f"Error: {escaped_message(str(cause))}")
 
 
-def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
+def progress(items: Iterable[T], label: str, total: int | None = None) -> "tqdm[T]":
     """Show a progress bar, on the first rank and only on a terminal."""
     return tqdm(items, label, total, leave=False, dynamic_ncols=True, disable=None if _rank() == 0 else True)
+
+
+class TerminalTable:
+    """Prints rows as they come, if the log goes to a terminal."""
+
+    def __init__(self) -> None:
+        self._titles: list[str] = []
+
+    def add(self, cells: dict[str, str]) -> None:
+        def line(texts: Iterable[str]) -> str:
+            return "  ".join(escaped(text).rjust(max(8, len(title))) for title, text in zip(cells, texts, strict=True))
+
+        for console in log.handlers:
+            if isinstance(console, _Console) and console.stream.isatty():
+                if self._titles != list(cells):
+                    self._titles = list(cells)
+                    tqdm.write(colored(line(cells), attrs=["bold"]), console.stream)
+                tqdm.write(line(cells.values()), console.stream)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -88,6 +88,7 @@ def evaluate(
     stop: StopRequests | None = None,
     prepare: Callable[[Batch], None] | None = None,
     is_enough: Callable[[], bool] | None = None,
+    log_extra: dict[str, Any] | None = None,
 ) -> Evaluation:
     """Score `model`, whose outputs are `classes`, and its `ema`. Every rank gets the same result.
 
@@ -96,6 +97,7 @@ def evaluate(
     """
     dataset, where = loader.dataset, f"{type(task).__name__}.eval_step"
     models = {"": model} if ema is None else {"": model, "ema_": ema}  # By the prefix of their metrics.
+    task.top5_is_telling = len(task.scored_classes(dataset) or classes or dataset.classes) > 5
     for prefix, network in models.items():
         share_buffers(network)
         if task.outputs_are_classes:
@@ -119,16 +121,16 @@ def evaluate(
             break
 
     samples, totals = collectors[""].take_totals()
-    metrics = _log_metrics(task, samples, totals, name)
+    metrics = _log_metrics(task, samples, totals, name, log_extra)
     if name in ("val", "test"):
         task.warn_of_results(totals, metrics, dataset.classes)
     if ema is not None:
-        of_ema = _log_metrics(task, *collectors["ema_"].take_totals(), f"{name} (EMA)")
+        of_ema = _log_metrics(task, *collectors["ema_"].take_totals(), f"{name} (EMA)", log_extra)
         metrics |= {f"ema_{metric}": value for metric, value in of_ema.items()}
     return Evaluation({"samples": samples, **metrics}, totals)
 
 
-def _log_metrics(task: Task, samples: int, totals: Sums, title: str) -> dict[str, float]:
+def _log_metrics(task: Task, samples: int, totals: Sums, title: str, extra: dict[str, Any] | None) -> dict[str, float]:
     """Compute the task's metrics, log them and return them."""
     if not samples:
         raise DataError("The validation set gave no images.")
@@ -136,7 +138,7 @@ def _log_metrics(task: Task, samples: int, totals: Sums, title: str) -> dict[str
     with user_code(where):
         metrics = {metric: float(value) for metric, value in task.metrics(totals, samples).items()}
         check_result_names(metrics, where)
-        log.info(f"{title}  {task.format_metrics(metrics, samples)}")
+        log.info(f"{title}  {task.format_metrics(metrics, samples)}", extra=extra)
     return metrics
 
 

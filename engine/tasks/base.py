@@ -1,6 +1,7 @@
 """`Task`, through which the loop and the evaluator know every task. By default it evaluates a classifier."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -50,6 +51,8 @@ class Task:
     metric_names: tuple[str, ...] = ("loss", "acc1", "acc5", "balanced_acc", "f1_macro")
     # A run sets it to `TEST.PRESENT_CLASSES_ONLY`.
     present_classes_only: bool = False
+    # Evaluation sets it. Among five classes or fewer, top-5 is always 100%.
+    top5_is_telling: bool = True
 
     def setup(self, train_set: Images | None, val_set: Images, device: torch.device) -> None:
         """Prepare for the data, once and before any step. `train_set` is None when only evaluating."""
@@ -124,11 +127,11 @@ class Task:
         shown = []
         if "acc1" in metrics:
             shown.append(f"top-1 {metrics['acc1']:.2f}% ({metrics['acc1'] * samples / 100:.0f}/{samples})")
-        if "acc5" in metrics:
+        if "acc5" in metrics and self.top5_is_telling:
             shown.append(f"top-5 {metrics['acc5']:.2f}%")
         for name, value in metrics.items():
             if name not in ("acc1", "acc5"):
-                shown.append(f"{name} {value:.2f}%" if name in PERCENTAGES else f"{name} {value:.4f}")
+                shown.append(f"{name} {metric_figure(name, value)}")
         return "  ".join(shown)
 
     def warn_of_results(self, totals: Sums, metrics: dict[str, float], classes: list[str]) -> None:
@@ -149,6 +152,18 @@ class Task:
         if self.best_metric == ours.best_metric:
             self.best_metric = ("agreement", "max")
         self.metric_names = ("loss", "agreement")
+
+
+def metric_title(name: str) -> str:
+    return re.sub(r"^(ema_)?acc([15])$", r"\1top-\2", name)
+
+
+def is_percentage(name: str) -> bool:
+    return name.removeprefix("ema_") in ("acc1", "acc5", *PERCENTAGES)
+
+
+def metric_figure(name: str, value: float) -> str:
+    return f"{value:.2f}%" if is_percentage(name) else f"{value:.4f}"
 
 
 def logits_of(model: nn.Module, batch: Batch) -> torch.Tensor:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from timm.scheduler.scheduler import Scheduler
 from torch import nn
@@ -23,11 +24,12 @@ from vitkiln.engine.advice import LoopAdvice
 from vitkiln.engine.checkpoint.files import CheckpointWriter, checkpoint_name
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import describe_batch, evaluate
-from vitkiln.engine.tasks.base import Sums, Task
+from vitkiln.engine.tasks.base import Sums, Task, metric_figure, metric_title
 from vitkiln.engine.tasks.build import checked_train_sums
 from vitkiln.engine.teacher.feed import TeacherFeed
 from vitkiln.engine.training.faults import NonFiniteGuard, list_bad_images
 from vitkiln.engine.training.freezing import Freezer, Freezing
+from vitkiln.engine.training.optimizer import LearningRates
 from vitkiln.engine.training.parallel import parallelize
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.batch_norm import freeze_batch_norm
@@ -35,7 +37,7 @@ from vitkiln.models.compiling import CompiledBlocks, compiles
 from vitkiln.models.weights.names import BEST
 from vitkiln.utils.distributed import from_all_ranks, rank, sum_over_ranks, wait_for_all_ranks, world_size
 from vitkiln.utils.errors import RunError, StorageError, duration
-from vitkiln.utils.log import log, progress
+from vitkiln.utils.log import DETAIL, TerminalTable, log, progress
 from vitkiln.utils.meters import RunningSums, Stopwatch, TimeLeft
 from vitkiln.utils.metrics import Metrics
 from vitkiln.utils.random import KeyedRng
@@ -62,6 +64,7 @@ class LoopSettings:
     save_minutes: float
     patience: int
     freezing: Freezing
+    scaled_head_width: int  # 0 unless the head has a learning rate of its own.
 
     @classmethod
     def from_config(cls, config: CfgNode) -> Self:
@@ -92,6 +95,7 @@ class LoopSettings:
                 num_outputs=config.MODEL.NUM_CLASSES,
                 zeroes_new_head=config.MODEL.HEAD_INIT != "random",
             ),
+            scaled_head_width=config.MODEL.NUM_CLASSES if train.HEAD_LR_SCALE != 1 else 0,
         )
 
     def evaluates(self, epoch: int) -> bool:
@@ -141,6 +145,8 @@ class Loop:
         self._forward = parallelize(self._bare_forward, precision.device, settings.finds_unused_parameters)
         listing = settings.folder / "non_finite_images.txt"
         self.guard = NonFiniteGuard(self._bare_forward, state.loader.dataset, settings.max_skipped_steps, listing)
+        self.rates = LearningRates(state.optimizer, state.model, settings.scaled_head_width)
+        self.epoch_losses: list[tuple[int, float]] = []  # The samples and the mean loss of each line of this epoch.
         self._clock: TimeLeft | None = None
         self._clock_started_at = 0.0  # In epochs.
         self._reads_remotely = any(from_all_ranks(state.loader.makes_requests))
@@ -166,7 +172,8 @@ class Loop:
         step_losses: list[torch.Tensor] = []
 
         batches = whole_steps(loader) if self._reads_remotely else loader
-        for batch in progress(batches, f"epoch {state.epoch}", len(loader)):
+        self.epoch_losses, bar = [], progress(batches, f"epoch {state.epoch}/{self.settings.epochs}", len(loader))
+        for batch in bar:
             if not step_losses:  # The first batch of a step.
                 self._seed_step()
                 self.scheduler.step_update(state.epoch * sampler.epoch_length + batch.step.start)
@@ -190,7 +197,7 @@ class Loop:
             step_losses = []
             if state.step % self.settings.print_steps == 0 or state.epoch_done:
                 self.guard.review()
-                self._report(running, stopwatch, metrics, share_done)
+                bar.set_postfix_str(self._report(running, stopwatch, metrics, share_done), refresh=False)
             if self._clock is None:  # The first step waits for the workers to start, and says nothing of the others.
                 self._clock, self._clock_started_at = TimeLeft(), state.epoch + share_done
             after_step(batch)
@@ -245,14 +252,14 @@ class Loop:
             state.ema.update(state.model, state.step)
         return fault
 
-    def _report(self, running: RunningSums, stopwatch: Stopwatch, metrics: Metrics, share_done: float) -> None:
+    def _report(self, running: RunningSums, stopwatch: Stopwatch, metrics: Metrics, share_done: float) -> str:
+        """Log the steps since the last call, and return a shorter text for the progress bar."""
         state = self.state
         samples, means = running.take_means()
         seconds, wait = stopwatch.lap()
-        lr = max(group["lr"] for group in state.optimizer.param_groups)
-        metrics.write(
-            "train", state.epoch, state.step, {**means, "lr": lr, "images_per_s": samples / seconds, "data_wait": wait}
-        )
+        rates, pace = self.rates.now(), {"images_per_s": samples / seconds, "data_wait": wait, "elapsed_s": seconds}
+        metrics.write("train", state.epoch, state.step, means | rates | pace)
+        self.epoch_losses += [(samples, means["loss"])] if samples else []
         shown = "  ".join(f"{name} {value:.4g}" for name, value in means.items())
         speed = f"{samples / seconds:.0f} images/s  data wait {wait:.0%}"
         if self.precision.device.type == "cuda":
@@ -260,8 +267,10 @@ class Loop:
         epochs, done = self.settings.epochs, state.epoch + share_done
         if self._clock and done > self._clock_started_at:
             speed += f"  {duration(self._clock.seconds(done - self._clock_started_at, max(0, epochs - done)))} left"
-        log.info(f"epoch {state.epoch}/{epochs} {share_done:4.0%}  step {state.step}  {shown}  lr {lr:.3g}  {speed}")
+        place = f"epoch {state.epoch}/{epochs} {share_done:4.0%}  step {state.step}"
+        log.info(f"{place}  {shown}  lr {rates['lr']:.3g}  {speed}", extra=DETAIL)
         self._advice.review(wait)
+        return f"loss {means['loss']:.4g}  {speed}"
 
 
 def whole_steps(loader: TrainLoader) -> Iterator[Batch]:
@@ -310,17 +319,17 @@ class Epochs:
     def run(self) -> dict[str, float]:
         """Train to the end, and return the last `val` line."""
         state, settings = self.loop.state, self.loop.settings
-        self._saved_step, self._saved_time = state.step, time.monotonic()
+        self._saved_step, self._saved_time, table = state.step, time.monotonic(), TerminalTable()
         try:
             while True:
+                began = time.monotonic()
                 if not state.epoch_done and state.epoch < settings.epochs:
                     self.loop.train_epoch(self.metrics, self._after_step)
-                is_last = state.epoch + 1 >= settings.epochs
-                if settings.evaluates(state.epoch):
-                    # The epoch's checkpoint is already saved, so a failure in evaluation loses no training.
-                    result = self._evaluate()
-                    if is_last or self._stops_early():
-                        return result
+                # The epoch's checkpoint is already saved, so a failure in evaluation loses no training.
+                result = self._evaluate() if settings.evaluates(state.epoch) else {}
+                table.add(self._row(result, time.monotonic() - began))
+                if result and (state.epoch + 1 >= settings.epochs or self._stops_early()):
+                    return result
                 state.start_epoch(state.epoch + 1)
         except StorageFailed as failure:
             self._save_before_stopping()
@@ -333,6 +342,18 @@ class Epochs:
             log.warning(f"Stopped by {stopped} after step {state.step}. Run the same command to resume.")
             wait_for_all_ranks()  # torchrun ends all ranks as soon as one exits, and rank 0 may still be saving.
             raise SystemExit(stopped.exit_status) from None
+
+    def _row(self, result: dict[str, float], seconds: float) -> dict[str, str]:
+        """Return the epoch's row for a terminal. `result` is its `val` line, if it has one."""
+        state, losses, best = self.loop.state, self.loop.epoch_losses, self.loop.state.best
+        cells = {"epoch": f"{state.epoch}/{self.loop.settings.epochs}"}
+        cells["loss"] = (
+            f"{np.average([loss for _, loss in losses], weights=[n for n, _ in losses]):.4g}" if losses else ""
+        )
+        cells |= {name: f"{rate:.3g}" for name, rate in self.loop.rates.now().items()}
+        for name in ("loss", best.metric, *([f"ema_{best.metric}"] if state.ema else [])):
+            cells[f"val {metric_title(name)}"] = metric_figure(name, result[name]) if name in result else ""
+        return cells | {"time": duration(seconds), "": "best" if result and best.line is result else ""}
 
     def _save_before_stopping(self) -> None:
         state = self.loop.state
@@ -374,7 +395,7 @@ class Epochs:
 
     def _evaluate(self) -> dict[str, float]:
         state, teacher = self.loop.state, self.loop.teacher
-        result = self.validation.score(state, stop=self.stop)
+        result = self.validation.score(state, stop=self.stop, log_extra=DETAIL)
         if teacher:
             teacher.add_accuracy(result)
         self.metrics.write("val", state.epoch, state.step, result)

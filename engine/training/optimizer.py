@@ -46,7 +46,7 @@ def build_optimizer(
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise RunError("The model has no parameters to train.")
     train, keys, num_outputs = config.TRAIN, config.TRAIN.OPTIMIZER, config.MODEL.NUM_CLASSES
-    lr, factor = _scaled(train.BASE_LR, global_batch(config), train.LR_SCALING), 1.0
+    lr = _scaled(train.BASE_LR, global_batch(config), train.LR_SCALING)
 
     groups = _parameter_groups(model, train.WEIGHT_DECAY, train.LAYER_LR_DECAY)
     if train.HEAD_LR_SCALE != 1:
@@ -65,12 +65,6 @@ def build_optimizer(
         optimizer = create_optimizer_v2(groups, keys.NAME, lr=lr, eps=keys.EPS, momentum=keys.MOMENTUM, **arguments)
     except (ImportError, ValueError) as error:
         raise RunError(f"TRAIN.OPTIMIZER.NAME: cannot build {keys.NAME}: {error}") from None
-    peak = f"{lr * factor:.3g}"
-    if train.LR_FOLLOWS_WEIGHTS and saved_groups is not None:
-        peak += ", times any factor that the run began with"
-    if train.HEAD_LR_SCALE != 1:
-        peak += f", and {train.HEAD_LR_SCALE:g} times that for the head"
-    log.info(f"Optimiser: {keys.NAME}, peak learning rate {peak}")
 
     if "fused" in optimizer.defaults:
         optimizer.register_load_state_dict_pre_hook(_keep_own_kernel)
@@ -79,6 +73,36 @@ def build_optimizer(
         for parameter in _input_and_output_weights(model, num_outputs):
             optimizer.state[parameter]["use_muon"] = False
     return optimizer
+
+
+class LearningRates:
+    """Reads the rates that the optimiser really uses. The head's counts apart, if `TRAIN.HEAD_LR_SCALE` sets it so."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module, scaled_head_width: int) -> None:
+        head = _head_parameters(model, scaled_head_width) if scaled_head_width else set()
+        self._optimizer = optimizer
+        self._is_head = [not head.isdisjoint(group["params"]) for group in optimizer.param_groups]
+
+    def now(self) -> dict[str, float]:
+        """Return `lr`, the highest rate of any other layer, and `head_lr` if the head has its own."""
+        return self._highest([group["lr"] for group in self._optimizer.param_groups])
+
+    def describe_peak(self) -> str:
+        peak = self._highest([group["initial_lr"] * group.get("lr_scale", 1) for group in self._optimizer.param_groups])
+        of_head = f", and {peak['head_lr']:.3g} for the head" if "head_lr" in peak else ""
+        return f"peak learning rate {peak['lr']:.3g}{of_head}"
+
+    def _highest(self, rates: list[float]) -> dict[str, float]:
+        body, head = (
+            [rate for rate, is_head in zip(rates, self._is_head, strict=True) if is_head == side]
+            for side in (False, True)
+        )
+        return {"lr": max(body), "head_lr": max(head)} if body and head else {"lr": max(rates)}
+
+
+def _head_parameters(model: nn.Module, num_outputs: int) -> set[nn.Parameter]:
+    layers = map(model.get_submodule, head_layers(model, num_outputs))
+    return {parameter for layer in layers for parameter in layer.parameters()}
 
 
 def _keep_own_kernel(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -154,9 +178,7 @@ def _parameter_groups(model: Any, weight_decay: float, layer_decay: float) -> Gr
 
 
 def _with_head_scaled(groups: Groups, model: nn.Module, num_outputs: int, scale: float) -> Groups:
-    layers = map(model.get_submodule, head_layers(model, num_outputs))
-    head = {parameter for layer in layers for parameter in layer.parameters()}
-    if not head:
+    if not (head := _head_parameters(model, num_outputs)):
         log.warning(f"TRAIN.HEAD_LR_SCALE does nothing: no layer of {type(model).__name__} looks like a head.")
     scales = [(set(model.parameters()) - head, 1.0), (head, scale)]
     return [

@@ -11,7 +11,7 @@ from torch import nn
 
 from vitkiln.data.loading.loader import TrainLoader
 from vitkiln.engine.checkpoint.files import load_exactly
-from vitkiln.engine.tasks.base import PERCENTAGES
+from vitkiln.engine.tasks.base import metric_figure, metric_title
 from vitkiln.engine.training.optimizer import named_parameters
 from vitkiln.models.weights.read import is_by_ema
 from vitkiln.utils.errors import DataError, RunError
@@ -56,8 +56,7 @@ class Best:
         """Format a value of the metric, with its name."""
         if value is None:
             return f"{self.metric}: none was a number"
-        figure = f"{value:.2f}%" if self.metric in ("acc1", "acc5", *PERCENTAGES) else f"{value:.4f}"
-        return f"{'top-1' if self.metric == 'acc1' else self.metric} {figure}"
+        return f"{metric_title(self.metric)} {metric_figure(self.metric, value)}"
 
     def __str__(self) -> str:
         whose = " (with the EMA weights)" if is_by_ema(self.state_dict()) else ""

@@ -223,6 +223,7 @@ def prepared_run(config: CfgNode, device: torch.device, reader: WeightsReader) -
             has_random_head=config.MODEL.HEAD_INIT == "random" or bool(config.MODEL.FACTORY),
         )
         loop = Loop(LoopSettings.from_config(config), state, training_task, scheduler, step_precision, advice, teacher)
+        log.info(f"Optimiser: {config.TRAIN.OPTIMIZER.NAME}, {loop.rates.describe_peak()}")
         del resumed  # It would hold the whole checkpoint in memory until the run ends.
         yield Run(config, loop, Validation(task, val_loader, precision), description, start, shared_memory)
 

@@ -77,7 +77,7 @@ def steps_on_fake_gpu(config, monkeypatch):
     monkeypatch.setattr("vitkiln.engine.teacher.members._test_outputs", lambda *_: "")
     for module in ("training.loop", "inference.evaluate"):  # Reading the ids would hide a step's own error.
         monkeypatch.setattr(f"vitkiln.engine.{module}.describe_batch", lambda *_: "")
-    monkeypatch.setattr(Loop, "_report", lambda *_: None)
+    monkeypatch.setattr(Loop, "_report", lambda *_: "")
     monkeypatch.setattr(NonFiniteGuard, "review", lambda _: None)
     monkeypatch.setattr(evaluate._Collector, "take_totals", stop)
 

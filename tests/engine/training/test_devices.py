@@ -28,7 +28,7 @@ def watch_steps(monkeypatch, watcher):
             train_epoch(self, metrics, lambda _: None)
 
     monkeypatch.setattr(Loop, "train_epoch", watched)
-    monkeypatch.setattr(Loop, "_report", lambda *_: None)
+    monkeypatch.setattr(Loop, "_report", lambda *_: "")
     monkeypatch.setattr(NonFiniteGuard, "review", lambda _: None)
 
 

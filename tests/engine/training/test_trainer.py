@@ -115,7 +115,16 @@ def test_what_a_run_writes(small_set, tmp_path):
         "log_rank0.txt",
         "metrics.jsonl",
     }
-    assert metrics(tmp_path, "train")[0].keys() == {"split", "epoch", "step", "loss", "lr", "images_per_s", "data_wait"}
+    assert list(metrics(tmp_path, "train")[0]) == [
+        "split",
+        "epoch",
+        "step",
+        "loss",
+        "lr",
+        "images_per_s",
+        "data_wait",
+        "elapsed_s",
+    ]
     best = max(metrics(tmp_path, "val"), key=lambda line: line["acc1"])
     assert checkpoint(tmp_path, "ckpt_best.pth")["epoch"] == best["epoch"]
     assert [event.step for event in EventAccumulator(str(folder)).Reload().Scalars("val/acc1")] == [6, 12, 18, 24]
