@@ -91,6 +91,8 @@ def open_data(
             history.append(of_store.split)  # A store's own split may have copies on both sides.
         spec = replace(spec, previous=replace(previous, history=history))
 
+    if spec.corrections and (config.DATA.FACTORY or train is not None or val is not None):
+        raise DataError("DATA.CORRECTIONS needs a data path. The items of your own data set have no names.")
     if train is not None or val is not None:
         train, val = open_user_data(config, spec, train, val, trains)
     elif not config.DATA.FACTORY:

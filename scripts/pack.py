@@ -78,6 +78,8 @@ def _open_splits(job: Job, convert: Conversion, begun: Values) -> tuple[dict[str
     """Return the splits, and `convert` with the decoding that the images need or that the pack was `begun` with."""
     config, spec = job.config, DataSpec.from_config(job.config, job.previous_run())
     if files := find_parquet(spec.root):
+        if spec.corrections:
+            raise DataError("DATA.CORRECTIONS cannot name the rows of parquet files. Pack them, and correct the pack.")
         log.info(f"Reading {' and '.join(paths[0].name for paths in files.values())}, and the other files of each")
         splits = {name: ParquetSplit(paths) for name, paths in files.items()}
         if "test" in splits and not splits["test"].has_labels():

@@ -30,6 +30,11 @@ def _harmless(cell: Any) -> Any:
     return f"'{cell}" if is_formula else cell
 
 
+def without_guard(cell: str) -> str:
+    """Remove the apostrophe that `csv_lines` puts before a formula."""
+    return re.sub(r"^'(?=[-=+@])", "", cell)
+
+
 def to_csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "".join(csv_lines(header, rows))
 

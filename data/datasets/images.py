@@ -23,6 +23,7 @@ from vitkiln.utils.storage.files import ArchiveChanged
 
 # How many labels `some_labels` gives: of items, whose images must be read for them, and from an index.
 SOME_ITEMS, SOME_LISTED_LABELS = 2000, 1_000_000
+CORRECTED = "corrected labels"  # In a source's schema: a hash of the labels that its index does not tell.
 
 
 class Sample(NamedTuple):
@@ -187,7 +188,8 @@ class ImageDataset(Images):
 
     @property
     def fingerprint(self) -> str:
-        return self.source.fingerprint
+        corrected = self.source.schema.get(CORRECTED)
+        return f"{self.source.fingerprint}-{corrected}" if corrected else self.source.fingerprint
 
     @property
     def identity(self) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from yacs.config import CfgNode
 
+from vitkiln.data.labels.class_names import class_named
 from vitkiln.data.labels.parser import FlagMeaning
 from vitkiln.data.sources.entries import NO_CLASS, Doubt, Listed
 from vitkiln.data.sources.index import Index
@@ -126,6 +127,10 @@ class Target(ABC):
     def validation_classes(self, classes: list[str], val: Source, dataset: str) -> list[str]:
         """Return the class list for a validation split that may belong to another data set."""
         return classes
+
+    def from_text(self, text: str, classes: Sequence[str]) -> Label:
+        """Parse a label as `audit` writes it, for `DATA.CORRECTIONS`. Raise a ValueError that says what is wrong."""
+        return class_named(text, classes)
 
     # The labels of a split. `labels` is the result of `labels_in`.
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from vitkiln.data.sources.entries import WNID, Doubt, NoLabels, is_number, some_of
+from vitkiln.data.sources.entries import WNID, Doubt, NoLabels, canonical, is_number, some_of
 from vitkiln.data.sources.source import Source
 from vitkiln.utils.errors import DataError
 from vitkiln.utils.log import log
@@ -179,6 +179,22 @@ def plain_spelling(name: str) -> str:
     marked = "".join(f"x{ord(each)}x" if unicodedata.category(each).startswith("M") else each for each in stem)
     words = re.sub(r"(?<!\d)[\W_]+(?!\d)|(?<=\d)[\W_]+(?![\W_]*\d)|(?<=[^\W\d])[\W_]+", "", marked)
     return words + plain[len(stem) :] or plain
+
+
+def class_named(name: str, classes: Sequence[str]) -> int:
+    """Return the index of the class that a user has typed, in any letter case, or raise a ValueError."""
+    if name in classes:
+        return classes.index(name)
+
+    def spelling(text: str) -> str:
+        return str(int(text)) if is_number(text) else canonical(text).casefold()  # A spreadsheet makes 7 of 007.
+
+    found = [
+        label for label, each in enumerate(classes) if spelling(name) in (spelling(each), spelling(readable(each)))
+    ]
+    if len(found) != 1:
+        raise ValueError(f"{name!r:.80} is not one of the classes, which are {some_of(classes, 10)}")
+    return found[0]
 
 
 def check_spellings(labels: Sequence[str], source: Source) -> Iterator[Doubt]:

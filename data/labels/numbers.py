@@ -116,6 +116,15 @@ class Numbers(Target):
             raise ValueError(f"but DATA.REGRESSION needs a number, or None, for each of: {', '.join(label_of):.200}.")
         return values
 
+    def from_text(self, text: str, classes: Sequence[str]) -> NDArray[np.float32]:
+        """Parse a number for each column, with `|` between them."""
+        cells = [cell.strip() for cell in text.split("|")]
+        if len(cells) != len(classes):
+            raise ValueError(f"{text!r:.80} is not a number for each of {some_of(classes)}, with | between them")
+        if unclear := [cell for cell in cells if "," in cell and (_NUMBER["."].fullmatch(cell) or "." in cell)]:
+            raise ValueError(f"the comma in {unclear[0]} may separate thousands. Write numbers as 1234.5")
+        return np.array([parse_number(cell.replace(",", "."), ".") for cell in cells], np.float32)
+
     def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
         return labels if mix is None else mix_rows(labels, mix), 0.0
 

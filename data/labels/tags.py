@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vitkiln.data.labels.base import Label, PackedLabels, Target, as_python, mix_rows
-from vitkiln.data.labels.class_names import check_spellings, readable
+from vitkiln.data.labels.class_names import check_spellings, class_named, readable
 from vitkiln.data.labels.one_class import OneClass
 from vitkiln.data.labels.parser import TAG_SEPARATORS, LabelParser, is_bracketed, parse_item_label, split_cell
 from vitkiln.data.sources.entries import UNSURE, Doubt, as_opts, is_number, some_of
@@ -82,6 +82,11 @@ class Tags(Target):
                 f"but {problem}. DATA.MULTI_LABEL needs a list of class names, or a 0 or 1 for each of the "
                 f"{len(label_of)} classes."
             ) from None
+
+    def from_text(self, text: str, classes: Sequence[str]) -> tuple[int, ...]:
+        """Parse tags with `|` between them, or `[]` for none."""
+        tags = [] if text == "[]" else [text] if text in classes else text.split("|")
+        return tuple(sorted({class_named(tag.strip(), classes) for tag in tags}))
 
     def targets(self, labels: Tensor, mix: Tensor | None, num_classes: int, smoothing: float) -> tuple[Tensor, float]:
         """Return the multi-hot targets. As in timm, smoothing moves each towards a half."""

@@ -96,6 +96,13 @@ class Source:
         class_name = self.index.folder_in_archive(index) if self.classes else NO_CLASS
         return f"{name} in {path}" if class_name == NO_CLASS else f"{name} (class {class_name}) in {path}"
 
+    def path(self, index: int) -> str:
+        """Return an image's location as a path, in which an archive is a folder."""
+        container, kind, _, _ = self.index.records[index].item()
+        folder = self.index.folder_in_archive(index) if kind != FILE else NO_CLASS
+        home = self._storages[container].name(self.index.containers[container])
+        return os.path.join(home, "" if folder == NO_CLASS else folder, self.index.name(index))
+
     def read(self, index: int) -> Encoded:
         container, kind, offset, size = self.index.records[index].item()
         storage, path = self._storages[int(container)], self.index.containers[container]

@@ -20,6 +20,7 @@ from vitkiln.data.sources.layouts import Finder
 from vitkiln.data.sources.source import Source, open_source
 from vitkiln.data.sources.unlabelled import unlabelled_listing, without_classes
 from vitkiln.data.splits.checks import check_decimal_marks, check_labels, check_splits, raise_or_warn
+from vitkiln.data.splits.corrections import Corrections
 from vitkiln.data.splits.finding import (
     advise_tables,
     find_images_to_split,
@@ -78,11 +79,17 @@ def open_data_path(spec: DataSpec, purpose: Purpose, split: str = "val") -> Data
             splits = _open_test(spec) if split == "test" else _Splits(None, _open_train(spec))
         if spec.debug:
             splits = splits._replace(train=splits.train and for_debugging(splits.train), val=for_debugging(splits.val))
-        return _without_labels(splits, spec, purpose) if spec.unlabelled else _with_labels(splits, spec, purpose, split)
+        train, val = (
+            _without_labels(splits, spec, purpose) if spec.unlabelled else _with_labels(splits, spec, purpose, split)
+        )
     except (NoLabels, NoTestSplit, WrongLevel) as error:
         advice = advise_tables(spec, split if purpose is Purpose.SCORE else "train")
         advice = [line for line in advice if line.removeprefix("Not used: ") not in str(error)]
         raise type(error)(f"{error}{indented(advice)}") from None
+    if not spec.corrections:
+        return train, val
+    corrections = Corrections(spec, [each.source for each in (train, val) if each])
+    return train and corrections.apply(train, "training"), corrections.apply(val, SPLIT_TITLES[split])
 
 
 def open_test_split(spec: DataSpec, train: ImageDataset | None, val: ImageDataset) -> ImageDataset | None:
@@ -145,6 +152,8 @@ def _open_given(spec: DataSpec, purpose: Purpose) -> _Splits:
 
     train = with_groups(train, spec.grouping, spec.root, required=not only_scores)
     if purpose is Purpose.TRAIN:
+        if spec.corrections:  # Training keeps its copy of an image that validation loses.
+            val = Corrections(spec, [train, val]).without_dropped(val)
         test = None if spec.allow_overlap else _test_images_if_cheap(spec, train_listing, train)
         train, val = separate_given(train, val, test, spec)
     elif train.cache_key != val.cache_key and not spec.allow_overlap:

@@ -210,7 +210,7 @@ def _sample(source: Source) -> Source:
 def _images_to_hash(source: Source) -> NDArray[np.int64]:
     """Return evenly spaced images, and the first of their classes: names such as 0001.jpg are likeliest to recur."""
     spread, classes = np.linspace(0, len(source) - 1, _HASHES_A_SIDE).astype(np.int64), source.index.group_rows
-    return np.union1d(spread, np.searchsorted(classes, classes[spread[::2]]))
+    return np.union1d(spread, np.array([np.argmax(classes == each) for each in classes[spread[::2]]]))
 
 
 def _perceptual_hashes(source: Source, images: NDArray[np.int64], side: int) -> NDArray[Any]:

@@ -55,6 +55,7 @@ class DataSpec:
     layout: str
     name_format: str
     table_keys: Mapping[str, Any]
+    corrections: str
     captions: bool
     unlabelled: bool
     may_lack_labels: bool  # Whether a teacher alone would do, and the config leaves it to the data.
@@ -84,6 +85,7 @@ class DataSpec:
             layout="zip" if data.ZIP_MODE else data.LAYOUT,
             name_format=data.FNAME_FORMAT,
             table_keys=dict(data.TABLE),
+            corrections=data.CORRECTIONS,
             captions=config.TEXT.ENABLED,
             unlabelled=bool(data.UNLABELLED),
             may_lack_labels=config.DISTILL.ENABLED and not uses_labels and data.UNLABELLED is None,

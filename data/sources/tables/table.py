@@ -17,7 +17,7 @@ FOLDER = "folder"  # In place of a column: the image's folder gives the label, o
 _TABLE_FOLDERS = ("meta", "annotations", "labels")
 _TABLE_WORDS = {"metadata", "label", "labels", "annotation", "annotations", "classes", "coco", "list", "set",
                 "instances"}  # fmt: skip
-_OTHER_FILE_WORDS = {"submission", "predictions", "license", "readme"}
+_OTHER_FILE_WORDS = {"submission", "predictions", "corrections", "license", "readme"}
 _MOST_TABLES = 10  # In a folder with more, they are notes on single images.
 
 
