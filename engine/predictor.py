@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 from yacs.config import CfgNode
 
-from vitkiln.config import SCHEMA, config_from_file, with_data_path, with_values
+from vitkiln.config import SCHEMA, config_from_file, layer_of, with_data_path, with_values
 from vitkiln.data.build import Preprocessing, build_eval_loader
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
@@ -34,17 +35,22 @@ from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.resolve import ResolvedRun, resolve_for_evaluation
 from vitkiln.engine.tasks.base import Sums, Task, accuracy_interval, has_predictions
 from vitkiln.engine.tasks.build import batch_parts_of, build_knn_task, build_supervised_task, build_task, modules_of
+from vitkiln.engine.tasks.multi_label import MultiLabel
 from vitkiln.engine.teacher.feed import validation_parts
 from vitkiln.models.classes import check_coverage
-from vitkiln.models.onnx import OnnxModel
+from vitkiln.models.heads import noting_head_inputs
+from vitkiln.models.onnx import ACCEPTED, OnnxModel
 from vitkiln.models.outputs import Outputs, outputs_of, resampled
 from vitkiln.models.weights.read import WeightsReader
 from vitkiln.utils.config.files import read_flags
+from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.distributed import wait_for_slow_start
 from vitkiln.utils.errors import DataError, ModelError, code_not_given, unreadable_images
 from vitkiln.utils.log import library_logging, log
 from vitkiln.utils.storage.places import begin_session
 from vitkiln.utils.storage.urls import without_secrets
+
+_FEATURES = "the input of the head"
 
 
 class Scored(NamedTuple):
@@ -63,6 +69,12 @@ class Predictor:
     def __init__(self, trained: TrainedModel, device: torch.device) -> None:
         self.trained, self.config = trained, trained.config
         self.task, self._precision = build_supervised_task(self.config), build_precision(self.config, device)
+        # A threshold that is given for this job wins over the calibrated ones.
+        is_overruled = (
+            self.task.threshold is not None and layer_of(self.config, "TEST.THRESHOLD") in Layer.OPTS | Layer.FLAG
+        )
+        if trained.calibration and not is_overruled:
+            self.task.limits = torch.tensor(trained.calibration.limits, dtype=torch.float64)
 
     @property
     def model(self) -> nn.Module:
@@ -73,6 +85,25 @@ class Predictor:
         """What each column of `predict` stands for. Empty if the model has only features."""
         return list(self.trained.output_names) if self.trained.classifies else []
 
+    @property
+    def can_decline(self) -> bool:
+        """Whether the model is calibrated, and not an exported folder, so that `accepts` works."""
+        return self.trained.calibration is not None and (
+            bool(self.trained.calibration.gate) or (isinstance(self.model, OnnxModel) and self.model.declines)
+        )
+
+    @property
+    def thresholds(self) -> NDArray[np.float64] | None:
+        """For tags: the probability from which each is predicted."""
+        return (
+            self.task.thresholds.expand(len(self.classes)).numpy().copy() if isinstance(self.task, MultiLabel) else None
+        )
+
+    @property
+    def half_widths(self) -> NDArray[np.float64] | None:
+        """For a calibrated model of numbers: how far each column's interval reaches to either side."""
+        return None if self.task.gives_probabilities or self.task.limits is None else self.task.limits.numpy().copy()
+
     def names(self, images: Any) -> list[str]:
         """Return the file that each row of `predict` and `embed` stands for."""
         given = GivenImages(images, Decoding.from_config(self.config))
@@ -82,6 +113,12 @@ class Predictor:
         """Return a row for each image: the probability of each class or, for regression, the values."""
         self.trained.require_classifier()
         return self._rows(images, LOGITS)
+
+    def accepts(self, images: Any) -> NDArray[np.bool_]:
+        """Return for each image whether the model is sure enough to answer. The run must have been calibrated."""
+        if not self.can_decline:
+            raise ModelError(f"{self.trained.origin} cannot decline. Run calibrate, and use that run or its ONNX file.")
+        return self._rows(images, LOGITS, ACCEPTED).astype(bool)
 
     def embed(self, images: Any) -> NDArray[np.float32]:
         """Return a row for each image: its pooled features, which are the input of the model's head."""
@@ -106,14 +143,20 @@ class Predictor:
     def outputs(self, loader: EvalLoader, names: list[str]) -> Iterator[tuple[list[int], dict[str, torch.Tensor]]]:
         """Yield the indices of each batch's readable images, and the model's named outputs for them on the CPU.
 
-        Logits come activated, and patches as `[images, rows, columns, width]`.
+        Logits come calibrated and activated, and patches as `[images, rows, columns, width]`. `ACCEPTED` needs the
+        logits too, and comes as 0 or 1.
         """
         if EMBEDDING in names and self.trained.num_outputs and isinstance(self.model, OnnxModel):
             raise ModelError(f"{self.trained.origin} gives only its head's outputs. Embed with its checkpoint.")
         grid = self._patch_grid() if PATCHES in names else (0, 0)
+        width, calibration = self.trained.num_outputs, self.trained.calibration
 
         def step(batch: Batch) -> Outputs:
-            return outputs_of(self.model, batch.samples, names, self.trained.num_outputs)
+            if ACCEPTED in names and isinstance(self.model, OnnxModel):
+                return dict(zip((LOGITS, ACCEPTED), self.model.all_outputs(batch.samples), strict=True))
+            with noting_head_inputs(self.model, width) if ACCEPTED in names else nullcontext() as features:
+                outputs = outputs_of(self.model, batch.samples, names, width)
+            return outputs | ({_FEATURES: features()} if features else {})
 
         for batch, outputs in run_batches(loader, step, self._precision, "predict" if LOGITS in names else "embed"):
             if PATCHES in names:
@@ -121,7 +164,10 @@ class Predictor:
                 outputs[PATCHES] = (features.tokens if is_on_grid else resampled(features, *grid)).unflatten(1, grid)
             checked_finite(outputs, batch, loader.dataset)
             if LOGITS in names:
-                outputs[LOGITS] = self.task.activate(outputs[LOGITS])
+                outputs[LOGITS] = self.task.activate(outputs[LOGITS] / (calibration.temperature if calibration else 1))
+            if calibration and calibration.gate and _FEATURES in outputs:
+                is_known = calibration.gate.accepts(outputs.pop(_FEATURES).cpu())
+                outputs[ACCEPTED] = (is_known & self.task.is_sure(outputs[LOGITS]).cpu()).to(batch.ids.device)
             readable = slice(None) if batch.weights is None else batch.weights > 0
             yield batch.ids[readable].tolist(), {name: rows[readable].float().cpu() for name, rows in outputs.items()}
 
@@ -134,12 +180,13 @@ class Predictor:
         places = outputs_of(self.model, samples, [PATCHES], self.trained.num_outputs)[PATCHES].places[0]
         return len(places[:, 0].unique()), len(places[:, 1].unique())
 
-    def _rows(self, images: Any, output: str) -> NDArray[np.float32]:
+    def _rows(self, images: Any, *names: str) -> NDArray[np.float32]:
+        """Return the last of these outputs, in the order of the images."""
         loader = self.loader(images, alone=True)
-        ids, batches = zip(*self.outputs(loader, [output]), strict=True)
+        ids, batches = zip(*self.outputs(loader, list(names)), strict=True)
         if loader.bad_images:
             raise unreadable_images(loader.bad_images, len(loader.dataset))
-        return torch.cat([outputs[output] for outputs in batches]).numpy()[np.concatenate(ids).argsort()]
+        return torch.cat([outputs[names[-1]] for outputs in batches]).numpy()[np.concatenate(ids).argsort()]
 
     def score(self, config: CfgNode, split: str = "val") -> Scored:
         """Evaluate on a split of `config`, which may differ from the predictor's own in its data."""
@@ -212,4 +259,4 @@ def load(
             if task := withheld.get("TRAIN.TASK"):
                 log.warning(f"`evaluate` will give the usual metrics. {code_not_given(name, {'TRAIN.TASK': task})}")
         device = torch.device("cpu") if config.ONLY_CPU else default_device()
-        return Predictor(load_trained(config, device, reader, also_ema=True), device)
+        return Predictor(load_trained(config, device, reader, also_ema=True, calibrated=True), device)

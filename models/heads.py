@@ -5,8 +5,8 @@ standard deviation are buffers of the model, so they are in its state dict where
 """
 
 import copy
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -109,30 +109,40 @@ def write_head(model: nn.Module, head: nn.Linear) -> None:
             layer.bias.copy_(head.bias)
 
 
+@contextmanager
+def noting_head_inputs(model: nn.Module, num_outputs: int) -> Iterator[Callable[[], torch.Tensor]]:
+    """Yield a function that returns the `head_inputs` of the caller's one forward pass in this block."""
+    inputs: list[torch.Tensor] = []
+    with ExitStack() as hooks:
+        for layer in _linear_layers(model, num_outputs):
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda *call: inputs.append(pooled_input(*call).float()))
+            )
+        yield lambda: torch.stack(inputs).mean(0)
+
+
 def head_inputs(model: nn.Module, samples: Any, num_outputs: int) -> torch.Tensor:
     """Return the input of the head's linear layer. Unlike the embedding, it comes after any norm of the head's.
 
     It refuses a model that does more than pool and average after its head, which a fitted head would not allow for.
     """
-    inputs: list[torch.Tensor] = []
     outputs: list[torch.Tensor] = []
 
     def note(layer: nn.Module, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor:
-        inputs.append(pooled_input(layer, given).float())
         # A head of zeros would pass any check, so the model goes on with other outputs.
         marked = torch.linspace(-1, 3, output.numel(), device=output.device).view(output.shape).to(output.dtype)
         outputs.append(pooled_input(layer, (marked,)).float())
         return marked.clone()
 
-    with ExitStack() as hooks:
+    with noting_head_inputs(model, num_outputs) as inputs, ExitStack() as hooks:
         for layer in _linear_layers(model, num_outputs):
             hooks.enter_context(layer.register_forward_hook(note))
         logits = as_logits(model(samples), num_outputs)
-    if inputs:
+    if outputs:
         mean, std = getattr(model, MEAN, 0.0), getattr(model, STD, 1.0)
         gap = (torch.stack(outputs).mean(0) * std + mean - logits).abs()
         if (gap <= 0.03 * std + 1e-6 * abs(mean)).all():
-            return torch.stack(inputs).mean(0)
+            return inputs()
     raise ModelError(
         f"The outputs of {type(model).__name__} are not those of its last layer with {num_outputs} outputs, so a head "
         "cannot be fitted to its features. Fine-tune it with TRAIN.FREEZE backbone instead."

@@ -13,6 +13,7 @@ ONNX_EXTRA = "ONNX needs an extra. In vitkiln's folder, run: pip install '.[onnx
 
 # In the metadata of a file with preprocessing: the name of the model's own output, before the activation.
 INNER_OUTPUT = "vitkiln_inner_output"
+ACCEPTED = "accepted"  # The second output of a calibrated model.
 
 
 def start_session(model: Path | bytes) -> Any:
@@ -44,9 +45,16 @@ class OnnxModel(nn.Module):
         names = ("label_names", "preprocessing", "vitkiln") if "vitkiln" in self._entries else ()
         return {name: json.loads(self._entries[name]) for name in names}
 
-    def forward(self, samples: Any) -> torch.Tensor:
+    @property
+    def declines(self) -> bool:
+        return bool(self.session.get_outputs()[-1].name == ACCEPTED)
+
+    def all_outputs(self, samples: Any) -> list[torch.Tensor]:
         device = next(iter(named_inputs(samples).values())).device
-        return torch.from_numpy(self.session.run(None, as_feed(samples))[0]).to(device)
+        return [torch.from_numpy(output).to(device) for output in self.session.run(None, as_feed(samples))]
+
+    def forward(self, samples: Any) -> torch.Tensor:
+        return self.all_outputs(samples)[0]
 
 
 def _without_preprocessing(path: Path, output: str) -> bytes:
@@ -55,8 +63,11 @@ def _without_preprocessing(path: Path, output: str) -> bytes:
     except ImportError:
         raise ModelError(ONNX_EXTRA) from None
     whole = onnx.load(path, format="protobuf", load_external_data=False)
-    inner = onnx.utils.Extractor(whole).extract_model(["images"], [output])
-    inner.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    inner = onnx.utils.Extractor(whole).extract_model(
+        ["images"], [output, *(each.name for each in whole.graph.output[1:])]
+    )
+    for each in inner.graph.output:
+        each.type.tensor_type.shape.dim[0].dim_param = "batch"
     return bytes(inner.SerializeToString())
 
 

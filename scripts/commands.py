@@ -48,6 +48,13 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--samples": {"metavar": "N", "help": "views per epoch to check (default: all)"},
     "--top-k": {"type": int, "metavar": "K", "help": "classes to show for each image (default: 5; multi-label: all)"},
     "--threshold": {"metavar": "P", "help": "multi-label: the least probability of a predicted label (default: 0.5)"},
+    "--others": {"metavar": "FOLDER", "help": "example photos that are of none of the classes"},
+    "--keep": {"type": float, "metavar": "SHARE", "help": "the share of known images to accept (default: 0.95)"},
+    "--precision": {
+        "type": float,
+        "metavar": "SHARE",
+        "help": "also decline doubtful answers, until this share of the rest is right",
+    },
     "--sizes": {
         "type": int,
         "nargs": "+",
@@ -89,7 +96,17 @@ HIDDEN_FLAGS: dict[str, dict[str, Any]] = {
     "--fused_layernorm": {"action": "store_true"},
 }
 # Ignoring one of these would give another result than the user asked for, so a command that lacks it refuses it.
-NEVER_IGNORED = ("--dry-run", "--ema", "--split", "--sizes", "--int8", "--overwrite")
+NEVER_IGNORED = (
+    "--dry-run",
+    "--ema",
+    "--split",
+    "--sizes",
+    "--int8",
+    "--overwrite",
+    "--others",
+    "--keep",
+    "--precision",
+)
 
 
 @dataclass(frozen=True)
@@ -128,6 +145,12 @@ COMMANDS = {
         "Score a trained model on the validation or the test split. The flag --eval does the same.",
         f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} {_WEIGHTS} --use-wandb --sizes --threshold --split",
         imports=("MODEL.FACTORY", "TRAIN.TASK", "DATA.FACTORY"),
+    ),
+    "calibrate": Command(
+        "Make a run's probabilities honest, and let its model decline images that are of none of its classes.",
+        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} --ema --others --keep --precision",
+        has_run_folder=False,
+        imports=("MODEL.FACTORY", "DATA.FACTORY"),
     ),
     "predict": Command(
         "Print the most likely classes of image files.",
@@ -228,7 +251,12 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
         parser.error(f"unrecognized arguments: {' '.join(args.paths)}")
     if command.needs_config and not (args.cfg or args.resume or "MODEL.TRANSFORMERS.NAME" in (args.opts or ())):
         parser.error("give --cfg, for example vit_naflex.yaml, or --resume with a vitkiln checkpoint")
-    local_only = {"--cfg": [args.cfg], "--to": [] if args.command == "pack" else [args.to], "PATH": args.paths}
+    local_only = {
+        "--cfg": [args.cfg],
+        "--to": [] if args.command == "pack" else [args.to],
+        "PATH": args.paths,
+        "--others": [args.others],
+    }
     for name, values in local_only.items():
         if any(map(is_url, values)):  # The message leaves the URL out, since it may hold credentials.
             parser.error(f"{name} takes no URL for {args.command}. Give a local path.")

@@ -38,11 +38,14 @@ def run(job: Job) -> None:
     folder, onnx_name = (to.parent, to.name) if names_onnx_file else (to, "model.onnx")
     if folder.exists() and not folder.is_dir():
         raise RunError(f"--to: {folder} is a file. Name a folder, or a file that ends in .onnx.")
-    trained = load_trained(job.config, torch.device("cpu"), job.reader)
+    trained = load_trained(job.config, torch.device("cpu"), job.reader, calibrated=True)
     if isinstance(trained.model, OnnxModel):
         raise RunError(f"{trained.origin} is an ONNX file. Export from the checkpoint that it was made from.")
     if not trained.classifies:
         trained.drop_head()
+    trained.fold_temperature()
+    if format != "onnx" and trained.calibration and trained.calibration.gate:
+        log.warning("A folder gets the calibrated outputs, but cannot decline an image. An ONNX file can.")
     names = (onnx_name, f"{onnx_name}.data") if format == "onnx" else FILES
     with write_result(folder, names, maker_from_model(job.args, trained), job.args.overwrite) as drafts:
         if rank() == 0 and format == "onnx":

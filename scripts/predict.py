@@ -9,6 +9,7 @@ from vitkiln.data.store.outputs import LOGITS
 from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.supervised import Prediction
+from vitkiln.models.onnx import ACCEPTED
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import fail_if_unreadable, maker_from_model, open_output
 from vitkiln.utils.distributed import gather_on_first_rank, rank
@@ -25,7 +26,7 @@ def run(job: Job) -> None:
     format = args.format or (suffix if suffix in FORMATS else "table")
     if not args.paths or (args.top_k is not None and args.top_k < 1) or format not in FORMATS:
         raise RunError("Usage: predict --resume CHECKPOINT FILE_OR_FOLDER... [--top-k 5] [--format table|csv|json]")
-    predictor = Predictor(load_trained(job.config, job.device, job.reader), job.device)
+    predictor = Predictor(load_trained(job.config, job.device, job.reader, calibrated=True), job.device)
     predictor.trained.require_classifier()
     job.check_flags_suit(predictor.trained)
     maker = maker_from_model(args, predictor.trained)
@@ -44,10 +45,11 @@ def run(job: Job) -> None:
 def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None) -> list[Prediction]:
     """Return the predictions in the order of the images. The first rank gets those of all ranks."""
     own: dict[int, Prediction] = {}
-    for ids, outputs in predictor.outputs(loader, [LOGITS]):
+    for ids, outputs in predictor.outputs(loader, [LOGITS, ACCEPTED] if predictor.can_decline else [LOGITS]):
         predictions = predictor.task.predictions(outputs[LOGITS], predictor.classes, top_k)
-        for index, prediction in zip(ids, predictions, strict=True):
-            own[index] = {"file": loader.dataset.name(index), **prediction}
+        for row, (index, prediction) in enumerate(zip(ids, predictions, strict=True)):
+            accepted = {ACCEPTED: bool(outputs[ACCEPTED][row])} if ACCEPTED in outputs else {}
+            own[index] = {"file": loader.dataset.name(index), **prediction, **accepted}
     by_index = {index: result for of_rank in gather_on_first_rank(own) for index, result in of_rank.items()}
     return [by_index[index] for index in sorted(by_index)]
 
@@ -56,4 +58,7 @@ def _as_text(predictions: list[Prediction], format: str, predictor: Predictor) -
     if format == "json":
         return json.dumps(predictions, indent=1) + "\n"
     header, rows = predictor.task.prediction_table(predictions, predictor.classes)
+    if predictor.can_decline:
+        accepted = {each["file"]: str(each[ACCEPTED]).lower() for each in predictions}
+        header, rows = [*header, ACCEPTED], [[*row, accepted[row[0]]] for row in rows]
     return to_csv(header, rows) if format == "csv" else to_columns(header, rows)

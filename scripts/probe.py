@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vitkiln.engine.checkpoint.files import check_saveable, save_config, write_checkpoint
+from vitkiln.engine.inference.calibration import CALIBRATION
 from vitkiln.engine.probe.fitting import ids_to_fit
 from vitkiln.engine.probe.probing import Probing
 from vitkiln.engine.resolve import describe_probe, resolve_for_probing
@@ -59,8 +60,13 @@ def run(job: Job) -> None:
 
 
 def _discard_reports(folder: Path) -> None:
-    """Delete the files of the earlier probe and of its evaluations, but not those that are about the data."""
-    discard_run_files([path for path in folder.iterdir() if path.name not in ("check_data.json", "preview.png")])
+    """Delete the files of the earlier probe and of its evaluations, but not those that are about the data.
+
+    A calibration stays, so that the next job which wants it can say that it is for other weights.
+    """
+    discard_run_files(
+        [path for path in folder.iterdir() if path.name not in ("check_data.json", "preview.png", CALIBRATION)]
+    )
     for evaluation in folder.glob("eval_*/"):
         discard_run_folder(evaluation)
     discard_metrics(folder)

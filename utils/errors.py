@@ -34,6 +34,10 @@ class StorageError(VitkilnError, RuntimeError):
     """A bucket or server has failed, or an object in it has changed. It is never an image's fault."""
 
 
+class AccessRefused(StorageError):
+    """Without the right to list, a bucket gives this answer for an object that is not there, too."""
+
+
 def escaped(text: str, keeps: str = "\t") -> str:
     """Spell out control characters, so that a name neither starts a line nor commands a terminal."""
     return _CONTROL.sub(lambda found: found[0] if found[0] in keeps else ascii(found[0])[1:-1], text)

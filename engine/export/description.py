@@ -13,6 +13,7 @@ from vitkiln.data.resolve import read_previous_run
 from vitkiln.data.shapes import Patches, frame_size
 from vitkiln.engine.checkpoint.preprocessing import EXPORTED_KEYS
 from vitkiln.engine.inference.load import TrainedModel
+from vitkiln.engine.predictor import Predictor
 
 FORMAT_VERSION = 2
 
@@ -52,6 +53,9 @@ def vitkiln_section(trained: TrainedModel) -> dict[str, Any]:
         section["bucket_shapes"] = [frame_size(shape, 1) for shape in preprocessing.shapes]
     if preprocessing.crop.rounds_down:
         section["crop_rounds_down"] = True
+    if trained.calibration:  # Its temperature is in the head.
+        limits = Predictor(trained, torch.device("cpu")).task.limits
+        section |= {} if limits is None else {"calibration": {"limits": limits.tolist()}}
     previous = read_previous_run(trained.run, trained.config)
     if previous.legacy_rules:
         section["reading"] = previous.legacy_rules

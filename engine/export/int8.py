@@ -26,8 +26,8 @@ from vitkiln.engine.export.onnx import load_small
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.inference.scored_data import open_for_calibration
 from vitkiln.engine.predictor import Predictor
-from vitkiln.engine.tasks.build import build_supervised_task
-from vitkiln.models.onnx import OnnxModel, as_feed
+from vitkiln.engine.tasks.confidence import percent
+from vitkiln.models.onnx import ACCEPTED, OnnxModel, as_feed
 from vitkiln.utils.errors import DataError, ModelError, RunError, indented
 from vitkiln.utils.log import log
 from vitkiln.utils.tables import to_columns
@@ -45,7 +45,7 @@ FEWEST_IMAGES, _COMPARED_IMAGES = 100, 2000
 
 def quantisers_for(path: Path) -> dict[str, Quantiser]:
     """Return the kinds of INT8 to try on a file, fastest first."""
-    operators = [node.op_type for node in load_small(path, "--int8").graph.node]
+    operators = [node.op_type for node in _model_and_gate(load_small(path, "--int8").graph)[0]]
     quantisers = {"weights and activations": _static}
     if operators.count("MatMul") > operators.count("Conv"):
         # Scales found at run time suit a transformer. For convolutions, onnxruntime then runs slower than in float.
@@ -53,9 +53,21 @@ def quantisers_for(path: Path) -> dict[str, Quantiser]:
     return quantisers | {"weights alone": _weights_alone}
 
 
+def _model_and_gate(graph: onnx.GraphProto) -> tuple[list[onnx.NodeProto], list[onnx.NodeProto]]:
+    """Return the nodes that the first output needs, in order, and the others. Those decide `accepted`, in float."""
+    needed, nodes, others = {graph.output[0].name}, [], []
+    for node in reversed(graph.node):
+        if needed.isdisjoint(node.output):
+            others.append(node)
+        else:
+            nodes.append(node)
+            needed.update(node.input)
+    return nodes[::-1], others
+
+
 def _static(source: Path, target: Path, feeds: Feeds) -> None:
     # The head and what follows it stay in float, or the outputs would have 256 values in the range of the calibration.
-    nodes = list(load_small(source, "--int8").graph.node)
+    nodes, of_gate = _model_and_gate(load_small(source, "--int8").graph)
     head = max((place for place, node in enumerate(nodes) if node.op_type in _WITH_WEIGHTS), default=len(nodes))
     batches = feeds()
     quantization.quantize_static(
@@ -65,21 +77,22 @@ def _static(source: Path, target: Path, feeds: Feeds) -> None:
         per_channel=True,
         reduce_range=True,  # Weights get 7 bits. On a CPU without VNNI, sums of 8-bit products saturate.
         activation_type=quantization.QuantType.QUInt8,
-        nodes_to_exclude=[node.name for node in nodes[head:]],
+        nodes_to_exclude=[node.name for node in nodes[head:] + of_gate],
     )
 
 
 def _dynamic(source: Path, target: Path, feeds: Feeds) -> None:
     model = load_small(source, "--int8")
     del model.graph.value_info[:]  # The quantiser transposes the weights of a Gemm, and then trips over these shapes.
-    quantization.quantize_dynamic(model, target, ["MatMul"], per_channel=True, reduce_range=True)
+    kept = [node.name for node in _model_and_gate(model.graph)[1]]
+    quantization.quantize_dynamic(model, target, ["MatMul"], per_channel=True, reduce_range=True, nodes_to_exclude=kept)
 
 
 def _weights_alone(source: Path, target: Path, feeds: Feeds) -> None:
     """Write a file that is as small, but computes in float. onnxruntime's quantiser offers this only for MatMul."""
     model = load_small(source, "--int8")
     graph, weights = model.graph, {tensor.name: tensor for tensor in model.graph.initializer}
-    for node in [node for node in graph.node if node.op_type in _WITH_WEIGHTS]:
+    for node in [node for node in _model_and_gate(graph)[0] if node.op_type in _WITH_WEIGHTS]:
         tensor = weights.pop(node.input[1], None)
         if tensor is None or tensor.data_type != onnx.TensorProto.FLOAT:
             continue
@@ -113,7 +126,7 @@ def _quiet() -> Iterator[None]:
         root.removeHandler(handler)
 
 
-def agreement(exact: torch.Tensor, other: torch.Tensor, threshold: float | None) -> dict[str, float]:
+def agreement(exact: torch.Tensor, other: torch.Tensor, threshold: torch.Tensor | float | None) -> dict[str, float]:
     """Return how far two files' probabilities give the same answers, in percent: overall, and as a mean over classes.
 
     It is the F1 score of `other` against `exact`, in which a changed answer counts by how clear the exact one was. So a
@@ -149,16 +162,20 @@ class Int8Export:
         config = with_values(trained.config, {"DATA.BATCH_SIZE": min(trained.config.DATA.BATCH_SIZE, 32)})
         if not (config.DATA.DATA_PATH or config.DATA.FACTORY or config.DATA.DATASET == "synthetic"):
             raise DataError("--int8 calibrates on training images and checks on validation. Add --data-path DATA")
-        self._trained, self._task = replace(trained, config=config, ema=None), build_supervised_task(config)
+        self._trained, self._task = (
+            replace(trained, config=config, ema=None),
+            Predictor(trained, torch.device("cpu")).task,
+        )
         classes = trained.fixed_classes if trained.classifies else None
         self._train_set, self._val_set = open_for_calibration(config, classes, trained.run)
 
     def quantise(self, path: Path) -> None:
         """Replace the float file at `path` with the first kind of INT8 that agrees with it, or raise."""
         quantisers, exact, candidate = quantisers_for(path), self.outputs(path), path.with_name("int8-candidate.onnx")
-        if len(exact) < FEWEST_IMAGES:
+        count = len(exact[0])
+        if count < FEWEST_IMAGES:
             raise RunError(
-                f"--int8 needs {FEWEST_IMAGES} validation images to compare the files on, and there are {len(exact)}. "
+                f"--int8 needs {FEWEST_IMAGES} validation images to compare the files on, and there are {count}. "
                 "They need no labels: add --opts DATA.VAL_PATH OTHER_PHOTOS DATA.UNLABELLED true"
             )
         scores = self.compare(exact, exact)
@@ -177,7 +194,7 @@ class Int8Export:
             if all(score >= least[title] for title, score in scores.items()):  # Written so that NaN fails too.
                 chosen = name
                 break
-        log.info(f"On {len(exact)} validation images, against float:{indented(to_columns(header, rows).splitlines())}")
+        log.info(f"On {count} validation images, against float:{indented(to_columns(header, rows).splitlines())}")
         if chosen is None:
             raise RunError(
                 f"No kind of INT8 agrees with float to {LEAST_AGREEMENT:g}% on this model, and to "
@@ -194,19 +211,22 @@ class Int8Export:
         most = CALIBRATION_IMAGES // _CALIBRATION_BATCH + len(config.DATA.ASPECT_BUCKETS)  # A stream may have no end.
         return (as_feed(batch.samples) for batch in itertools.islice(loader, most))
 
-    def outputs(self, path: Path) -> torch.Tensor:
-        """Return the file's probabilities, values or embeddings for validation images."""
-        predictor = Predictor(replace(self._trained, model=OnnxModel(path)), torch.device("cpu"))
+    def outputs(self, path: Path) -> list[torch.Tensor]:
+        """Return the file's probabilities, values or embeddings for validation images, and then any `accepted`."""
+        model = OnnxModel(path)
+        predictor = Predictor(replace(self._trained, model=model), torch.device("cpu"))
         loader = build_eval_loader(predictor.config, _some_of(self._val_set, _COMPARED_IMAGES), alone=True)
-        name = LOGITS if self._trained.classifies else EMBEDDING
-        return torch.cat([outputs[name] for _, outputs in predictor.outputs(loader, [name])])
+        names = [LOGITS if self._trained.classifies else EMBEDDING, *([ACCEPTED] if model.declines else [])]
+        batches = [outputs for _, outputs in predictor.outputs(loader, names)]
+        return [torch.cat([outputs[name] for outputs in batches]) for name in names]
 
-    def compare(self, exact: torch.Tensor, other: torch.Tensor) -> dict[str, float]:
+    def compare(self, exact: list[torch.Tensor], other: list[torch.Tensor]) -> dict[str, float]:
         """Return the scores of one file's `outputs` against those of the float file."""
+        declines = {ACCEPTED: percent(exact[1] == other[1])} if len(exact) > 1 else {}
         if not (self._trained.classifies and self._task.gives_probabilities):
-            return explained_variance(exact, other, by_column=self._trained.classifies)
-        is_sigmoid = exact.shape[1] == 1
-        return agreement(exact, other, self._trained.config.TEST.THRESHOLD if is_sigmoid else self._task.threshold)
+            return explained_variance(exact[0], other[0], by_column=self._trained.classifies) | declines
+        threshold = self._trained.config.TEST.THRESHOLD if exact[0].shape[1] == 1 else None
+        return agreement(exact[0], other[0], getattr(self._task, "thresholds", threshold)) | declines
 
     def _row(self, name: str, path: Path, scores: dict[str, float]) -> list[str]:
         """Return a file's line of the table: its scores, its size and its time for one image."""

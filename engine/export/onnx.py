@@ -23,10 +23,11 @@ from vitkiln.data.sources.decode import Decoding
 from vitkiln.data.sources.levels import on_background, to_eight_bits
 from vitkiln.engine.export.description import Reloaded, in_timms_terms, vitkiln_section
 from vitkiln.engine.inference.load import TrainedModel
+from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.build import build_supervised_task
-from vitkiln.models.heads import units_of
+from vitkiln.models.heads import noting_head_inputs, units_of
 from vitkiln.models.naflex import MatrixPositions
-from vitkiln.models.onnx import INNER_OUTPUT, OnnxModel, named_inputs, start_session
+from vitkiln.models.onnx import ACCEPTED, INNER_OUTPUT, OnnxModel, named_inputs, start_session
 from vitkiln.utils.errors import RunError
 from vitkiln.utils.log import log
 
@@ -49,8 +50,8 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
     inputs = named_inputs(spec.example(2, shapes[0]))
     free_sides: dict[int, Any] = dict.fromkeys((2, 3) if len(shapes) > 1 else (), torch.export.Dim.DYNAMIC)
     free = {0: torch.export.Dim("batch")} | free_sides
-    output = build_supervised_task(trained.config).onnx_output if trained.classifies else "embeddings"
-    program = _trace(_TensorInputs(trained.model, list(inputs)), inputs, output, (tuple(free for _ in inputs),))
+    exported = _Exported(trained, list(inputs))
+    program = _trace(exported, inputs, exported.output_names, (tuple(free for _ in inputs),))
 
     ours = vitkiln_section(trained)
     if units := units_of(trained.model):  # The outputs are in the user's units, but the loss is measured in these.
@@ -71,13 +72,13 @@ def write_onnx(trained: TrainedModel, path: Path) -> Reloaded:
     return reloaded
 
 
-def _trace(module: nn.Module, inputs: dict[str, torch.Tensor], output: str, dynamic_shapes: Any) -> Any:
+def _trace(module: nn.Module, inputs: dict[str, torch.Tensor], outputs: list[str], dynamic_shapes: Any) -> Any:
     try:
         program: Any = torch.onnx.export(
             module.eval(),
             tuple(inputs.values()),
             input_names=list(inputs),
-            output_names=[output],
+            output_names=outputs,
             dynamic_shapes=dynamic_shapes,
             opset_version=_OPSET,
             dynamo=True,
@@ -102,15 +103,24 @@ def load_small(path: Path, flag: str) -> onnx.ModelProto:
     return onnx.load(path, format="protobuf")
 
 
-class _TensorInputs(nn.Module):
-    """ONNX inputs are plain tensors, where a NaFlex model takes a dict."""
+class _Exported(nn.Module):
+    """The model with plain tensors as its inputs, where NaFlex takes a dict, and with `accepted` if it has a gate."""
 
-    def __init__(self, model: nn.Module, names: list[str]) -> None:
+    def __init__(self, trained: TrainedModel, names: list[str]) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self._names, self._width = trained.model, names, trained.num_outputs
+        predictor = Predictor(trained, torch.device("cpu"))
+        self._task, self._gate = predictor.task, trained.calibration and trained.calibration.gate
+        self.output_names = [self._task.onnx_output if trained.classifies else "embeddings"]
+        self.output_names += [ACCEPTED] if self._gate else []
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.model(inputs[0] if len(inputs) == 1 else dict(zip(self.names, inputs, strict=True)))
+        samples = inputs[0] if len(inputs) == 1 else dict(zip(self._names, inputs, strict=True))
+        if not self._gate:
+            return self.model(samples)
+        with noting_head_inputs(self.model, self._width) as features:
+            outputs = self.model(samples)
+        return outputs, self._gate.accepts(features()) & self._task.is_sure(self._task.activate(outputs))
 
 
 class EvalTransform(nn.Module):
@@ -203,7 +213,7 @@ class EvalTransform(nn.Module):
 
     def to_onnx(self) -> onnx.ModelProto:
         image = torch.from_numpy(self.example(*_CHECKED_SIZES[0])[0])
-        model: onnx.ModelProto = _trace(self, {"image": image}, "images", ({0: "height", 1: "width"},)).model_proto
+        model: onnx.ModelProto = _trace(self, {"image": image}, ["images"], ({0: "height", 1: "width"},)).model_proto
         return model
 
 
@@ -231,7 +241,8 @@ def add_preprocessing(path: Path, transform: EvalTransform, trained: TrainedMode
         graph.node.append(onnx.helper.make_node(activation, [inner], ["probabilities"]))
         graph.value_info.append(graph.output[0])
         graph.output[0].name = "probabilities"
-    graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
+    for output in graph.output:
+        output.type.tensor_type.shape.dim[0].dim_value = 1
     model.metadata_props.add(key=INNER_OUTPUT, value=json.dumps(inner))
     onnx.save(model, path, format="protobuf")
 

@@ -12,10 +12,11 @@ from vitkiln.config import config_values, origin_of, with_values
 from vitkiln.data.store.outputs import EMBEDDING
 from vitkiln.engine.checkpoint.files import is_ours
 from vitkiln.engine.checkpoint.preprocessing import Recorded, recorded_for, use_recorded_preprocessing
+from vitkiln.engine.inference.calibration import Calibration, read_calibration
 from vitkiln.engine.inference.input_size import check_whole_patches
 from vitkiln.models.build import create_model
 from vitkiln.models.classes import OpenVocabularyModel
-from vitkiln.models.heads import drop_head, drop_units, use_units
+from vitkiln.models.heads import drop_head, drop_units, head_tensors, use_units
 from vitkiln.models.huggingface import create_huggingface
 from vitkiln.models.outputs import outputs_of
 from vitkiln.models.published import published_run, timm_classes
@@ -40,6 +41,7 @@ class TrainedModel:
     origin: str = ""  # The file or name that the weights came from.
     run: dict[str, Any] = field(default_factory=dict)  # What our checkpoint or export says of its run.
     has_taught: bool = False  # Whether it is the teacher of a run or store that has begun, and must stay as it is.
+    calibration: Calibration | None = None  # Only if `load_trained` was asked for it.
     layers: str = ""  # Of a teacher: its outputs for a fixed input, which tell it from one with other layers.
 
     @property
@@ -63,6 +65,13 @@ class TrainedModel:
     def require_classifier(self, advice: str = "Fine-tune it first, or use embed.") -> None:
         if not self.classifies:
             raise ModelError(f"{self.origin} has no classifier head. {advice}")
+
+    def fold_temperature(self) -> None:
+        """Divide the head by the calibration's temperature, for programs that know nothing of it."""
+        if self.calibration:
+            for name in head_tensors(self.model, self.num_outputs):
+                self.model.state_dict()[name].div_(self.calibration.temperature)
+            self.calibration = replace(self.calibration, temperature=1.0)
 
     def drop_head(self) -> None:
         """Make the model give pooled features from now on."""
@@ -112,6 +121,7 @@ def load_trained(
     role: str = "The model",
     also_ema: bool = False,
     overriding: Recorded | None = None,
+    calibrated: bool = False,
 ) -> TrainedModel:
     """Load the weights that the config means.
 
@@ -151,6 +161,8 @@ def load_trained(
         if also_ema and weights.has_ema and not weights.is_ema:
             trained.ema = load_weights(spec, weights.with_ema(True), config.SEED).model
             trained.ema.to(device).eval()
+        if calibrated:
+            trained.calibration = read_calibration(weights, trained.model, spec.preprocessing)
         if not overriding:
             check_same_layers(config, recorded, weights.origin)
     reader.clear()

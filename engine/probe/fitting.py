@@ -71,7 +71,7 @@ def fit_head(features: Features, blank: nn.Linear, config: CfgNode, duplicates: 
     task.criterion = task.build_criterion(options, features.dataset, blank.weight.device)
     task.attach_to(blank, training=False)
     solver = _Solver(features, blank, task.loss, options.smoothing)
-    folds = _assign_folds(features, config.DATA.SEED, duplicates)
+    folds = assign_folds(features, config.DATA.SEED, duplicates)
     penalty, fold_solutions = _choose_penalty(solver, features, folds)
 
     def fit_fold_heads() -> FoldHeads:
@@ -205,7 +205,7 @@ def _choose_penalty(solver: _Solver, features: Features, folds: NDArray[np.int64
     return best_penalty, best_solutions
 
 
-def _assign_folds(features: Features, seed: int, duplicates: Pairs) -> NDArray[np.int64]:
+def assign_folds(features: Features, seed: int, duplicates: Pairs) -> NDArray[np.int64]:
     """Return each row's fold, or -1 for a class that has only one group. Each class is spread evenly.
 
     Groups stay whole. So do copies and near-duplicates, which would otherwise vouch for each other's labels.

@@ -16,6 +16,7 @@ from vitkiln.data.labels.base import partners
 from vitkiln.data.labels.class_names import readable
 from vitkiln.data.labels.one_class import OneClass
 from vitkiln.engine.tasks.base import EvalResults, Sums, logits_of, top_k_hits, weighted_sum
+from vitkiln.engine.tasks.confidence import Goal, best_temperature, best_threshold, calibration_error, percent
 from vitkiln.engine.tasks.supervised import (
     LabelCheck,
     Loss,
@@ -80,15 +81,19 @@ class Classification(SupervisedTask):
 
     def predictions(self, values: torch.Tensor, classes: list[str], top_k: int | None) -> list[Prediction]:
         top = values.topk(min(top_k or 5, len(classes)))
-        predictions = []
+        predictions, least = [], self._least_probabilities(len(classes))
         for probabilities, labels in zip(top.values.tolist(), top.indices.tolist(), strict=True):
             ranked = [
                 {"class": classes[label], "name": readable(classes[label]), "probability": round(probability, 6)}
                 for probability, label in zip(probabilities, labels, strict=True)
-                if probability >= (self.threshold or 0)
+                if probability >= least[label]
             ]
             predictions.append({"top": ranked})
         return predictions
+
+    def _least_probabilities(self, count: int) -> list[float]:
+        """Return the probability from which `predict` lists each class."""
+        return [0.0] * count
 
     def prediction_table(self, predictions: list[Prediction], classes: list[str]) -> Table:
         rows = []
@@ -105,6 +110,39 @@ class Classification(SupervisedTask):
         rival = values.scatter(1, labels[:, None], 0).amax(1)
         rows = zip(labels.tolist(), values.argmax(1).tolist(), ((1 + rival - own) / 2).tolist(), strict=True)
         return [LabelCheck(classes[label], classes[best], score) for label, best, score in rows]
+
+    def fit_temperature(self, outputs: torch.Tensor, labels: torch.Tensor) -> float:
+        # The smoothing allows for one more mistake. Without any, the loss would fall until all is certain.
+        smoothing = 1 / (len(labels) + 2)
+        return best_temperature(lambda by: F.cross_entropy(outputs / by, labels, label_smoothing=smoothing))
+
+    def fit_limits(self, values: torch.Tensor, labels: torch.Tensor, goal: Goal) -> torch.Tensor:
+        """Return the least probability of an accepted answer."""
+        least = best_threshold(values.amax(1), values.argmax(1) == labels, goal.precision) if goal.precision else 0
+        return torch.tensor([least], dtype=torch.float64)
+
+    def is_sure(self, values: torch.Tensor) -> torch.Tensor:
+        assert self.limits is not None
+        return values.amax(1) >= self.limits.to(values)[..., 0]
+
+    def calibration_figures(
+        self, before: torch.Tensor, values: torch.Tensor, labels: torch.Tensor, accepted: torch.Tensor
+    ) -> dict[str, float]:
+        is_right = values.argmax(1) == labels
+        return {
+            "calibration error before": calibration_error(before.amax(1), is_right),
+            "calibration error": calibration_error(values.amax(1), is_right),
+            "top-1 of all images": percent(is_right),
+            "precision": percent(is_right[accepted]),
+        }
+
+    def describe_limits(self, classes: list[str]) -> str:
+        return f"An answer needs a probability of {float(self.limits):.3g}" if self.limits else ""
+
+    def uncertainty(self, values: torch.Tensor) -> torch.Tensor:
+        if values.shape[1] == 1:
+            return -(values[:, 0] - 0.5).abs()
+        return values.topk(2).values.diff()[:, 0]  # Minus the lead of the top class.
 
 
 class Distillation(TeacherTask, Classification):

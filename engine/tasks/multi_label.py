@@ -18,15 +18,26 @@ from yacs.config import CfgNode
 
 from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
+from vitkiln.data.sources.entries import some_of
 from vitkiln.engine.tasks.base import BestMetric, EvalResults, PerImage, Sums, logits_of, weighted_sum
 from vitkiln.engine.tasks.classification import Classification
+from vitkiln.engine.tasks.confidence import NEVER, Goal, best_temperature, best_threshold, calibration_error
 from vitkiln.engine.tasks.reports import log_absent_classes, write_csv, write_mistakes
-from vitkiln.engine.tasks.supervised import LabelCheck, Loss, LossOptions, Prediction, TeacherTask, teacher_logits
+from vitkiln.engine.tasks.supervised import (
+    LabelCheck,
+    Loss,
+    LossOptions,
+    Prediction,
+    SupervisedTask,
+    TeacherTask,
+    teacher_logits,
+)
 from vitkiln.utils.log import log
 
 _ROWS_AT_ONCE = 4096  # Keeps temporary tensors small beside a result of images by tags.
 # A store keeps an ensemble's logits in 8 bits, so their range must be bounded. This keeps them within 0.05.
 _LEAST_PROBABILITY = 1e-5
+_FEWEST_FOR_A_THRESHOLD = 5
 _bce = partial(F.binary_cross_entropy_with_logits, reduction="none")
 
 
@@ -124,12 +135,55 @@ class MultiLabel(Classification):
         rows = zip(labels == 1, self._is_on(values), scores, strict=True)
         return [LabelCheck(_listed(given, classes), _listed(found, classes), score) for given, found, score in rows]
 
+    def fit_temperature(self, outputs: torch.Tensor, labels: torch.Tensor) -> float:
+        targets = (labels.float() * len(labels) + 1 / labels.shape[1]) / (len(labels) + 2 / labels.shape[1])
+        return best_temperature(lambda by: _where_known(_bce, outputs / by, targets).mean())
+
+    def fit_limits(self, values: torch.Tensor, labels: torch.Tensor, goal: Goal) -> torch.Tensor:
+        """Return each tag's threshold. One with few images keeps `TEST.THRESHOLD`, since its own would be noise."""
+        thresholds = torch.full((labels.shape[1],), self.threshold, dtype=torch.float64)
+        for tag in ((labels == 1).sum(0) >= _FEWEST_FOR_A_THRESHOLD).nonzero().flatten().tolist():
+            known = ~labels[:, tag].isnan()
+            thresholds[tag] = best_threshold(values[known, tag], labels[known, tag] == 1, goal.precision)
+        return thresholds
+
+    def is_sure(self, values: torch.Tensor) -> torch.Tensor:
+        return SupervisedTask.is_sure(self, values)
+
+    def calibration_figures(
+        self, before: torch.Tensor, values: torch.Tensor, labels: torch.Tensor, accepted: torch.Tensor
+    ) -> dict[str, float]:
+        known = ~labels.isnan()
+        has, on = (labels == 1)[accepted], (self._is_on(values) & known)[accepted]
+        true, predicted, hits = (int(each.sum()) for each in (has, on, has & on))
+        return {
+            "calibration error before": calibration_error(before[known], labels[known]),
+            "calibration error": calibration_error(values[known], labels[known]),
+            "precision": 100 * hits / predicted if predicted else math.nan,
+            "recall": 100 * hits / true if true else math.nan,
+        }
+
+    def describe_limits(self, classes: list[str]) -> str:
+        pairs = zip(classes, self._least_probabilities(len(classes)), strict=True)
+        return "Thresholds: " + some_of([f"{tag} {'never' if at == NEVER else f'{at:.3g}'}" for tag, at in pairs], 20)
+
+    def uncertainty(self, values: torch.Tensor) -> torch.Tensor:
+        return -(values - self.thresholds).abs().amin(1)
+
+    @property
+    def thresholds(self) -> torch.Tensor:
+        """One for each tag if the model is calibrated, and else one for all."""
+        return torch.tensor([self.threshold], dtype=torch.float64) if self.limits is None else self.limits
+
+    def _least_probabilities(self, count: int) -> list[float]:
+        return self.thresholds.expand(count).tolist()
+
     def knn_score(self, labels: torch.Tensor, neighbours: torch.Tensor, weights: torch.Tensor) -> float:
         """Let each set of tags vote as one class."""
         return super().knn_score(labels.nan_to_num().unique(dim=0, return_inverse=True)[1], neighbours, weights)
 
     def _is_on(self, probabilities: torch.Tensor) -> torch.Tensor:
-        return probabilities.double() >= self.threshold  # As `predict` compares them.
+        return probabilities.double() >= self.thresholds  # As `predict` compares them.
 
     def _count(self, probabilities: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """Count, for each tag, the images that have it, those that are predicted to, and those that are both."""

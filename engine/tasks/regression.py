@@ -19,6 +19,7 @@ from vitkiln.data import Batch
 from vitkiln.data.datasets.images import Images
 from vitkiln.data.sources.entries import some_of
 from vitkiln.engine.tasks.base import BestMetric, EvalResults, PerImage, Sums, logits_of, weighted_sum
+from vitkiln.engine.tasks.confidence import Goal, percent, upper_bound
 from vitkiln.engine.tasks.reports import plotting, printable, write_csv, write_mistakes
 from vitkiln.engine.tasks.supervised import LabelCheck, Prediction, SupervisedTask, Table, TeacherTask, teacher_logits
 from vitkiln.models.classes import class_rows
@@ -152,12 +153,19 @@ class Regression(SupervisedTask):
         use_units(model, mean, std)
 
     def predictions(self, values: torch.Tensor, classes: list[str], top_k: int | None) -> list[Prediction]:
-        # Through text, which has only the digits that a float32 has.
-        rows = ([float(str(value)) for value in row] for row in values.numpy())
-        return [{"values": dict(zip(classes, row, strict=True))} for row in rows]
+        def by_column(row: torch.Tensor) -> dict[str, float]:
+            # Through text, which has only the digits that a float32 has.
+            return {name: float(str(value)) for name, value in zip(classes, row.float().numpy(), strict=True)}
+
+        offsets = {"values": 0} | ({} if self.limits is None else {"low": -self.limits, "high": self.limits})
+        return [{name: by_column(row + offset) for name, offset in offsets.items()} for row in values]
 
     def prediction_table(self, predictions: list[Prediction], classes: list[str]) -> Table:
-        return ["file", *classes], [[each["file"], *each["values"].values()] for each in predictions]
+        ends = [(name, end) for name in classes for end in (() if self.limits is None else ("low", "high"))]
+        rows = [
+            [each["file"], *each["values"].values(), *(each[end][name] for name, end in ends)] for each in predictions
+        ]
+        return ["file", *classes, *map(" ".join, ends)], rows
 
     def check_labels(
         self, values: torch.Tensor, labels: torch.Tensor, classes: list[str], model: nn.Module
@@ -170,6 +178,33 @@ class Regression(SupervisedTask):
         scores = ((values - labels).abs() / getattr(model, STD).cpu()).nan_to_num().amax(1).tolist()
         rows = zip(labels, values, scores, strict=True)
         return [LabelCheck(listed(given), listed(predicted), score) for given, predicted, score in rows]
+
+    def fit_limits(self, values: torch.Tensor, labels: torch.Tensor, goal: Goal) -> torch.Tensor:
+        """Return half the width of each column's interval."""
+        if goal.precision:
+            raise RunError("--precision is for classes and tags. For numbers, --keep sets the interval.")
+        widths = torch.tensor([upper_bound(errors[~errors.isnan()], goal.keep) for errors in (values - labels).abs().T])
+        if widths.isinf().any():
+            raise DataError(
+                f"Column {widths.argmax() + 1} has too few numbers in validation for an interval. Lower --keep."
+            )
+        return widths.double()
+
+    def calibration_figures(
+        self, before: torch.Tensor, values: torch.Tensor, labels: torch.Tensor, accepted: torch.Tensor
+    ) -> dict[str, float]:
+        assert self.limits is not None
+        return {
+            "numbers in their interval": percent(
+                ((values - labels).abs() <= self.limits)[accepted[:, None] & ~labels.isnan()]
+            )
+        }
+
+    def describe_limits(self, classes: list[str]) -> str:
+        assert self.limits is not None
+        return "Intervals: " + some_of(
+            [f"{name} +-{width:.4g}" for name, width in zip(classes, self.limits, strict=True)], 20
+        )
 
     def knn_score(self, labels: torch.Tensor, neighbours: torch.Tensor, weights: torch.Tensor) -> float:
         """Return the R² of the neighbours' weighted mean, in percent."""

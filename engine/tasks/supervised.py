@@ -18,6 +18,7 @@ from vitkiln.data.datasets.images import Images
 from vitkiln.data.sampling.plan import POWERS
 from vitkiln.data.store.outputs import LOGITS, OUTPUTS
 from vitkiln.engine.tasks.base import EvalResults, Sums, Task, logits_of
+from vitkiln.engine.tasks.confidence import Goal
 from vitkiln.models.weights.read import Weights
 from vitkiln.utils.config.validators import as_list
 from vitkiln.utils.errors import RunError
@@ -115,6 +116,8 @@ class SupervisedTask(Task, ABC):
     criterion: Loss | None = None  # A run sets it to the result of `build_criterion`.
     gives_probabilities = False  # Whether `activate` returns them, so that the outputs can be ranked.
     threshold: float | None = None  # The probability from which an output is on, if each is decided by itself.
+    # What `fit_limits` gave for a calibrated model. `calibration_figures` gets a row of them for each image.
+    limits: torch.Tensor | None = None
     onnx_output = "logits"  # The name of an ONNX file's output.
     problem_type = "regression"  # In the config of an exported transformers model: its outputs get no activation.
 
@@ -173,6 +176,31 @@ class SupervisedTask(Task, ABC):
         self, values: torch.Tensor, labels: torch.Tensor, classes: list[str], model: nn.Module
     ) -> list[LabelCheck]:
         """Compare labels with the activated outputs of a `model` that was not trained on them, for `audit`."""
+
+    def fit_temperature(self, outputs: torch.Tensor, labels: torch.Tensor) -> float:
+        """Return the number by which `calibrate` divides the outputs."""
+        return 1.0
+
+    def fit_limits(self, values: torch.Tensor, labels: torch.Tensor, goal: Goal) -> torch.Tensor:
+        """Return the kind's thresholds or intervals, from calibrated and activated outputs."""
+        raise RunError(f"{type(self).__name__} cannot be calibrated.")
+
+    def is_sure(self, values: torch.Tensor) -> torch.Tensor:
+        """Return whether the `limits` let each image be accepted. An ONNX file traces this."""
+        return torch.ones_like(values[:, 0], dtype=torch.bool)
+
+    def calibration_figures(
+        self, before: torch.Tensor, values: torch.Tensor, labels: torch.Tensor, accepted: torch.Tensor
+    ) -> dict[str, float]:
+        """Return percentages that judge calibrated `values`, and those from `before`."""
+        return {}
+
+    def describe_limits(self, classes: list[str]) -> str:
+        return ""
+
+    def uncertainty(self, values: torch.Tensor) -> torch.Tensor | None:
+        """Return how close each image is to another answer, if the outputs tell."""
+        return None
 
     def knn_score(self, labels: torch.Tensor, neighbours: torch.Tensor, weights: torch.Tensor) -> float:
         """Return the percentage of images whose label wins the weighted vote of their `neighbours`."""

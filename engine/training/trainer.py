@@ -37,6 +37,7 @@ from vitkiln.engine.device import (
     place_model,
     steps_in_bfloat16,
 )
+from vitkiln.engine.inference.calibration import let_calibration_lapse
 from vitkiln.engine.inference.input_size import check_whole_patches
 from vitkiln.engine.probe.probing import fit_head_if_asked
 from vitkiln.engine.resolve import describe_run, read_resumed, resolve_for_training
@@ -66,7 +67,7 @@ from vitkiln.models.batch_norm import synchronise_batch_norm
 from vitkiln.models.classes import check_coverage
 from vitkiln.models.weights.names import WEIGHTS_SUFFIXES, as_timm_if_wrapped
 from vitkiln.models.weights.read import WeightsReader
-from vitkiln.utils.distributed import process_group, wait_for_slow_start, world_size
+from vitkiln.utils.distributed import process_group, rank, wait_for_slow_start, world_size
 from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.log import library_logging, log, log_to_file
@@ -134,6 +135,8 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
     with lock_folder(folder), prepared_run(config, device, reader) as run:
         config, state, val_loader = run.config, run.loop.state, run.validation.loader
         take_over_folder(folder, run.start, state, val_loader.dataset, reader)
+        if rank() == 0 and state.epoch + state.epoch_done < config.TRAIN.EPOCHS:
+            let_calibration_lapse(folder)
         reader.clear()
         keep_copies(state.loader, val_loader)
         save_config(config, folder, run.description["resolved"])

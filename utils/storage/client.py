@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from vitkiln.utils.errors import DataError, StorageError, VitkilnError
+from vitkiln.utils.errors import AccessRefused, DataError, StorageError, VitkilnError
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.urls import scrubbed
 
@@ -183,7 +183,7 @@ class Client:
             return StorageError(f"There is no bucket {self.url.split('/')[2]}. Check its name and the endpoint.")
         is_refused = isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError)
         if is_refused or re.search("403 Forbidden|401 Unauthorized|ExpiredToken", text):
-            return StorageError(
+            return AccessRefused(
                 f"The credentials were refused, or may not {action} {where}. Check them, and whether they have "
                 f"expired. {scrubbed(text)}"
             )

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from vitkiln.utils.errors import DataError, ModelError
+from vitkiln.utils.errors import AccessRefused, DataError, ModelError
 from vitkiln.utils.files import atomic_write
 from vitkiln.utils.log import log
 from vitkiln.utils.storage.client import Client, ObjectInfo
@@ -179,7 +179,10 @@ class WeightsMirror(Mirror):
             self._choices = [[name]]
         else:  # A run's folder, or an export.
             folder, name = url, ""
-            self._choices = [["ckpt_best.pth"], ["model.safetensors", "config.json", "preprocessor_config.json"]]
+            self._choices = [
+                ["ckpt_best.pth"],
+                ["model.safetensors", "config.json", "preprocessor_config.json"],
+            ]
         super().__init__(client_for(folder, given_as=url), home_of(url, "-weights"))
         self._url, self._name = url, name
 
@@ -189,6 +192,9 @@ class WeightsMirror(Mirror):
     def _listing(self) -> list[ObjectInfo]:
         for names in self._choices:
             weights, *companions = self.client.look_up(names)
+            if weights and names[0].endswith(".pth"):
+                with suppress(AccessRefused):  # As with a URL that is signed for the checkpoint alone.
+                    companions += self.client.look_up(["calibration.safetensors"])
             if weights:
                 return [weights, *filter(None, companions)]
         raise ModelError(f"There are no weights at {self._url}.")

@@ -110,8 +110,8 @@ def test_near_duplicates_share_a_fold_and_so_cannot_vouch_for_a_wrong_label(data
     wrong = (data / "train/red/red3.png").rename(data / "train/blue/wrong0.png")
     for number in range(1, 4):  # Brighter, so that their features differ.
         ImageEnhance.Brightness(Image.open(wrong)).enhance(1 + number / 30).save(wrong.with_name(f"wrong{number}.png"))
-    assign, folds = fitting._assign_folds, []
-    monkeypatch.setattr(fitting, "_assign_folds", lambda *args: folds.append(assign(*args)) or folds[-1])
+    assign, folds = fitting.assign_folds, []
+    monkeypatch.setattr(fitting, "assign_folds", lambda *args: folds.append(assign(*args)) or folds[-1])
     labels = audit(data, tmp_path / "audit", LINEAR)[0]
     assert len(set(folds[0][10:14])) == 1  # They follow the ten blue images.
     assert all("wrong" in row["name"] and float(row["score"]) > 0.7 for row in labels[:4])

@@ -58,9 +58,9 @@ def test_a_broken_file_gives_way_to_the_next_kind_or_nothing_is_written(few_imag
 def test_a_file_that_never_names_a_rare_class_is_refused(resnet, float_file, monkeypatch):
     job, exact = int8.Int8Export(load(resnet).trained), torch.eye(3)[[0] * 100 + [1] * 100 + [2]]
     other = torch.cat([exact[:-1], exact[:1]])
-    assert job.compare(exact, other)["agreement"] > int8.LEAST_AGREEMENT
+    assert job.compare([exact], [other])["agreement"] > int8.LEAST_AGREEMENT
     monkeypatch.setattr(int8, "quantisers_for", lambda _: {"weights alone": with_bias([0, 0, -1e4])})
-    monkeypatch.setattr(job, "outputs", lambda path: exact if path == float_file else other)
+    monkeypatch.setattr(job, "outputs", lambda path: [exact if path == float_file else other])
     with pytest.raises(RunError, match="in the mean over its classes"):
         job.quantise(float_file)
 
@@ -72,7 +72,7 @@ def test_few_images_are_refused_with_advice_that_works(resnet, float_file, tmp_p
     for number in range(100):
         Image.fromarray(picture(number + 1000, 48, 48)).save(tmp_path / f"more/{number}.jpg")
     advice = str(refusal.value).partition("add --opts ")[2].replace("OTHER_PHOTOS", str(tmp_path / "more")).split()
-    assert len(int8.Int8Export(load(resnet, advice).trained).outputs(float_file)) == 100
+    assert len(int8.Int8Export(load(resnet, advice).trained).outputs(float_file)[0]) == 100
 
 
 def test_each_quantiser_keeps_a_transformers_outputs(small_set, probed, tmp_path):
@@ -84,7 +84,7 @@ def test_each_quantiser_keeps_a_transformers_outputs(small_set, probed, tmp_path
         write_onnx(trained, source := tmp_path / "float.onnx")
     job = int8.Int8Export(trained)
     exact, quantisers = job.outputs(source), int8.quantisers_for(source)
-    assert exact.numpy() == pytest.approx(embeddings, abs=1e-4)
+    assert exact[0].numpy() == pytest.approx(embeddings, abs=1e-4)
     assert len(quantisers) == 3
     for name, quantiser in quantisers.items():
         quantiser(source, target := tmp_path / "int8.onnx", job.feeds)

@@ -33,14 +33,14 @@ def test_a_large_set_is_sampled_with_its_rare_classes(data):
 
 
 def test_folds_spread_each_class_evenly_and_spare_a_class_of_one_image(data):
-    folds = fitting._assign_folds(random_features(data), 0, [])
+    folds = fitting.assign_folds(random_features(data), 0, [])
     assert np.bincount(folds[:20]).tolist() == np.bincount(folds[20:40]).tolist() == [4] * 5 and folds[40] == -1
 
 
 def test_folds_keep_groups_whole(data):
     features = random_features(data, {"DATA.GROUP_PATTERN": r"_(\d+)\."})
     groups = [Path(features.dataset.name(index)).stem[4:] for index in range(40)]
-    folds = fitting._assign_folds(features, 0, [])[:40]
+    folds = fitting.assign_folds(features, 0, [])[:40]
     assert len(set(zip(groups, folds, strict=True))) == 20 and len(set(folds)) == 5
 
 
@@ -48,7 +48,7 @@ def test_copies_and_a_few_near_duplicates_share_a_fold_but_many_do_not(data):
     features = random_features(data)
     features.values[1:6] = features.values[0] + 1e-6
     few, many = [(10, other) for other in range(11, 16)], [(20, other) for other in range(21, 35)]
-    folds = fitting._assign_folds(features, 0, few + many)
+    folds = fitting.assign_folds(features, 0, few + many)
     assert len(set(folds[:6])) == len(set(folds[10:16])) == 1 and len(set(folds[20:35])) > 3
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from helpers import bucket, layouts
 from helpers.bucket_runs import NO_CACHE, batches, pack
+from helpers.calibrated import calibrate, write_tinted
 from helpers.configs import tiny_config
 from helpers.images import write_folders
 from helpers.processes import environment, launch, started, wait_until
@@ -228,6 +229,19 @@ def test_a_probe_in_a_bucket_replaces_only_itself(s3, small_set, tmp_path):
         train(write_folders(tmp_path / "other"), f"{s3.url}/out", flags=["probe"])
     for _ in range(2):
         main(["export", "--resume", f"{s3.url}/out/naflexvit/default", "--to", str(tmp_path / "export")])
+
+
+def test_a_run_in_a_bucket_is_calibrated_there(s3, tmp_path):
+    data, run = write_tinted(tmp_path / "data", 10, 10), f"{s3.url}/runs/naflexvit/default"
+    train(data, f"{s3.url}/runs", {"TRAIN.EPOCHS": 1})
+    calibrate(run, "--keep", 0.8)
+    assert any(key.endswith("default/calibration.safetensors") for key in s3.keys("runs/"))
+    assert load(run).can_decline and load(f"{run}/ckpt_best.pth").can_decline
+    predict = ["predict", str(data / "val/red"), "--to", str(tmp_path / "red.csv")]
+    main([*predict, *run_args(data, f"{s3.url}/runs")])
+    assert "accepted" in (tmp_path / "red.csv").read_text()
+    train(data, f"{s3.url}/runs")
+    assert not load(run).can_decline
 
 
 def test_a_folder_means_its_best_weights_and_for_a_resume_its_newest(s3, small_set, tmp_path):
