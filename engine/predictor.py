@@ -18,6 +18,7 @@ from vitkiln.data.build import Preprocessing, build_eval_loader
 from vitkiln.data.datasets.custom import GivenImages
 from vitkiln.data.datasets.images import ImageDataset, Images
 from vitkiln.data.inspection import settle_decoding
+from vitkiln.data.labels.class_names import class_named
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.loader import EvalLoader
 from vitkiln.data.loading.prefetch import default_device
@@ -30,6 +31,7 @@ from vitkiln.engine.checkpoint.files import load_exactly
 from vitkiln.engine.checkpoint.stored_config import config_from_weights
 from vitkiln.engine.device import build_precision
 from vitkiln.engine.inference.evaluate import Evaluation, checked_finite, evaluate, run_batches
+from vitkiln.engine.inference.heat_maps import BATCH_SIZE, Explained, HeatMap, heat_maps
 from vitkiln.engine.inference.load import TrainedModel, load_trained
 from vitkiln.engine.inference.scored_data import validated_on
 from vitkiln.engine.resolve import ResolvedRun, resolve_for_evaluation
@@ -124,18 +126,59 @@ class Predictor:
         """Return a row for each image: its pooled features, which are the input of the model's head."""
         return self._rows(images, EMBEDDING)
 
+    def explain(self, images: Any, classes: Any = None) -> list[NDArray[np.float32]]:
+        """Return for each image a map of its height and width, from 0 to 1, of what raises one of the outputs.
+
+        `classes` is a name or an index, or one for each image. By default it is the top class, or the first number.
+        """
+        given = self.given(images)
+        maps = dict(self.heat_maps(given, classes))
+        if errors := {index: str(given.sample(index).error) for index in range(len(given)) if index not in maps}:
+            raise unreadable_images(errors, len(given))
+        return [maps[index].on_photo(given.sample(index).size) for index in range(len(given))]
+
+    def heat_maps(self, images: Images, classes: Any = None) -> Iterator[tuple[int, HeatMap]]:
+        """Yield the index and the map of each readable image. `classes` is as in `explain`."""
+        self.trained.require_classifier()
+        if isinstance(self.model, OnnxModel):
+            raise ModelError(f"{self.trained.origin} gives no gradients. Explain the run that it was made from.")
+        wanted = [classes] * len(images) if np.ndim(classes) == 0 else list(classes)
+        if len(wanted) != len(images):
+            raise DataError(f"There are {len(wanted)} classes to explain for {len(images)} images.")
+        config = with_values(
+            self.config, {"DATA.NUM_WORKERS": 0, "DATA.BATCH_SIZE": min(BATCH_SIZE, self.config.DATA.BATCH_SIZE)}
+        )
+        loader = build_eval_loader(config, images, alone=True, max_bad_images=len(images))
+        temperature = self.trained.calibration.temperature if self.trained.calibration else 1
+        explained = Explained(self.task, self.trained.num_outputs, self.trained.spec.preprocessing.crop, temperature)
+        return heat_maps(self.model, loader, list(map(self._output_for, wanted)), explained)
+
+    def _output_for(self, wanted: Any) -> int | None:
+        try:
+            if isinstance(wanted, str):
+                return class_named(wanted, self.classes)
+            return None if wanted is None else range(self.trained.num_outputs)[wanted]
+        except ValueError as problem:
+            raise DataError(f"{problem}.") from None
+        except (IndexError, TypeError):
+            raise DataError(f"{wanted!r} is no index of the model's {self.trained.num_outputs} outputs.") from None
+
     def evaluate(self, data_path: str | Path | None = None, split: str = "val") -> dict[str, float]:
         """Return the `val` line of `--eval`, by default on the run's own data. Under torchrun, every rank calls it."""
         config = self.config if data_path is None else with_data_path(self.config, str(data_path))
         with library_logging():
             return self.score(config, split).result.metrics
 
-    def loader(self, images: Any, alone: bool = False) -> EvalLoader:
-        """Return a loader that skips unreadable images, and lists them. If `alone`, this rank gets all images."""
-        config, given = self.config, GivenImages(images, Decoding.from_config(self.config))
+    def given(self, images: Any) -> GivenImages:
+        given = GivenImages(images, Decoding.from_config(self.config))
         settle_decoding(given)
         if not len(given):
             raise DataError("There are no images in that sequence.")
+        return given
+
+    def loader(self, images: Any, alone: bool = False) -> EvalLoader:
+        """Return a loader that skips unreadable images, and lists them. If `alone`, this rank gets all images."""
+        config, given = self.config, self.given(images)
         if len(given) <= config.DATA.BATCH_SIZE:  # A worker would take longer to start than to do its one batch.
             config = with_values(config, {"DATA.NUM_WORKERS": 0})
         return build_eval_loader(config, given, alone=alone, max_bad_images=len(given))

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import torch
 
-from vitkiln.data.datasets.custom import GivenImages
-from vitkiln.data.inspection import settle_decoding
-from vitkiln.data.sources.decode import Decoding
 from vitkiln.engine.inference.calibration import CALIBRATION, write_calibration
 from vitkiln.engine.inference.load import load_trained
+from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.probe.calibrating import calibrate
 from vitkiln.engine.tasks.build import build_supervised_task
 from vitkiln.engine.tasks.confidence import Goal
@@ -36,9 +34,7 @@ def run(job: Job) -> None:
         raise RunError(f"{trained.origin} is no checkpoint of a run. Calibrate the run, and then export it.")
     if trained.config.TEXT.ENABLED:
         raise RunError("An image-text model has no fixed classes to calibrate for.")
-    others = GivenImages(args.others, Decoding.from_config(trained.config)) if args.others else None
-    if others:
-        settle_decoding(others)
+    others = Predictor(trained, job.device).given(args.others) if args.others else None
 
     named = args.resume or job.config.OUTPUT
     location = re.sub(r"/[^/]*\.pth$", "", named) if is_url(named) else Path(trained.origin).parent

@@ -48,6 +48,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--samples": {"metavar": "N", "help": "views per epoch to check (default: all)"},
     "--top-k": {"type": int, "metavar": "K", "help": "classes to show for each image (default: 5; multi-label: all)"},
     "--threshold": {"metavar": "P", "help": "multi-label: the least probability of a predicted label (default: 0.5)"},
+    "--class": {"metavar": "NAME", "help": "the class, tag or column to explain (default: each image's top class)"},
     "--others": {"metavar": "FOLDER", "help": "example photos that are of none of the classes"},
     "--keep": {"type": float, "metavar": "SHARE", "help": "the share of known images to accept (default: 0.95)"},
     "--precision": {
@@ -156,6 +157,14 @@ COMMANDS = {
         "Print the most likely classes of image files.",
         f"{_CONFIG} {_FOLDER} {_COMPUTE} {_WEIGHTS} --top-k --threshold --format --to --overwrite",
         {"--format": "table, csv or json", "--to": "write to this file; its suffix sets the format"},
+        takes_paths=True,
+        has_run_folder=False,
+        imports=("MODEL.FACTORY",),
+    ),
+    "explain": Command(
+        "Draw heat maps of what in each image raises a class, a tag or a number.",
+        f"{_CONFIG} {_FOLDER} --batch-size --only-cpu {_WEIGHTS} --class --to --overwrite",
+        {"--to": "the folder for the pictures"},
         takes_paths=True,
         has_run_folder=False,
         imports=("MODEL.FACTORY",),

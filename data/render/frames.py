@@ -125,6 +125,12 @@ def resize(image: Image, height: int, width: int, interpolation: str) -> Image:
     return resized[0].permute(1, 2, 0).contiguous().numpy()
 
 
+def shrunk(image: Image, longest_side: int) -> Image:
+    """Return the image at that longest side, unless it is smaller."""
+    scale = min(1, longest_side / max(image.shape[:2]))
+    return resize(image, max(1, round(image.shape[0] * scale)), max(1, round(image.shape[1] * scale)), "bilinear")
+
+
 def cut(image: Image, box: Box) -> Image:
     return image[box.pixels(image.shape[0], image.shape[1], least=1)]
 

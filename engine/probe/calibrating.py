@@ -62,8 +62,9 @@ def calibrate(trained: TrainedModel, device: torch.device, others: Images | None
     if others:
         other = read(backbone.features(others, "other"))
         other = _without_known(other, torch.cat([train, val.features]))
-    is_one_class = task.gives_probabilities and task.threshold is None
-    plain = _gate_for(train, head(train).argmax(1) if is_one_class else torch.zeros(len(train), dtype=torch.int64))
+    plain = _gate_for(
+        train, head(train).argmax(1) if task.has_one_class else torch.zeros(len(train), dtype=torch.int64)
+    )
 
     def fit(val: _Images, other: _Images) -> Calibration:
         gate = _with_others(plain, train, other.features, val.features) if len(other.features) else plain

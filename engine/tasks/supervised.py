@@ -129,6 +129,11 @@ class SupervisedTask(Task, ABC):
         """Whether `TRAIN.LOSS` has any effect."""
         return True
 
+    @property
+    def has_one_class(self) -> bool:
+        """Whether the outputs compete for one answer."""
+        return self.gives_probabilities and self.threshold is None
+
     def train_step(self, model: nn.Module, batch: Batch) -> Sums:
         return {"loss": self.loss(logits_of(model, batch), batch)}
 
