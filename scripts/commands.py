@@ -48,6 +48,7 @@ FLAGS: dict[str, dict[str, Any]] = {
     "--samples": {"metavar": "N", "help": "views per epoch to check (default: all)"},
     "--top-k": {"type": int, "metavar": "K", "help": "classes to show for each image (default: 5; multi-label: all)"},
     "--threshold": {"metavar": "P", "help": "multi-label: the least probability of a predicted label (default: 0.5)"},
+    "--uncertain": {"type": int, "metavar": "N", "help": "list only the N photos that are most worth labelling"},
     "--class": {"metavar": "NAME", "help": "the class, tag or column to explain (default: each image's top class)"},
     "--others": {"metavar": "FOLDER", "help": "example photos that are of none of the classes"},
     "--keep": {"type": float, "metavar": "SHARE", "help": "the share of known images to accept (default: 0.95)"},
@@ -107,6 +108,7 @@ NEVER_IGNORED = (
     "--others",
     "--keep",
     "--precision",
+    "--uncertain",
 )
 
 
@@ -155,7 +157,7 @@ COMMANDS = {
     ),
     "predict": Command(
         "Print the most likely classes of image files.",
-        f"{_CONFIG} {_FOLDER} {_COMPUTE} {_WEIGHTS} --top-k --threshold --format --to --overwrite",
+        f"{_CONFIG} {_FOLDER} {_COMPUTE} {_WEIGHTS} --top-k --threshold --uncertain --format --to --overwrite",
         {"--format": "table, csv or json", "--to": "write to this file; its suffix sets the format"},
         takes_paths=True,
         has_run_folder=False,

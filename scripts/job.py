@@ -30,8 +30,8 @@ class Job:
             raise RunError(f"--threshold is for multi-label models, and {trained.origin} is not one.")
         if args.top_k is not None and not task.gives_probabilities:
             raise RunError(f"--top-k is for classes, and {trained.origin} predicts numbers.")
-        if isinstance(trained.model, OnnxModel) and (args.sizes or args.patches):
-            flag = "--sizes" if args.sizes else "--patches"
+        if isinstance(trained.model, OnnxModel) and (args.sizes or args.patches or args.uncertain):
+            flag = "--sizes" if args.sizes else "--patches" if args.patches else "--uncertain"
             raise RunError(f"{flag} is not for ONNX files. Use the checkpoint that {trained.origin} was made from.")
 
     def previous_run(self) -> PreviousRun:

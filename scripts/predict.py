@@ -3,9 +3,14 @@
 import json
 import sys
 from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
 
 from vitkiln.data.loading.loader import EvalLoader
-from vitkiln.data.store.outputs import LOGITS
+from vitkiln.data.store.outputs import EMBEDDING, LOGITS
+from vitkiln.engine.audit.uncertain import labelled_images, worth_labelling
 from vitkiln.engine.inference.load import load_trained
 from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.tasks.supervised import Prediction
@@ -24,7 +29,11 @@ def run(job: Job) -> None:
     args = job.args
     suffix = args.to.suffix[1:].lower() if args.to else ""
     format = args.format or (suffix if suffix in FORMATS else "table")
-    if not args.paths or (args.top_k is not None and args.top_k < 1) or format not in FORMATS:
+    if (
+        not args.paths
+        or any(each is not None and each < 1 for each in (args.top_k, args.uncertain))
+        or format not in FORMATS
+    ):
         raise RunError("Usage: predict --resume CHECKPOINT FILE_OR_FOLDER... [--top-k 5] [--format table|csv|json]")
     predictor = Predictor(load_trained(job.config, job.device, job.reader, calibrated=True), job.device)
     predictor.trained.require_classifier()
@@ -32,7 +41,7 @@ def run(job: Job) -> None:
     maker = maker_from_model(args, predictor.trained)
     with open_output(args.to, maker, args.overwrite) if args.to else nullcontext(sys.stdout.buffer) as file:
         loader = predictor.loader(args.paths)
-        results = _predict(predictor, loader, args.top_k)
+        results = _predict(predictor, loader, args.top_k, args.uncertain)
         fail_if_unreadable(loader, tolerated=len(loader.dataset) - 1)  # No result at all must not replace one.
         if rank() == 0:
             file.write(_as_text(results, format, predictor).encode(errors="surrogateescape"))
@@ -42,16 +51,28 @@ def run(job: Job) -> None:
     fail_if_unreadable(loader)
 
 
-def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None) -> list[Prediction]:
-    """Return the predictions in the order of the images. The first rank gets those of all ranks."""
-    own: dict[int, Prediction] = {}
-    for ids, outputs in predictor.outputs(loader, [LOGITS, ACCEPTED] if predictor.can_decline else [LOGITS]):
+def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None, uncertain: int | None) -> list[Prediction]:
+    """Return the predictions in the order of the images, or the `uncertain` ones. The first rank gets all ranks'."""
+    names = [LOGITS, *([ACCEPTED] if predictor.can_decline else []), *([EMBEDDING] if uncertain else [])]
+    own: dict[int, tuple[Prediction, Any, Any]] = {}
+    for ids, outputs in predictor.outputs(loader, names):
         predictions = predictor.task.predictions(outputs[LOGITS], predictor.classes, top_k)
+        doubts = predictor.task.uncertainty(outputs[LOGITS]) if uncertain else None
         for row, (index, prediction) in enumerate(zip(ids, predictions, strict=True)):
             accepted = {ACCEPTED: bool(outputs[ACCEPTED][row])} if ACCEPTED in outputs else {}
-            own[index] = {"file": loader.dataset.name(index), **prediction, **accepted}
+            own[index] = (
+                {"file": loader.dataset.name(index), **prediction, **accepted},
+                None if doubts is None else float(doubts[row]),
+                outputs[EMBEDDING][row].numpy() if uncertain else None,
+            )
     by_index = {index: result for of_rank in gather_on_first_rank(own) for index, result in of_rank.items()}
-    return [by_index[index] for index in sorted(by_index)]
+    ids = sorted(by_index)
+    if uncertain and ids and rank() == 0:
+        _, scores, embeddings = zip(*map(by_index.__getitem__, ids), strict=True)
+        doubts, known = None if None in scores else torch.tensor(scores), labelled_images(predictor.trained)
+        ids = worth_labelling(loader.dataset, ids, doubts, torch.from_numpy(np.stack(embeddings)), known, uncertain)
+        log.info(f"Listing {len(ids)} of the {len(by_index)} images, without copies or the run's labelled images")
+    return [by_index[index][0] for index in ids]
 
 
 def _as_text(predictions: list[Prediction], format: str, predictor: Predictor) -> str:
