@@ -13,6 +13,7 @@ from yacs.config import CfgNode
 from vitkiln.config import SCHEMA, config_from_file, with_values
 from vitkiln.scripts.commands import COMMANDS, parse_args, useless_flags
 from vitkiln.utils.config.files import read_flags
+from vitkiln.utils.config.schema import Layer
 from vitkiln.utils.errors import VitkilnError, code_not_given
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.log import fail, log, log_to_console, log_to_file
@@ -47,6 +48,8 @@ def run(args: Namespace) -> None:
     log_to_console(sys.stdout if has_run_folder else sys.stderr, int(os.environ.get("RANK", 0)))
     args.resume = args.resume and without_secrets(args.resume)
     overrides = read_flags(args, SCHEMA)
+    if args.command == "throughput":  # It needs no data, so a recipe's demo must not stand in for the recipe.
+        overrides += SCHEMA.parse("DEMO", "", "throughput", Layer.FLAG)
     config = config_from_file(args.cfg, overrides) if args.cfg or not args.resume else None
 
     from vitkiln.engine.checkpoint.stored_config import config_from_weights

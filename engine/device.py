@@ -1,8 +1,11 @@
 """Putting a model on its device: precision, memory format, and torch's choices of GPU kernels."""
 
+import platform
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,6 +77,17 @@ def steps_in_bfloat16(config: CfgNode, precision: Precision, model: nn.Module, r
     elif resumed.get(STEPS_IN_BFLOAT16) and in_float32_on_cpu:
         log.warning("This run began with steps in bfloat16. With this CPU and these settings it goes on in float32.")
     return is_used
+
+
+def hardware_of(device: torch.device) -> str:
+    """Name the accelerator or, without one, the processor and torch's number of threads."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    listed = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    name = re.search(r"^model name\s*: (.+)", listed, re.MULTILINE)
+    return f"{name[1].strip() if name else platform.machine()} (threads: {torch.get_num_threads()})"
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -226,9 +226,13 @@ COMMANDS = {
         has_run_folder=False,
     ),
     "throughput": Command(
-        "Measure the model's inference speed. The flag --throughput does the same.",
-        f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE}",
-        imports=("MODEL.FACTORY", "DATA.FACTORY"),
+        "Measure the speed and size of models, without data. The flag --throughput does the same.",
+        f"{_CONFIG} {_COMPUTE}",
+        {"PATH": "names in timm, transformers:NAME, runs, exports and ONNX files"},
+        takes_paths=True,
+        needs_config=False,
+        has_run_folder=False,
+        imports=("MODEL.FACTORY",),
     ),
 }
 
@@ -309,7 +313,9 @@ def _command_help(name: str) -> str:
     command = COMMANDS[name]
     parser = argparse.ArgumentParser(f"vitkiln {name}", description=command.summary)
     if command.takes_paths:
-        parser.add_argument("paths", nargs="+", metavar="PATH", help="image files, and folders of them")
+        parser.add_argument(
+            "paths", nargs="+", metavar="PATH", help=command.flag_help.get("PATH", "image files, and folders of them")
+        )
     for spellings, options in FLAGS.items():
         flag = spellings.split()[0]
         if flag in command.flags.split():
