@@ -70,7 +70,7 @@ class Predictor:
 
     def __init__(self, trained: TrainedModel, device: torch.device) -> None:
         self.trained, self.config = trained, trained.config
-        self.task, self._precision = build_supervised_task(self.config), build_precision(self.config, device)
+        self.task, self.precision = build_supervised_task(self.config), build_precision(self.config, device)
         # A threshold that is given for this job wins over the calibrated ones.
         is_overruled = (
             self.task.threshold is not None and layer_of(self.config, "TEST.THRESHOLD") in Layer.OPTS | Layer.FLAG
@@ -201,7 +201,7 @@ class Predictor:
                 outputs = outputs_of(self.model, batch.samples, names, width)
             return outputs | ({_FEATURES: features()} if features else {})
 
-        for batch, outputs in run_batches(loader, step, self._precision, "predict" if LOGITS in names else "embed"):
+        for batch, outputs in run_batches(loader, step, self.precision, "predict" if LOGITS in names else "embed"):
             if PATCHES in names:
                 is_on_grid, features = isinstance(batch.step.shape, Square), outputs[PATCHES]
                 outputs[PATCHES] = (features.tokens if is_on_grid else resampled(features, *grid)).unflatten(1, grid)
@@ -219,7 +219,7 @@ class Predictor:
         """Return the grid of a square image. With NaFlex or aspect buckets, each image's own is resampled to it."""
         if isinstance(shape := Preprocessing.from_config(self.config).shape, Patches):
             return patch_grid(1, math.isqrt(shape.seq_len) ** 2)
-        samples = self.trained.spec.example(1, device=self._precision.device)
+        samples = self.trained.spec.example(1, device=self.precision.device)
         places = outputs_of(self.model, samples, [PATCHES], self.trained.num_outputs)[PATCHES].places[0]
         return len(places[:, 0].unique()), len(places[:, 1].unique())
 
@@ -237,14 +237,14 @@ class Predictor:
             raise DataError(f"The split is {split}, but must be one of {', '.join(SPLIT_TITLES)}.")
         trained = self.trained
         try:
-            run = resolve_for_evaluation(config, self._precision.device, WeightsReader(), trained, split)
+            run = resolve_for_evaluation(config, self.precision.device, WeightsReader(), trained, split)
             return self._score(run, split)
         finally:
             if trained.classes:  # An image-text model has taken on the data's classes.
                 trained.classes_for(trained.classes)
 
     def _score(self, run: ResolvedRun, split: str) -> Scored:
-        config, val_set, trained, device = run.config, run.val_set, self.trained, self._precision.device
+        config, val_set, trained, device = run.config, run.val_set, self.trained, self.precision.device
         check_coverage(run.classes, val_set.present_classes())
         log_scored_classes(val_set, config.TEST.PRESENT_CLASSES_ONLY)
         warn_of_lost_edges(Preprocessing.from_config(config), val_set)
@@ -262,7 +262,7 @@ class Predictor:
         loader = build_eval_loader(config, val_set, parts)
         wait_for_slow_start()
         result = evaluate(
-            task, self.model, run.classes, loader, self._precision, ema=trained.ema, task_modules=modules, name=split
+            task, self.model, run.classes, loader, self.precision, ema=trained.ema, task_modules=modules, name=split
         )
         if "acc1" in result.metrics and has_predictions(result.totals):
             interval = _log_top1_interval(result.totals, val_set)

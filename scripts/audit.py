@@ -1,6 +1,7 @@
 """`audit`: lists the labels that are probably wrong and the images that are near-duplicates. It changes no data."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,19 @@ from vitkiln.engine.audit.findings import (
     CheckedImage,
     Duplicate,
     check_labels,
+    doubtful_first,
+    harmful_first,
     write_duplicates,
     write_labels,
     write_summary,
 )
 from vitkiln.engine.checkpoint.files import is_ours, is_probe
+from vitkiln.engine.inference.evaluate import Evaluation
 from vitkiln.engine.probe.features import Features
 from vitkiln.engine.probe.fitting import ids_to_fit
 from vitkiln.engine.probe.probing import Probing
+from vitkiln.engine.report.page import PAGE, Report, write_report
+from vitkiln.engine.report.review import review_of
 from vitkiln.engine.resolve import resolve_for_probing
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import maker_from_backbone
@@ -73,12 +79,20 @@ def run(job: Job) -> None:
 
         summary["scored"] = own_head.origin if own_head else "a linear probe"
         log.info(f"Scores of {summary['scored']}:")
-        for name, features in splits.items():
-            if name != "train":
-                summary |= _score(probing, head, name, features, duplicates)
+        results = {}
+        for name in [name for name in splits if name != "train"]:
+            results[name], without_twins = _score(probing, head, name, splits[name], duplicates)
+            summary |= {name: results[name].metrics, f"{name}_without_twins": without_twins}
         if rank() == 0:
             write_summary(summary, drafts)
+            spec, train = DataSpec.from_config(probing.config), probing.train_set
+            review = partial(review_of, doubtful_first(judged), harmful_first(duplicates), train, spec)
+            about = (job.args.words, probing.predictor_with(head), probing.task, probing.val_set, results["val"])
+            report = Report("Audit", *about, lambda: train, weights=summary["scored"], review=review)
+            write_report(report, drafts, with_summary=False)
     log.info(f"Wrote labels.csv, duplicates.csv, their pictures and summary.json in {folder}")
+    if (folder / PAGE).exists():
+        log.info(f"To correct the labels, open {folder / PAGE}")
 
 
 def _datasets(probing: Probing, folder: Path) -> dict[str, Images]:
@@ -132,14 +146,14 @@ def _not_trained_on(
 
 def _score(
     probing: Probing, head: nn.Module, split: str, features: Features, duplicates: list[Duplicate]
-) -> dict[str, Any]:
+) -> tuple[Evaluation, dict[str, float] | None]:
     """Score a split with all of its images, and without those that have a near-duplicate in training."""
     leaked = [image.id for image, other, _ in duplicates if image.split == split and other.split == "train"]
     clean = features.select(~np.isin(features.ids, leaked))
-    with_all, without = probing.score(head, features, split).metrics, None
+    with_all, without = probing.score(head, features, split), None
     total, kept = from_first_rank((len(features.ids), len(clean.ids)))
     if kept:
         without = probing.score(head, clean, f"{split} without the {total - kept} that have a twin in training").metrics
     else:
         log.warning(f"Every {split} image has a twin in training.")
-    return {split: with_all, f"{split}_without_twins": without}
+    return with_all, without

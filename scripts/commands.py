@@ -1,6 +1,7 @@
 """The command line: each command, its flags and their parsing. This imports no torch, so that `--help` is quick."""
 
 import argparse
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -249,6 +250,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Namespace:
     for spellings, options in (FLAGS | HIDDEN_FLAGS).items():
         parser.add_argument(*spellings.split(), **options)
     args = parser.parse_intermixed_args(argv)
+    args.words = ["vitkiln", *(sys.argv[1:] if argv is None else argv)]  # For a report.
 
     if args.command in (None, "train"):
         by_flag = [name for flag, name in COMMAND_FLAGS.items() if getattr(args, _attribute(flag))]

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,19 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.migrations.files import upgrade_config
 from vitkiln.engine.checkpoint.files import save_config
 from vitkiln.engine.inference.load import TrainedModel, load_trained
-from vitkiln.engine.inference.scored_data import validated_on
+from vitkiln.engine.inference.scored_data import open_for_calibration, validated_on
 from vitkiln.engine.predictor import Predictor
+from vitkiln.engine.report.page import PAGE, Report, sparing_the_job, write_report
+from vitkiln.engine.report.summary import read_summary
 from vitkiln.engine.tasks.reports import list_held_out, write_csv
-from vitkiln.models.weights.names import BEST
+from vitkiln.models.weights.names import BEST, holds_run
 from vitkiln.scripts.job import Job
 from vitkiln.utils.config import validators
 from vitkiln.utils.config.schema import Fact
 from vitkiln.utils.distributed import rank
-from vitkiln.utils.errors import RunError, indented
+from vitkiln.utils.errors import DataError, RunError, indented
 from vitkiln.utils.log import log
-from vitkiln.utils.metrics import Metrics, own_val_lines
+from vitkiln.utils.metrics import Metrics, own_lines
 from vitkiln.utils.run_files import lock_folder
 from vitkiln.utils.storage.places import local_path
 from vitkiln.utils.tables import to_columns
@@ -79,6 +82,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
                 result.metrics,
                 scored,
             )
+        lines = [] if scored else own_lines(folder)
         if scored:
             folder /= scored["report"]
             folder.mkdir(exist_ok=True)
@@ -88,7 +92,30 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
             list_held_out(val_set, folder)
         with user_code(f"{type(task).__name__}.write_report") if config.TRAIN.TASK else nullcontext():
             task.write_report(result.totals, val_set, folder)
+        # In a run's folder, the summary stays that of its best checkpoint, and of the job that made it.
+        is_runs, origin = holds_run(folder), Path(trained.origin)
+        with sparing_the_job(PAGE):
+            report = Report(
+                "Evaluation",
+                job.args.words,
+                Predictor(replace(trained, config=config), job.device),
+                task,
+                val_set,
+                result,
+                partial(_training_set, config, trained),
+                split,
+                origin.name if origin.exists() else trained.origin,
+                lines,
+                earlier=read_summary(folder) if is_runs else None,
+            )
+            write_report(report, folder, with_summary=not is_runs or origin.name == BEST)
     return result.metrics, scored
+
+
+def _training_set(config: CfgNode, trained: TrainedModel) -> Images | None:
+    with suppress(DataError):  # Scoring needs none.
+        return open_for_calibration(config, trained.fixed_classes, trained.run)[0]
+    return None
 
 
 def _describe_if_not_the_runs_own(config: CfgNode, trained: TrainedModel, val_set: Images) -> dict[str, Any] | None:
@@ -131,7 +158,7 @@ def _has_the_runs_images(trained: TrainedModel, val_set: Images, folder: Path) -
     if Path(trained.origin).resolve().parent == folder.resolve() and "val_fingerprint" in trained.run:
         return validated_on(trained.run, val_set)
     # Without a fingerprint there is only the number of images to go by.
-    counts = [line.get("samples") for line in own_val_lines(folder)]
+    counts = [line.get("samples") for line in own_lines(folder) if line["split"] == "val"]
     return isinstance(val_set, StreamImages) or counts[-1:] in ([], [len(val_set)])
 
 

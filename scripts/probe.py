@@ -1,15 +1,16 @@
 """`probe`: fits a linear head to a frozen backbone's features, and saves the two as an ordinary checkpoint."""
 
+import time
 from pathlib import Path
 
 from vitkiln.engine.checkpoint.files import check_saveable, save_config, write_checkpoint
 from vitkiln.engine.inference.calibration import CALIBRATION
 from vitkiln.engine.probe.fitting import ids_to_fit
 from vitkiln.engine.probe.probing import Probing
+from vitkiln.engine.report.page import PAGE, Report, write_report
 from vitkiln.engine.resolve import describe_probe, resolve_for_probing
 from vitkiln.engine.tasks.reports import list_held_out
 from vitkiln.engine.training.state import Best
-from vitkiln.models.heads import write_head
 from vitkiln.models.weights.names import BEST, list_checkpoints
 from vitkiln.scripts.job import Job
 from vitkiln.scripts.outputs import maker_from_backbone
@@ -22,7 +23,7 @@ from vitkiln.utils.storage.places import local_path, local_weights
 
 
 def run(job: Job) -> None:
-    folder = local_path(job.config.OUTPUT)
+    folder, began = local_path(job.config.OUTPUT), time.monotonic()
     with lock_folder(folder):
         if list_checkpoints(folder):
             raise RunError(f"{folder} holds a training run. Give the probe a folder of its own, as with --tag probe")
@@ -44,7 +45,7 @@ def run(job: Job) -> None:
             if rank() != 0:
                 return
 
-            write_head(model, head)
+            predictor = probing.predictor_with(head)
             best, description = Best(*probing.task.best_metric), describe_probe(resolved, penalty, len(train.ids))
             best.update(result.metrics)
             state = {"model": model.state_dict(), "epoch": 0, "step": 0, **best.state_dict()}
@@ -55,8 +56,13 @@ def run(job: Job) -> None:
         list_held_out(probing.val_set, folder)
         with Metrics(folder, resume_step=0, redo_val=True, wandb=config if config.USE_WANDB else None) as metrics:
             metrics.write("val", 0, 0, result.metrics)
+        seconds = time.monotonic() - began
         probing.task.write_report(result.totals, probing.val_set, folder)
+        about = (job.args.words, predictor, probing.task, probing.val_set, result, lambda: train_set)
+        write_report(Report("Linear probe", *about, seconds=seconds), folder)
     log.info(f"Done. {str(best).capitalize()}. The model is {folder / BEST}")
+    if (folder / PAGE).exists():
+        log.info(f"To see its mistakes, open {folder / PAGE}")
 
 
 def _discard_reports(folder: Path) -> None:

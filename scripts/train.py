@@ -6,4 +6,7 @@ from vitkiln.scripts.job import Job
 
 
 def run(job: Job) -> None:
-    (dry_run if job.args.dry_run else run_training)(job.config, job.device, job.reader)
+    if job.args.dry_run:
+        dry_run(job.config, job.device, job.reader)
+    else:
+        run_training(job.config, job.device, job.reader, job.args.words)

@@ -67,6 +67,19 @@ def no_inspection(monkeypatch):
     monkeypatch.setattr("vitkiln.data.inspection.SAMPLE", 0)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_reports_unless_marked(request):
+    """A page takes most of a second, and a thousand tests train. Jobs in other processes still write theirs."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("reports"):
+            patch.setattr("vitkiln.engine.training.trainer.report_on_run", lambda *_: None)
+            for command in ("evaluate", "probe", "audit"):
+                patch.setattr(f"vitkiln.scripts.{command}.write_report", lambda *_, **__: None)
+        else:  # A failure would only be a warning.
+            patch.setattr("vitkiln.engine.report.page.SPARED", ())
+        yield
+
+
 @pytest.fixture(autouse=True)
 def no_stale_log_handlers():
     """A command run in this process logs to a stream that pytest closes after the test."""

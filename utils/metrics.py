@@ -175,8 +175,7 @@ def discard_metrics(folder: Path) -> None:
         remove(path)
 
 
-def own_val_lines(folder: Path) -> list[dict[str, Any]]:
-    """Return the `val` lines of a run's folder, without those of evaluations on other data or settings."""
+def own_lines(folder: Path) -> list[dict[str, Any]]:
+    """Return the lines of a run's folder, without those of evaluations on other data or settings."""
     path = folder / "metrics.jsonl"
-    lines = _whole_lines(path) if path.exists() and _is_ours(path) else ()
-    return [line for line in lines if line["split"] == "val" and "scored" not in line]
+    return [line for line in (_whole_lines(path) if path.exists() and _is_ours(path) else ()) if "scored" not in line]

@@ -102,11 +102,12 @@ class Corrections:
         self._spec, rows = spec, read_corrections(spec)
         self._file_names = {os.path.basename(_plain(row.name)) for row in rows}
         self._file_names |= {os.path.basename(_plain(re.split(r" \(class | in ", row.name)[0])) for row in rows}
-        exact, by_ending = defaultdict(set), defaultdict(set)
+        exact, by_ending, self._short_names = defaultdict(set), defaultdict(set), {}
         for source in {each.cache_key: each for each in (*map(_as_listed, opened), *_all_splits(spec))}.values():
             for image in self._candidates(source):
                 place, parts = _place(source, image), _plain(source.path(image)).split("/")
-                for name in (source.location(image), short_name(source, image, spec.root)):
+                self._short_names[place] = short_name(source, image, spec.root)
+                for name in (source.location(image), self._short_names[place]):
                     exact[_plain(name)].add(place)
                 for first in range(len(parts)):
                     by_ending["/".join(parts[first:])].add(place)
@@ -122,6 +123,9 @@ class Corrections:
                 raise _error(spec, f"{row.name!r} {problem}", row.line)
             if (earlier := self.rows.setdefault(min(places), row)).label != row.label:
                 raise _error(spec, f"line {earlier.line} gives the same image another label", row.line)
+
+    def by_short_name(self) -> dict[str, str]:
+        return {self._short_names[place]: row.label for place, row in self.rows.items()}
 
     def _candidates(self, source: Source) -> Iterator[int]:
         names = (canonical(os.path.basename(source.index.name(image))) for image in range(len(source)))

@@ -17,7 +17,7 @@ from vitkiln.engine.tasks.supervised import SupervisedTask
 from vitkiln.utils.log import log
 from vitkiln.utils.run_files import write_run_file
 
-FILES = ("labels.csv", "labels.png", "duplicates.csv", "duplicates.png", "summary.json")
+FILES = ("labels.csv", "labels.png", "duplicates.csv", "duplicates.png", "summary.json", "report.html")
 _DOUBTFUL = 0.5
 _IMAGES_SHOWN = 96
 
@@ -71,12 +71,21 @@ def check_labels(splits: Mapping[str, Features], fit: Fit, task: SupervisedTask)
     return images
 
 
+def doubtful_first(images: list[CheckedImage]) -> list[CheckedImage]:
+    """Return the images whose labels are doubtful, the most doubtful first."""
+    return sorted((image for image in images if image.score > _DOUBTFUL), key=lambda image: -image.score)
+
+
+def harmful_first(pairs: list[Duplicate]) -> list[Duplicate]:
+    return sorted(pairs, key=lambda pair: (not pair.spans_splits, not pair.spans_labels, -pair.similarity))
+
+
 def write_labels(images: list[CheckedImage], folder: Path) -> dict[str, int]:
     """Write labels.csv and labels.png, the most doubtful first. Return the count for the summary."""
     ranked = sorted(images, key=lambda image: -image.score)
     rows = ([image.name, image.label, image.suggested, round(image.score, 4)] for image in ranked)
     write_csv(folder / "labels.csv", ["name", "label", "suggested", "score"], rows)
-    doubtful = [image for image in ranked if image.score > _DOUBTFUL]
+    doubtful = doubtful_first(images)
     tiles = [
         (image.dataset, image.id, f"label: {readable(image.label)}\nsuggested: {readable(image.suggested)}")
         for image in doubtful[:_IMAGES_SHOWN]
@@ -88,7 +97,7 @@ def write_labels(images: list[CheckedImage], folder: Path) -> dict[str, int]:
 
 def write_duplicates(pairs: list[Duplicate], folder: Path) -> dict[str, int]:
     """Write duplicates.csv and duplicates.png, the most harmful first. Return the counts for the summary."""
-    ranked = sorted(pairs, key=lambda pair: (not pair.spans_splits, not pair.spans_labels, -pair.similarity))
+    ranked = harmful_first(pairs)
     rows = ([image.name, other.name, round(similarity, 4)] for image, other, similarity in ranked)
     write_csv(folder / "duplicates.csv", ["name", "other", "similarity"], rows)
     tiles = [

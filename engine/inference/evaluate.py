@@ -42,6 +42,7 @@ class Batches(Protocol):
 class Evaluation(NamedTuple):
     metrics: dict[str, float]  # A `val` line: `samples`, the task's metrics, and the same with `ema_` before them.
     totals: Sums  # What the model's metrics were computed from.
+    of_ema: "Evaluation | None" = None  # The EMA's own, without the prefix.
 
 
 def run_batches(
@@ -124,10 +125,13 @@ def evaluate(
     metrics = _log_metrics(task, samples, totals, name, log_extra)
     if name in ("val", "test"):
         task.warn_of_results(totals, metrics, dataset.classes)
+    of_ema = None
     if ema is not None:
-        of_ema = _log_metrics(task, *collectors["ema_"].take_totals(), f"{name} (EMA)", log_extra)
-        metrics |= {f"ema_{metric}": value for metric, value in of_ema.items()}
-    return Evaluation({"samples": samples, **metrics}, totals)
+        ema_totals = collectors["ema_"].take_totals()[1]
+        ema_metrics = _log_metrics(task, samples, ema_totals, f"{name} (EMA)", log_extra)
+        of_ema = Evaluation({"samples": samples, **ema_metrics}, ema_totals)
+        metrics |= {f"ema_{metric}": value for metric, value in ema_metrics.items()}
+    return Evaluation({"samples": samples, **metrics}, totals, of_ema)
 
 
 def _log_metrics(task: Task, samples: int, totals: Sums, title: str, extra: dict[str, Any] | None) -> dict[str, float]:

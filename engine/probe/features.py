@@ -28,7 +28,7 @@ from vitkiln.data.datasets.streams import StreamImages
 from vitkiln.data.loading.batch import Batch
 from vitkiln.data.loading.parts import ImageChecks
 from vitkiln.data.sources.decode import Decoding
-from vitkiln.data.sources.identity import content_keys, with_ids
+from vitkiln.data.sources.identity import Identities, content_keys, with_ids
 from vitkiln.engine.device import Precision
 from vitkiln.engine.inference.evaluate import checked_finite, run_batches
 from vitkiln.models.heads import MEAN, STD, head_inputs, head_layers
@@ -125,11 +125,8 @@ class Backbone:
         values: dict[int, NDArray[np.float32]] = {}
         labels: dict[int, NDArray[Any]] = {}
         if rank() == 0 and isinstance(dataset, ImageDataset):  # A user's items may be random, so they are not cached.
-            source = dataset.source.keeping(np.isin(np.arange(len(dataset)), ids))
-            identities = with_ids(source, reads=True, renews=True).identities
-            cache, keys = FeatureCache(self._hash, dataset.decoding), content_keys(identities).tolist()
-            found = cache.read(set(keys))
-            values = {index: found[key] for index, key in zip(ids.tolist(), keys, strict=True) if key in found}
+            cache, identities = FeatureCache(self._hash, dataset.decoding), _identities(dataset, ids)
+            values = _look_up(cache, ids, identities)
         wait_for_slow_start()
         missing = from_first_rank(ids[~np.isin(ids, list(values))])
         log.info(f"Features of {len(ids)} {title} images: {len(values)} are in the cache, {len(missing)} to run")
@@ -148,6 +145,12 @@ class Backbone:
         stacked = np.stack([values[index] for index in ids.tolist()])
         known = dataset.labels_of(ids) if isinstance(dataset, ImageDataset) else np.stack([labels[i] for i in ids])
         return Features(dataset, ids, torch.from_numpy(stacked), torch.from_numpy(known))
+
+    def cached(self, dataset: Images, ids: NDArray[np.int64]) -> dict[int, NDArray[np.float32]]:
+        """Return the features that the cache has of the images `ids`. One rank may call this alone."""
+        cache = FeatureCache(self._hash, dataset.decoding)
+        is_there = isinstance(dataset, ImageDataset) and cache.folder.exists()
+        return _look_up(cache, ids, _identities(dataset, ids)) if is_there else {}
 
     def _run(
         self, dataset: Images, ids: NDArray[np.int64], title: str, max_bad_images: int
@@ -176,6 +179,17 @@ class Backbone:
                 rows, *others = map(np.concatenate, zip(*itertools.chain.from_iterable(by_rank), strict=True))
                 yield part.ids[rows], *others
         model.train(was_training)
+
+
+def _identities(dataset: Any, ids: NDArray[np.int64]) -> Identities:
+    source = dataset.source.keeping(np.isin(np.arange(len(dataset)), ids))
+    return with_ids(source, reads=True, renews=True).identities
+
+
+def _look_up(cache: FeatureCache, ids: NDArray[np.int64], identities: Identities) -> dict[int, NDArray[np.float32]]:
+    keys = content_keys(identities).tolist()
+    found = cache.read(set(keys))
+    return {index: found[key] for index, key in zip(ids.tolist(), keys, strict=True) if key in found}
 
 
 def _hash_with_weights(settings: list[Any], model: nn.Module, head: list[str]) -> str:

@@ -11,7 +11,8 @@ from vitkiln.engine.checkpoint.preprocessing import recorded_by
 from vitkiln.engine.device import Precision, build_precision, place_model
 from vitkiln.engine.inference.evaluate import Evaluation, evaluate
 from vitkiln.engine.inference.input_size import check_whole_patches
-from vitkiln.engine.inference.load import check_same_layers
+from vitkiln.engine.inference.load import TrainedModel, check_same_layers
+from vitkiln.engine.predictor import Predictor
 from vitkiln.engine.probe.features import Backbone, Features
 from vitkiln.engine.probe.fitting import FeatureBatches, Fit, Pairs, fit_head, ids_to_fit
 from vitkiln.engine.resolve import ResolvedRun
@@ -69,6 +70,12 @@ class Probing:
     def fit(self, features: Features, duplicates: Pairs = ()) -> Fit:
         """Fit a new head, on the first rank only. The model keeps its own."""
         return fit_head(features, copy_of_head(self.model, self.loaded_head.out_features), self.config, duplicates)
+
+    def predictor_with(self, head: nn.Linear) -> Predictor:
+        """Give the model this head, for good."""
+        write_head(self.model, head)
+        classes = self.train_set.classes
+        return Predictor(TrainedModel(self.config, self.model.eval(), len(classes), classes), self._device)
 
     def score(self, head: nn.Module, features: Features, name: str = "val") -> Evaluation:
         """Evaluate a head on features. Every rank must call this."""

@@ -39,16 +39,22 @@ def write_picture(path: Path, picture: Image.Image) -> None:
 
 
 @contextmanager
-def plotting(path: Path, width: float, height: float) -> Iterator["Figure"]:
-    """Yield a matplotlib figure of that many inches, and then write it as a PNG file."""
-    from matplotlib import figure, style  # Here, because it takes half a second and training draws no plots.
+def new_figure(width: float, height: float, settings: Mapping[str, Any] | None = None) -> Iterator["Figure"]:
+    """Yield a matplotlib figure of that many inches. Draw and save it inside the block."""
+    from matplotlib import figure, style  # Here, because it takes half a second.
 
     # A user's matplotlibrc might send text through LaTeX, and a name between dollar signs is no formula.
-    with style.context(["default", {"text.parse_math": False, "font.size": 8}]):
-        canvas = figure.Figure((width, height), layout="constrained")
-        yield canvas
+    with style.context(["default", {"text.parse_math": False, "font.size": 8, **(settings or {})}]):
+        yield figure.Figure((width, height), layout="constrained")
+
+
+@contextmanager
+def plotting(path: Path, width: float, height: float) -> Iterator["Figure"]:
+    """Yield a `new_figure`, and then write it as a PNG file without empty margins."""
+    with new_figure(width, height) as figure:
+        yield figure
         with write_run_file(path) as file:
-            canvas.savefig(file, format="png")
+            figure.savefig(file, format="png", bbox_inches="tight", pad_inches=0.05)
 
 
 def printable(text: str) -> str:
@@ -136,19 +142,26 @@ def write_class_report(totals: Mapping[str, torch.Tensor], dataset: Images, fold
     _warn_if_at_chance(outcomes, counts)
 
 
+def _mistakes_first(outcomes: Outcomes) -> list[tuple[int, int]]:
+    return sorted(outcomes, key=lambda pair: (pair[0] == pair[1], -outcomes[pair], pair))
+
+
+def most_confused_first(outcomes: Outcomes) -> list[int]:
+    """Return the classes that any image has or is taken for."""
+    return list(dict.fromkeys(label for pair in _mistakes_first(outcomes) for label in pair))
+
+
 def _write_confusions(outcomes: Outcomes, classes: list[str], folder: Path) -> None:
     """Write the most frequent mistakes as a table, and their classes as a matrix."""
-    mistakes_first = sorted(outcomes, key=lambda pair: (pair[0] == pair[1], -outcomes[pair], pair))
     rows = []
-    for label, prediction in mistakes_first[:_MOST_PAIRS]:
+    for label, prediction in _mistakes_first(outcomes)[:_MOST_PAIRS]:
         if label != prediction:
             true, predicted = classes[label], classes[prediction]
             rows.append([true, predicted, readable(true), readable(predicted), outcomes[label, prediction]])
     write_csv(folder / "confused_pairs.csv", ["class", "predicted", "class_name", "predicted_name", "images"], rows)
     if rows:
         log.info("Most confused: " + ", ".join(f"{name} as {other} ({count})" for *_, name, other, count in rows[:3]))
-    most_confused_first = list(dict.fromkeys(label for pair in mistakes_first for label in pair))
-    _plot_confusion_matrix(outcomes, most_confused_first, classes, folder / "confusion_matrix.png")
+    _plot_confusion_matrix(outcomes, most_confused_first(outcomes), classes, folder / "confusion_matrix.png")
 
 
 def _plot_confusion_matrix(outcomes: Outcomes, labels: list[int], classes: list[str], path: Path) -> None:

@@ -168,7 +168,7 @@ def _time_evaluation(run: Run) -> float:
     state, loader = run.loop.state, run.validation.loader
     timer, began = StepTimer(loader, SECONDS_TO_MEASURE / 3), time.perf_counter()
     with loader.outliving_signals():
-        result = run.validation.score(state, name="A part of val", is_enough=timer.step)
+        result = run.validation.score(state, name="A part of val", is_enough=timer.step).metrics
         seconds = time.perf_counter() - began
     state.best.update(result)  # It refuses a metric that the task does not give.
     left = 0 if isinstance(loader.dataset, StreamImages) else len(loader) - timer.steps

@@ -23,7 +23,7 @@ from vitkiln.data.store.outputs import PATCHES, DistillTargets
 from vitkiln.engine.advice import LoopAdvice
 from vitkiln.engine.checkpoint.files import CheckpointWriter, checkpoint_name
 from vitkiln.engine.device import Precision
-from vitkiln.engine.inference.evaluate import describe_batch, evaluate
+from vitkiln.engine.inference.evaluate import Evaluation, describe_batch, evaluate
 from vitkiln.engine.tasks.base import Sums, Task, metric_figure, metric_title
 from vitkiln.engine.tasks.build import checked_train_sums
 from vitkiln.engine.teacher.feed import TeacherFeed
@@ -298,11 +298,11 @@ class Validation(NamedTuple):
     loader: EvalLoader
     precision: Precision
 
-    def score(self, state: TrainState, **options: Any) -> dict[str, float]:
-        """Return the `val` line of the model and its EMA. The `options` are those of `evaluate`."""
+    def score(self, state: TrainState, **options: Any) -> Evaluation:
+        """Evaluate the model and its EMA. The `options` are those of `evaluate`."""
         options |= {"ema": state.ema.module if state.ema else None, "task_modules": state.task_modules}
         classes = state.loader.dataset.classes
-        return evaluate(self.task, state.model, classes, self.loader, self.precision, **options).metrics
+        return evaluate(self.task, state.model, classes, self.loader, self.precision, **options)
 
 
 @dataclass
@@ -315,6 +315,7 @@ class Epochs:
     stop: StopRequests
     writer: CheckpointWriter
     run_description: dict[str, Any]  # Goes into every checkpoint.
+    best_evaluation: Evaluation | None = None  # That of the best epoch, if this job has come by it.
 
     def run(self) -> dict[str, float]:
         """Train to the end, and return the last `val` line."""
@@ -395,12 +396,15 @@ class Epochs:
 
     def _evaluate(self) -> dict[str, float]:
         state, teacher = self.loop.state, self.loop.teacher
-        result = self.validation.score(state, stop=self.stop, log_extra=DETAIL)
+        evaluation = self.validation.score(state, stop=self.stop, log_extra=DETAIL)
+        result = evaluation.metrics
         if teacher:
             teacher.add_accuracy(result)
         self.metrics.write("val", state.epoch, state.step, result)
         if state.best.update(result, state.epoch):
             self._save(BEST)
+        if state.best.epoch == state.epoch or state.best.value is None:
+            self.best_evaluation = evaluation
         return result
 
     def _save(self, name: str) -> None:

@@ -1,6 +1,6 @@
 """Putting a training run together: data, task, teacher, model, optimiser and the checkpoint to resume from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +40,8 @@ from vitkiln.engine.device import (
 from vitkiln.engine.inference.calibration import let_calibration_lapse
 from vitkiln.engine.inference.input_size import check_whole_patches
 from vitkiln.engine.probe.probing import fit_head_if_asked
+from vitkiln.engine.report.page import PAGE
+from vitkiln.engine.report.summary import SUMMARY
 from vitkiln.engine.resolve import describe_run, read_resumed, resolve_for_training
 from vitkiln.engine.tasks.base import Task
 from vitkiln.engine.tasks.build import (
@@ -52,6 +54,7 @@ from vitkiln.engine.tasks.build import (
 from vitkiln.engine.tasks.reports import list_held_out
 from vitkiln.engine.teacher.feed import build_teacher_feed, require_labels, some_labels, validation_parts
 from vitkiln.engine.training.faults import check_same_config, check_same_inputs
+from vitkiln.engine.training.last_report import report_on_run
 from vitkiln.engine.training.loop import Epochs, Loop, LoopSettings, Validation
 from vitkiln.engine.training.optimizer import build_optimizer, build_scheduler
 from vitkiln.engine.training.resume import (
@@ -72,7 +75,7 @@ from vitkiln.utils.errors import ConfigError, RunError
 from vitkiln.utils.launcher import note_launcher
 from vitkiln.utils.log import library_logging, log, log_to_file
 from vitkiln.utils.metrics import Metrics
-from vitkiln.utils.run_files import lock_folder
+from vitkiln.utils.run_files import discard_run_files, lock_folder
 from vitkiln.utils.stopping import StopRequests
 from vitkiln.utils.storage.places import local_path, local_weights, session, writing
 from vitkiln.utils.user_code import user_code
@@ -129,14 +132,17 @@ class Run(NamedTuple):
     shared_memory: int  # Bytes, for all ranks of this machine.
 
 
-def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -> TrainResult:
-    """Prepare the run, take over its folder, and train to the last epoch."""
+def run_training(
+    config: CfgNode, device: torch.device, reader: WeightsReader, command: Sequence[str] = ()
+) -> TrainResult:
+    """Prepare the run, take over its folder, train to the last epoch, and report. `command` is for the report."""
     folder = local_path(config.OUTPUT)
     with lock_folder(folder), prepared_run(config, device, reader) as run:
         config, state, val_loader = run.config, run.loop.state, run.validation.loader
         take_over_folder(folder, run.start, state, val_loader.dataset, reader)
         if rank() == 0 and state.epoch + state.epoch_done < config.TRAIN.EPOCHS:
             let_calibration_lapse(folder)
+            discard_run_files([folder / PAGE, folder / SUMMARY])
         reader.clear()
         keep_copies(state.loader, val_loader)
         save_config(config, folder, run.description["resolved"])
@@ -150,7 +156,9 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
             state.loader.outliving_signals(),
             val_loader.outliving_signals(),
         ):
-            last_result = Epochs(run.loop, run.validation, metrics, stop, writer, run.description).run()
+            epochs = Epochs(run.loop, run.validation, metrics, stop, writer, run.description)
+            last_result = epochs.run()
+        report_on_run(config, state, run.validation, epochs.best_evaluation, command)
 
     synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
     best, classes = state.best, state.loader.dataset.classes
@@ -158,6 +166,8 @@ def run_training(config: CfgNode, device: torch.device, reader: WeightsReader) -
         f"Done. Last epoch: {best.shown(last_result[best.metric])}{' on synthetic data' if synthetic else ''}. "
         f"Best epoch ({best.epoch}), picked by this same score: {best}. The run's files are in {folder}"
     )
+    if (folder / PAGE).exists():
+        log.info(f"To see its curves and its mistakes, open {folder / PAGE}")
     best_epoch = None if best.value is None else best.epoch
     return TrainResult(state.model, classes, last_result, best.value, folder, state.epoch, best_epoch, best.line)
 

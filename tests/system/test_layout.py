@@ -40,6 +40,7 @@ ORDER = [
     "engine.predictor",
     "engine.probe",
     "engine.audit",
+    "engine.report",
     "engine.export",
     "engine.training",
     "engine",

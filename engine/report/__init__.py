@@ -1,0 +1,1 @@
+"""`report.html`, and `report.json`, which `compare` reads."""
