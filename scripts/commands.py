@@ -150,6 +150,15 @@ COMMANDS = {
         f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} {_WEIGHTS} --use-wandb --sizes --threshold --split",
         imports=("MODEL.FACTORY", "TRAIN.TASK", "DATA.FACTORY"),
     ),
+    "compare": Command(
+        "Print a table of runs, with the keys that differ, and say which differences are more than noise.",
+        "--to --overwrite",
+        {"PATH": "the folders of runs", "--to": "also write this .html file, with the curves overlaid"},
+        takes_paths=True,
+        needs_config=False,
+        has_run_folder=False,
+        runs_a_model_on_device=False,
+    ),
     "calibrate": Command(
         "Make a run's probabilities honest, and let its model decline images that are of none of its classes.",
         f"{_CONFIG} {_DATA} {_FOLDER} {_COMPUTE} --ema --others --keep --precision",
