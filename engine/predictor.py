@@ -71,12 +71,11 @@ class Predictor:
     def __init__(self, trained: TrainedModel, device: torch.device) -> None:
         self.trained, self.config = trained, trained.config
         self.task, self.precision = build_supervised_task(self.config), build_precision(self.config, device)
-        # A threshold that is given for this job wins over the calibrated ones.
-        is_overruled = (
-            self.task.threshold is not None and layer_of(self.config, "TEST.THRESHOLD") in Layer.OPTS | Layer.FLAG
-        )
-        if trained.calibration and not is_overruled:
+        if trained.calibration:
             self.task.limits = torch.tensor(trained.calibration.limits, dtype=torch.float64)
+            # A threshold that is given for this job wins over the calibrated ones.
+            if self.task.threshold is not None and layer_of(self.config, "TEST.THRESHOLD") in Layer.OPTS | Layer.FLAG:
+                self.task.limits.fill_(self.task.threshold)
 
     @property
     def model(self) -> nn.Module:

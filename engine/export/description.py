@@ -54,8 +54,8 @@ def vitkiln_section(trained: TrainedModel) -> dict[str, Any]:
     if preprocessing.crop.rounds_down:
         section["crop_rounds_down"] = True
     if trained.calibration:  # Its temperature is in the head.
-        limits = Predictor(trained, torch.device("cpu")).task.limits
-        section |= {} if limits is None else {"calibration": {"limits": limits.tolist()}}
+        limits: Any = Predictor(trained, torch.device("cpu")).task.limits
+        section["calibration"] = {"limits": limits.tolist()}
     previous = read_previous_run(trained.run, trained.config)
     if previous.legacy_rules:
         section["reading"] = previous.legacy_rules

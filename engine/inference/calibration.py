@@ -64,7 +64,7 @@ def _subject(model: nn.Module, preprocessing: Preprocessing) -> dict[str, Any]:
     """Return what a calibration holds for, as JSON gives it back."""
     normalisation = preprocessing.input_format.normalisation
     return {
-        "weights": hash_of(model.state_dict()),
+        "weights": hash_of(dict(sorted(model.state_dict().items()))),
         "size": str(list(preprocessing.shapes)),
         "crop": list(astuple(preprocessing.crop)),
         "interpolation": preprocessing.input_format.interpolation,

@@ -253,3 +253,12 @@ def test_a_store_that_keeps_only_the_changes_of_its_top_up(tmp_path, monkeypatch
         main([command, "--cfg", "student.yaml", "--output", "out", "--opts", *words(settings)])
     assert "The store matches" in capsys.readouterr().out
     assert "agreement" in metrics("out", "val")[0]
+
+
+def test_a_calibrated_probe_and_its_summary(capsys):
+    folder = V1.with_name("calibrated_v1")
+    predictor, expected = load(folder), json.loads((folder / "expected.json").read_text())
+    assert predictor.accepts(folder / "images").tolist() == expected["accepted"]
+    assert abs(predictor.predict(folder / "images") - expected["probabilities"]).max() < 1e-3
+    main(["compare", str(folder)])
+    assert f"top-1 {expected['acc1']:.2f}%" in capsys.readouterr().out

@@ -1,0 +1,252 @@
+AMP_DTYPE: auto
+AMP_ENABLE: true
+AUG:
+  AUTO_AUGMENT: rand-m9-mstd0.5-inc1
+  COLOR_JITTER: 0.4
+  COLOR_JITTER_PROB: 1.0
+  CROP_FOLLOWS_ASPECT: false
+  CUTMIX: 1.0
+  CUTMIX_MINMAX: null
+  GAUSSIAN_BLUR_PROB: 0.0
+  GRAYSCALE_PROB: 0.0
+  HFLIP: 0.5
+  MIXUP: 0.8
+  MIXUP_MODE: batch
+  MIXUP_PROB: 1.0
+  MIXUP_SWITCH_PROB: 0.5
+  NO_AUG: false
+  RATIO:
+  - 0.75
+  - 1.3333333333333333
+  RECOUNT: 1
+  REMODE: pixel
+  REPEATS: 1
+  REPROB: 0.25
+  REUNIT: region
+  SCALE:
+  - 0.08
+  - 1.0
+  VFLIP: 0.0
+COMPILE: false
+CUSTOM: {}
+DATA:
+  ALLOW: []
+  ALLOW_OVERLAP: null
+  APPLY_EXIF: true
+  ASPECT_BUCKETS: []
+  BACKGROUND: auto
+  BATCH_SIZE: 8
+  COMPACT_LABELS: false
+  CORRECTIONS: ''
+  DATASET: imagenet
+  DATA_PATH: data
+  DEBUG: false
+  DECODED_CACHE: 0
+  FACTORY: ''
+  FNAME_FORMAT: '{}.jpeg'
+  FOLD: 0
+  FOLDS: 0
+  GROUP_PATTERN: ''
+  HOLDOUT_SEED: 0
+  IMG_DTYPE: float32
+  IMG_SIZE: 48
+  INTERPOLATION: bicubic
+  IN_CHANS: 3
+  LAYOUT: auto
+  MAX_BAD_IMAGES: 0
+  MEAN: null
+  MEAN_AND_STD_TYPE: default
+  MULTI_LABEL: false
+  NAFLEX:
+    ENABLED: false
+    EVAL_SEQ_LEN: 36
+    FILL: false
+    PATCH_SIZE: 8
+    PATCH_SIZE_CHOICES: []
+    PATCH_SIZE_PROBS: []
+    TOKEN_DROP: 0.0
+    TRAIN_SEQ_LENS:
+    - 16
+    - 36
+  NUM_WORKERS: 0
+  PIN_MEMORY: true
+  REGRESSION: null
+  REMOTE_CACHE_GB: null
+  RENDER: auto
+  SAMPLING: uniform
+  SEED: 0
+  START_METHOD: default
+  STD: null
+  STREAM:
+    SAMPLES: 0
+    SHARDS_ITSELF: null
+    SHUFFLE_BUFFER: 1000
+  TABLE:
+    CLASS_NAMES: ''
+    GROUP_COLUMN: ''
+    IMAGES: []
+    JOIN: ''
+    LABEL_COLUMN: ''
+    MIN_SCORE: null
+    PATH_COLUMN: ''
+    SCORE_COLUMN: ''
+    SPLIT_COLUMN: ''
+    TAG_SEPARATOR: ''
+    TEST: ''
+    TEST_VALUES:
+    - test
+    - testing
+    TRAIN: ''
+    TRAIN_VALUES:
+    - train
+    - training
+    UNCERTAIN: null
+    VAL: ''
+    VAL_VALUES:
+    - val
+    - validation
+    - valid
+  TRAIN_FOLDERS: []
+  UNLABELLED: null
+  UNLABELLED_PATH: ''
+  VAL_HOLDOUT: 0.0
+  VAL_PATH: ''
+  WHITE_LEVEL: auto
+  ZIP_MODE: false
+DEMO: ''
+DISTILL:
+  CHECK_SAMPLES: 0
+  CHECK_TOLERANCE: 0.01
+  ENABLED: false
+  ENSEMBLE_WEIGHTS: []
+  HARD_LABEL_WEIGHT: 0.0
+  LOGITS_TOPK: 100
+  LOSS_WEIGHTS: []
+  PATCH_COMPONENTS: 256
+  PATCH_TOKENS: 8
+  REUSE_EPOCHS: false
+  SAVE_MISSING: false
+  SAVE_TEACHER_LOGITS: false
+  SKIP_EVAL: false
+  STORED_EPOCHS: 0
+  TARGET: logits
+  TEACHER: ''
+  TEACHER_LOGITS_PATH: ''
+  TEACHER_WEIGHTS: ''
+  TEMPERATURE: 1.0
+DIST_TIMEOUT_MINUTES: 30.0
+EVAL_MODE: false
+LOCAL_RANK: 0
+MODEL:
+  CLASS_LIST: ''
+  CLASS_ORDER_22K: imagenet-22k
+  DROP_PATH_RATE: 0.1
+  DROP_PATH_UNIFORM: false
+  DROP_RATE: 0.0
+  FACTORY: ''
+  HEAD_INIT: random
+  LABEL_SMOOTHING: 0.0
+  NAFLEXVIT:
+    DEPTH: 2
+    EMBED_DIM: 16
+    GLOBAL_POOL: avg
+    LAYER_SCALE: null
+    MLP_RATIO: 4.0
+    NUM_HEADS: 2
+    PATCH_SIZE: 8
+    POS_GRID:
+    - 4
+    - 4
+    REG_TOKENS: 0
+  NAME: naflexvit
+  NUM_CLASSES: 3
+  PRETRAINED: ''
+  RESUME: ''
+  TIMM:
+    ARGS: {}
+    NAME: ''
+    PRETRAINED: false
+  TYPE: naflexvit
+ONLY_CPU: true
+OUTPUT: out/naflexvit/a
+PRINT_FREQ: 1
+SAVE_FREQ: 1
+SEED: 0
+TAG: a
+TEST:
+  BEST_METRIC: ''
+  CROP: true
+  CROP_BORDER: null
+  CROP_MODE: null
+  CROP_PCT: null
+  FREQ: 1
+  IMG_SIZE: null
+  KNN_BANK: 5000
+  KNN_NEIGHBOURS: 10
+  PRESENT_CLASSES_ONLY: false
+  THRESHOLD: 0.5
+  USE_EMA: false
+TEXT:
+  EMBED_DIM: 512
+  ENABLED: false
+  FROZEN: false
+  LR_SCALE: 0.1
+  MAX_LENGTH: 77
+  MODEL: openai/clip-vit-base-patch16
+  TEMPLATES:
+  - this is a photo of <>.
+  TOKENIZER: openai/clip-vit-base-patch16
+THROUGHPUT_MODE: false
+TRAIN:
+  ACCUMULATION_STEPS: 1
+  ADAPT_BN: false
+  ASYMMETRIC_CLIP: 0.05
+  ASYMMETRIC_GAMMAS:
+  - 1.0
+  - 4.0
+  AUTO_RESUME: true
+  BASE_LR: 0.1
+  BCE_TARGET_THRESHOLD: null
+  CLASS_WEIGHTS: null
+  CLIP_GRAD: 5.0
+  EMA_DECAY: 0.0
+  EPOCHS: 2
+  EVAL_BN_WHEN_TRAINING: false
+  FIND_UNUSED_PARAMETERS: null
+  FOCAL_GAMMA: 2.0
+  FREEZE: []
+  FREEZE_EPOCHS: 0
+  HEAD_LR_SCALE: 1.0
+  KEEP_CHECKPOINTS: 3
+  LAYER_LR_DECAY: 1.0
+  LOSS: auto
+  LR_FOLLOWS_WEIGHTS: false
+  LR_SCALING: linear
+  LR_SCHEDULER:
+    DECAY_EPOCHS: 30.0
+    DECAY_RATE: 0.1
+    GAMMA: 0.1
+    MULTISTEPS: []
+    NAME: cosine
+    WARMUP_PREFIX: false
+  MAX_SKIPPED_STEPS: 10
+  MIN_LR: 5.0e-06
+  OPTIMIZER:
+    BETAS:
+    - 0.9
+    - 0.999
+    EPS: 1.0e-08
+    MOMENTUM: 0.9
+    NAME: adamw
+  PATIENCE: 0
+  SAVE_MINUTES: 0.0
+  SAVE_STEPS: 0
+  SIZE_SCHEDULE: []
+  START_EPOCH: 0
+  SYNC_BN: false
+  TASK: ''
+  USE_CHECKPOINT: false
+  WARMUP_EPOCHS: 0.5
+  WARMUP_LR: 5.0e-07
+  WEIGHT_DECAY: 0.05
+USE_WANDB: false
