@@ -4,7 +4,6 @@ import hashlib
 import json
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +101,15 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
                 task,
                 val_set,
                 result,
-                partial(_training_set, config, trained),
+                lambda: None if split == "train" else _training_set(config, trained),
                 split,
                 origin.name if origin.exists() else trained.origin,
                 lines,
                 earlier=read_summary(folder) if is_runs else None,
             )
             write_report(report, folder, with_summary=not is_runs or origin.name == BEST)
+    if (folder / PAGE).exists():
+        log.info(f"To see the mistakes, open {folder / PAGE}")
     return result.metrics, scored
 
 

@@ -60,9 +60,9 @@ def run(job: Job) -> None:
         probing.task.write_report(result.totals, probing.val_set, folder)
         about = (job.args.words, predictor, probing.task, probing.val_set, result, lambda: train_set)
         write_report(Report("Linear probe", *about, seconds=seconds), folder)
-    log.info(f"Done. {str(best).capitalize()}. The model is {folder / BEST}")
     if (folder / PAGE).exists():
-        log.info(f"To see its mistakes, open {folder / PAGE}")
+        log.info(f"To see the mistakes, open {folder / PAGE}")
+    log.info(f"Done. {str(best).capitalize()}. The model is {folder / BEST}")
 
 
 def _discard_reports(folder: Path) -> None:

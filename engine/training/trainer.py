@@ -160,14 +160,14 @@ def run_training(
             last_result = epochs.run()
         report_on_run(config, state, run.validation, epochs.best_evaluation, command)
 
+    if (folder / PAGE).exists():
+        log.info(f"To see the curves and the mistakes, open {folder / PAGE}")
     synthetic = config.DATA.DATASET == "synthetic" and not (config.DATA.DATA_PATH or config.DATA.FACTORY)
     best, classes = state.best, state.loader.dataset.classes
     log.info(
         f"Done. Last epoch: {best.shown(last_result[best.metric])}{' on synthetic data' if synthetic else ''}. "
         f"Best epoch ({best.epoch}), picked by this same score: {best}. The run's files are in {folder}"
     )
-    if (folder / PAGE).exists():
-        log.info(f"To see its curves and its mistakes, open {folder / PAGE}")
     best_epoch = None if best.value is None else best.epoch
     return TrainResult(state.model, classes, last_result, best.value, folder, state.epoch, best_epoch, best.line)
 
