@@ -99,7 +99,8 @@ def declining(flowers: Path, photos: Path, output: Path) -> None:
             figures |= predictor.trained.calibration.figures
             files = [*known[::5], *unseen]
             accepted, top = predictor.accepts(files), predictor.predict(files).argmax(1)
-            for title, flags in {"ONNX": [], "INT8": ["--int8"]}.items():
+            for title in ("ONNX", "INT8") if name in FINE_TUNED else ("ONNX",):
+                flags = ["--int8"] if title == "INT8" else []
                 command("export", "--resume", run.folder, "--to", output / "model.onnx", "--overwrite", *flags)
                 exported = load(output / "model.onnx", ONE_PROCESS)
                 # An image that both decline has no answer to compare.
@@ -109,6 +110,19 @@ def declining(flowers: Path, photos: Path, output: Path) -> None:
                 figures[f"{title} agrees"] = 100 * agrees.mean()
             by_seed.append(figures)
         print_row(name, by_seed)
+
+
+def neighbour(flowers: Path, _: Path, output: Path) -> None:
+    """Probe four of the flowers, and show the model the fifth."""
+    for name, backbone in {"MobileNetV3": f"timm:{FINE_TUNED['MobileNetV3']}", "DINOv2-S": DINO}.items():
+        declined = []
+        for fifth in sorted(flowers.glob("val/*")):
+            data, files = output / f"without_{fifth.name}", flowers.glob("*/*/*")
+            link({data / file.relative_to(flowers): file for file in files if file.parent.name != fifth.name})
+            (run := Run(backbone, data, output, {"DATA.IMG_SIZE": 112}, "probe")).execute()
+            command("calibrate", "--resume", run.folder)
+            declined.append({"declined": 100 * (1 - load(run.folder, ONE_PROCESS).accepts(fifth).mean())})
+        print_row(f"{name} probe", declined)
 
 
 def pasted(flowers: Path, photos: Path, seed: int) -> Iterator[tuple[Any, str, tuple[int, int]]]:
@@ -301,7 +315,7 @@ def page(_: Path, photos: Path, output: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (declining, maps, corrections, uncertain, page)}
+    parts = {part.__name__: part for part in (declining, neighbour, maps, corrections, uncertain, page)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("flowers", type=Path)
     parser.add_argument("photos", type=Path)
