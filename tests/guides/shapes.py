@@ -13,6 +13,7 @@ VARYING = [
     (r"(?<![A-Za-z\d])(?<![A-Za-z]-)-?\d+(,\d{3})*(\.\d*)?(e[-+]\d+)?", "#"),  # But not in top-1, float32 or f1_macro.
     (r"ckpt_step_#_", "ckpt_"),  # A signal may come at the end of an epoch.
     (r"# (s|min|h)\b", "TIME"),
+    (r"\+?#, (within|more than) noise", "VERDICT"),
     (r"# (MB|GB)\b", "SIZE"),
     (r"\s+", " "),  # Tables are padded to their widest cell,
     (r" \]", "]"),  # and so are NumPy's arrays.

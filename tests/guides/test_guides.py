@@ -15,6 +15,7 @@ from guides import synthetic
 from guides.runner import PAGES, Page, write_file
 
 from helpers import bucket, layouts
+from helpers.calibrated import write_strangers
 from helpers.configs import ROOT
 from helpers.processes import free_port, wait_until
 from vitkiln import VitkilnError
@@ -23,6 +24,7 @@ from vitkiln.engine import load
 
 QUICK = "--opts DATA.NUM_WORKERS 0 PRINT_FREQ 1"
 SMALL = f"{QUICK} DATA.IMG_SIZE 32 DATA.BATCH_SIZE 16 TRAIN.EPOCHS 1"
+SMALL_BACKBONE = f"{QUICK} MODEL.TIMM.NAME resnet18.a1_in1k DATA.IMG_SIZE 64"
 SMALL_NAFLEX = (
     f"{QUICK} TRAIN.EPOCHS 1 DATA.BATCH_SIZE 2 DATA.NAFLEX.TRAIN_SEQ_LENS [16] DATA.NAFLEX.EVAL_SEQ_LEN 16 "
     "MODEL.NAFLEXVIT.DEPTH 1 MODEL.NAFLEXVIT.EMBED_DIM 24"
@@ -79,13 +81,44 @@ def train_flowers(page):
 @walkthrough
 def readme(page):
     page.added = {"/data/imagenet": SMALL_NAFLEX, "pets": SMALL, "photos": f"{SMALL} DISTILL.STORED_EPOCHS 1"}
+    page.added["configs/probe.yaml"] = SMALL_BACKBONE
     page.follow(until="Then activate")
     demo = re.search(r"^demo:.*\n\t\$\(BIN\)/(.*)", (ROOT / "Makefile").read_text(), re.M)[1]
     assert "on synthetic data" in page.run(f"{demo} --opts TRAIN.EPOCHS 1")
     assert "save-logits" in page.run("python main.py --help")
-    synthetic.class_folders("pets", 5)
+    synthetic.class_folders("pets", 40)
+    synthetic.photo("new.jpg")
     synthetic.imagenet()
     synthetic.photos("photos", 20)
+
+
+# Start
+
+
+@walkthrough
+def not_sure(page):
+    page.added = {"probe.yaml": SMALL_BACKBONE}
+    synthetic.class_folders("flowers", 40)
+    synthetic.photo("rose.jpg", "roses")
+    (write_strangers(Path("strangers"), 1) / "stranger0.png").rename("cat.jpg")
+    synthetic.photos("unlabelled", 20)
+    page.follow(until="name,label\n")
+    first, second = sorted(Path("flowers/roses").iterdir())[:2]
+    write_file("corrections.csv", f'name,label\n"roses/{first.name}","tulips"\n"roses/{second.name}",""\n')
+    page.is_table("corrections.csv")
+    page.follow(until="## Ship it")
+    assert Path("output/dinov2/probe/report.html").is_file() and Path("maps/rose.heat.jpg").is_file()
+    page.follow(until="## Label more")
+    assert load("flowers.onnx").accepts(["rose.jpg", "cat.jpg"]).tolist() == [True, False]
+
+
+@walkthrough
+def choosing(page):
+    page.added = {"throughput": "--batch-size 2 --opts DATA.IMG_SIZE 32", "flowers.yaml": SMALL}
+    synthetic.flowers(val=8)
+    page.copy_file("flowers.yaml", "fine_tuning")
+    page.follow()
+    assert Path("sweep.html").is_file()
 
 
 # Fine-tune
@@ -369,7 +402,7 @@ def unlabelled(page):
     synthetic.flowers()
     page.copy_file("flowers.yaml", "fine_tuning")
     page.follow()
-    page.quotes("has no val split", page.run("python main.py check-data --data-path photos", fails=True))
+    page.quotes("has no label", page.run("python main.py check-data --data-path photos", fails=True))
     page.run("python main.py check-data --data-path photos --opts DATA.UNLABELLED true")
 
 
