@@ -119,10 +119,8 @@ def _ranked(runs: list[_Run]) -> Iterator[tuple[_Run, str, str]]:
     alike = [each for each in runs if math.isfinite(each.summary.scores.line.get(metric, math.nan))]
     alike.sort(key=lambda each: sign * each.score(metric))
     for each in alike:
-        gap, chance = (
-            each.score(metric) - alike[0].score(metric),
-            chance_of_gap(each.summary.scores, alike[0].summary.scores, metric),
-        )
+        gap = each.score(metric) - alike[0].score(metric)
+        chance = chance_of_gap(each.summary.scores, alike[0].summary.scores, metric)
         # Among many equal runs, the best leads the worst by chance. So the level is shared among all pairs.
         verdict = (
             "cannot tell"

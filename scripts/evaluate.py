@@ -95,16 +95,16 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
         is_runs, origin = holds_run(folder), Path(trained.origin)
         with sparing_the_job(PAGE):
             report = Report(
-                "Evaluation",
-                job.args.words,
-                Predictor(replace(trained, config=config), job.device),
-                task,
-                val_set,
-                result,
-                lambda: None if split == "train" else _training_set(config, trained),
-                split,
-                origin.name if origin.exists() else trained.origin,
-                lines,
+                kind="Evaluation",
+                command=job.args.words,
+                predictor=Predictor(replace(trained, config=config), job.device),
+                task=task,
+                dataset=val_set,
+                result=result,
+                open_training=lambda: None if split == "train" else _training_set(config, trained),
+                split=split,
+                weights=origin.name if origin.exists() else trained.origin,
+                lines=lines,
                 earlier=read_summary(folder) if is_runs else None,
             )
             write_report(report, folder, with_summary=not is_runs or origin.name == BEST)

@@ -47,12 +47,12 @@ def run(job: Job) -> None:
     size, rows, overrides = job.config.DATA.BATCH_SIZE, [], read_flags(job.args, SCHEMA)
     if job.args.paths and not is_set(job.config, "DATA.BATCH_SIZE"):
         size = 32
-    own = [job.config.MODEL.NAME] if job.args.cfg or job.args.resume or not job.args.paths else []
+    own = [job.args.resume or job.config.MODEL.NAME] if job.args.cfg or job.args.resume or not job.args.paths else []
     for place, name in enumerate([*own, *job.args.paths]):
-        if place < len(own):
-            subject = _from_config(job.config, job)
-        elif name.lower().endswith(".onnx"):
+        if name.lower().endswith(".onnx"):
             subject = _from_onnx(Path(name).expanduser(), job)
+        elif place < len(own):
+            subject = _from_config(job.config, job)
         else:
             config, withheld = config_from_weights(name, overrides, job.reader)
             if factory := withheld.get("MODEL.FACTORY"):

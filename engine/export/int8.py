@@ -162,10 +162,8 @@ class Int8Export:
         config = with_values(trained.config, {"DATA.BATCH_SIZE": min(trained.config.DATA.BATCH_SIZE, 32)})
         if not (config.DATA.DATA_PATH or config.DATA.FACTORY or config.DATA.DATASET == "synthetic"):
             raise DataError("--int8 calibrates on training images and checks on validation. Add --data-path DATA")
-        self._trained, self._task = (
-            replace(trained, config=config, ema=None),
-            Predictor(trained, torch.device("cpu")).task,
-        )
+        self._trained = replace(trained, config=config, ema=None)
+        self._task = Predictor(trained, torch.device("cpu")).task
         classes = trained.fixed_classes if trained.classifies else None
         self._train_set, self._val_set = open_for_calibration(config, classes, trained.run)
 

@@ -97,10 +97,8 @@ def read_calibration(weights: Weights, model: nn.Module, preprocessing: Preproce
             described = json.loads(file.metadata()["vitkiln"])
             if (version := described.pop("format_version")) > FORMAT_VERSION:
                 raise format_too_new(path, version, FORMAT_VERSION)
-            subject, gate = (
-                described.pop("of"),
-                Gate(**{name: file.get_tensor(name).clone() for name in file.offset_keys()}),
-            )
+            subject = described.pop("of")
+            gate = Gate(**{name: file.get_tensor(name).clone() for name in file.offset_keys()})
             calibration = Calibration(**described, gate=gate)
     except (SafetensorError, KeyError, TypeError, json.JSONDecodeError):
         raise ModelError(f"{path} is damaged. Run calibrate again, or delete it.") from None

@@ -22,7 +22,6 @@ from vitkiln.engine.probe.features import Backbone
 from vitkiln.engine.probe.fitting import ids_to_fit
 from vitkiln.engine.report.views import Case, Group
 from vitkiln.models.onnx import OnnxModel
-from vitkiln.utils.errors import VitkilnError
 
 MOST_BYTES = 12_000_000  # The rest of a page takes up to 2 MB.
 _MOST_CASES, _CASES_AT_ONCE, _NEIGHBOURS = 640, 16, 3
@@ -63,12 +62,8 @@ class Gallery:
     def __init__(
         self, predictor: Predictor, dataset: Images, open_training: Callable[[], Images | None], pictures: Pictures
     ) -> None:
-        self._predictor, self._dataset, self._open_training, self._pictures = (
-            predictor,
-            dataset,
-            open_training,
-            pictures,
-        )
+        self._predictor, self._dataset, self._open_training = predictor, dataset, open_training
+        self._pictures = pictures
         self.notes: dict[str, str] = {}  # What is missing, and why.
 
     def cards_of(self, groups: list[Group]) -> list[list[dict[str, Any]]]:
@@ -85,10 +80,8 @@ class Gallery:
         cases = list(dict.fromkeys(case for _, case in sorted(turns, key=lambda turn: turn[0])))[:_MOST_CASES]
         nearest, began, cards = self._nearest([case.id for case in cases if case.explained]), time.monotonic(), {}
         for first in range(0, len(cases), _CASES_AT_ONCE):
-            seconds, some = (
-                time.monotonic() - began,
-                sorted(cases[first : first + _CASES_AT_ONCE], key=lambda case: case.id),
-            )
+            seconds = time.monotonic() - began
+            some = sorted(cases[first : first + _CASES_AT_ONCE], key=lambda case: case.id)
             if self._pictures.bytes > MOST_BYTES or seconds > SECONDS_FOR_PHOTOS:
                 break
             with self._dataset.fetching([case.id for case in some]):
@@ -120,7 +113,7 @@ class Gallery:
             for row, heat in self._predictor.heat_maps(images, [case.explained for case in cases]):
                 photo, size = _thumbnail(images, row, _SIDE)
                 yield cases[row], self._pictures.add(paint_heat(photo, heat.on_photo(size, photo.shape[:2])))
-        except VitkilnError as error:
+        except Exception as error:  # A user's model may fail in any way when asked for gradients.
             self.notes["heat"] = f"There are no heat maps. {error}"
 
     def _nearest(self, ids: list[int]) -> Callable[[int], list[dict[str, Any]]]:

@@ -107,10 +107,8 @@ def _summarise(report: Report) -> Summary:
 def _render_report(report: Report, summary: Summary) -> bytes:
     scores, config, pictures = summary.scores, report.predictor.config, Pictures()
     review = report.review(pictures) if report.review else None
-    view, gallery = (
-        view_of(report.task, report.result.totals, report.dataset),
-        Gallery(report.predictor, report.dataset, report.open_training, pictures),
-    )
+    view = view_of(report.task, report.result.totals, report.dataset)
+    gallery = Gallery(report.predictor, report.dataset, report.open_training, pictures)
     groups = [
         {"title": group.title, "size": group.size, "cards": cards}
         for group, cards in (zip(view.groups, gallery.cards_of(view.groups), strict=True) if view else ())

@@ -43,11 +43,8 @@ def measure(task: Task, result: Evaluation, dataset: Images) -> Scores:
     is_lower = task.best_metric[1] == "min" if metric == task.best_metric[0] else task.lower_is_better(metric)
     totals, count = result.totals, int(line["samples"])
     keys, groups = _keys_and_groups(dataset, totals["ids"].numpy())
-    order, labels = np.argsort(keys, kind="stable"), totals["labels"].numpy()
-    named = np.array(dataset.classes)[labels[order]].tolist() if has_predictions(totals) else dataset.classes
-    told = [keys[order].tobytes(), named, labels[order].tobytes() if not has_predictions(totals) else ""]
-    told += [] if isinstance(dataset, ImageDataset) else [getattr(dataset, "origin", ""), dataset.identity]
-    scores = Scores(metric, is_lower, line, "" if isinstance(dataset, StreamImages) else _hash(told))
+    order = np.argsort(keys, kind="stable")
+    scores = Scores(metric, is_lower, line, _hash_of_images(dataset, keys[order], totals["labels"].numpy()[order]))
 
     hits = totals["predictions"] == totals["labels"] if has_predictions(totals) and "acc1" in line else None
     if hits is not None:
@@ -86,6 +83,15 @@ def _keys_and_groups(dataset: Images, ids: NDArray[np.int64]) -> tuple[NDArray[n
     return keys, index.split_groups[ids] if len(index.split_groups) else np.zeros(len(ids), np.int64)
 
 
+def _hash_of_images(dataset: Images, keys: NDArray[np.uint64], labels: NDArray[Any]) -> str:
+    if isinstance(dataset, StreamImages):
+        return ""
+    origin = "" if isinstance(dataset, ImageDataset) else (getattr(dataset, "origin", ""), dataset.identity)
+    if labels.ndim == 1 and dataset.labelled:  # By name, since two models may list the classes in another order.
+        return _hash([origin, keys.tobytes(), [dataset.classes[label] for label in labels.tolist()]])
+    return _hash([origin, keys.tobytes(), dataset.classes if dataset.labelled else "", labels.tobytes()])
+
+
 def _hash(facts: list[Any]) -> str:
     return hashlib.sha256(
         b"".join(each if isinstance(each, bytes) else ascii(each).encode() for each in facts)
@@ -97,11 +103,8 @@ def _interval(value: float, without_block: NDArray[np.float64], name: str) -> li
 
     blocks = len(without_block)
     margin = float(stdtrit(blocks - 1, 0.975) * np.sqrt((blocks - 1) * without_block.var()))
-    most = 100 if is_percentage(name) else 1 if name.startswith("r2") else math.inf
-    return [
-        max(value - margin, 0 if without_block.min() >= 0 and not name.startswith("r2") else -math.inf),
-        min(value + margin, most),
-    ]
+    least, most = (0, 100) if is_percentage(name) else (-math.inf, 1) if name.startswith("r2") else (0, math.inf)
+    return [max(value - margin, min(least, value)), min(value + margin, most)]
 
 
 def chance_of_gap(first: Scores, second: Scores, metric: str) -> float | None:
@@ -111,10 +114,8 @@ def chance_of_gap(first: Scores, second: Scores, metric: str) -> float | None:
     """
     if first.blocks != second.blocks or metric not in first.without_block.keys() & second.without_block.keys():
         return None
-    gap, without = (
-        first.line[metric] - second.line[metric],
-        np.subtract(first.without_block[metric], second.without_block[metric]),
-    )
+    gap = first.line[metric] - second.line[metric]
+    without = np.subtract(first.without_block[metric], second.without_block[metric])
     shares = len(without) * gap - (len(without) - 1) * without  # The jackknife's pseudo-values.
     signs = np.random.default_rng(0).choice([-1, 1], (_SIGN_FLIPS, len(shares)))
     return float((1 + (np.abs(signs @ shares) >= abs(shares.sum()) * (1 - 1e-9)).sum()) / (1 + _SIGN_FLIPS))

@@ -89,12 +89,8 @@ def _share(part: float, whole: float) -> Cell:
 
 
 def _of_classes(totals: Sums, classes: list[str]) -> View:
-    ids, labels, predictions, names = (
-        totals["ids"],
-        totals["labels"],
-        totals["predictions"],
-        list(map(readable, classes)),
-    )
+    ids, labels, predictions = totals["ids"], totals["labels"], totals["predictions"]
+    names = list(map(readable, classes))
     sureness = totals.get("confidences", torch.zeros(len(ids)))
 
     def case(row: int) -> Case:

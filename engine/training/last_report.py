@@ -44,19 +44,12 @@ def report_on_run(
         elif by_ema and evaluation.of_ema:
             evaluation = evaluation.of_ema
         if rank() == 0:
-            train_set, classes = state.loader.dataset, state.loader.dataset.classes
-            trained = TrainedModel(config, state.model, config.MODEL.NUM_CLASSES, classes)
-            about = (
-                Predictor(trained, validation.precision.device),
-                validation.task,
-                validation.loader.dataset,
-                evaluation,
-            )
-            weights = f"{'the EMA weights of ' * by_ema}epoch {best.epoch}, which this same score picked"
-            write_report(
-                Report("Training run", command, *about, lambda: train_set, weights=weights, lines=own_lines(folder)),
-                folder,
-            )
+            train_set, val_set = state.loader.dataset, validation.loader.dataset
+            trained = TrainedModel(config, state.model, config.MODEL.NUM_CLASSES, train_set.classes)
+            predictor = Predictor(trained, validation.precision.device)
+            weights = f"{'the EMA weights of ' if by_ema else ''}epoch {best.epoch}, which this same score picked"
+            report = Report("Training run", command, predictor, validation.task, val_set, evaluation, lambda: train_set)
+            write_report(replace(report, weights=weights, lines=own_lines(folder)), folder)
 
 
 @contextmanager
