@@ -139,7 +139,7 @@ key("DATA.UNLABELLED", None, optional(boolean),
 key("DATA.UNLABELLED_PATH", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE,
     help="A folder or archive of further training images, which only the teacher labels. Copies of the labelled "
          "images, those of validation too, are left out.")
-key("DATA.CORRECTIONS", "", path, SAFE_FOR_SAME_DATA | MAY_CHANGE | PER_MACHINE | SCORED,
+key("DATA.CORRECTIONS", "", path, SAFE_FOR_SAME_DATA | SCORED,
     help="A CSV of `name` and `label`, whose labels win over the data's. An empty label leaves the image out.")
 key("DATA.MULTI_LABEL", False, boolean, SAFE | SCORED,
     help="An image has any number of labels, or none. `MODEL.LABEL_SMOOTHING` is then 0 unless you set it.")

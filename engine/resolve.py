@@ -20,6 +20,7 @@ from vitkiln.data.labels.build import target_for
 from vitkiln.data.loading.loader import SEGMENTS, TrainLoader, describe_images
 from vitkiln.data.migrations.splits import with_recorded_split
 from vitkiln.data.resolve import OpenedData, open_data, open_for_training, read_previous_run
+from vitkiln.data.sources.entries import as_opts
 from vitkiln.data.splits.holdout import HOLDOUT_KEYS, TRAIN, VAL
 from vitkiln.data.splits.record import SplitRecord, record_split
 from vitkiln.data.splits.spec import PreviousRun, SchemaBySplit
@@ -242,6 +243,9 @@ def resolve_for_probing(config: CfgNode, reader: WeightsReader) -> ResolvedRun:
     values = {name: SCHEMA.keys[name].default for name in unused}
     values["MODEL.PRETRAINED"] = source = backbone_of(config)
     backbone = reader.read(source).as_asked_by(config) if source else None
+    corrections = backbone and saved_values(backbone.contents.get("config")).get("DATA.CORRECTIONS")
+    if corrections and not config.DATA.CORRECTIONS:
+        log.warning(f"The backbone's run had corrections. For its data, add {as_opts('DATA.CORRECTIONS', corrections)}")
     if origin_of(config, "MODEL.LABEL_SMOOTHING") != "--opts":  # The penalty does its job, and is tuned to the data.
         values["MODEL.LABEL_SMOOTHING"] = 0.0
     if config.DATA.SAMPLING != "uniform":  # Every image is used once, so weights must do what sampling would.

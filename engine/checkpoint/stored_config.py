@@ -256,6 +256,7 @@ def restore_config(config: CfgNode, checkpoint: dict[str, Any], origin: str) -> 
     # A key that was set to its default is kept too, so that it does not begin to follow the others.
     candidates = [name for name in stored if name in changes or name in then.get("set by user", ())]
     kept = SCHEMA.checked({name: stored[name] for name in candidates if name in current and is_kept(name)}, origin)
+    kept = {name: _with_urls_unfollowed(value) for name, value in kept.items()}
     while conflicts := new_conflicts(current, current | kept):  # The user's own change has made those impossible.
         blamed = (kept.keys() & conflicts[0][0]) or kept.keys()
         kept = {name: value for name, value in kept.items() if name not in blamed}
