@@ -102,11 +102,15 @@ def find_images_to_split(spec: DataSpec) -> Listing | None:
         return train
     if spec.may_lack_labels:  # Its folders may be years or cameras, and all of its images can teach.
         return None
-    names = [child.name.lower() for child in visible(spec.root)] if spec.root.is_dir() else []
+    listing = train or find_train(spec, may_be_bare=True)
+    if spec.root.is_dir():
+        names = [child.name.lower() for child in visible(spec.root)]
+    else:  # An archive's folders are its classes.
+        names = [name.lower() for name in open_source(listing).classes] if listing and not listing.table else []
+        train = None
     # The owner may have meant a folder as a split, under a name that we do not know or beside the classes.
-    if any(_LIKE_VALIDATION.search(name) if train else name in SPLIT_WORDS for name in names):
-        return None
-    return train or find_train(spec, may_be_bare=True)
+    may_be_split = any(_LIKE_VALIDATION.search(name) if train else name in SPLIT_WORDS for name in names)
+    return None if may_be_split else listing
 
 
 def _val_under(path: Path, finder: Finder) -> Listing | None:

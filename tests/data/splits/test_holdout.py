@@ -69,6 +69,12 @@ def test_nothing_is_held_out_unasked_beside_a_folder_that_may_be_a_split(tmp_pat
         split(write(tmp_path, {name: name.encode() for name in [other, *(prefix + name for name in NAMES)]}))
 
 
+def test_nor_beside_such_a_folder_in_an_archive(tmp_path):
+    write(tmp_path, {"pets.zip": layouts.zip_bytes({name: name.encode() for name in [*NAMES, "test/1.jpg"]})})
+    with pytest.raises(DataError, match="VAL_HOLDOUT"):
+        split(tmp_path / "pets.zip")
+
+
 def test_a_run_on_a_plain_folder_resumes_and_is_scored_on_its_holdout(tmp_path):
     root = write_folders(tmp_path / "data", train=12) / "train"
     root = root.rename(tmp_path / "pets")
