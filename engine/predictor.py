@@ -131,7 +131,8 @@ class Predictor:
         `classes` is a name or an index, or one for each image. By default it is the top class, or the first number.
         """
         given = self.given(images)
-        maps = dict(self.heat_maps(given, classes))
+        with torch.inference_mode(False):
+            maps = dict(self.heat_maps(given, classes))
         if errors := {index: str(given.sample(index).error) for index in range(len(given)) if index not in maps}:
             raise unreadable_images(errors, len(given))
         return [maps[index].on_photo(given.sample(index).size) for index in range(len(given))]

@@ -104,7 +104,7 @@ def test_what_the_crop_cuts_off_is_zero_and_a_photo_is_upright(resnet, tmp_path)
 
 def test_classes_by_default_by_index_and_for_each_image(resnet):
     predictor, photos = load(resnet), [spotted({colour: (0.4, 0.4)}) for colour in SPOTS]
-    with torch.no_grad():
+    with torch.inference_mode():
         by_default = predictor.explain(photos)
     np.testing.assert_array_equal(by_default, predictor.explain(photos, ["Blue", 1]))
     assert not np.allclose(by_default[0], predictor.explain(photos, np.int64(1))[0], atol=0.1)
