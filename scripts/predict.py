@@ -71,7 +71,7 @@ def _predict(predictor: Predictor, loader: EvalLoader, top_k: int | None, uncert
         _, scores, embeddings = zip(*map(by_index.__getitem__, ids), strict=True)
         doubts, known = None if None in scores else torch.tensor(scores), labelled_images(predictor.trained)
         ids = worth_labelling(loader.dataset, ids, doubts, torch.from_numpy(np.stack(embeddings)), known, uncertain)
-        log.info(f"Listing {len(ids)} of the {len(by_index)} images, without copies or the run's labelled images")
+        log.info(f"Listing {len(ids)} of the {len(by_index)} images, without copies")
     return [by_index[index][0] for index in ids]
 
 

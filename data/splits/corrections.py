@@ -128,23 +128,26 @@ class Corrections:
         return {self._short_names[place]: row.label for place, row in self.rows.items()}
 
     def _candidates(self, source: Source) -> Iterator[int]:
-        names = (canonical(os.path.basename(source.index.name(image))) for image in range(len(source)))
+        names = (os.path.basename(_plain(source.index.name(image))) for image in range(len(source)))
         return (image for image, name in enumerate(names) if name in self._file_names or " in " in name)
 
     def _rows_in(self, source: Source) -> dict[int, Correction]:
         places = ((image, _place(source, image)) for image in self._candidates(source))
         return {image: self.rows[place] for image, place in places if place in self.rows}
 
-    def without_dropped(self, source: Source) -> Source:
+    def without_dropped(self, source: Source, title: str) -> Source:
+        """Return the images that no row leaves out. `title` names them in the log."""
         keep = np.ones(len(source), bool)
         keep[[image for image, row in self._rows_in(source).items() if not row.label]] = False
         if not keep.any():
             raise _error(self._spec, f"it leaves none of the images of a split in {source.origin}")
+        if not keep.all():
+            log.info(f"DATA.CORRECTIONS leaves out {(~keep).sum()} of the {len(keep)} {title} images")
         return source.keeping(keep)
 
     def apply(self, dataset: ImageDataset, title: str) -> ImageDataset:
         """Return the data set with its corrections. `title` names it in the log."""
-        source, labels = self.without_dropped(dataset.source), {}
+        source, labels = self.without_dropped(dataset.source, title), {}
         for image, row in self._rows_in(source).items() if dataset.labelled else ():
             try:
                 label = dataset.target.from_text(row.label, dataset.classes)
@@ -152,12 +155,13 @@ class Corrections:
                 raise _error(self._spec, str(problem), row.line) from None
             if not np.array_equal(label, dataset.target.label_at(dataset.group_labels, source.index, image)):
                 labels[image] = label
-        log.info(f"Corrections of {title} images: {len(labels)} labels changed, {len(dataset) - len(source)} left out")
+        log.info(f"DATA.CORRECTIONS gives {len(labels)} of the {len(source)} {title} images another label")
         return _relabelled(dataset.with_source(source), labels)
 
 
 def _plain(name: str) -> str:
-    return canonical(name).replace("\\", "/").removeprefix("./")
+    """Return one spelling of a path. Bytes that are not UTF-8 are spelt out, as in our tables and on the page."""
+    return canonical(name).encode(errors="backslashreplace").decode().replace("\\", "/").removeprefix("./")
 
 
 def _as_listed(source: Source) -> Source:

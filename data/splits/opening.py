@@ -153,7 +153,7 @@ def _open_given(spec: DataSpec, purpose: Purpose) -> _Splits:
     train = with_groups(train, spec.grouping, spec.root, required=not only_scores)
     if purpose is Purpose.TRAIN:
         if spec.corrections:  # Training keeps its copy of an image that validation loses.
-            val = Corrections(spec, [train, val]).without_dropped(val)
+            val = Corrections(spec, [train, val]).without_dropped(val, "validation")
         test = None if spec.allow_overlap else _test_images_if_cheap(spec, train_listing, train)
         train, val = separate_given(train, val, test, spec)
     elif train.cache_key != val.cache_key and not spec.allow_overlap:

@@ -18,6 +18,7 @@ from vitkiln.data.splits.holdout import TRAIN, UNUSED, VAL
 from vitkiln.data.splits.record import SplitRecord
 from vitkiln.engine.audit.duplicates import LEAST_SIMILARITY, align, thumbnail
 from vitkiln.engine.inference.load import TrainedModel
+from vitkiln.utils.log import log
 from vitkiln.utils.random import KeyedRng
 
 _CANDIDATES_A_PICK, _MOST_CANDIDATES = 5, 50_000
@@ -27,6 +28,8 @@ _NEIGHBOURS_COMPARED = 3
 def labelled_images(trained: TrainedModel) -> Identities:
     """Return what the model's run had with labels. Its record cannot tell those from any that only a teacher saw."""
     history, saved = read_previous_run(trained.run, trained.config).history, saved_values(trained.run.get("config"))
+    if "config" not in trained.run or not (history and history[0].is_complete):
+        log.warning(f"{trained.origin} has no whole list of its labelled images, so some of those may be listed too.")
     had_unlabelled = saved.get("DATA.UNLABELLED") or saved.get("DATA.UNLABELLED_PATH")
     return (history[0] if history else SplitRecord()).on(*((VAL,) if had_unlabelled else (TRAIN, VAL, UNUSED)))
 

@@ -195,7 +195,8 @@ class Int8Export:
         log.info(f"On {count} validation images, against float:{indented(to_columns(header, rows).splitlines())}")
         if chosen is None:
             raise RunError(
-                f"No kind of INT8 agrees with float to {LEAST_AGREEMENT:g}% on this model, and to "
+                f"No kind of INT8 agrees with float to {LEAST_AGREEMENT:g}% on this model"
+                f"{f', also in {ACCEPTED}' if ACCEPTED in least else ''}, and to "
                 f"{LEAST_AGREEMENT_BY_CLASS:g}% in the mean over its classes, so nothing was written. "
                 "Export it without --int8, or train a model that quantises well, such as a ResNet."
             )

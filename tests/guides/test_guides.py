@@ -103,7 +103,8 @@ def not_sure(page):
     (write_strangers(Path("strangers"), 1) / "stranger0.png").rename("cat.jpg")
     synthetic.photos("unlabelled", 20)
     page.follow(until="name,label\n")
-    first, second = sorted(Path("flowers/roses").iterdir())[:2]
+    held_out = Path("output/dinov2/probe/held_out.txt").read_text()
+    first, second, *_ = (path for path in sorted(Path("flowers/roses").iterdir()) if path.name not in held_out)
     write_file("corrections.csv", f'name,label\n"roses/{first.name}","tulips"\n"roses/{second.name}",""\n')
     page.is_table("corrections.csv")
     page.follow(until="## Ship it")

@@ -115,7 +115,8 @@ document.onkeydown = (event) => {
 
 function save() {
   // As in our other CSV files, an apostrophe keeps a spreadsheet from running a cell as a formula.
-  const cell = (text) => `"${text.replace(/^(?=[-=+@])/, "'").replaceAll('"', '""')}"`;
+  const spelt = (text) => text.replace(/\p{Surrogate}/gu, (byte) => `\\u${byte.charCodeAt(0).toString(16)}`); // Not UTF-8.
+  const cell = (text) => `"${spelt(text).replace(/^(?=[-=+@])/, "'").replaceAll('"', '""')}"`;
   const lines = ["name,label", ...[...corrections()].map((row) => row.map(cell).join(",")), ""];
   const href = URL.createObjectURL(new Blob([lines.join("\n")], { type: "text/csv" }));
   element("a", { href, download: "corrections.csv" }).click();

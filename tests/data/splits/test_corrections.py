@@ -159,6 +159,18 @@ def test_a_run_keeps_its_corrections_and_notices_other_ones(tmp_path):
         train(root, tmp_path / "out", {"DATA.CORRECTIONS": file, "DATA.SAMPLING": "balanced"})
 
 
+def test_a_run_that_is_resumed_on_moved_data_keeps_them(tmp_path, capsys):
+    root, file = write_folders(tmp_path / "data", train=6), tmp_path / "fix.csv"
+    file.write_text(f"name,label\n{min(root.glob('val/ant/*')).relative_to(root)},\n")
+    train(root, tmp_path / "out", {"DATA.CORRECTIONS": file, "TRAIN.EPOCHS": 1})
+    assert "leaves out 1 of the 6 validation images" in capsys.readouterr().out
+    moved = ["--resume", str(tmp_path / "out/naflexvit/default"), "--data-path", str(root.rename(tmp_path / "moved"))]
+    main([*moved, "--opts", "TRAIN.EPOCHS", "2"])
+    assert [line["samples"] for line in metrics(tmp_path / "out", "val")] == [5, 5]
+    main(["probe", *moved, "--tag", "probe"])
+    assert f"add --opts DATA.CORRECTIONS {file}" in capsys.readouterr().out
+
+
 def test_a_users_own_data_set_is_refused(tmp_path):
     items = [(np.zeros((8, 8, 3), np.uint8), 0)] * 8
     with pytest.raises(DataError, match="needs a data path"):

@@ -1,6 +1,7 @@
 """Correcting labels on `audit`'s page, in a browser."""
 
 import csv
+import os
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,15 @@ def test_choices_by_mouse_and_keys_survive_a_reload_and_are_saved(data, audit, t
     for name in (odd, "train/blue/f.png"):
         card(page, name).get_by_role("button", name="Accept").click()
     assert save(page, file) == expected | {odd: "red", "train/blue/f.png": "red"}
+
+
+def test_a_name_that_is_not_utf8(data, audit, tmp_path):
+    odd = (data / "train/blue/a.png").rename(data / "train/blue" / os.fsdecode(b"\xff\xfe.png"))
+    page = audit(data)
+    for button in page.locator("#labels").get_by_role("button", name="Accept").all():
+        button.click()
+    save(page, tmp_path / "corrections.csv")
+    assert labels_under(data, tmp_path / "corrections.csv")[str(odd.relative_to(data))] == 2
 
 
 def test_tags(data, audit, tmp_path):
