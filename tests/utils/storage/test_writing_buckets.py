@@ -89,7 +89,8 @@ def test_a_killed_distillation_ends_on_an_empty_machine_as_if_undisturbed(s3, pa
     s3.proxy.requests.clear()
     with pytest.raises(SystemExit, match=f"names {s3.url}/data. A checkpoint may be someone else's"):
         main(["--eval", "--resume", run, "--output", str(tmp_path / "eval")])
-    assert all("/runs/naflexvit/default/ckpt_best" in path for _, path in s3.proxy.requests)
+    asked = {path.rpartition("/runs/naflexvit/default/")[2] for _, path in s3.proxy.requests}
+    assert asked == {"ckpt_best.pth", "calibration.safetensors"}
     main(["--eval", "--resume", run, "--output", str(tmp_path / "eval"), "--data-path", f"{s3.url}/data"])
     train(packed, tmp_path / "tuned", {"TRAIN.EPOCHS": 1}, flags=["--pretrained", f"{run}/ckpt_best.pth"])
 
