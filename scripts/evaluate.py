@@ -93,7 +93,7 @@ def _score(job: Job) -> tuple[dict[str, float], dict[str, Any] | None]:
             task.write_report(result.totals, val_set, folder)
         # In a run's folder, the summary stays that of its best checkpoint, and of the job that made it.
         is_runs, origin = holds_run(folder), Path(trained.origin)
-        with sparing_the_job(PAGE):
+        with sparing_the_job():
             report = Report(
                 kind="Evaluation",
                 command=job.args.words,

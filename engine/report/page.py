@@ -33,7 +33,7 @@ from vitkiln.utils.run_files import write_run_file
 PAGE = "report.html"
 COLOURS = ("#3b6fd4", "#e0793a", "#2f9e77", "#c2478f", "#8a63d2", "#b59a1f", "#2fa3bd", "#d1493f", "#6f7f95", "#7aa83a")
 _GREY, _MOST_POINTS, _MOST_FIGURES = "#8a93a3", 500, 6
-SPARED = Exception
+SPARED = Exception  # The failures of a page that only warn. Tests empty it, so that a broken page fails them.
 
 Lines = list[dict[str, Any]]  # Of a metrics.jsonl.
 
@@ -64,17 +64,17 @@ class Plot(NamedTuple):
 
 
 @contextmanager
-def sparing_the_job(what: str) -> Iterator[None]:
+def sparing_the_job() -> Iterator[None]:
     """Turn any failure in the block into a warning. The job's own result is complete by then."""
     try:
         yield
     except SPARED as error:
-        log.warning(f"Could not write {what}, which changes nothing else: {type(error).__name__}: {error}")
+        log.warning(f"Could not write {PAGE}, which changes nothing else: {type(error).__name__}: {error}")
 
 
 def write_report(report: Report, folder: Path, with_summary: bool = True) -> None:
     """Write the page and, for `compare`, its summary. Only the first rank may call this."""
-    with sparing_the_job(PAGE):
+    with sparing_the_job():
         summary = _summarise(report)
         if with_summary:
             write_summary(summary, folder)

@@ -11,7 +11,7 @@ from vitkiln.engine.checkpoint.files import host_copy
 from vitkiln.engine.inference.evaluate import Evaluation
 from vitkiln.engine.inference.load import TrainedModel
 from vitkiln.engine.predictor import Predictor
-from vitkiln.engine.report.page import PAGE, Report, sparing_the_job, write_report
+from vitkiln.engine.report.page import Report, sparing_the_job, write_report
 from vitkiln.engine.training.loop import Validation
 from vitkiln.engine.training.state import TrainState
 from vitkiln.models.weights.names import BEST
@@ -30,14 +30,14 @@ def report_on_run(
     is_current = (best.epoch == state.epoch or best.value is None) and not by_ema
     saved: dict[str, Any] = {}
     if rank() == 0 and not is_current:
-        with sparing_the_job(PAGE):
+        with sparing_the_job():
             contents = read_weights(str(folder / BEST)).contents
             saved = {"model": contents["model_ema" if by_ema else "model"], "task": contents.get("task_modules", {})}
     if evaluation is None:  # The best epoch lies before a resume, so all ranks score it again.
         saved = from_first_rank(saved)
     if not (saved or is_current) or (evaluation and rank() != 0):
         return
-    with sparing_the_job(PAGE), _with_weights(state, saved):
+    with sparing_the_job(), _with_weights(state, saved):
         if evaluation is None:
             with muted():
                 evaluation = validation.score(replace(state, ema=None))
